@@ -1,0 +1,14 @@
+"""Decisions about where and when work runs. Nothing here does I/O or reads a clock."""
+
+from dispatch.dispatcher import PoolDispatcher
+from dispatch.messages import Stage
+from dispatch.policies import DispatchPolicy, MaxFreeSlotsFirst, RoundRobin, create_dispatch_policy
+
+__all__ = [
+    "DispatchPolicy",
+    "MaxFreeSlotsFirst",
+    "PoolDispatcher",
+    "RoundRobin",
+    "Stage",
+    "create_dispatch_policy",
+]

@@ -1,0 +1,54 @@
+"""One dispatch policy for each stage's pool."""
+
+from collections.abc import Sequence
+
+from dispatch.messages import Stage
+from dispatch.policies import DispatchPolicy, create_dispatch_policy
+
+
+class PoolDispatcher:
+    """Routes each stage independently. `policy_name` serves every stage that names no other."""
+
+    def __init__(
+        self,
+        num_encoders: int,
+        num_denoisers: int,
+        num_decoders: int,
+        policy_name: str = "round_robin",
+        *,
+        encoder_policy: str | None = None,
+        denoiser_policy: str | None = None,
+        decoder_policy: str | None = None,
+        **options: int,
+    ) -> None:
+        def create(name: str | None, size: int) -> DispatchPolicy:
+            return create_dispatch_policy(name or policy_name, size, **options)
+
+        self.encoder_policy = create(encoder_policy, num_encoders)
+        self.denoiser_policy = create(denoiser_policy, num_denoisers)
+        self.decoder_policy = create(decoder_policy, num_decoders)
+
+    def policy(self, stage: Stage) -> DispatchPolicy:
+        return {
+            Stage.ENCODER: self.encoder_policy,
+            Stage.DENOISER: self.denoiser_policy,
+            Stage.DECODER: self.decoder_policy,
+        }[stage]
+
+    def select_encoder(self, active_counts: Sequence[int] | None = None) -> int:
+        return self.encoder_policy.select(active_counts)
+
+    def select_denoiser(self, active_counts: Sequence[int] | None = None) -> int:
+        return self.denoiser_policy.select(active_counts)
+
+    def select_decoder(self, active_counts: Sequence[int] | None = None) -> int:
+        return self.decoder_policy.select(active_counts)
+
+    def select_encoder_with_capacity(self, free_slots: Sequence[int]) -> int | None:
+        return self.encoder_policy.select_with_capacity(free_slots)
+
+    def select_denoiser_with_capacity(self, free_slots: Sequence[int]) -> int | None:
+        return self.denoiser_policy.select_with_capacity(free_slots)
+
+    def select_decoder_with_capacity(self, free_slots: Sequence[int]) -> int | None:
+        return self.decoder_policy.select_with_capacity(free_slots)
