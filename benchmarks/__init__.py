@@ -1,0 +1,1 @@
+"""Measurements of Triptych beside stock diffusers."""

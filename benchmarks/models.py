@@ -1,0 +1,118 @@
+"""Real architectures with random weights, which take as long to run as trained ones."""
+
+import string
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from stages.demo.train import word_tokenizer
+
+WORDS = "on background red blue green circle square triangle number photo of cat".split(" ")
+
+
+def clip_tokenizer() -> Any:
+    return word_tokenizer(WORDS, max_length=77)
+
+
+def t5_tokenizer() -> Any:
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *(f"▁{word}" for word in WORDS)]
+    pieces += string.ascii_letters + string.digits + string.punctuation
+    return transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+
+
+def clip(width: int, layers: int, projected: bool = False) -> Any:
+    tokenizer = clip_tokenizer()
+    config = transformers.CLIPTextConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=width,
+        projection_dim=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=max(2, width // 64),
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    cls = transformers.CLIPTextModelWithProjection if projected else transformers.CLIPTextModel
+    return cls(config)
+
+
+def t5(width: int, layers: int) -> Any:
+    config = transformers.T5Config(
+        vocab_size=len(t5_tokenizer()),
+        d_model=width,
+        d_kv=min(64, width),
+        d_ff=width * 5 // 2,
+        num_layers=layers,
+        num_heads=max(1, width // 64),
+        feed_forward_proj="gated-gelu",
+    )
+    return transformers.T5EncoderModel(config)
+
+
+def vae(channels: tuple[int, ...], latent_channels: int, layers: int = 1, **config: Any) -> Any:
+    return diffusers.AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * len(channels),
+        up_block_types=("UpDecoderBlock2D",) * len(channels),
+        block_out_channels=channels,
+        latent_channels=latent_channels,
+        layers_per_block=layers,
+        norm_num_groups=min(32, channels[0] // 2),
+        **config,
+    )
+
+
+def flux(transformer: Any, text_encoder: Any, text_encoder_2: Any, autoencoder: Any) -> Any:
+    return diffusers.FluxPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        vae=autoencoder,
+        text_encoder=text_encoder,
+        tokenizer=clip_tokenizer(),
+        text_encoder_2=text_encoder_2,
+        tokenizer_2=t5_tokenizer(),
+        transformer=transformer,
+    )
+
+
+def flux_9m() -> Any:
+    """8 heads of 32, 2 double and 4 single blocks, and a text width of 256."""
+    torch.manual_seed(0)
+    transformer = diffusers.FluxTransformer2DModel(
+        num_layers=2,
+        num_single_layers=4,
+        attention_head_dim=32,
+        num_attention_heads=8,
+        joint_attention_dim=256,
+        pooled_projection_dim=64,
+        axes_dims_rope=(8, 12, 12),
+    )
+    return flux(transformer, clip(64, 2), t5(256, 2), vae((16, 32, 32, 64), 16, shift_factor=0.1))
+
+
+def flux_1() -> Any:
+    """FLUX.1-dev's sizes."""
+    torch.manual_seed(0)
+    transformer = diffusers.FluxTransformer2DModel(guidance_embeds=True)
+    autoencoder = vae((128, 256, 512, 512), 16, layers=2, shift_factor=0.1)
+    return flux(transformer, clip(768, 12), t5(4096, 24), autoencoder)
+
+
+def stable_diffusion(unet: Any, text_encoder: Any, autoencoder: Any) -> Any:
+    return diffusers.StableDiffusionPipeline(
+        vae=autoencoder,
+        text_encoder=text_encoder,
+        tokenizer=clip_tokenizer(),
+        unet=unet,
+        scheduler=diffusers.DPMSolverMultistepScheduler(steps_offset=1),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+
+
+def sd_15() -> Any:
+    """Stable Diffusion 1.5's sizes."""
+    torch.manual_seed(0)
+    unet = diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
+    return stable_diffusion(unet, clip(768, 12), vae((128, 256, 512, 512), 4, layers=2))

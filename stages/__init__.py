@@ -1,0 +1,23 @@
+"""Model work: a stock diffusers pipeline, cut into an encoder, a denoiser and a decoder.
+
+`stages.run` explains the cut. Nothing here needs Ray.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from stages.errors import CannotSplit
+from stages.work import Work
+
+if TYPE_CHECKING:
+    from stages.standalone import Decoder, Denoiser, Encoder
+
+__all__ = ["CannotSplit", "Decoder", "Denoiser", "Encoder", "Work"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the serving process does without torch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from stages import standalone
+
+    return getattr(standalone, name)

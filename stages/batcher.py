@@ -1,0 +1,127 @@
+"""Running denoiser calls together, where that is both right and worth it."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from stages.calls import Call, Splitter, join, tensors
+from stages.errors import one_line
+from stages.model import Model
+
+log = logging.getLogger(__name__)
+
+WORTHWHILE_GAIN = 1.05
+"""Doubling a batch must raise throughput by this much, since it nearly doubles a step's time."""
+
+
+class Batcher:
+    def __init__(self, model: Model) -> None:
+        self.batch_tokens = model.options.batch_tokens
+        self.batch_sizes: Counter[int] = Counter()
+        """How many forward passes served each number of samples."""
+        self._model = model
+        self._splitters: dict[Hashable, Splitter | None] = {}
+        """By call structure, and None where joining was found to be wrong."""
+
+    def choose(self, waiting: Sequence[Call]) -> list[int]:
+        """The indices of the first call, and of those that should run with it."""
+        oldest = waiting[0]
+        limit = self._model.options.max_batch_size
+        if self.batch_tokens is not None:
+            limit = min(limit, self.batch_tokens // oldest.tokens)
+        if limit < 2 or len(waiting) < 2:
+            return [0]
+        alike = [i for i, call in enumerate(waiting) if call.signature == oldest.signature]
+        return alike[:limit] if len(alike) > 1 and self.joins_rightly(oldest) else [0]
+
+    def run(self, calls: Sequence[Call]) -> list[Any]:
+        """Each call's output, or the exception that it raises when run alone."""
+        try:
+            outputs = self._forward(calls)
+        except Exception as error:
+            if len(calls) == 1:
+                return [error]
+        else:
+            self.batch_sizes[len(calls)] += 1
+            return outputs
+        # Outside the handler, whose traceback would keep the failed batch's memory.
+        return [output for call in calls for output in self.run([call])]
+
+    def joins_rightly(self, call: Call) -> bool:
+        if call.structure not in self._splitters:
+            try:
+                self._splitters[call.structure] = self._verify(call, call.stranger())
+            except Exception as error:
+                self._splitters[call.structure] = None
+                log.warning("calls of %s will run one at a time: %s", call.module, one_line(error))
+        return self._splitters[call.structure] is not None
+
+    def measure(self, call: Call) -> int:
+        """How many tokens the device gains from: double a batch until that stops paying."""
+        count = 1
+        if self.joins_rightly(call):
+            best = self._seconds_each(call, 1)
+            while count < 256:
+                try:
+                    doubled = self._seconds_each(call, 2 * count)
+                except torch.OutOfMemoryError:
+                    break
+                if best < doubled * WORTHWHILE_GAIN:
+                    break
+                best, count = doubled, 2 * count
+        return count * call.tokens
+
+    def _verify(self, a: Call, b: Call) -> Splitter:
+        alone = [self._call([a]), self._call([b])]
+        output = self._call([a, b])
+        splitter = Splitter.learn(alone[0], output)
+        joined = splitter.split(output, 2)
+        rounds_coarsely = self._model.device.type == "cuda" or any(  # CUDA convolves in TF32
+            tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors((a.leaves, alone))
+        )
+        if not agree(joined, alone, 0.05 if rounds_coarsely else 1e-4):
+            raise ValueError("a joined call gives another result")
+        # Half precision leaves room for a wrong batch above. But batches of one size use the same
+        # kernels, so a sample's result must hardly depend on its place or on its neighbour.
+        tight = 2e-3 if rounds_coarsely else 1e-5
+        if not agree(joined, splitter.split(self._call([b, a]), 2)[::-1], tight):
+            raise ValueError("a joined call's result depends on its order")
+        if not agree(joined[0], splitter.split(self._call([a, a]), 2)[0], tight):
+            raise ValueError("a joined call's result depends on its neighbour")
+        return splitter
+
+    def _forward(self, calls: Sequence[Call]) -> list[Any]:
+        if len(calls) == 1:
+            return [self._call(calls)]
+        splitter = self._splitters[calls[0].structure]
+        assert splitter
+        return splitter.split(self._call(calls), len(calls))
+
+    def _call(self, calls: Sequence[Call]) -> Any:
+        first = calls[0]
+        args, kwargs = first.inputs if len(calls) == 1 else join(calls)
+        with self._model.states.use(first.state):
+            return self._model.seams.modules[first.module](*args, **kwargs)
+
+    def _seconds_each(self, call: Call, count: int) -> float:
+        timings = []
+        for _ in range(4):
+            began = time.perf_counter()
+            self._forward([call] * count)
+            if self._model.device.type != "cpu":
+                torch.accelerator.synchronize(self._model.device)
+            timings.append(time.perf_counter() - began)
+        return min(timings) / count
+
+
+def agree(left: Any, right: Any, tolerance: float) -> bool:
+    """Whether two values hold the same tensors, within a relative error. NaN agrees with nothing."""
+    lefts, rights = tensors(left), tensors(right)
+    return len(lefts) == len(rights) and all(
+        a.shape == b.shape and (a.float() - b.float()).norm() <= tolerance * b.float().norm()
+        for a, b in zip(lefts, rights, strict=True)
+    )

@@ -1,0 +1,196 @@
+"""Calls of a denoising module, and how several become one.
+
+Joining interleaves rows: calls `[a0, a1]` and `[b0, b1]` become `[a0, b0, a1, b1]`. That is the
+layout of a stock batch, with all unconditional rows before all conditional ones, so it also suits
+a model that splits its batch inside, as PAG does. Which values hold rows is a guess from their
+lengths, and `stages.batcher` tests the guess before relying on it.
+"""
+
+import hashlib
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakIdKeyDictionary
+
+from stages.model_state import ModelState
+
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_digests = WeakIdKeyDictionary()
+
+
+class Role(Enum):
+    ROWS = auto()
+    """A tensor with one row per batch entry."""
+    SCALAR = auto()
+    """One number for all rows, like a UNet's timestep. It is repeated into rows."""
+    LIST = auto()
+    """A list with one item per row."""
+    SHARED = auto()
+    """Anything else, like position ids. Calls are joined only where it is equal."""
+
+
+class Call:
+    def __init__(self, module: str, inputs: tuple[Any, dict[str, Any]], state: ModelState) -> None:
+        self.module = module
+        self.inputs = inputs
+        self.state = state
+        values = (*inputs[0], *inputs[1].values())
+        self.rows = next((len(value) for value in values if _has_rows(value)), 0)
+        self.leaves, self._tree = pytree.tree_flatten(inputs, lambda v: _is_row_list(v, self.rows))
+        self.roles = [self._role(leaf) for leaf in self.leaves]
+
+    def _role(self, leaf: Any) -> Role:
+        if isinstance(leaf, list):
+            return Role.LIST
+        if not isinstance(leaf, torch.Tensor):
+            return Role.SHARED
+        if leaf.ndim and len(leaf) == self.rows:
+            return Role.ROWS
+        return Role.SCALAR if leaf.ndim <= 1 and leaf.numel() == 1 else Role.SHARED
+
+    @cached_property
+    def structure(self) -> Hashable:
+        """What decides whether joining is right: everything but lengths and numbers."""
+        kinds = tuple(_kind(leaf) for leaf in self.leaves)
+        return self.module, self.state, self.rows, self._tree, tuple(self.roles), kinds
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Calls can be joined if this is equal."""
+        pairs = zip(self.leaves, self.roles, strict=True)
+        return self.structure, tuple(_outline(leaf, role is Role.SHARED) for leaf, role in pairs)
+
+    @property
+    def shapes(self) -> Hashable:
+        """What decides the shape of the answer. Equal in every process."""
+        return self.module, tuple(tuple(tensor.shape) for tensor in tensors(self.leaves))
+
+    @cached_property
+    def tokens(self) -> int:
+        """The call's size: positions in its sequences (rows, length, width) and its images."""
+        total = 0
+        for leaf, role in zip(self.leaves, self.roles, strict=True):
+            if role in (Role.ROWS, Role.LIST):
+                batches = [leaf] if role is Role.ROWS else [row[None] for row in tensors(leaf)]
+                for batch in batches:
+                    if batch.ndim >= 3 and batch.numel():
+                        total += batch.numel() // batch.shape[-1 if batch.ndim == 3 else 1]
+        return max(total, 1)
+
+    def stranger(self) -> "Call":
+        """A call of the same signature with another prompt, latents, mask and timestep."""
+        leaves = [
+            leaf if role is Role.SHARED else pytree.tree_map_only(torch.Tensor, _disturb, leaf)
+            for leaf, role in zip(self.leaves, self.roles, strict=True)
+        ]
+        return Call(self.module, pytree.tree_unflatten(leaves, self._tree), self.state)
+
+
+def join(calls: Sequence[Call]) -> tuple[Any, dict[str, Any]]:
+    """The inputs of one call that stands for all of these, which share a signature."""
+    first = calls[0]
+    leaves = []
+    for role, *values in zip(first.roles, *(call.leaves for call in calls), strict=True):
+        if role is Role.SHARED:
+            leaves.append(values[0])
+        elif role is Role.LIST:
+            leaves.append([item for row in zip(*values, strict=True) for item in row])
+        else:
+            rows = [v.expand(first.rows) for v in values] if role is Role.SCALAR else values
+            leaves.append(torch.stack(rows, dim=1).flatten(0, 1))
+    inputs: tuple[Any, dict[str, Any]] = pytree.tree_unflatten(leaves, first._tree)
+    return inputs
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Takes the output of joined calls apart.
+
+    Where the rows are is learnt from what grew between a lone call and a joined pair. Lengths
+    would mislead at some batch size: 16 rows of 16 channels look like 16 residuals of 16 rows.
+    """
+
+    lists_grow: bool
+    grows: tuple[bool, ...]
+
+    @classmethod
+    def learn(cls, alone: Any, joined: Any) -> "Splitter":
+        lists_grow = pytree.tree_structure(alone) != pytree.tree_structure(joined)
+        pairs = zip(_flatten(alone, lists_grow)[0], _flatten(joined, lists_grow)[0], strict=True)
+        return cls(lists_grow, tuple(_has_rows(a) and len(a) != len(b) for a, b in pairs))
+
+    def split(self, output: Any, count: int) -> list[Any]:
+        leaves, tree = _flatten(output, self.lists_grow)
+
+        def part(leaf: Any, grows: bool, index: int) -> Any:
+            if not grows:
+                return leaf
+            return leaf[index::count] if isinstance(leaf, list) else leaf[index::count].contiguous()
+
+        pairs = list(zip(leaves, self.grows, strict=True))
+        return [
+            pytree.tree_unflatten([part(leaf, grows, index) for leaf, grows in pairs], tree)
+            for index in range(count)
+        ]
+
+
+def _flatten(output: Any, keep_lists: bool) -> tuple[list[Any], pytree.TreeSpec]:
+    return pytree.tree_flatten(output, lambda value: keep_lists and isinstance(value, list))
+
+
+def tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _has_rows(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], torch.Tensor)
+    return isinstance(value, torch.Tensor) and value.ndim > 0
+
+
+def _is_row_list(value: Any, rows: int) -> bool:
+    """A list of that length, unless its items have rows themselves, as residuals do."""
+    if not isinstance(value, list) or len(value) != rows:
+        return False
+    return not all(isinstance(v, torch.Tensor) and v.shape[:1] == (rows,) for v in value)
+
+
+def _kind(leaf: Any) -> Hashable:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.dtype, leaf.ndim
+    return leaf if isinstance(leaf, bool | str) else type(leaf)
+
+
+def _outline(value: Any, with_contents: bool) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype, _digest(value) if with_contents else None
+    if isinstance(value, list | tuple):
+        return tuple(_outline(item, with_contents) for item in value)
+    return value if isinstance(value, _PLAIN) else id(value)
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    """Kept until the tensor changes, since reading it makes the host wait for the device."""
+    version = None if tensor.is_inference() else tensor._version
+    known: tuple[int | None, bytes] | None = _digests.get(tensor)
+    if known is None or version is None or known[0] != version:
+        contents = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+        digest = hashlib.sha256(contents.view(-1).view(torch.uint8).numpy().data).digest()
+        known = _digests[tensor] = (version, digest)
+    return known[1]
+
+
+def _disturb(tensor: torch.Tensor) -> torch.Tensor:
+    """Other values that are as valid as these: smaller timesteps, and shorter masks."""
+    if tensor.ndim > 1:
+        if tensor.is_floating_point() or tensor.is_complex():
+            return tensor.flip(-1) * 0.9
+        return torch.minimum(tensor, tensor.roll(-1, -1))
+    if tensor.dtype == torch.bool:
+        return ~tensor
+    return (tensor / 2 + (tensor == 0)).to(tensor.dtype)

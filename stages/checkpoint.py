@@ -1,0 +1,135 @@
+"""Finding a checkpoint and reading what is in it, without loading a weight."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from stages.errors import CheckpointError, one_line
+
+ENCODER, DENOISER, DECODER = STAGES = ("encoder", "denoiser", "decoder")
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_PICKLES = (".bin", ".ckpt", ".pt", ".pth")
+
+
+def stage_of(component: str) -> str:
+    """The stage that holds a component, by the names that diffusers gives them in every family."""
+    if re.search(r"transformer|unet|controlnet", component):
+        return DENOISER
+    if re.search(r"vae|movq|vqgan|vocoder|safety_checker", component):
+        return DECODER
+    return ENCODER
+
+
+@dataclass(frozen=True)
+class Component:
+    library: str
+    class_name: str
+    parameters: int
+    """0 for a component without weights, such as a scheduler or a tokenizer."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    pipeline: str
+    pipeline_module: str | None
+    """The checkpoint's own Python file that defines the pipeline, if diffusers does not."""
+    components: Mapping[str, Component]
+    trust_remote_code: bool
+
+    @classmethod
+    def find(
+        cls,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> "Checkpoint":
+        """Open a folder, or download a hub id. A folder is used without touching the network."""
+        name = os.fspath(model)
+        folder = Path(name).expanduser()
+        if not folder.exists() and _HUB_ID.fullmatch(name):
+            folder = _download(name, revision, trust_remote_code)
+        if not (folder / "model_index.json").is_file():
+            problem = "is not a folder with a model_index.json" if folder.exists() else "not found"
+            raise CheckpointError(
+                f"model {name!r} {problem}; give a diffusers folder, or a hub id like owner/name"
+            )
+        try:
+            index = json.loads((folder / "model_index.json").read_bytes())
+            named = index["_class_name"]
+            module, pipeline = (None, named) if isinstance(named, str) else named
+        except (ValueError, TypeError, KeyError) as error:
+            raise CheckpointError(f"{folder}/model_index.json is damaged: {error!r}") from None
+
+        components = {
+            key: Component(value[0], value[1], _count_parameters(folder / key))
+            for key, value in index.items()
+            if not key.startswith("_") and isinstance(value, list) and _names_a_class(value)
+        }
+        own_code = module or any(
+            (folder / key / f"{component.library}.py").exists()
+            for key, component in components.items()
+        )
+        if own_code and not trust_remote_code:
+            raise CheckpointError(
+                f"model {name!r} comes with code of its own; pass --trust-remote-code to run it"
+            )
+        return cls(folder.resolve(), pipeline, module, components, trust_remote_code)
+
+    def weighted(self, stage: str) -> list[str]:
+        """The components with weights that belong to a stage."""
+        components = self.components.items()
+        return [name for name, part in components if part.parameters and stage_of(name) == stage]
+
+    def why_not_split(self) -> str | None:
+        """A reason that shows in the list of components alone. Others show only in a trial."""
+        if not self.weighted(DENOISER):
+            return "it has no transformer or unet"
+        if "scheduler" not in self.components:
+            return "it has no scheduler"
+        return None
+
+
+def _names_a_class(value: list[object]) -> bool:
+    return len(value) == 2 and all(isinstance(part, str) for part in value)
+
+
+def _count_parameters(folder: Path) -> int:
+    # A second dot marks a variant (`model.fp16.safetensors`), which is not what gets loaded.
+    files = [file for file in folder.glob("*.safetensors") if "." not in file.stem]
+    if not files and (folder / "config.json").exists():
+        pickled = any(file.suffix in _PICKLES for file in folder.iterdir())
+        advice = "; its pickled weights could run code, so convert them" if pickled else ""
+        raise CheckpointError(f"{folder} has no safetensors weights without a variant{advice}")
+    total = 0
+    for file in files:
+        try:
+            with safe_open(file, "numpy") as weights:
+                names = weights.keys()
+                total += sum(math.prod(weights.get_slice(name).get_shape()) for name in names)
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"{file} is damaged or incomplete: {error}") from None
+    return total
+
+
+def _download(name: str, revision: str | None, trust_remote_code: bool) -> Path:
+    from diffusers import DiffusionPipeline
+
+    try:
+        return Path(
+            DiffusionPipeline.download(
+                name, revision=revision, use_safetensors=True, trust_remote_code=trust_remote_code
+            )
+        )
+    except Exception as error:
+        raise CheckpointError(
+            f"model {name!r} is not a folder here, and the hub did not give it (a gated model "
+            f"needs HF_TOKEN): {one_line(error)}"
+        ) from error

@@ -1,0 +1,63 @@
+"""State that a pipeline sets on what all samples share: the modules and the thread."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from stages.checkpoint import DECODER, DENOISER, stage_of
+
+
+class ModelState(NamedTuple):
+    processors: tuple[Any, ...]
+    """Attention processors. PAG swaps them, and swaps back only if it runs to its end."""
+    decoder_dtypes: tuple[torch.dtype, ...]
+    """A float16 VAE is upcast for `decode`, and would stay so if that raised."""
+    autocast: bool
+    autocast_dtype: torch.dtype
+
+
+class ModelStates:
+    """Puts one sample's state in place for as long as that sample runs."""
+
+    def __init__(self, modules: Mapping[str, torch.nn.Module], device: torch.device) -> None:
+        self._device_type = device.type
+        self._attention: list[Any] = [
+            layer
+            for name, module in modules.items()
+            if stage_of(name) == DENOISER
+            for layer in module.modules()
+            if hasattr(layer, "processor") and hasattr(layer, "set_processor")
+        ]
+        self._decoders = [module for name, module in modules.items() if stage_of(name) == DECODER]
+        self.initial = self.read()
+
+    def read(self) -> ModelState:
+        return ModelState(
+            tuple(layer.processor for layer in self._attention),
+            tuple(next(module.parameters()).dtype for module in self._decoders),
+            torch.is_autocast_enabled(self._device_type),
+            torch.get_autocast_dtype(self._device_type),
+        )
+
+    @contextmanager
+    def use(self, state: ModelState) -> Iterator[None]:
+        self._change(self.initial, state)
+        try:
+            yield
+        finally:
+            self._change(self.read(), self.initial)
+
+    def _change(self, old: ModelState, new: ModelState) -> None:
+        if old == new:
+            return
+        for layer, processor in zip(self._attention, new.processors, strict=True):
+            if layer.processor is not processor:
+                layer.set_processor(processor)
+        changes = zip(self._decoders, old.decoder_dtypes, new.decoder_dtypes, strict=True)
+        for module, old_dtype, dtype in changes:
+            if old_dtype != dtype:
+                module.to(dtype=dtype)
+        torch.set_autocast_enabled(self._device_type, new.autocast)
+        torch.set_autocast_dtype(self._device_type, new.autocast_dtype)

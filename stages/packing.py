@@ -1,0 +1,45 @@
+"""Copying values that hold tensors off a device, and back onto one."""
+
+import io
+import pickle
+from typing import Any
+
+import numpy as np
+import torch
+
+from stages.work import Packed
+
+
+def pack(value: Any, device: torch.device) -> Packed:
+    """Copy `value`, noting which of its tensors belong on the device and which on the host."""
+    buffers: list[np.ndarray] = []
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, item: Any) -> Any:
+            if not isinstance(item, torch.Tensor):
+                return None
+            host = torch.empty(item.shape, dtype=item.dtype).copy_(item)
+            # Bytes, because NumPy has no bfloat16.
+            buffers.append(host.view(-1).view(torch.uint8).numpy())
+            # The layout decides which kernels run, and so how half precision rounds.
+            strides = torch.empty_like(item, device="meta").stride()
+            return len(buffers) - 1, item.dtype, tuple(item.shape), strides, item.device == device
+
+    file = io.BytesIO()
+    Packer(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    return Packed(file.getvalue(), tuple(buffers))
+
+
+def unpack(packed: Packed, device: torch.device) -> Any:
+    """A fresh copy of the value, which the caller may change."""
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, reference: Any) -> torch.Tensor:
+            index, dtype, shape, strides, on_device = reference
+            host = torch.empty(shape, dtype=dtype)
+            host.view(-1).view(torch.uint8).numpy()[:] = packed.buffers[index]
+            if host.stride() != strides:
+                host = torch.empty_strided(shape, strides, dtype=dtype).copy_(host)
+            return host.to(device) if on_device else host
+
+    return Unpacker(io.BytesIO(packed.pickled)).load()

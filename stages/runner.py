@@ -1,0 +1,78 @@
+"""The step loop: samples join and leave between any two forward passes."""
+
+from collections.abc import Collection
+
+import torch
+
+from stages.batcher import Batcher
+from stages.model import Model
+from stages.run import Run
+from stages.work import Work
+
+
+class Runner:
+    """Takes samples through the stages that its model holds. Use it from one thread at a time."""
+
+    def __init__(self, model: Model, whole: bool = False) -> None:
+        self.model = model
+        self.whole = whole
+        self.batcher = Batcher(model)
+        self.waiting: list[Run] = []
+        """Runs that are paused at a denoiser call, the oldest call first."""
+
+    # Grad mode belongs to the thread. Entered here, it is also what each pipeline's own `no_grad`
+    # restores, in whatever order they end.
+    @torch.no_grad()
+    def start(self, work: Work, stages: Collection[str] | None = None) -> Run:
+        run = Run(self.model, work, stages, self.whole)
+        self._resume(run, None)
+        return run
+
+    @torch.no_grad()
+    def advance(self, joining: bool = True) -> list[Run]:
+        """Make one forward pass, and give the runs that it moved on."""
+        calls = [run.call for run in self.waiting if run.call]
+        chosen = self.batcher.choose(calls) if joining and not self.whole else [0]
+        runs = [self.waiting[index] for index in chosen]
+        outputs = [None] if self.whole else self.batcher.run([calls[index] for index in chosen])
+        for run, output in zip(runs, outputs, strict=True):
+            self.waiting.remove(run)
+            self._resume(run, output)
+        return runs
+
+    @torch.no_grad()
+    def drop(self, run: Run) -> None:
+        if run in self.waiting:
+            self.waiting.remove(run)
+        run.close()
+
+    def complete(
+        self,
+        works: Collection[Work],
+        stages: Collection[str] | None = None,
+        steps: int | None = None,
+        joining: bool = True,
+    ) -> list[Run]:
+        """Run these to their end, or `steps` steps further, and raise the first error."""
+        goals: dict[Run, int | None] = {}
+        try:
+            for work in works:
+                goals[self.start(work, stages)] = None if steps is None else work.step + steps
+            moved = list(goals)
+            while True:
+                for run in moved:
+                    if run.error:
+                        raise run.error
+                    if (goal := goals[run]) is not None and run.step >= goal:
+                        self.drop(run)
+                if not self.waiting:
+                    return list(goals)
+                moved = self.advance(joining)
+        finally:
+            for run in goals:
+                self.drop(run)
+
+    def _resume(self, run: Run, output: object) -> None:
+        run.resume(output)
+        if not run.ended:
+            self.waiting.append(run)

@@ -1,0 +1,89 @@
+"""The three stages as plain objects, for use without the engine."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from stages import media, trial
+from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint
+from stages.errors import CannotSplit
+from stages.findings import Abilities
+from stages.model import Model
+from stages.options import Options
+from stages.runner import Runner
+from stages.work import Work
+
+
+class _Stage:
+    name: ClassVar[str]
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        **options: Any,
+    ) -> None:
+        """Load this stage's weights from a folder or a hub id. See `Options` for `options`."""
+        checkpoint = Checkpoint.find(model, revision, trust_remote_code)
+        if reason := checkpoint.why_not_split():
+            raise CannotSplit(reason)
+        self.runner = Runner(Model(checkpoint, {self.name}, Options(**options)))
+
+    @property
+    def weights(self) -> dict[str, int]:
+        """Bytes held, by component."""
+        return self.runner.model.weights
+
+
+class Encoder(_Stage):
+    name = ENCODER
+
+    def encode(self, arguments: Mapping[str, Any], seed: int) -> Work:
+        """Encode a request. `arguments` are keywords of the pipeline's `__call__`."""
+        return self.runner.complete([Work(dict(arguments), seed)])[0].work()
+
+
+class Denoiser(_Stage):
+    name = DENOISER
+    abilities: Abilities | None = None
+    """Known after the first `denoise`, which tries the cut on a small version of its work."""
+
+    def denoise(self, works: Sequence[Work], steps: int | None = None) -> list[Work]:
+        """Denoise in batches: to the end, or at most `steps` steps further."""
+        if steps is not None and steps < 0:
+            raise ValueError(f"steps must be 0 or more, not {steps}")
+        if not works:
+            return []
+        runner = self.runner
+        if self.abilities is None:
+            self.abilities, self._small = trial.find_abilities(runner, works[0])
+        if len(works) > 1 and runner.batcher.batch_tokens is None:
+            runner.batcher.batch_tokens = trial.measure_batch_tokens(runner, self._small)
+
+        size = 1 if self.abilities.why_not_interleave else runner.model.options.max_batch_size
+        if self.abilities.why_not_resume:
+            return [self._restart(work, steps) for work in works]
+        groups = (works[start : start + size] for start in range(0, len(works), size))
+        return [run.work() for group in groups for run in runner.complete(group, steps=steps)]
+
+    def _restart(self, work: Work, steps: int | None) -> Work:
+        """Reach the same step from the seed, for a pipeline that cannot continue from a cursor."""
+        if work.finished:
+            return work
+        goal = None if steps is None else work.step + steps
+        return self.runner.complete([replace(work, cursor=None)], steps=goal)[0].work()
+
+
+class Decoder(_Stage):
+    name = DECODER
+
+    def decode(self, work: Work) -> np.ndarray:
+        """What stock `pipeline(..., output_type="np")[0]` gives."""
+        if not work.finished:
+            raise ValueError(f"this work is only at step {work.step}; denoise it to the end first")
+        return media.pixels(self.runner.complete([work])[0].result)

@@ -1,0 +1,56 @@
+"""What moves between stages. It holds NumPy bytes and no tensors, so it crosses Ray uncopied."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A deep copy of any value: a pickle, with the bytes of its tensors kept beside it."""
+
+    pickled: bytes
+    buffers: tuple[np.ndarray, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.pickled) + sum(buffer.nbytes for buffer in self.buffers)
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """The result of one encoding call, to be replayed where the encoder is absent."""
+
+    source: str
+    result: Packed
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Cursor:
+    """Everything needed to continue after `step` calls of `scheduler.step`."""
+
+    step: int
+    finished: bool
+    state: Packed
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """One sample on its way. It can be pickled, and continued in another process."""
+
+    arguments: Mapping[str, Any]
+    seed: int
+    records: tuple[Record, ...] = ()
+    cursor: Cursor | None = None
+
+    @property
+    def step(self) -> int:
+        return self.cursor.step if self.cursor else 0
+
+    @property
+    def finished(self) -> bool:
+        """Whether only decoding is left."""
+        return self.cursor is not None and self.cursor.finished
