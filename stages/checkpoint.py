@@ -101,9 +101,15 @@ def _names_a_class(value: list[object]) -> bool:
     return len(value) == 2 and all(isinstance(part, str) for part in value)
 
 
-def _count_parameters(folder: Path) -> int:
+def weight_files(folder: Path) -> list[Path]:
     # A second dot marks a variant (`model.fp16.safetensors`), which is not what gets loaded.
-    files = [file for file in folder.glob("*.safetensors") if "." not in file.stem]
+    return [file for file in folder.glob("*.safetensors") if "." not in file.stem]
+
+
+def _count_parameters(folder: Path) -> int:
+    if not folder.is_dir():
+        raise CheckpointError(f"{folder} is missing, though model_index.json lists it")
+    files = weight_files(folder)
     if not files and (folder / "config.json").exists():
         pickled = any(file.suffix in _PICKLES for file in folder.iterdir())
         advice = "; its pickled weights could run code, so convert them" if pickled else ""

@@ -1,5 +1,6 @@
 """What the trials at load time find out about a model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
@@ -8,8 +9,11 @@ class Interface:
     """What the pipeline can be asked for."""
 
     pipeline: str
-    parameters: frozenset[str]
+    parameters: Mapping[str, tuple[type, ...]]
+    """The keywords that take plain values, each with the Python types of JSON that it accepts."""
     size_multiple: int
+    default_size: tuple[int, int] | None
+    """Width and height."""
 
 
 @dataclass(frozen=True)

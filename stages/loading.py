@@ -12,8 +12,9 @@ from diffusers.pipelines.pipeline_loading_utils import (
     get_class_obj_and_candidates,
 )
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
+from safetensors import safe_open
 
-from stages.checkpoint import DECODER, STAGES, Checkpoint, stage_of
+from stages.checkpoint import DECODER, STAGES, Checkpoint, stage_of, weight_files
 from stages.options import Options
 
 
@@ -75,9 +76,14 @@ def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
         else:
             module = cls(cls.config_class.from_pretrained(folder))
     torch.nn.Module.to(module, dtype=dtype)
-    # A VAE keeps its few buffers, because some pipelines read them on their way to `decode`.
     if stage_of(name) != DECODER:
-        torch.nn.Module.to(module, device="meta")
+        return torch.nn.Module.to(module, device="meta").eval()
+    # A VAE keeps its few buffers, because pipelines read its latent statistics outside `decode`.
+    buffers = dict(module.named_buffers())
+    for file in weight_files(folder):
+        with safe_open(file, "pt") as weights:
+            for key in buffers.keys() & set(weights.keys()):
+                buffers[key].copy_(weights.get_tensor(key))
     return module.eval()
 
 

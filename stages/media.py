@@ -40,6 +40,11 @@ def pixels(output: Any) -> np.ndarray:
     return array
 
 
+def warnings(output: Any) -> list[str]:
+    flagged = any(getattr(output, "nsfw_content_detected", None) or ())
+    return ["the model's safety checker blacked out an image"] if flagged else []
+
+
 def render(array: np.ndarray, rendition: Rendition) -> Picture:
     """Encode one image of shape (height, width, channels), cropped about its centre."""
     height = min(rendition.height or array.shape[0], array.shape[0])

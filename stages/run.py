@@ -20,6 +20,7 @@ A pipeline that keeps other state between steps breaks this, and `stages.trial` 
 """
 
 import copy
+import re
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,7 +31,7 @@ from torch.utils import _pytree as pytree
 
 from stages.calls import Call
 from stages.checkpoint import DECODER, DENOISER, ENCODER
-from stages.errors import CannotSplit
+from stages.errors import CannotSplit, one_line
 from stages.model import Model
 from stages.packing import pack, unpack
 from stages.records import Recorder
@@ -139,6 +140,8 @@ class Run:
                 raise CannotSplit("it ends without a step of its scheduler")
         except Exception as error:
             self.error = error
+            if isinstance(error, RuntimeError) and re.search(r"\bmeta\b", str(error), re.I):
+                self.error = CannotSplit(f"it uses another stage's weights: {one_line(error)}")
         finally:
             # The greenlet's context would otherwise keep this run, and its tensors, alive.
             on_crossing.set(Crossing.proceed)

@@ -3,6 +3,7 @@
 This is the only module that knows how a `DiffusionPipeline` is put together.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -46,6 +47,10 @@ on_crossing: ContextVar[Callable[[Crossing], Any]] = ContextVar("on_crossing")
 """Answers diverted calls. Each greenlet has its own; where none is set, calls run as usual."""
 
 
+class _Seen(Exception):
+    """Ends a call that was only made to look at its arguments."""
+
+
 class Seams:
     """A pipeline whose calls at the seams go to `on_crossing`."""
 
@@ -87,6 +92,23 @@ class Seams:
         # A copy, because pipelines write into the lists and dicts that they are given.
         keywords = copy.deepcopy(dict(arguments))
         return pipeline(**{**keywords, "generator": generator, "output_type": "np"})
+
+    def default_size(self, arguments: Mapping[str, Any]) -> tuple[int, int] | None:
+        """The width and height that the pipeline has filled in by the time it checks its inputs."""
+        pipeline, _ = self.copy_for_sample()
+        if not hasattr(pipeline, "check_inputs"):
+            return None
+        signature = inspect.signature(pipeline.check_inputs)
+        seen: dict[str, Any] = {}
+
+        def check_inputs(*args: Any, **kwargs: Any) -> None:
+            seen.update(signature.bind(*args, **kwargs).arguments)
+            raise _Seen
+
+        pipeline.check_inputs = check_inputs
+        with contextlib.suppress(_Seen):
+            self.call(pipeline, arguments, torch.Generator())
+        return (seen["width"], seen["height"]) if seen.get("width") and seen.get("height") else None
 
     def settings(self, pipeline: Any) -> dict[str, Any]:
         """The attributes that a sample's call has so far set on its copy, such as its guidance."""

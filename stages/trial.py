@@ -1,7 +1,9 @@
 """Trying the cut on a small request, so that no pipeline is ever cut silently wrong."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
+from inspect import Parameter
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,16 @@ from stages.work import Work
 STEPS = 12
 """Some state acts only late in the loop, and multistep samplers change order near both ends."""
 
+_JSON_TYPES: dict[str, tuple[type, ...]] = {
+    "bool": (bool,),
+    "int": (int,),
+    "float": (int, float),
+    "str": (str,),
+    "list": (list,),
+    "tuple": (list,),
+    "dict": (dict,),
+}
+
 
 def first_work(runner: Runner) -> Work:
     """A request for a plain prompt, encoded unless the pipeline runs whole."""
@@ -33,10 +45,24 @@ def first_work(runner: Runner) -> Work:
 
 def find_interface(runner: Runner, work: Work) -> Interface:
     seams = runner.model.seams
-    named = [p.name for p in seams.parameters.values() if p.kind is not p.VAR_KEYWORD]
-    sized = "width" in named and "height" in named
-    multiple = _size_multiple(runner, work) if sized else 1
-    return Interface(type(seams.pipeline).__name__, frozenset(named), multiple)
+    plain = {name: _plain_types(parameter) for name, parameter in seams.parameters.items()}
+    sized = "width" in plain and "height" in plain
+    return Interface(
+        pipeline=type(seams.pipeline).__name__,
+        parameters={name: types for name, types in plain.items() if types},
+        size_multiple=_size_multiple(runner, work) if sized else 1,
+        default_size=seams.default_size(work.arguments) if sized else None,
+    )
+
+
+def _plain_types(parameter: Parameter) -> tuple[type, ...]:
+    """Read from the annotation's text, which also works where that is only a string."""
+    text = f"{parameter.annotation} {type(parameter.default).__name__}".lower()
+    if parameter.kind is parameter.VAR_KEYWORD or re.search(r"tensor|image|call|generator", text):
+        return ()
+    # What a container holds is for the pipeline to judge.
+    text = re.sub(r"(list|tuple|dict)\[[^|]*\]", r"\1", text)
+    return tuple(t for word, types in _JSON_TYPES.items() if word in text for t in types)
 
 
 def _size_multiple(runner: Runner, work: Work) -> int:

@@ -2,10 +2,18 @@ import functools
 
 import pytest
 
+from tests import families, odd_pipelines
+
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """Gives the folder of a family's miniature checkpoint, building it on first use."""
-    from tests import families
+    """Gives the folder of a family's or an odd pipeline's checkpoint, built on first use."""
 
-    return functools.cache(lambda family: families.build(family, tmp_path_factory.mktemp(family)))
+    @functools.cache
+    def build(name):
+        folder = tmp_path_factory.mktemp(name)
+        if name in odd_pipelines.ODDITIES:
+            return odd_pipelines.build(name, build("sd"), folder)
+        return families.build(name, folder)
+
+    return build

@@ -238,17 +238,18 @@ def build(family, folder):
 
 
 @functools.cache
-def stock_pipeline(folder, dtype=torch.float32):
+def stock_pipeline(folder, dtype=torch.float32, device="cpu"):
     pipeline = diffusers.DiffusionPipeline.from_pretrained(
         folder, dtype=dtype, trust_remote_code=True
     )
     pipeline.set_progress_bar_config(disable=True)
-    return pipeline
+    return pipeline.to(device)
 
 
-def stock(folder, arguments, seed, dtype=torch.float32):
+def stock(folder, arguments, seed, dtype=torch.float32, device="cpu"):
     generator = torch.Generator("cpu").manual_seed(seed)
-    return stock_pipeline(folder, dtype)(**arguments, generator=generator, output_type="np")[0]
+    pipeline = stock_pipeline(folder, dtype, device)
+    return pipeline(**arguments, generator=generator, output_type="np")[0]
 
 
 def assert_matches(array, expected):

@@ -1,0 +1,40 @@
+"""A real server in a process of its own, for benchmarks and tests."""
+
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[str]
+    banner: str
+
+
+@contextmanager
+def running_server(*flags: object, prefix: Sequence[str] = (), **popen: Any) -> Iterator[Server]:
+    """Run `launch.serve` on a free port, and give it once its banner says that it is ready."""
+    command = [*prefix, sys.executable, "-m", "launch.serve", "--port", "0", *map(str, flags)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen) as process:
+        try:
+            assert process.stdout
+            banner = ""
+            for line in process.stdout:
+                banner += line
+                if url := re.search(r"reference is at (http://\S+)/docs", line):
+                    break
+            else:
+                raise RuntimeError(f"the server exited with status {process.wait()}")
+            yield Server(url[1], process, banner)
+        finally:
+            process.send_signal(signal.SIGTERM)
+            try:
+                process.wait(90)
+            finally:
+                process.kill()

@@ -1,0 +1,93 @@
+"""Every setting, with its default and its help text. The command line is built from these."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from dispatch import Stage, create_dispatch_policy
+from stages import demo
+from stages.options import Options, parse_dtype
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    model: str | None = Field(
+        None, min_length=1, description="[NAME=]FOLDER_OR_HUB_ID; without it, a built-in toy"
+    )
+    revision: str | None = Field(None, description="a branch, tag or commit on the hub")
+    trust_remote_code: bool = Field(False, description="run code that comes with the model")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
+    dtype: str = Field(
+        "auto",
+        description="float32, bfloat16 or float16, with exceptions as in bfloat16,vae=float32",
+    )
+
+    encoders: int = Field(1, ge=0, description="encoder workers; 0 encodes on the denoisers")
+    denoisers: int = Field(1, ge=1, description="denoiser workers")
+    decoders: int = Field(1, ge=0, description="decoder workers; 0 decodes on the denoisers")
+    dispatch_policy: str = Field("max_free_slots", description="round_robin or max_free_slots")
+    encoder_policy: str | None = Field(None, description="another policy for the encoders")
+    denoiser_policy: str | None = Field(None, description="another policy for the denoisers")
+    decoder_policy: str | None = Field(None, description="another policy for the decoders")
+    max_batch_size: int = Field(8, ge=1, description="most samples on one denoiser")
+    batch_tokens: int | None = Field(
+        None, ge=1, description="most tokens in one batch; without it, measured at start"
+    )
+    prompt_cache_mb: int = Field(512, ge=0, description="prompt encodings kept by each encoder")
+
+    default: dict[str, Any] = Field({}, description="KEY=VALUE: a default for a request field")
+    max_queue: int = Field(256, ge=1, description="most jobs that wait for their first step")
+    max_steps: int = Field(1000, ge=1, description="most steps in a request")
+    max_pixels: int = Field(4096 * 4096, ge=1, description="most pixels in an image")
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("dispatch_policy", "encoder_policy", "denoiser_policy", "decoder_policy")
+    @classmethod
+    def _known_policy(cls, name: str | None) -> str | None:
+        if name is not None:
+            create_dispatch_policy(name, 1)
+        return name
+
+    @field_validator("dtype")
+    @classmethod
+    def _known_dtype(cls, text: str) -> str:
+        parse_dtype(text)
+        return text
+
+    @property
+    def named_model(self) -> tuple[str, str]:
+        """The name that the model is served under, and where it is."""
+        if self.model is None:
+            return "demo", str(demo.CHECKPOINT)
+        if named := re.fullmatch(r"([\w.-]+)=(.+)", self.model):
+            return named[1], named[2]
+        folder = Path(self.model).expanduser()
+        return Path(os.path.abspath(folder)).name if folder.exists() else self.model, self.model
+
+    @property
+    def pool_sizes(self) -> dict[Stage, int]:
+        return dict(zip(Stage, (self.encoders, self.denoisers, self.decoders), strict=True))
+
+    @property
+    def options(self) -> Options:
+        return Options(
+            device=self.device,
+            dtype=self.dtype,
+            max_batch_size=self.max_batch_size,
+            batch_tokens=self.batch_tokens,
+            prompt_cache_bytes=self.prompt_cache_mb * 2**20,
+        )
+
+
+class ServerConfig(Config):
+    host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="0 takes any free port")
+    max_body_mb: int = Field(64, ge=1, description="the largest request body")

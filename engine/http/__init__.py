@@ -1,0 +1,1 @@
+"""The HTTP API: a thin translation to and from `Engine`."""

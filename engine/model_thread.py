@@ -1,0 +1,136 @@
+"""The one thread of a worker that touches the model."""
+
+import os
+import queue
+import re
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from engine.errors import JobError
+from engine.protocol import Header, Progress
+from stages import media
+from stages.checkpoint import DECODER
+from stages.errors import one_line
+from stages.run import Run
+from stages.runner import Runner
+from stages.work import Work
+
+T = TypeVar("T")
+Result = tuple[Any, Header]
+
+REPORT_SECONDS = 0.1
+"""Fast steps are reported together, as a message costs about a millisecond of processor time."""
+
+ABORTED = Header(JobError("cancelled", "the job was cancelled"))
+
+
+@dataclass
+class _Sample:
+    attempt: int
+    work: Work
+    result: Future[Result] = field(default_factory=Future)
+    began: float = 0.0
+    reported: int = 0
+
+
+class ModelThread:
+    """Steps its samples, and does what it is asked between any two forward passes."""
+
+    def __init__(self, report: Callable[[list[Progress]], None]) -> None:
+        self.runner: Runner
+        self._report = report
+        self._reported_at = 0.0
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._samples: dict[Run, _Sample] = {}
+        threading.Thread(target=self._serve, name="model", daemon=True).start()
+
+    def call(self, function: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+        self._inbox.put(run)
+        return future
+
+    def begin(self, attempt: int, work: Work) -> Future[Result]:
+        """The result is work for the next stage, or an array of pixels after the last."""
+        sample = _Sample(attempt, work)
+        self._inbox.put(lambda: self._begin(sample))
+        return sample.result
+
+    def abort(self, attempt: int) -> None:
+        self._inbox.put(lambda: self._abort(attempt))
+
+    def _serve(self) -> None:
+        try:
+            while True:
+                while not self._samples or not self._inbox.empty():
+                    self._inbox.get()()
+                self._settle(self.runner.advance())
+        except BaseException:
+            # A worker without this thread would take work and never finish it.
+            traceback.print_exc()
+            os._exit(1)
+
+    def _begin(self, sample: _Sample) -> None:
+        sample.began = time.perf_counter()
+        run = self.runner.start(sample.work)
+        self._samples[run] = sample
+        self._settle([run])
+
+    def _abort(self, attempt: int) -> None:
+        for run in [run for run, sample in self._samples.items() if sample.attempt == attempt]:
+            self.runner.drop(run)
+            self._samples.pop(run).result.set_result((None, ABORTED))
+
+    def _settle(self, moved: list[Run]) -> None:
+        for run in moved:
+            if run.ended:
+                sample = self._samples.pop(run)
+                sample.result.set_result(self._conclude(run, sample))
+        news = {run: s for run, s in self._samples.items() if run.step > s.reported}
+        # The scheduler acts on a sample's first step and on its last, so those are told at once.
+        urgent = any(not s.reported or run.step >= run.steps - 1 for run, s in news.items())
+        if urgent or (news and time.monotonic() - self._reported_at > REPORT_SECONDS):
+            self._report(
+                [Progress(s.attempt, r.step, r.steps, r.tokens or 1) for r, s in news.items()]
+            )
+            self._reported_at = time.monotonic()
+            for run, sample in news.items():
+                sample.reported = run.step
+
+    def _conclude(self, run: Run, sample: _Sample) -> Result:
+        try:
+            if run.error:
+                raise run.error
+            payload: Any
+            if DECODER in self.runner.model.stages:
+                payload, warnings = media.pixels(run.result)[0], media.warnings(run.result)
+            else:
+                payload, warnings = run.work(), []
+        except Exception as error:
+            return None, Header(_explain(error, run, sample.work))
+        seconds = time.perf_counter() - sample.began
+        return payload, Header(None, seconds, run.steps, run.tokens, (*run.warnings, *warnings))
+
+
+def _explain(error: Exception, run: Run, work: Work) -> JobError:
+    message = one_line(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in message:
+        return JobError("out_of_memory", f"out of memory; try a smaller size: {message}")
+    if isinstance(error, ValueError | TypeError) and run.tokens is None:
+        # The pipeline refused its arguments before it began, and usually says which.
+        named = (word for word in re.findall(r"\w+", message) if word in work.arguments)
+        return JobError("invalid_request", message, next(named, None))
+    return JobError("generation_failed", f"{type(error).__name__}: {message}")

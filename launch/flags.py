@@ -1,0 +1,99 @@
+"""Settings from flags, `TRIPTYCH_*` variables and a TOML file, in that order of precedence."""
+
+import argparse
+import json
+import os
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar, get_origin
+
+from pydantic import ValidationError
+
+from engine.config import Config
+from engine.request import describe, suggest
+
+C = TypeVar("C", bound=Config)
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, without the usage text."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(f"triptych {command}", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}\n")
+
+    def parse(self, argv: list[str] | None) -> argparse.Namespace:
+        options, unknown = self.parse_known_args(argv)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            self.error(f"unknown argument {flag}{suggest(flag, self._option_string_actions)}")
+        return options
+
+    def add_settings(self, config: type[Config]) -> None:
+        group = self.add_argument_group("settings")
+        group.add_argument("--config", metavar="FILE", help="a TOML file of these settings")
+        for name, field in config.model_fields.items():
+            plain = field.default in (None, False, {}, ())
+            text = f"{field.description}{'' if plain else f' (default: {field.default})'}"
+            if field.annotation is bool:
+                group.add_argument(_flag(name), action="store_const", const=True, help=text)
+            else:
+                group.add_argument(_flag(name), action="append", metavar="VALUE", help=text)
+
+    def settings(self, config: type[C], options: argparse.Namespace) -> C:
+        values = self._read_file(options.config or os.environ.get("TRIPTYCH_CONFIG"), config)
+        for name, field in config.model_fields.items():
+            given = getattr(options, name)
+            variable = os.environ.get(f"TRIPTYCH_{name.upper()}")
+            # Kubernetes sets TRIPTYCH_PORT=tcp://… for any service that is called triptych.
+            if given is None and variable and not variable.startswith("tcp://"):
+                given = [variable]
+            if given is None:
+                continue
+            if get_origin(field.annotation) is dict:
+                values[name] = {**values.get(name, {}), **self.pairs(_flag(name), given)}
+            elif name == "model" and len(given) > 1:
+                self.error("--model: a server takes one model")
+            else:
+                values[name] = given if given is True else given[-1]
+        try:
+            return config.model_validate(values)
+        except ValidationError as error:
+            name, problem = describe(error)
+            self.error(f"{_flag(name)}: {problem}")
+
+    def pairs(self, flag: str, texts: list[str]) -> dict[str, Any]:
+        """KEY=VALUE pairs. Values stay text, for their field to convert, unless they are objects."""
+        pairs = {}
+        for text in texts:
+            key, equals, value = text.partition("=")
+            if not equals:
+                self.error(f"{flag}: expected KEY=VALUE, not {text!r}")
+            try:
+                pairs[key.replace("-", "_")] = json.loads(value) if value[:1] == "{" else value
+            except ValueError as error:
+                self.error(f"{flag} {key}: not valid JSON: {error}")
+        return pairs
+
+    def _read_file(self, path: str | None, config: type[Config]) -> dict[str, Any]:
+        if not path:
+            return {}
+        try:
+            table = tomllib.loads(Path(path).read_text("utf-8-sig"))
+        except (OSError, ValueError) as error:
+            self.error(f"--config {path}: {error}")
+        values = {key.lower().replace("-", "_"): value for key, value in table.items()}
+        for key in values.keys() - config.model_fields.keys():
+            self.error(f"--config {path}: unknown setting {key}{suggest(key, config.model_fields)}")
+        return values
+
+
+def fail(message: object) -> NoReturn:
+    sys.exit(f"error: {message}")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

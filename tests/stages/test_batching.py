@@ -1,0 +1,157 @@
+"""The batcher joins only what it has seen to be right, and only while that pays."""
+
+import pytest
+import torch
+
+from stages import Decoder, Denoiser, Encoder, calls
+from stages import batcher as batcher_module
+from tests.families import arguments, assert_matches, stock
+
+
+def denoise(folder, requests, denoiser):
+    encoder = Encoder(folder)
+    works = [encoder.encode(request, seed) for seed, request in enumerate(requests)]
+    denoiser.denoise(works[:1])
+    denoiser.runner.batcher.batch_sizes.clear()
+    return denoiser.denoise(works)
+
+
+def assert_all_match(folder, requests, works):
+    decoder = Decoder(folder)
+    for seed, (request, work) in enumerate(zip(requests, works, strict=True)):
+        assert_matches(decoder.decode(work), stock(folder, request, seed))
+
+
+def test_pag_requests_and_plain_ones_do_not_share_attention_processors(checkpoint):
+    folder = checkpoint("pag")
+    requests = [
+        arguments("pag", pag_scale=3.0),
+        arguments("pag", pag_scale=0.0, num_inference_steps=16),
+        arguments("pag", pag_scale=5.0, guidance_scale=0, num_inference_steps=4),
+        arguments("pag", pag_scale=1.0, prompt="a red circle"),
+    ]
+    denoiser = Denoiser(folder, batch_tokens=10**6)
+
+    assert_all_match(folder, requests, denoise(folder, requests, denoiser))
+    assert max(denoiser.runner.batcher.batch_sizes) == 2
+
+
+def test_joining_pag_end_to_end_would_be_wrong_and_is_caught(checkpoint, monkeypatch, caplog):
+    def naive_stack(rows, dim):
+        return torch.stack(rows)
+
+    def naive_split(self, output, count):
+        return [(part,) for part in output[0].chunk(count)]
+
+    naive_torch = type("torch", (), {**vars(torch), "stack": staticmethod(naive_stack)})
+    monkeypatch.setattr(calls, "torch", naive_torch)
+    monkeypatch.setattr(calls.Splitter, "split", naive_split)
+    folder = checkpoint("pag")
+    requests = [arguments("pag"), arguments("pag", prompt="a red circle")]
+    denoiser = Denoiser(folder, batch_tokens=10**6)
+
+    assert_all_match(folder, requests, denoise(folder, requests, denoiser))
+    assert set(denoiser.runner.batcher.batch_sizes) == {1}
+    assert "a joined call gives another result" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "leak",
+    [
+        lambda out, inputs: out + 0.1 * (out.mean(0) - out),
+        lambda out, inputs: out + 0.1 * (inputs["timestep"][0] - inputs["timestep"])[:, None, None],
+        lambda out, inputs: out * (1 + 0.02 * torch.arange(len(out)))[:, None, None].to(out),
+    ],
+    ids=["mixes rows", "reads one timestep", "depends on the row"],
+)
+def test_a_model_that_is_slightly_wrong_in_batches_runs_singly(checkpoint, leak, dtype):
+    folder = checkpoint("flux")
+    denoiser = Denoiser(folder, dtype=dtype, batch_tokens=10**6)
+    denoiser.runner.model.seams.modules["transformer"].register_forward_hook(
+        lambda _, args, inputs, output: (leak(output[0], inputs),), with_kwargs=True
+    )
+    # The same prompt at the same step, which by itself would hide a timestep that is shared.
+    encoder = Encoder(folder, dtype=dtype)
+
+    denoiser.denoise([encoder.encode(arguments("flux"), seed) for seed in range(2)])
+
+    assert set(denoiser.runner.batcher.batch_sizes) == {1}
+
+
+def test_a_sound_model_batches_in_half_precision(checkpoint):
+    folder = checkpoint("flux")
+    encoder = Encoder(folder, dtype="bfloat16")
+    denoiser = Denoiser(folder, dtype="bfloat16", batch_tokens=10**6)
+
+    denoiser.denoise([encoder.encode(arguments("flux"), seed) for seed in range(3)])
+
+    assert denoiser.runner.batcher.batch_sizes[3] == 12
+
+
+def test_a_batch_as_long_as_the_channel_count_is_taken_apart_rightly(checkpoint):
+    folder = checkpoint("z_image")
+    requests = [arguments("z_image", guidance_scale=0)] * 4
+    denoiser = Denoiser(folder, batch_tokens=10**6)
+
+    assert_all_match(folder, requests, denoise(folder, requests, denoiser))
+    assert set(denoiser.runner.batcher.batch_sizes) == {4}
+
+
+def test_equal_shapes_with_different_positions_are_not_joined(checkpoint):
+    folder = checkpoint("flux")
+    requests = [arguments("flux", width=64, height=16), arguments("flux", width=16, height=64)]
+    denoiser = Denoiser(folder, batch_tokens=10**6)
+
+    assert_all_match(folder, requests, denoise(folder, requests, denoiser))
+    assert set(denoiser.runner.batcher.batch_sizes) == {1}
+
+
+def test_a_batch_holds_no_more_tokens_than_pay(checkpoint):
+    folder = checkpoint("flux")
+    denoiser = Denoiser(folder, batch_tokens=2 * (64 + 24))
+
+    denoise(folder, [arguments("flux")] * 4, denoiser)
+
+    assert set(denoiser.runner.batcher.batch_sizes) == {2}
+
+
+@pytest.mark.parametrize("fills_at", [1, 4])
+def test_measuring_finds_where_the_device_is_full(checkpoint, monkeypatch, fills_at):
+    folder = checkpoint("flux")
+    denoiser = Denoiser(folder)
+    clock = [0.0]
+
+    def spend(_, args, inputs):
+        clock[0] += max(1, len(inputs["hidden_states"]) / fills_at)
+
+    transformer = denoiser.runner.model.seams.modules["transformer"]
+    transformer.register_forward_pre_hook(spend, with_kwargs=True)
+    monkeypatch.setattr(
+        batcher_module, "time", type("time", (), {"perf_counter": lambda: clock[0]})
+    )
+
+    denoise(folder, [arguments("flux")] * 8, denoiser)
+
+    assert max(denoiser.runner.batcher.batch_sizes) == fills_at
+
+
+def test_a_sample_that_raises_in_a_batch_fails_alone(checkpoint):
+    folder = checkpoint("flux")
+    encoder, denoiser = Encoder(folder), Denoiser(folder, batch_tokens=10**6)
+    requests = [arguments("flux"), arguments("flux", guidance_scale=13)]
+    works = [encoder.encode(request, seed) for seed, request in enumerate(requests)]
+    denoiser.denoise(works)
+
+    def refuse(_, args, inputs):
+        if (inputs["guidance"] == 13).any():
+            raise torch.OutOfMemoryError("unlucky")
+
+    runner = denoiser.runner
+    runner.model.seams.modules["transformer"].register_forward_pre_hook(refuse, with_kwargs=True)
+    good, bad = (runner.start(work) for work in works)
+    while runner.waiting:
+        runner.advance()
+
+    assert isinstance(bad.error, torch.OutOfMemoryError)
+    assert_all_match(folder, requests[:1], [good.work()])
