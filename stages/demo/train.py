@@ -87,7 +87,7 @@ def train_vae(steps: int, rng: random.Random) -> Any:
         scaling_factor=1.0,
     )
 
-    def loss() -> torch.Tensor:
+    def loss() -> Any:
         target = pictures([random_scene(rng) for _ in range(8)], rng)
         latents = vae.encode(target).latent_dist.mode()
         # The noise teaches the decoder to forgive the denoiser; the penalty keeps latents in ±1.
