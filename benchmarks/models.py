@@ -9,7 +9,7 @@ import transformers
 
 from stages.demo.train import word_tokenizer
 
-WORDS = "on background red blue green circle square triangle number photo of cat".split(" ")
+WORDS = ["on", "background", "red", "blue", "green", "circle", "square", "photo", "of", "cat"]
 
 
 def clip_tokenizer() -> Any:

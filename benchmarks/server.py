@@ -1,9 +1,11 @@
 """A real server in a process of its own, for benchmarks and tests."""
 
+import os
 import re
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,7 +23,10 @@ class Server:
 def running_server(*flags: object, prefix: Sequence[str] = (), **popen: Any) -> Iterator[Server]:
     """Run `launch.serve` on a free port, and give it once its banner says that it is ready."""
     command = [*prefix, sys.executable, "-m", "launch.serve", "--port", "0", *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **popen) as process:
+    state = tempfile.TemporaryDirectory()
+    environment = {"XDG_STATE_HOME": state.name, **popen.pop("env", {})}
+    popen |= {"stdout": subprocess.PIPE, "text": True, "env": {**os.environ, **environment}}
+    with state, subprocess.Popen(command, **popen) as process:
         try:
             assert process.stdout
             banner = ""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 
 class Stage(StrEnum):
@@ -19,19 +20,28 @@ class WorkerId:
         return f"{self.stage}-{self.index}"
 
 
+class JobId(NamedTuple):
+    """Tenants choose their names freely, so a name alone says nothing."""
+
+    tenant: str
+    name: str
+
+
 # Events
 
 
 @dataclass(frozen=True)
 class Submitted:
-    job: str
+    job: JobId
     samples: int = 1
     priority: int = 0
+    work: float = 1
+    """In any unit that is the same for all jobs."""
 
 
 @dataclass(frozen=True)
 class Cancelled:
-    job: str
+    job: JobId
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class WorkerReady:
     slots: int = 1
     batch_tokens: int | None = None
     """How many tokens the worker gains from running at once. None leaves only `slots`."""
+    can_pause: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,8 @@ class Stepped:
 
     attempt: int
     tokens: int
-    steps_left: int
+    step: int
+    steps: int
 
 
 @dataclass(frozen=True)
@@ -64,24 +76,23 @@ class Finished:
 
 
 @dataclass(frozen=True)
+class Paused:
+    """After a `Pause`, the denoiser handed the sample back with a cursor."""
+
+    attempt: int
+
+
+@dataclass(frozen=True)
 class Failed:
     """The attempt raised, or stopped after an `Abort`."""
 
     attempt: int
 
 
-Event = Submitted | Cancelled | WorkerReady | WorkerLost | Stepped | Finished | Failed
+Event = Submitted | Cancelled | WorkerReady | WorkerLost | Stepped | Finished | Paused | Failed
 
 
 # Decisions
-
-
-@dataclass(frozen=True)
-class Refuse:
-    """The queue is full."""
-
-    job: str
-    retry_after: int
 
 
 @dataclass(frozen=True)
@@ -93,7 +104,7 @@ class HandOut:
 
     attempt: int
     worker: WorkerId
-    job: str
+    job: JobId
     samples: tuple[int, ...]
 
 
@@ -112,10 +123,17 @@ class Abort:
 
 
 @dataclass(frozen=True)
+class Pause:
+    """Have this sample handed back at the next step, to make room for a higher priority."""
+
+    hand_out: HandOut
+
+
+@dataclass(frozen=True)
 class Start:
     """The job took its first step, and so has left the queue."""
 
-    job: str
+    job: JobId
 
 
 class Ending(StrEnum):
@@ -127,10 +145,10 @@ class Ending(StrEnum):
 
 @dataclass(frozen=True)
 class End:
-    """Given exactly once for every job that was not refused."""
+    """Given exactly once for every job."""
 
-    job: str
+    job: JobId
     ending: Ending
 
 
-Decision = Refuse | HandOut | Accept | Abort | Start | End
+Decision = HandOut | Accept | Abort | Pause | Start | End

@@ -50,7 +50,7 @@ def place(sizes: Mapping[Stage, int], gpus: int) -> list[Placement]:
 def explain_misfit(
     plan: Sequence[Placement], weight_bytes: Mapping[Stage, int], memory: Mapping[int | None, int]
 ) -> str | None:
-    """Say which device cannot hold its workers' weights. `memory` is by GPU, None being the host."""
+    """Say which device cannot hold its workers' weights. `memory` is by GPU; None is the host."""
     for gpu, available in memory.items():
         tenants = [placement for placement in plan if placement.gpu == gpu]
         needed = sum(weight_bytes[stage] for tenant in tenants for stage in tenant.stages)

@@ -1,6 +1,7 @@
 """How much more a worker can take."""
 
-from dataclasses import dataclass, field
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
 
 
 @dataclass
@@ -9,8 +10,13 @@ class Slots:
 
     total: int
     batch_tokens: int | None
+    can_pause: bool = False
     taken: dict[int, int | None] = field(default_factory=dict)
     """Tokens by attempt. None is a size not yet known, and 0 a sample that is about to leave."""
+
+    def without(self, attempts: Container[int]) -> "Slots":
+        """These slots as they will be once those attempts have left."""
+        return replace(self, taken={a: size for a, size in self.taken.items() if a not in attempts})
 
     def free(self, tokens: int | None) -> int:
         """How many samples of this size would fit. An empty worker takes one of any size."""

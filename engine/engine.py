@@ -2,24 +2,28 @@
 
 import asyncio
 import logging
+import tempfile
 import threading
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing, closing, contextmanager
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from engine import status
+from dispatch.admission import Tenant
+from engine import refusals, status
 from engine.cluster import private_ray
 from engine.config import Config
 from engine.coordinator import Coordinator
-from engine.errors import JobError, StartError
+from engine.errors import JobError
+from engine.events import follow
 from engine.fleet import Fleet
-from engine.jobs import Job
-from engine.request import Request
-from engine.spec import specify
-from stages.checkpoint import Checkpoint
-from stages.errors import CheckpointError
-from stages.options import parse_dtype
+from engine.jobs import Job, Status
+from engine.ledger import Ledger
+from engine.preflight import check_defaults, find_checkpoint
+from engine.store import JobStore
+from engine.store.folder import StateFolder
+from engine.tasks import Tasks
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -32,8 +36,11 @@ class Engine:
         with Engine("black-forest-labs/FLUX.1-schnell", denoisers=4) as engine:
             engine.generate("a lighthouse", seed=7).outputs[0].image.save("out.png")
 
-    `settings` are the fields of `Config`. Any thread and any event loop may call the methods.
+    `settings` are the fields of `Config`. Any thread and any event loop may call `generate`.
     """
+
+    ledger: Ledger
+    """For code that runs on the engine's own event loop, as the HTTP routes do."""
 
     def __init__(self, model: Any = None, *, config: Config | None = None, **settings: Any) -> None:
         if config and (settings or model):
@@ -43,135 +50,152 @@ class Engine:
         self._fleet: Fleet | None = None
         self._coordinator: Coordinator | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
-        self.start()
+        """Return when every worker is warm, or raise `StartError`."""
+        with ExitStack() as stack:
+            stack.enter_context(self.opened())
+            stack.enter_context(self.running())
+            self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
-
-    def start(self) -> None:
-        """Return when every worker is warm, or raise `StartError`."""
-        checkpoint = self._check_settings()
-        try:
-            log.info("starting Ray")
-            self._cleanup.enter_context(private_ray())
-            self._start_loop()
-            self._wait(self._start(checkpoint))
-        except BaseException:
-            self.stop()
-            raise
-
-    def stop(self) -> None:
-        self._cleanup.close()
-
-    @property
-    def healthy(self) -> bool:
-        """Whether every stage has a worker that is ready."""
-        if not self._coordinator or not self._fleet or self.crashed.is_set():
-            return False
-        pools = self._fleet.pools.values()
-        return all(any(member.state == "ready" for member in pool.members) for pool in pools)
-
-    def status(self) -> dict[str, Any]:
-        coordinator = self._coordinator
-        return status.report(self.config, self._fleet, coordinator and coordinator.scheduler)
+        self._stack.close()
 
     def generate(self, prompt: str, *, on_progress: OnProgress | None = None, **fields: Any) -> Job:
-        """Run a job with the fields of `POST /generate`, and raise `JobError` if it fails.
+        """Run a job with the fields of `POST /generate`, and raise `JobError` unless it succeeds.
 
         `on_progress(step, steps)` is called on the engine's thread, and must be quick.
         """
-        return self._wait(self._run({"prompt": prompt, **fields}, on_progress))
+        return self.wait(self.run({"prompt": prompt, **fields}, on_progress=on_progress))
 
     async def generate_async(
         self, prompt: str, *, on_progress: OnProgress | None = None, **fields: Any
     ) -> Job:
         """Like `generate`. Cancelling the task cancels the job."""
-        return await self.run({"prompt": prompt, **fields}, on_progress)
+        running = self.run({"prompt": prompt, **fields}, on_progress=on_progress)
+        return await asyncio.wrap_future(self._schedule(running))
 
-    async def run(self, fields: Mapping[str, Any], on_progress: OnProgress | None = None) -> Job:
-        """Like `generate_async`, for fields that come from outside."""
-        return await asyncio.wrap_future(self._submit(self._run(fields, on_progress)))
-
-    def _check_settings(self) -> Checkpoint:
-        """Everything that can be found wrong before Ray starts."""
-        config = self.config
-        try:
-            _ = Request.parse({"prompt": "", **config.default}, {}).sides
-        except JobError as error:
-            raise StartError(f"--default {error}") from None
-        try:
-            checkpoint = Checkpoint.find(
-                config.named_model[1], config.revision, config.trust_remote_code
-            )
-        except CheckpointError as error:
-            raise StartError(str(error)) from error
-        for name in parse_dtype(config.dtype).keys() - {"", *checkpoint.components}:
-            raise StartError(f"--dtype: the model has no component {name!r}")
-        return checkpoint
-
-    def _start_loop(self) -> None:
-        loop = self._loop = asyncio.new_event_loop()
-        thread = threading.Thread(target=loop.run_forever, name="coordinator", daemon=True)
-        thread.start()
-
-        def stop() -> None:
-            stopping = self._submit(self._stop())
-            self._loop = None
-            stopping.result()
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
-            loop.close()
-
-        self._cleanup.callback(stop)
-
-    async def _start(self, checkpoint: Checkpoint) -> None:
-        fleet = self._fleet = Fleet(self.config, checkpoint)
-        await fleet.start()
-        assert fleet.interface
-        try:
-            specify(
-                Request.parse({"prompt": ""}, self.config.default), fleet.interface, self.config
-            )
-        except JobError as error:
-            raise StartError(f"--default {error}") from None
-        self._coordinator = Coordinator(self.config, fleet, lambda _: self.crashed.set())
-
-    async def _stop(self) -> None:
-        coordinator, fleet = self._coordinator, self._fleet
-        self._coordinator = self._fleet = None
-        if coordinator:
-            coordinator.stop()
-        # Callers who were waiting get their errors before the loop goes away.
-        await asyncio.gather(
-            *asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True
+    @property
+    def healthy(self) -> bool:
+        """Whether jobs are accepted, and every stage has a worker that is ready."""
+        return bool(
+            self._coordinator and self._coordinator.serving and self.ledger.admission.accepting
         )
-        if fleet:
-            fleet.close()
 
-    async def _run(self, fields: Mapping[str, Any], on_progress: OnProgress | None) -> Job:
-        request = Request.parse(fields, self.config.default)
-        if not self._coordinator or not self._fleet or not self._fleet.interface:
-            raise JobError("unavailable", "the server is starting or stopping")
-        spec = specify(request, self._fleet.interface, self.config)
-        job = await self._coordinator.run(spec, on_progress)
-        if job.error:
-            raise job.error
-        return job
+    def status(self) -> dict[str, Any]:
+        scheduler = self._coordinator.scheduler if self._coordinator else None
+        return status.report(self.config, self.ledger.admission, self._fleet, scheduler)
 
-    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        loop = self._loop
-        if loop is None:
-            coroutine.close()
-            raise JobError("unavailable", "the engine is not running")
-        return asyncio.run_coroutine_threadsafe(coroutine, loop)
+    def hurry(self) -> None:
+        """Do without the grace period when stopping. Safe in a signal handler."""
+        if loop := self._loop:
+            loop.call_soon_threadsafe(self._hurry.set)
 
-    def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = self._submit(coroutine)
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """The first half of starting: the store and the event loop. Stored jobs can be read."""
+        config = self.config
+        check_defaults(config)
+        with ExitStack() as stack:
+            path = config.state_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            folder = stack.enter_context(closing(StateFolder(path)))
+            store = JobStore(folder, config.keep_hours * 3600, config.keep_gb * 1e9)
+            stack.callback(store.close)
+            self._hurry, self._tasks = asyncio.Event(), Tasks(self._crash)
+            stack.enter_context(self._event_loop())
+            self.ledger = Ledger(config, store, self._tasks)
+            self.wait(self.ledger.restore())
+            yield
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The second half: Ray and the workers. Jobs are accepted."""
+        fleet = Fleet(self.config, find_checkpoint(self.config))
+        log.info("starting Ray")
+        with private_ray():
+            try:
+                self.wait(self._start(fleet))
+                yield
+            finally:
+                self.wait(self._stop(fleet))
+
+    def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the engine's loop, from another thread."""
+        future = self._schedule(coroutine)
         try:
             return future.result()
         finally:
             future.cancel()  # after a KeyboardInterrupt
+
+    async def run(
+        self,
+        fields: Mapping[str, Any],
+        tenant: Tenant | None = None,
+        base_url: str = "",
+        on_progress: OnProgress | None = None,
+    ) -> Job:
+        """`generate`, for code on the engine's loop."""
+        live = await self.ledger.submit(fields, tenant or Tenant(), base_url, detached=False)
+        try:
+            async with aclosing(follow(live)) as updates:
+                async for update in updates:
+                    if on_progress and update and update.status is Status.RUNNING and update.steps:
+                        on_progress(update.step, update.steps)
+        finally:
+            self.ledger.hang_up(live)
+        job = live.snapshot()
+        if job.status is not Status.SUCCEEDED:
+            raise job.error or JobError("cancelled", "the job was cancelled")
+        return job
+
+    async def _start(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        await fleet.start()
+        assert fleet.interface
+        check_defaults(self.config, fleet.interface)
+        self._coordinator = Coordinator(self.config, fleet, self.ledger.set_serving, self._crash)
+        self.ledger.open(self._coordinator, fleet.interface)
+
+    async def _stop(self, fleet: Fleet) -> None:
+        await self.ledger.drain(self.config.grace, self._hurry)
+        if self._coordinator:
+            self._coordinator.stop()
+        self._coordinator = self._fleet = None
+        fleet.close()
+
+    def _crash(self, error: BaseException) -> None:
+        if self.crashed.is_set():
+            return
+        log.critical("the coordinator failed", exc_info=error)
+        if self._coordinator:
+            self._coordinator.stop()
+        self._hurry.set()
+        self._tasks.spawn(self.ledger.drain(0, self._hurry))
+        self.crashed.set()
+
+    @contextmanager
+    def _event_loop(self) -> Iterator[None]:
+        loop, finished = asyncio.new_event_loop(), asyncio.Event()
+
+        def run() -> None:
+            # On its way out, the runner cancels whatever is left and waits for it.
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                runner.run(finished.wait())
+
+        thread = threading.Thread(target=run, name="coordinator", daemon=True)
+        self._loop = loop
+        thread.start()
+        try:
+            yield
+        finally:
+            self._loop = None
+            loop.call_soon_threadsafe(finished.set)
+            thread.join()
+
+    def _schedule(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        loop = self._loop
+        if loop is None:
+            coroutine.close()
+            raise refusals.closed()
+        return asyncio.run_coroutine_threadsafe(coroutine, loop)

@@ -4,6 +4,8 @@ from typing import Any
 
 HTTP_STATUS = {
     "invalid_request": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
     "not_found": 404,
     "model_not_found": 404,
     "duplicate_request": 409,
@@ -13,6 +15,10 @@ HTTP_STATUS = {
     "generation_failed": 500,
     "out_of_memory": 500,
     "unavailable": 503,
+    "queue_expired": 503,
+    # These two only ever appear in a job or its events. The status decides their `type`.
+    "lease_expired": 408,
+    "connection_stalled": 408,
 }
 
 

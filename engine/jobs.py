@@ -19,6 +19,10 @@ class Status(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
 
+    @property
+    def final(self) -> bool:
+        return self not in (Status.QUEUED, Status.RUNNING)
+
 
 @dataclass(frozen=True)
 class Output:
@@ -27,19 +31,23 @@ class Output:
     height: int
     content_type: str
     workers: tuple[str, ...]
-    data: bytes = field(repr=False)
+    file: str
+    """A random name, which is all that protects the file."""
+    data: bytes = field(default=b"", repr=False)
+    """Empty when the job is read back from the store."""
 
     @property
     def image(self) -> Image.Image:
         return Image.open(io.BytesIO(self.data))
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, base_url: str, inline: bool) -> dict[str, Any]:
         return {
             "seed": self.seed,
             "width": self.width,
             "height": self.height,
             "content_type": self.content_type,
-            "b64_json": base64.b64encode(self.data).decode(),
+            "url": f"{base_url}/files/{self.file}",
+            **({"b64_json": base64.b64encode(self.data).decode()} if inline else {}),
             "workers": list(self.workers),
         }
 
@@ -49,24 +57,29 @@ class Job:
     id: str
     status: Status
     model: str
-    step: int
-    steps: int | None
-    outputs: tuple[Output, ...]
-    timings: Mapping[str, float]
-    warnings: tuple[str, ...]
-    metadata: Mapping[str, Any] | None
+    created_at: float
+    metadata: Mapping[str, Any] | None = None
     position: int | None = None
+    estimated_wait: float | None = None
+    step: int = 0
+    steps: int | None = None
+    outputs: tuple[Output, ...] = ()
+    timings: Mapping[str, float] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
     error: JobError | None = None
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, base_url: str, inline: bool = False) -> dict[str, Any]:
+        timings = ("queue", "encode", "denoise", "decode", "total")
         return {
             "id": self.id,
             "status": self.status,
             "model": self.model,
+            "created_at": round(self.created_at, 3),
             "position": self.position,
+            "estimated_wait": self.estimated_wait,
             "progress": {"step": self.step, "steps": self.steps},
-            "outputs": [output.as_json() for output in self.outputs],
-            "timings": {name: round(seconds, 4) for name, seconds in self.timings.items()},
+            "outputs": [output.as_json(base_url, inline) for output in self.outputs],
+            "timings": {name: round(self.timings.get(name, 0.0), 4) for name in timings},
             "warnings": list(self.warnings),
             "metadata": self.metadata,
             "error": self.error and self.error.as_json(),

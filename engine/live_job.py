@@ -1,19 +1,20 @@
-"""What the coordinator knows of a job while it is under way."""
+"""A job from its admission until its end is stored."""
 
 import asyncio
+import secrets
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dispatch.admission import Admission
 from dispatch.messages import HandOut, Stage
 from engine.errors import JobError
 from engine.jobs import Job, Output, Status
 from engine.protocol import Header
-from engine.spec import Spec
+from engine.store import Entry
 from stages.media import Picture
 
-_TIMING = {Stage.ENCODER: "encode", Stage.DENOISER: "denoise", Stage.DECODER: "decode"}
+_TIMINGS = {Stage.ENCODER: "encode", Stage.DENOISER: "denoise", Stage.DECODER: "decode"}
 
 
 @dataclass
@@ -22,75 +23,114 @@ class LiveSample:
     """A reference to the last stage's work, or at the end the picture itself."""
     step: int = 0
     workers: list[str] = field(default_factory=list)
+    seconds: dict[Stage, float] = field(default_factory=lambda: dict.fromkeys(Stage, 0.0))
 
 
 class LiveJob:
-    def __init__(self, spec: Spec, on_progress: Callable[[int, int], None] | None) -> None:
-        self.spec = spec
-        self.samples = [LiveSample() for _ in range(spec.n)]
+    """It ends in two moves: `end` settles the outcome, and `publish` shows it once it is stored."""
+
+    def __init__(self, entry: Entry, admission: Admission) -> None:
+        self.entry = entry
+        self.id = entry.id
+        self.serial: int | None = None
+        """Its row in the store."""
+        self.samples = [LiveSample() for _ in range(entry.request.get("n", 1))]
         self.status = Status.QUEUED
-        self.error: JobError | None = None
-        self.done: asyncio.Future[Job] = asyncio.get_running_loop().create_future()
-        self._on_progress = on_progress
-        self._steps: int | None = spec.arguments.get("num_inference_steps")
-        self._submitted = time.monotonic()
-        self._timings = dict.fromkeys(("queue", "encode", "denoise", "decode", "total"), 0.0)
+        self.outcome: Job | None = None
+        self.ended = asyncio.Event()
+        self.saving_tried = asyncio.Event()
+        self.shelved = False
+        """The server is stopping, and the job will run after its next start."""
+        self._admission = admission
+        self._changed = asyncio.Event()
+        self._steps: int | None = entry.request.get("num_inference_steps")
+        self._admitted = time.monotonic()
+        self._until_denoiser: float | None = None
         self._warnings: dict[str, None] = {}
 
-    @property
-    def step(self) -> int:
-        """The mean over the samples."""
-        return sum(sample.step for sample in self.samples) // len(self.samples)
+    def next_change(self) -> asyncio.Event:
+        return self._changed
 
     def hand_out(self, hand_out: HandOut) -> None:
-        if hand_out.worker.stage is Stage.DENOISER and not self._timings["queue"]:
-            self._timings["queue"] = time.monotonic() - self._submitted - self._timings["encode"]
+        if hand_out.worker.stage is Stage.DENOISER and self._until_denoiser is None:
+            self._until_denoiser = time.monotonic() - self._admitted
+
+    def start(self) -> None:
+        self.status = Status.RUNNING
+        self._admission.start(self.id, time.monotonic())
+        self._notify()
 
     def advance(self, index: int, step: int, steps: int) -> None:
-        before, self._steps = self.step, steps
+        self._steps = steps
         self.samples[index].step = max(self.samples[index].step, step)
-        if self._on_progress and self.step > before:
-            asyncio.get_running_loop().call_soon(self._on_progress, self.step, steps)
+        self._notify()
 
     def accept(self, hand_out: HandOut, payload: Any, header: Header) -> None:
-        stage = hand_out.worker.stage
-        self._timings[_TIMING[stage]] = max(self._timings[_TIMING[stage]], header.seconds)
+        stage, worker = hand_out.worker.stage, str(hand_out.worker)
         self._warnings.update(dict.fromkeys(header.warnings))
         for index in hand_out.samples:
-            self.samples[index].payload = payload
-            self.samples[index].workers.append(str(hand_out.worker))
+            sample = self.samples[index]
+            sample.payload = payload
+            sample.seconds[stage] += header.seconds
+            if sample.workers[-1:] != [worker]:
+                sample.workers.append(worker)
             if stage is Stage.DENOISER:
-                self.advance(index, header.steps, header.steps)
+                self.advance(index, header.step, header.steps if header.paused else header.step)
 
-    def end(self, status: Status) -> None:
-        self.status = status
-        self._timings["total"] = time.monotonic() - self._submitted
-        if not self.done.done():
-            self.done.set_result(self.snapshot())
+    def end(self, status: Status, error: JobError | None = None) -> None:
+        """Only the first call counts."""
+        if self.outcome:
+            return
+        self._admission.leave(self.id)
+        samples = self.samples if status is Status.SUCCEEDED else []
+        outputs = tuple(self._output(index, sample) for index, sample in enumerate(samples))
+        self.outcome = replace(self.snapshot(), status=status, error=error, outputs=outputs)
+        for sample in self.samples:
+            sample.payload = None
+        self.ended.set()
+
+    def publish(self, warning: str | None = None) -> None:
+        assert self.outcome
+        if warning and not self.status.final:
+            self.outcome = replace(self.outcome, warnings=(*self.outcome.warnings, warning))
+        self.status = self.outcome.status
+        self._notify()
+
+    def shelve(self) -> None:
+        self.shelved = True
+        self._notify()
 
     def snapshot(self) -> Job:
-        finished = self.samples if self.status is Status.SUCCEEDED else []
-        return Job(
-            id=self.spec.id,
-            status=self.status,
-            model=self.spec.model,
-            step=self.step,
+        if self.outcome and self.status.final:
+            return self.outcome
+        total = time.monotonic() - self._admitted
+        timings = {
+            name: max(s.seconds[stage] for s in self.samples) for stage, name in _TIMINGS.items()
+        }
+        timings |= {"queue": (self._until_denoiser or total) - timings["encode"], "total": total}
+        position, pace = self._admission.position(self.id), self._admission.seconds_per_job
+        return self.entry.as_job(
+            self.status,
+            position=position,
+            estimated_wait=round(position * pace, 1) if position and pace else None,
+            step=sum(sample.step for sample in self.samples) // len(self.samples),
             steps=self._steps,
-            outputs=tuple(self._output(index) for index in range(len(finished))),
-            timings=dict(self._timings),
+            timings=timings,
             warnings=tuple(self._warnings),
-            metadata=self.spec.metadata,
-            error=self.error,
         )
 
-    def _output(self, index: int) -> Output:
-        sample = self.samples[index]
+    def _output(self, index: int, sample: LiveSample) -> Output:
         picture: Picture = sample.payload
         return Output(
-            seed=self.spec.seed + index,
+            seed=self.entry.request["seed"] + index,
             width=picture.width,
             height=picture.height,
             content_type=picture.content_type,
             workers=tuple(sample.workers),
+            file=f"{secrets.token_hex(16)}.{picture.content_type.partition('/')[2]}",
             data=picture.data,
         )
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

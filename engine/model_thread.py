@@ -38,6 +38,7 @@ class _Sample:
     result: Future[Result] = field(default_factory=Future)
     began: float = 0.0
     reported: int = 0
+    pausing: bool = False
 
 
 class ModelThread:
@@ -72,6 +73,10 @@ class ModelThread:
     def abort(self, attempt: int) -> None:
         self._inbox.put(lambda: self._abort(attempt))
 
+    def pause(self, attempt: int) -> None:
+        """Hand the sample back with a cursor, but not before it has gained a step here."""
+        self._inbox.put(lambda: self._pause(attempt))
+
     def _serve(self) -> None:
         try:
             while True:
@@ -90,15 +95,25 @@ class ModelThread:
         self._settle([run])
 
     def _abort(self, attempt: int) -> None:
-        for run in [run for run, sample in self._samples.items() if sample.attempt == attempt]:
+        for run in self._runs_of(attempt):
             self.runner.drop(run)
             self._samples.pop(run).result.set_result((None, ABORTED))
 
+    def _pause(self, attempt: int) -> None:
+        for run in self._runs_of(attempt):
+            self._samples[run].pausing = True
+            self._settle([run])
+
+    def _runs_of(self, attempt: int) -> list[Run]:
+        return [run for run, sample in self._samples.items() if sample.attempt == attempt]
+
     def _settle(self, moved: list[Run]) -> None:
         for run in moved:
-            if run.ended:
-                sample = self._samples.pop(run)
-                sample.result.set_result(self._conclude(run, sample))
+            sample = self._samples[run]
+            paused = sample.pausing and not run.ended and run.step > sample.work.step
+            if paused or run.ended:
+                self.runner.drop(run)
+                self._samples.pop(run).result.set_result(self._conclude(run, sample, paused))
         news = {run: s for run, s in self._samples.items() if run.step > s.reported}
         # The scheduler acts on a sample's first step and on its last, so those are told at once.
         urgent = any(not s.reported or run.step >= run.steps - 1 for run, s in news.items())
@@ -110,19 +125,20 @@ class ModelThread:
             for run, sample in news.items():
                 sample.reported = run.step
 
-    def _conclude(self, run: Run, sample: _Sample) -> Result:
+    def _conclude(self, run: Run, sample: _Sample, paused: bool) -> Result:
         try:
             if run.error:
                 raise run.error
             payload: Any
-            if DECODER in self.runner.model.stages:
+            if DECODER in self.runner.model.stages and not paused:
                 payload, warnings = media.pixels(run.result)[0], media.warnings(run.result)
             else:
                 payload, warnings = run.work(), []
         except Exception as error:
             return None, Header(_explain(error, run, sample.work))
         seconds = time.perf_counter() - sample.began
-        return payload, Header(None, seconds, run.steps, run.tokens, (*run.warnings, *warnings))
+        notes = (*run.warnings, *warnings)
+        return payload, Header(None, paused, seconds, run.step, run.steps, run.tokens, notes)
 
 
 def _explain(error: Exception, run: Run, work: Work) -> JobError:

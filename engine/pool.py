@@ -45,7 +45,7 @@ class Member:
 
 
 def reserve_gpus(plan: Sequence[Placement]) -> PlacementGroup | None:
-    """One bundle per GPU. Given bare fractions, Ray would choose for itself who shares with whom."""
+    """One bundle per GPU. Given bare fractions, Ray would itself choose who shares with whom."""
     gpus = {placement.gpu for placement in plan} - {None}
     return placement_group([{"GPU": 1}] * len(gpus)) if gpus else None
 

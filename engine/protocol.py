@@ -48,7 +48,9 @@ class Header:
     """The small half of a hand-out's result, and the only half that the coordinator reads."""
 
     error: JobError | None = None
+    paused: bool = False
     seconds: float = 0.0
+    step: int = 0
     steps: int = 0
     tokens: int | None = None
     warnings: tuple[str, ...] = ()

@@ -3,14 +3,24 @@
 import difflib
 import json
 import re
+import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from engine.errors import invalid
 
 MAX_TEXT = 10_000
+JOB_ID = re.compile(r"[\w.:@=+~-]{1,200}", re.ASCII)
 MAX_JSON_BYTES = {"metadata": 4096, "pipeline_args": 65536}
 
 
@@ -42,16 +52,29 @@ class Request(BaseModel):
     pipeline_args: dict[str, JsonValue] = Field(
         {}, description="further keywords of the pipeline's __call__"
     )
-    request_id: str | None = Field(None, min_length=1, max_length=200, description="the job's id")
+    request_id: str | None = Field(None, max_length=200, description="the job's id")
     priority: int = Field(0, ge=-1000, le=1000, description="higher runs first")
     metadata: dict[str, JsonValue] | None = Field(None, description="comes back with the job")
 
+    lease_seconds: float | None = Field(
+        None, gt=0, description="fail unless /keepalive is called this often while it waits"
+    )
+    webhook_url: str | None = Field(None, max_length=2000, description="gets the finished job")
+    stream: bool = Field(False, description="answer /generate with the job's events")
+
     @field_validator("*", mode="before")
     @classmethod
-    def _no_booleans(cls, value: Any) -> Any:
-        if isinstance(value, bool):
+    def _no_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and info.field_name != "stream":
             raise ValueError("cannot be true or false")
         return value
+
+    @field_validator("request_id")
+    @classmethod
+    def _fits_a_url(cls, name: str | None) -> str | None:
+        if name is not None and not (JOB_ID.fullmatch(name) and name.strip(".")):
+            raise ValueError("must be made of letters, digits and _ . : @ = + ~ -")
+        return name
 
     @field_validator("output_format", mode="before")
     @classmethod
@@ -60,8 +83,8 @@ class Request(BaseModel):
 
     @field_validator("metadata", "pipeline_args")
     @classmethod
-    def _small(cls, value: Any, info: Any) -> Any:
-        limit = MAX_JSON_BYTES[info.field_name]
+    def _small(cls, value: Any, info: ValidationInfo) -> Any:
+        limit = MAX_JSON_BYTES[str(info.field_name)]
         if len(json.dumps(value, ensure_ascii=False, allow_nan=False).encode()) > limit:
             raise ValueError(f"must be at most {limit} bytes as JSON")
         return value
@@ -84,8 +107,14 @@ class Request(BaseModel):
         except ValidationError as error:
             raise invalid(*describe(error)) from None
 
-    @property
-    def sides(self) -> tuple[int | None, int | None]:
+    def settled(self) -> "Request":
+        """With an id, a seed, and `size` spelled out as width and height."""
+        drawn = {"request_id": secrets.token_hex(16), "seed": secrets.randbits(31)}
+        missing = {name: value for name, value in drawn.items() if getattr(self, name) is None}
+        width, height = self._sides()
+        return self.model_copy(update={**missing, "width": width, "height": height})
+
+    def _sides(self) -> tuple[int | None, int | None]:
         """Width and height, from their own fields or from `size`."""
         if self.size is None or self.size.strip().lower() == "auto":
             return self.width, self.height

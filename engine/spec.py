@@ -1,12 +1,11 @@
 """From a request to the arguments of the served pipeline."""
 
 import re
-import secrets
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dispatch.messages import JobId, Submitted
 from engine.config import Config
 from engine.errors import JobError, invalid
 from engine.request import MAX_TEXT, Request, suggest
@@ -29,19 +28,17 @@ _DEFAULT_MODEL = re.compile(r"default|dall-e-\d|gpt-image-[\w.-]+|chatgpt-image-
 
 @dataclass(frozen=True)
 class Spec:
-    """A job as it will run, with nothing left to chance."""
+    """A job as it will run."""
 
-    id: str
+    demand: Submitted
     model: str
     arguments: Mapping[str, Any]
     seed: int
-    n: int
     rendition: Rendition
-    priority: int
-    metadata: Mapping[str, Any] | None
 
 
-def specify(request: Request, interface: Interface, config: Config) -> Spec:
+def specify(request: Request, job: JobId, interface: Interface, config: Config) -> Spec:
+    assert request.seed is not None, "the request must be settled"
     name, source = config.named_model
     if request.model not in (None, name, source) and not _DEFAULT_MODEL.fullmatch(request.model):
         raise JobError("model_not_found", f"model: this server has only {name!r}", "model")
@@ -58,27 +55,27 @@ def specify(request: Request, interface: Interface, config: Config) -> Spec:
         if value is not None:
             arguments[key] = value
 
+    width, height = interface.default_size or (1024, 1024)
+    pixels = arguments.get("width", width) * arguments.get("height", height)
+    work = request.n * pixels * (request.num_inference_steps or interface.default_steps or 1)
+    demand = Submitted(job, request.n, request.priority, work)
     return Spec(
-        id=request.request_id or uuid.uuid4().hex,
-        model=name,
-        arguments=arguments,
-        seed=secrets.randbits(31) if request.seed is None else request.seed,
-        n=request.n,
-        rendition=Rendition(request.output_format, *request.sides),
-        priority=request.priority,
-        metadata=request.metadata,
+        demand,
+        name,
+        arguments,
+        request.seed,
+        Rendition(request.output_format, request.width, request.height),
     )
 
 
 def _size_to_make(request: Request, interface: Interface, max_pixels: int) -> dict[str, int]:
     """The next size up that the model can make. The decoder crops it to the one asked for."""
-    if not any(request.sides):
+    if not (request.width or request.height):
         return {}
     # Both sides are given, because some pipelines ignore one without the other.
-    defaults = interface.default_size or (None, None)
-    width, height = (side or default for side, default in zip(request.sides, defaults, strict=True))
+    width, height = interface.default_size or (None, None)
+    sides = {"width": request.width or width, "height": request.height or height}
     multiple = interface.size_multiple
-    sides = {"width": width, "height": height}
     made = {name: -(-side // multiple) * multiple for name, side in sides.items() if side}
     side = max(made.values())
     if made.get("width", side) * made.get("height", side) > max_pixels:

@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from dispatch.admission import Admission
 from dispatch.scheduler import Scheduler
 from engine.config import Config
 from engine.fleet import Fleet
 
 
-def report(config: Config, fleet: Fleet | None, scheduler: Scheduler | None) -> dict[str, Any]:
+def report(
+    config: Config, admission: Admission, fleet: Fleet | None, scheduler: Scheduler | None
+) -> dict[str, Any]:
     name, source = config.named_model
     model: dict[str, Any] = {"name": name, "source": source}
     if fleet and fleet.interface:
@@ -38,5 +41,5 @@ def report(config: Config, fleet: Fleet | None, scheduler: Scheduler | None) -> 
         }
         for member in (fleet.members if fleet else [])
     ]
-    queue = {"waiting": scheduler.waiting if scheduler else 0, "capacity": config.max_queue}
+    queue = {"waiting": admission.waiting, "capacity": config.max_queue}
     return {"queue": queue, "models": [model], "workers": workers}

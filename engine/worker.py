@@ -34,8 +34,9 @@ class Worker:
 
     def __init__(self) -> None:
         self._progress: asyncio.Queue[list[Progress]] = asyncio.Queue()
-        # An abort can overtake its hand-out, or find it still fetching.
+        # An abort or a pause can overtake its hand-out, or find it still fetching.
         self._aborted: deque[int] = deque(maxlen=1024)
+        self._paused: deque[int] = deque(maxlen=1024)
 
     async def identify(self, device_name: str) -> Identity:
         import torch
@@ -99,7 +100,10 @@ class Worker:
             work = replace(await asyncio.wait_for(source[0], FETCH_SECONDS), seed=assignment.seed)
         if assignment.attempt in self._aborted:
             return None, ABORTED
-        payload, header = await asyncio.wrap_future(self._thread.begin(assignment.attempt, work))
+        result = self._thread.begin(assignment.attempt, work)
+        if assignment.attempt in self._paused:
+            self._thread.pause(assignment.attempt)
+        payload, header = await asyncio.wrap_future(result)
         if header.error or isinstance(payload, Work):
             return payload, header
         return await asyncio.to_thread(media.render, payload, assignment.rendition), header
@@ -107,6 +111,10 @@ class Worker:
     async def abort(self, attempt: int) -> None:
         self._aborted.append(attempt)
         self._thread.abort(attempt)
+
+    async def pause(self, attempt: int) -> None:
+        self._paused.append(attempt)
+        self._thread.pause(attempt)
 
     async def progress(self) -> AsyncIterator[list[Progress]]:
         """Never ends, so its caller also learns at once when this process dies."""

@@ -2,31 +2,30 @@
 
 from typing import Any
 
-DEMO_PROMPT = "a red circle on a blue background"
+from engine.config import ServerConfig
 
 
-def banner(url: str, status: dict[str, Any], is_demo: bool) -> str:
+def banner(config: ServerConfig, port: int, status: dict[str, Any]) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     model = status["models"][0]
     lines = ["", f"Triptych is serving {model['name']} ({model['pipeline']}) at {url}", ""]
-    for worker in status["workers"]:
-        weight = f"{worker['weight_bytes'] / 1e6:,.1f} MB"
-        lines.append(
-            f"  {worker['id']:<12} {worker['device']:<7} pid {worker['pid']:<8} {weight:>11}"
-            f"  {', '.join(worker['components'])}"
-        )
+    lines += [
+        f"  {worker['id']:<12} {worker['device']:<7} pid {worker['pid']:<8}"
+        f" {worker['weight_bytes'] / 1e6:>8,.1f} MB  {', '.join(worker['components'])}"
+        for worker in status["workers"]
+    ]
     if not model["split"]:
         lines += ["", f"  The pipeline runs whole, because {model['why_not_split']}."]
-    prompt = DEMO_PROMPT if is_demo else "a lighthouse at dawn"
-    lines += [
-        "",
-        f"""  curl {url}/generate -H 'Accept: image/png' -d '{{"prompt": "{prompt}"}}' -o out.png""",
-        "",
-        f"  The API reference is at {url}/docs",
-    ]
-    if is_demo:
+    if config.model is None:
         lines += [
             "",
             '  This model is a toy that only draws "a COLOUR SHAPE on a COLOUR background".',
             "  For a real one, add --model black-forest-labs/FLUX.1-schnell",
         ]
-    return "\n".join([*lines, ""])
+    prompt = "a lighthouse at dawn" if config.model else "a red circle on a blue background"
+    key = ' -H "Authorization: Bearer $KEY"' if config.api_key or config.keys_file else ""
+    request = f"""-H 'Accept: image/png' -d '{{"prompt": "{prompt}"}}' -o out.png"""
+    lines += ["", f"  curl {url}/generate{key} {request}", ""]
+    lines += [f"  Jobs are kept in {config.state_dir}", f"  The API reference is at {url}/docs", ""]
+    return "\n".join(lines)

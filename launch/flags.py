@@ -50,11 +50,13 @@ class Parser(argparse.ArgumentParser):
             variable = os.environ.get(f"TRIPTYCH_{name.upper()}")
             # Kubernetes sets TRIPTYCH_PORT=tcp://… for any service that is called triptych.
             if given is None and variable and not variable.startswith("tcp://"):
-                given = [variable]
+                given = variable.split(",") if get_origin(field.annotation) is tuple else [variable]
             if given is None:
                 continue
             if get_origin(field.annotation) is dict:
                 values[name] = {**values.get(name, {}), **self.pairs(_flag(name), given)}
+            elif get_origin(field.annotation) is tuple:
+                values[name] = given
             elif name == "model" and len(given) > 1:
                 self.error("--model: a server takes one model")
             else:
@@ -66,7 +68,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{_flag(name)}: {problem}")
 
     def pairs(self, flag: str, texts: list[str]) -> dict[str, Any]:
-        """KEY=VALUE pairs. Values stay text, for their field to convert, unless they are objects."""
+        """KEY=VALUE pairs. A value that is no JSON object stays text, for its field to convert."""
         pairs = {}
         for text in texts:
             key, equals, value = text.partition("=")
@@ -88,7 +90,10 @@ class Parser(argparse.ArgumentParser):
         values = {key.lower().replace("-", "_"): value for key, value in table.items()}
         for key in values.keys() - config.model_fields.keys():
             self.error(f"--config {path}: unknown setting {key}{suggest(key, config.model_fields)}")
-        return values
+        repeatable = (
+            n for n, f in config.model_fields.items() if get_origin(f.annotation) is tuple
+        )
+        return values | {n: [values[n]] for n in repeatable if isinstance(values.get(n), str)}
 
 
 def fail(message: object) -> NoReturn:

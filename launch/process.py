@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from collections.abc import Callable
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -11,12 +12,15 @@ def show_log() -> None:
     logging.getLogger("engine").setLevel(logging.INFO)
 
 
-def interrupt_once() -> None:
-    """Turn SIGINT or SIGTERM into one KeyboardInterrupt. A second must not cut the clean-up short."""
+def interrupt_once(then: Callable[[], None]) -> None:
+    """Make the first SIGINT or SIGTERM a KeyboardInterrupt, and have later ones call `then`.
+
+    A second exception would cut the clean-up short, and leave processes behind.
+    """
 
     def interrupt(*_: object) -> None:
         for number in _SIGNALS:
-            signal.signal(number, lambda *_: None)
+            signal.signal(number, lambda *_: then())
         raise KeyboardInterrupt
 
     for number in _SIGNALS:

@@ -1,10 +1,11 @@
 """Start the pools and the HTTP server."""
 
 import contextlib
+import os
+from pathlib import Path
 
 from engine import Engine, StartError
 from engine.config import ServerConfig
-from engine.http.app import create_app
 from engine.http.server import listen, serving
 from launch.banner import banner
 from launch.flags import Parser, fail
@@ -16,7 +17,6 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_settings(ServerConfig)
     config = parser.settings(ServerConfig, parser.parse(argv))
     show_log()
-    interrupt_once()
     try:
         with contextlib.suppress(KeyboardInterrupt):
             serve(config)
@@ -25,14 +25,18 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def serve(config: ServerConfig) -> None:
-    listener = listen(config.host, config.port)
-    host = f"[{config.host}]" if ":" in config.host else config.host
-    url = f"http://{host}:{listener.getsockname()[1]}"
+    listener = listen(config)
+    port = listener.getsockname()[1]
+    if config.state_dir is None:
+        # One for each port, so that a restart finds its jobs and a second server has its own.
+        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+        config = config.model_copy(update={"state_dir": home / "triptych" / str(port)})
     engine = Engine(config=config)
-    with serving(create_app(engine, config), listener), engine:
-        print(banner(url, engine.status(), is_demo=config.model is None), flush=True)
+    interrupt_once(then=engine.hurry)
+    with engine.opened(), serving(engine, config, listener), engine.running():
+        print(banner(config, port, engine.status()), flush=True)
         engine.crashed.wait()
-        fail("the coordinator failed")
+        fail("the coordinator failed; its jobs are stored")
 
 
 if __name__ == "__main__":

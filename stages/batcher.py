@@ -119,7 +119,7 @@ class Batcher:
 
 
 def agree(left: Any, right: Any, tolerance: float) -> bool:
-    """Whether two values hold the same tensors, within a relative error. NaN agrees with nothing."""
+    """Whether two values hold the same tensors, within a relative error. NaN never agrees."""
     lefts, rights = tensors(left), tensors(right)
     return len(lefts) == len(rights) and all(
         a.shape == b.shape and (a.float() - b.float()).norm() <= tolerance * b.float().norm()

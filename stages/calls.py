@@ -163,7 +163,7 @@ def _is_row_list(value: Any, rows: int) -> bool:
 def _kind(leaf: Any) -> Hashable:
     if isinstance(leaf, torch.Tensor):
         return leaf.dtype, leaf.ndim
-    return leaf if isinstance(leaf, bool | str) else type(leaf)
+    return leaf if isinstance(leaf, bool | str) else type(leaf).__qualname__
 
 
 def _outline(value: Any, with_contents: bool) -> Hashable:

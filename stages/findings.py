@@ -14,6 +14,7 @@ class Interface:
     size_multiple: int
     default_size: tuple[int, int] | None
     """Width and height."""
+    default_steps: int | None
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def load_pipeline(
         for stage in STAGES
         for name in checkpoint.weighted(stage)
     }
-    # Through its own class: `DiffusionPipeline` would load an optional component over the one given.
+    # Through its own class: `DiffusionPipeline` would load an optional component anew.
     pipeline = _pipeline_class(checkpoint).from_pretrained(
         checkpoint.folder,
         use_safetensors=True,

@@ -175,6 +175,7 @@ class Run:
             if DECODER in self._stages and self._work.finished:
                 raise CannotSplit(f"it calls {crossing.source} again after decoding has begun")
             self._stop(crossing)
+        assert self._greenlet.parent is not None
         output = self._greenlet.parent.switch()
         if self.whole:
             return crossing.proceed()

@@ -52,6 +52,7 @@ def find_interface(runner: Runner, work: Work) -> Interface:
         parameters={name: types for name, types in plain.items() if types},
         size_multiple=_size_multiple(runner, work) if sized else 1,
         default_size=seams.default_size(work.arguments) if sized else None,
+        default_steps=getattr(seams.parameters.get("num_inference_steps"), "default", None),
     )
 
 

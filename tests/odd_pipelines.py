@@ -4,8 +4,6 @@ import json
 import shutil
 
 SOURCE = """
-import os
-
 import torch
 from diffusers import DiffusionPipeline
 
@@ -55,7 +53,8 @@ ODDITIES = {
         "end": "latents = latents + self.text_encoder.get_input_embeddings().weight.mean().item()"
     },
     "obeys_the_prompt": {
-        "before": "prompt == 'raise' and i == 3 and 1 / 0; prompt == 'exit' and i == 3 and os._exit(1)",
+        "before": "prompt == 'raise' and i == 3 and 1 / 0",
+        "after": "prompt == 'greedy' and i == 3 and torch.empty(2**50)",
         "end": "latents = latents * float('nan' if prompt == 'nan' else 1)",
     },
 }

@@ -1,63 +1,50 @@
-"""The routes."""
+"""The application: its guards, its errors, and the routes that describe the server."""
 
 from importlib.metadata import version
-from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from engine import request as schema
 from engine.config import ServerConfig
 from engine.engine import Engine
-from engine.errors import JobError
-from engine.http.exchange import Json, accepted_types, error_response, read_json, while_connected
+from engine.errors import JobError, invalid
+from engine.http.exchange import Json, error_response
+from engine.http.guard import Guard
+from engine.http.job_routes import job_routes
+from engine.http.keys import Keys
+from engine.store import StoreError
 
-_FORMATS = {"image/png": "png", "image/jpeg": "jpeg", "image/webp": "webp"}
 
-
-def create_app(engine: Engine, config: ServerConfig) -> FastAPI:
+def create_app(engine: Engine, config: ServerConfig, keys: Keys) -> FastAPI:
     app: FastAPI = FastAPIOffline(
         title="Triptych",
         version=version("triptych-serve"),
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},
+        # Only so that the reference mentions the key. `Guard` checks it.
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if keys.required else [],
     )
-
-    @app.exception_handler(JobError)
-    async def refuse(_: Request, error: JobError) -> Response:
-        return error_response(error)
-
-    @app.exception_handler(ClientDisconnect)
-    async def forget(_: Request, error: ClientDisconnect) -> Response:
-        return error_response(JobError("cancelled", "the client hung up"))
-
-    @app.exception_handler(HTTPException)
-    async def no_route(_: Request, error: HTTPException) -> Response:
-        code = "not_found" if error.status_code == 404 else "invalid_request"
-        body = JobError(code, f"{error.detail}; the routes are listed at /docs").as_json()
-        return Json({"error": body}, error.status_code, error.headers)
-
-    @app.post("/generate", openapi_extra={"requestBody": _request_body()})
-    async def generate(request: Request) -> Response:
-        """Make images, and answer with the job. With `Accept: image/png`, with the first image."""
-        fields = await read_json(request, config.max_body_mb)
-        wanted = (
-            t for t in accepted_types(request) if t.startswith(("image/", "application/json"))
+    app.add_middleware(Guard, config=config, keys=keys)
+    if config.cors_origin:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=config.cors_origin,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Job-Id", "X-Seed"],
         )
-        first = next(wanted, "")
-        if first in _FORMATS and isinstance(fields, dict) and fields.get("output_format") is None:
-            fields["output_format"] = _FORMATS[first]
-        job = await while_connected(request, engine.run(fields))
-        if not first.startswith("image/"):
-            return Json(job.as_json())
-        output = job.outputs[0]
-        return Response(output.data, 200, {"X-Seed": str(output.seed)}, output.content_type)
+    for kind in (JobError, StoreError, ClientDisconnect, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _answer_error)
+    app.include_router(job_routes(engine, config))
 
     @app.get("/health")
     async def health() -> Response:
-        """200 while every stage has a warm worker."""
+        """200 while jobs are accepted and every stage has a warm worker."""
         if not engine.healthy:
             raise JobError("unavailable", "the model is not ready; see /status")
         return Json({"status": "ok"})
@@ -77,10 +64,17 @@ def create_app(engine: Engine, config: ServerConfig) -> FastAPI:
     return app
 
 
-def _request_body() -> dict[str, Any]:
-    described = schema.Request.model_json_schema()
-    del described["$defs"]
-    for name in ("pipeline_args", "metadata"):
-        description = described["properties"][name]["description"]
-        described["properties"][name] = {"type": "object", "description": description}
-    return {"required": True, "content": {"application/json": {"schema": described}}}
+async def _answer_error(_: Request, error: Exception) -> Response:
+    match error:
+        case JobError():
+            return error_response(error)
+        case RequestValidationError():
+            first = error.errors()[0]
+            return error_response(invalid(str(first["loc"][-1]), first["msg"]))
+        case HTTPException():
+            code = "not_found" if error.status_code == 404 else "invalid_request"
+            body = JobError(code, f"{error.detail}; the routes are listed at /docs").as_json()
+            return Json({"error": body}, error.status_code, error.headers)
+        case StoreError():
+            return error_response(JobError("unavailable", f"the job store failed: {error}"))
+    return error_response(JobError("cancelled", "the client hung up"))

@@ -21,7 +21,9 @@ class Json(JSONResponse):
 
 
 def error_response(error: JobError) -> Json:
-    headers = {"Retry-After": str(error.retry_after)} if error.retry_after else None
+    headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
+    if error.code == "unauthorized":
+        headers["WWW-Authenticate"] = "Bearer"
     return Json({"error": error.as_json()}, error.http_status, headers)
 
 

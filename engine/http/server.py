@@ -1,18 +1,35 @@
 """Listening for HTTP."""
 
+import asyncio
 import socket
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
-from fastapi import FastAPI
 
+from engine.config import ServerConfig
+from engine.engine import Engine
 from engine.errors import StartError
+from engine.http.app import create_app
+from engine.http.guard import is_loopback
+from engine.http.keys import Keys
+
+# Connections inherit these from the listening socket.
+_TCP_OPTIONS = {
+    # Without it, an answer's body waits 40 ms behind its headers.
+    "TCP_NODELAY": 1,
+    # The kernel would otherwise hold megabytes for a client that has stopped reading.
+    "TCP_NOTSENT_LOWAT": 16384,
+    # And would keep that connection for ever. In milliseconds.
+    "TCP_USER_TIMEOUT": 120_000,
+}
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(config: ServerConfig) -> socket.socket:
     """Take the port first of all, so that a taken one is reported before anything loads."""
+    host, port = config.host, config.port
+    if not (is_loopback(host) or config.api_key or config.keys_file or config.allow_no_key):
+        raise StartError(f"--host {host} is open to others: give --api-key, or --allow-no-key")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -21,22 +38,35 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartError(
             f"cannot listen on {host}:{port}: {reason}; see --host and --port"
         ) from None
-    # Connections inherit this. Without it, an answer's body waits 40 ms behind its headers.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for name, value in _TCP_OPTIONS.items():
+        if hasattr(socket, name):
+            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return listener
 
 
 @contextmanager
-def serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
-    """Serve on a thread, which leaves signals to the main one."""
+def serving(engine: Engine, config: ServerConfig, listener: socket.socket) -> Iterator[None]:
+    """Serve on an open engine's event loop, which leaves signals to the main thread."""
+    app = create_app(engine, config, Keys(config))
     settings = uvicorn.Config(
-        app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=3
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=3,
     )
     server = uvicorn.Server(settings)
-    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
-    thread.start()
+
+    async def start() -> asyncio.Task[None]:
+        return asyncio.create_task(server.serve([listener]))
+
+    async def stop() -> None:
+        server.should_exit = True
+        await task
+
+    task = engine.wait(start())
     try:
         yield
     finally:
-        server.should_exit = True
-        thread.join()
+        engine.wait(stop())

@@ -18,7 +18,8 @@ from stages import Denoiser
 
 file = Path(sys.argv[1])
 works = pickle.loads(file.read_bytes())
-file.write_bytes(pickle.dumps({model: Denoiser(model).denoise([w])[0] for model, w in works.items()}))
+works = {model: Denoiser(model).denoise([work])[0] for model, work in works.items()}
+file.write_bytes(pickle.dumps(works))
 """
 
 

@@ -1,0 +1,119 @@
+"""The order in which waiting work is served: by priority, then tenant by tenant, then by key."""
+
+import bisect
+import itertools
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+SECONDS_PER_PRIORITY = 60.0
+"""Being kept waiting by higher priorities for this long is worth one level, for one turn."""
+
+SECONDS_PER_DOUBLING = 60.0
+"""In `Order.SHORTEST`, a job yields to one of half its work that comes up to this much later."""
+
+
+class Order(StrEnum):
+    OLDEST = "oldest"
+    SHORTEST = "shortest"
+
+    def key(self, submitted: float, work: float) -> float:
+        if self is Order.OLDEST:
+            return submitted
+        return submitted + SECONDS_PER_DOUBLING * math.log2(max(work, 1))
+
+
+class Place(NamedTuple):
+    priority: int
+    tenant: str
+    key: tuple[float, ...]
+    """The lowest goes first within a tenant. No two items have the same."""
+
+
+@dataclass
+class _Level:
+    turns: OrderedDict[str, list[tuple[float, ...]]] = field(default_factory=OrderedDict)
+    """Each tenant's sorted keys, starting with the tenant whose turn it is."""
+    size: int = 0
+    kept_waiting: float = 0.0
+
+
+class FairQueue(Generic[T]):
+    """No operation but `position` takes longer with more items or tenants, bar a list's memmove.
+
+    It is a level of priority that ages, and only while a higher one waits too. If jobs aged one by
+    one, a long backlog would outrank every urgent newcomer, and every other tenant.
+    """
+
+    def __init__(self) -> None:
+        self._levels: dict[int, _Level] = {}
+        self._items: dict[Place, T] = {}
+        self._aged_at = 0.0
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @property
+    def top_priority(self) -> int:
+        return max(self._levels)
+
+    def count(self, priority: int) -> int:
+        return self._levels[priority].size if priority in self._levels else 0
+
+    def age(self, now: float) -> None:
+        """Call before any change that happens at `now`."""
+        if len(self._levels) > 1:
+            top = self.top_priority
+            for priority, level in self._levels.items():
+                level.kept_waiting += (now - self._aged_at) * (priority < top)
+        self._aged_at = now
+
+    def add(self, place: Place, item: T) -> None:
+        level = self._levels.setdefault(place.priority, _Level())
+        bisect.insort(level.turns.setdefault(place.tenant, []), place.key)
+        level.size += 1
+        self._items[place] = item
+
+    def remove(self, place: Place, served: bool = False) -> None:
+        """`served` uses up the turn of the item's tenant, and of its level."""
+        level = self._levels[place.priority]
+        keys = level.turns[place.tenant]
+        del keys[bisect.bisect_left(keys, place.key)], self._items[place]
+        level.size -= 1
+        if served:
+            level.turns.move_to_end(place.tenant)
+            level.kept_waiting = 0.0
+        if not keys:
+            del level.turns[place.tenant]
+        if not level.size:
+            del self._levels[place.priority]
+
+    def upcoming(self, allowed: Callable[[int], bool] = lambda _: True) -> Iterator[T]:
+        """Items in the order of serving, if nothing changed, from the `allowed` priorities."""
+        for priority in filter(allowed, sorted(self._levels, key=self._rank, reverse=True)):
+            turns = self._levels[priority].turns
+            for turn in itertools.count():
+                places = (Place(priority, t, k[turn]) for t, k in turns.items() if turn < len(k))
+                first = next(places, None)
+                if first is None:
+                    break
+                yield from (self._items[place] for place in itertools.chain([first], places))
+
+    def position(self, place: Place) -> int:
+        """From 1, supposing that no lower priority gets a turn through its age."""
+        ahead = sum(level.size for p, level in self._levels.items() if p > place.priority)
+        turns = self._levels[place.priority].turns
+        rounds = bisect.bisect_left(turns[place.tenant], place.key) + 1
+        for tenant, keys in turns.items():
+            ahead += min(len(keys), rounds)
+            # Tenants after this one have one turn fewer before it.
+            rounds -= tenant == place.tenant
+        return ahead
+
+    def _rank(self, priority: int) -> tuple[float, int]:
+        return priority + self._levels[priority].kept_waiting / SECONDS_PER_PRIORITY, priority

@@ -1,0 +1,56 @@
+"""Following a job.
+
+Nothing is buffered for a listener. It only remembers what it was last told, and catches up from
+the job's state, so one that is slow costs no memory and holds nobody up.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+
+from engine.jobs import Job, Status
+from engine.live_job import LiveJob
+
+HEARTBEAT_SECONDS = 2.0
+POSITION_SECONDS = 0.5
+"""Every start moves every waiting job, so positions are looked up at this pace instead."""
+
+
+async def follow(live: LiveJob | Job) -> AsyncGenerator[Job | None]:
+    """The job now, then at each new position, each step and its end. None is a heartbeat.
+
+    It stops short of the end if the job is shelved.
+    """
+    if isinstance(live, Job):
+        yield live
+        return
+    told: Job | None = None
+    heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
+    while True:
+        changed, job = live.next_change(), live.snapshot()
+        if told is None:
+            yield job
+        elif job.status is Status.QUEUED:
+            if job.position not in (told.position, None):
+                yield job
+        else:
+            for step in range(told.step + 1, job.step + 1):
+                yield replace(job, status=Status.RUNNING, step=step)
+            if job.status.final:
+                yield job
+        if job.status.final or (live.shelved and not changed.is_set()):
+            return
+        if told is None or job.status is not Status.QUEUED or job.position:
+            told = job
+
+        if time.monotonic() >= heartbeat_at:
+            heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
+            yield None
+        patience = heartbeat_at - time.monotonic()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(
+                min(patience, POSITION_SECONDS) if job.position else patience
+            ):
+                await changed.wait()

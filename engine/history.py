@@ -1,0 +1,28 @@
+"""Reading jobs. The store has them all, but only the ledger knows how far a live one has come."""
+
+from dispatch.messages import JobId
+from engine.errors import invalid
+from engine.jobs import Job, Status
+from engine.ledger import Ledger
+from engine.live_job import LiveJob
+from engine.store import Row
+
+
+def present(found: LiveJob | Row) -> Job:
+    return found.snapshot() if isinstance(found, LiveJob) else found.job
+
+
+async def page(
+    ledger: Ledger, tenant: str, after: str | None, status: Status | None, limit: int
+) -> tuple[list[Job], bool]:
+    """A tenant's jobs that are older than `after`, newest first, and whether there are more."""
+    last = await ledger.store.get(JobId(tenant, after)) if after else None
+    if after and last is None:
+        raise invalid("after", "there is no job with this id")
+    live = {job.serial: job for job in ledger.live.values() if job.serial}
+    running = [serial for serial, job in live.items() if job.status is Status.RUNNING]
+    rows = await ledger.store.page(
+        tenant, last.serial if last else None, status, running, limit + 1
+    )
+    jobs = [present(live.get(row.serial, row)) for row in rows[:limit]]
+    return jobs, len(rows) > limit

@@ -1,0 +1,80 @@
+"""Who may call what. It stands before the router, so a new route is closed unless listed here."""
+
+import ipaddress
+import re
+import socket
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from engine.config import ServerConfig
+from engine.errors import JobError
+from engine.http.exchange import error_response
+from engine.http.keys import Caller, Keys
+
+_NEEDS_NO_KEY = re.compile(r"/health|/live|/files/[^/]+")
+_ADMIN = re.compile(r"/(pools|workers|models)(/.*)?", re.DOTALL)
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::\d+)?")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, config: ServerConfig, keys: Keys) -> None:
+        self._app = app
+        self._config = config
+        self._keys = keys
+        self._public = urlsplit((config.public_url or "").lower())
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
+            self._check_host(headers.get("host", "").lower())
+            if scope["method"] not in ("GET", "HEAD"):
+                self._check_origin(headers)
+            if not _NEEDS_NO_KEY.fullmatch(scope["path"]):
+                scope.setdefault("state", {})["tenant"] = self._identify(scope, headers).tenant
+        except JobError as error:
+            await error_response(error)(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _identify(self, scope: Scope, headers: Headers) -> Caller:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        caller = self._keys.identify(key.strip() if scheme.lower() == "bearer" else "")
+        if caller is None:
+            raise JobError("unauthorized", "send a valid key as `Authorization: Bearer KEY`")
+        if _ADMIN.fullmatch(scope["path"]) and not caller.admin:
+            raise JobError("forbidden", "this route needs the admin key (--admin-api-key)")
+        return caller
+
+    def _check_host(self, header: str) -> None:
+        """Without a key, a page could point a name of its own at this server and so be let in."""
+        parts = _HOST.fullmatch(header)
+        if not parts and header:
+            raise JobError("invalid_request", "the Host header is malformed")
+        if not parts or self._keys.required:
+            return
+        host = parts[1] or parts[2]
+        if is_loopback(host) or host in (self._config.host.lower(), self._public.hostname):
+            return
+        is_address = parts[1] or re.fullmatch(r"[\d.]+", host)
+        if is_loopback(self._config.host) or not (
+            is_address or host == socket.gethostname().lower()
+        ):
+            raise JobError("forbidden", "unknown Host; set --public-url to it, or use --api-key")
+
+    def _check_origin(self, headers: Headers) -> None:
+        """Browsers send simple POSTs anywhere without asking, so CORS alone would not stop one."""
+        origin = headers.get("origin")
+        if origin is None or {origin.lower(), "*"} & set(self._config.cors_origin):
+            return
+        own = {headers.get("host", "").lower(), self._public.netloc} - {""}
+        if origin.lower().partition("://")[2] not in own:
+            raise JobError("forbidden", "pages from this origin are not allowed (--cors-origin)")

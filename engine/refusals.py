@@ -1,0 +1,38 @@
+"""Admission's decisions, in words for the user."""
+
+from dispatch.admission import Admission, Expiry, Refusal, Tenant
+from engine.errors import JobError
+
+
+def explain(refusal: Refusal, tenant: Tenant, admission: Admission) -> JobError:
+    match refusal:
+        case Refusal.CLOSED:
+            return closed()
+        case Refusal.MODEL:
+            return JobError("forbidden", "model: this key may not use this model", "model")
+        case Refusal.PRIORITY:
+            message = f"priority: must be at most {tenant.max_priority} for this key"
+            return JobError("forbidden", message, "priority")
+        case Refusal.DUPLICATE:
+            return duplicate()
+        case Refusal.CANCELLED:
+            return JobError("cancelled", "request_id: this id was already cancelled", "request_id")
+        case Refusal.QUOTA:
+            message = f"this key may have at most {tenant.max_queued} jobs waiting"
+        case Refusal.FULL:
+            message = f"the queue is full, with {admission.max_queue} jobs waiting"
+    return JobError("queue_full", message, retry_after=admission.retry_after)
+
+
+def closed() -> JobError:
+    return JobError("unavailable", "the server is starting or stopping")
+
+
+def duplicate() -> JobError:
+    return JobError("duplicate_request", "request_id: a job with this id exists", "request_id")
+
+
+def expired(expiry: Expiry) -> JobError:
+    if expiry is Expiry.LEASE:
+        return JobError("lease_expired", "the job's lease was not renewed while it waited")
+    return JobError("queue_expired", "the job waited too long for its first step (--max-wait)")

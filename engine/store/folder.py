@@ -1,0 +1,65 @@
+"""The state folder: who holds it, and the output files in it."""
+
+import fcntl
+import os
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from engine.errors import StartError
+
+_FILE_NAME = re.compile(r"[0-9a-f]{32}\.[a-z0-9]+")
+
+
+class StateFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self.outputs = self.path / "outputs"
+        try:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            self.outputs.mkdir(0o700, exist_ok=True)
+            self._lock = (self.path / "lock").open("a")
+        except OSError as error:
+            raise StartError(f"--state-dir {path}: {error.strerror}") from None
+        try:
+            # The kernel lets go of this however the process ends.
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise StartError(
+                f"another server is using {path}; choose another --state-dir"
+            ) from None
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def output(self, name: str) -> Path | None:
+        """Where an output would be, if that is a name that an output could have."""
+        return self.outputs / name if _FILE_NAME.fullmatch(name) else None
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.outputs / name).unlink(missing_ok=True)
+
+    def sweep(self, kept: Collection[str]) -> None:
+        """Remove what a crash left behind, and nothing that this server could not have written."""
+        found = (file.name for file in self.outputs.iterdir())
+        self.remove([n for n in found if self.output(n.removesuffix(".part")) and n not in kept])
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    """After this the file is whole on the disk. If it raises, the file is not there at all."""
+    partial = path.with_name(path.name + ".part")
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

@@ -1,0 +1,91 @@
+"""The stored form of a job. Any change here needs a new version and a migration."""
+
+import json
+import sqlite3
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dispatch.messages import JobId
+from engine.errors import JobError
+from engine.jobs import Job, Output, Status
+
+MIGRATIONS = [
+    """
+    CREATE TABLE jobs (
+        serial INTEGER PRIMARY KEY AUTOINCREMENT,
+        tenant TEXT NOT NULL,
+        id TEXT NOT NULL,
+        model TEXT NOT NULL,
+        request TEXT NOT NULL,          -- JSON: the request's fields, with its seed
+        detached INTEGER NOT NULL,      -- 1 if it is to run even though nobody waits for it
+        base_url TEXT NOT NULL,
+        created_at REAL NOT NULL,
+        status TEXT NOT NULL,           -- 'queued' until it has ended
+        result TEXT,                    -- JSON, once it has ended
+        ended_at REAL,
+        bytes INTEGER NOT NULL DEFAULT 0,
+        webhook_due INTEGER NOT NULL DEFAULT 0,
+        UNIQUE (tenant, id)
+    );
+    CREATE INDEX jobs_by_tenant ON jobs (tenant, serial);
+    CREATE INDEX jobs_by_status ON jobs (tenant, status, serial);
+    CREATE INDEX jobs_by_end ON jobs (ended_at);
+    """,
+]
+"""Script i takes a store from version i to the next. SQLite's `user_version` holds the version."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A job as it was accepted."""
+
+    id: JobId
+    model: str
+    request: Mapping[str, Any]
+    detached: bool
+    base_url: str
+    created_at: float
+
+    def as_job(self, status: Status, **progress: Any) -> Job:
+        metadata = self.request.get("metadata")
+        return Job(self.id.name, status, self.model, self.created_at, metadata, **progress)
+
+
+@dataclass(frozen=True)
+class Row:
+    serial: int
+    entry: Entry
+    job: Job
+
+
+def encode_result(job: Job) -> str:
+    keys = ("seed", "width", "height", "content_type", "workers", "file")
+    error = job.error
+    return json.dumps(
+        {
+            "step": job.step,
+            "steps": job.steps,
+            "outputs": [{key: getattr(output, key) for key in keys} for output in job.outputs],
+            "timings": job.timings,
+            "warnings": job.warnings,
+            "error": error and {"code": error.code, "message": error.message, "param": error.param},
+        }
+    )
+
+
+def decode(row: sqlite3.Row) -> Row:
+    entry = Entry(
+        JobId(row["tenant"], row["id"]),
+        row["model"],
+        json.loads(row["request"]),
+        bool(row["detached"]),
+        row["base_url"],
+        row["created_at"],
+    )
+    result = json.loads(row["result"] or "{}")
+    if result:
+        outputs = (Output(**{**o, "workers": tuple(o["workers"])}) for o in result["outputs"])
+        result["outputs"], result["warnings"] = tuple(outputs), tuple(result["warnings"])
+        result["error"] = result["error"] and JobError(**result["error"])
+    return Row(row["serial"], entry, entry.as_job(Status(row["status"]), **result))

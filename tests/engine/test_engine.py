@@ -1,0 +1,149 @@
+"""`Engine` in this process, and so what can be seen only from inside Ray."""
+
+import asyncio
+import gc
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import ray
+
+from dispatch.admission import Tenant
+from dispatch.messages import JobId
+from engine import Engine, JobError
+from engine.live_job import LiveJob
+from stages import Work
+from tests.families import arguments, stock
+from tests.serving import ENDLESS_STEPS, until
+
+REQUEST = arguments("flux")
+
+
+@pytest.fixture(scope="module")
+def engine(checkpoint):
+    settings = {"denoisers": 4, "dispatch_policy": "round-robin", "max_steps": ENDLESS_STEPS}
+    with Engine(checkpoint("flux"), **settings) as engine:
+        yield engine
+
+
+def assert_stock(output, folder, request):
+    expected = (stock(folder, request, output.seed)[0] * 255).round()
+    np.testing.assert_allclose(np.asarray(output.image, float), expected, rtol=0, atol=1)
+
+
+def idle(engine):
+    return not any(worker["active"] for worker in engine.status()["workers"])
+
+
+def test_round_robin_gives_every_denoiser_its_turn(engine, checkpoint):
+    jobs = [engine.generate(**REQUEST, seed=seed) for seed in range(4)]
+    spread = engine.generate(**REQUEST, n=4)
+
+    for outputs in ([job.outputs[0] for job in jobs], spread.outputs):
+        assert {output.workers[1] for output in outputs} == {f"denoiser-{i}" for i in range(4)}
+    assert_stock(jobs[0].outputs[0], checkpoint("flux"), REQUEST)
+
+
+def test_progress_is_told_step_by_step_and_errors_are_raised(engine):
+    steps = []
+    engine.generate(**REQUEST, on_progress=lambda *progress: steps.append(progress))
+
+    assert steps == [(step, 12) for step in range(1, 13)]
+    with pytest.raises(JobError, match="cannot be greater than 512") as raised:
+        engine.generate(**{**REQUEST, "max_sequence_length": 600})
+    assert (raised.value.code, raised.value.param) == ("invalid_request", "max_sequence_length")
+
+
+def test_cancelling_an_async_call_cancels_its_job(engine, checkpoint):
+    async def story():
+        stepped, loop = asyncio.Event(), asyncio.get_running_loop()
+        endless = asyncio.create_task(
+            engine.generate_async(
+                **{**REQUEST, "num_inference_steps": ENDLESS_STEPS},
+                on_progress=lambda *_: loop.call_soon_threadsafe(stepped.set),
+            )
+        )
+        await stepped.wait()
+        endless.cancel()
+        return await engine.generate_async(**REQUEST)
+
+    assert_stock(asyncio.run(story()).outputs[0], checkpoint("flux"), REQUEST)
+    until(lambda: idle(engine))
+
+
+def test_tensors_pass_by_reference_and_the_coordinator_never_loads_them(engine, monkeypatch):
+    payloads, accept = [], LiveJob.accept
+
+    def spy(self, hand_out, payload, header):
+        payloads.append(payload)
+        accept(self, hand_out, payload, header)
+
+    monkeypatch.setattr(LiveJob, "accept", spy)
+    engine.generate(**REQUEST)
+
+    assert [type(payload) for payload in payloads[:2]] == [ray.ObjectRef] * 2
+    encoded, denoised = ray.get(payloads[:2])
+    assert isinstance(encoded, Work) and (encoded.step, denoised.step) == (0, 12)
+
+
+def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine):
+    # An encoding of 512 tokens with its negative is too large for Ray to pass inline.
+    fields = {**REQUEST, "num_inference_steps": 900, "max_sequence_length": 512}
+    fields |= {"negative_prompt": "blur", "true_cfg_scale": 2}
+
+    async def submit_and_cancel(count):
+        for start in range(0, count, 10):
+            names = [f"{count}-{start + i}" for i in range(10)]
+            for name in names:
+                job = await engine.ledger.submit({**fields, "request_id": name}, Tenant(), "", True)
+            while not start % 100 and not job.samples[0].workers:
+                await job.next_change().wait()
+            for name in names:
+                await engine.ledger.cancel(JobId("", name))
+
+    def usage():
+        until(lambda: idle(engine))
+        gc.collect()
+        pids = [os.getpid(), *(worker["pid"] for worker in engine.status()["workers"])]
+        return np.array([psutil.Process(pid).memory_info().rss / 2**20 for pid in pids])
+
+    def references():
+        return len(ray._private.worker.global_worker.core_worker.get_all_reference_counts())
+
+    engine.wait(submit_and_cancel(100))
+    before, held = usage(), references()
+    engine.wait(submit_and_cancel(500))
+
+    assert (usage() - before).max() < 30
+    until(lambda: references() <= held, seconds=20)
+    assert not any(isinstance(thing, LiveJob) for thing in gc.get_objects())
+
+
+def test_a_dead_workers_sample_goes_to_another_and_the_worker_is_replaced(engine, checkpoint):
+    request, steps = {**REQUEST, "num_inference_steps": 600}, []
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(engine.generate, **request, on_progress=lambda s, _: steps.append(s))
+        until(lambda: steps)
+        [victim] = [worker for worker in engine.status()["workers"] if worker["active"]]
+        os.kill(victim["pid"], signal.SIGKILL)
+
+    [output] = job.result().outputs
+    assert victim["id"] not in output.workers
+    assert_stock(output, checkpoint("flux"), request)
+    until(lambda: {worker["state"] for worker in engine.status()["workers"]} == {"ready"})
+    assert victim["id"] in {o.workers[1] for o in engine.generate(**REQUEST, n=4).outputs}
+
+
+def test_a_coordinator_that_raises_answers_its_callers_and_is_not_healthy(engine, monkeypatch):
+    """This leaves the engine dead, so it comes last."""
+    assert engine.healthy
+    monkeypatch.setattr(LiveJob, "start", lambda _: 1 / 0)
+
+    with pytest.raises(JobError) as raised:
+        engine.generate(**REQUEST)
+
+    assert raised.value.code == "unavailable"
+    assert engine.crashed.is_set() and not engine.healthy

@@ -1,0 +1,103 @@
+import asyncio
+import shutil
+import sqlite3
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import pytest
+
+from dispatch.messages import JobId
+from engine.errors import StartError
+from engine.jobs import Output, Status
+from engine.store import Entry, JobStore
+from engine.store.folder import StateFolder
+from stages.demo import CHECKPOINT
+from tests.serving import FUSED, serving
+
+STORE_V1 = Path(__file__).parent / "store_v1"
+
+
+@contextmanager
+def opened(path, keep_seconds=1e9, keep_bytes=1e9):
+    with (
+        closing(StateFolder(path)) as folder,
+        closing(JobStore(folder, keep_seconds, keep_bytes)) as store,
+    ):
+        yield store
+
+
+def add(store, name, size=None):
+    entry = Entry(JobId("", name), "demo", {"prompt": "'); DROP TABLE jobs; --"}, True, "", 0)
+    serial = asyncio.run(store.add(entry))
+    if size:
+        output = Output(0, 1, 1, "image/png", (), f"{serial:032x}.png", bytes(size))
+        asyncio.run(store.finish(serial, entry, entry.as_job(Status.SUCCEEDED, outputs=(output,))))
+
+
+def kept(store):
+    asyncio.run(store.prune())
+    rows = asyncio.run(store.page("", None, None, [], 100))
+    files = {output.file for row in rows for output in row.job.outputs}
+    assert {file.name for file in store.folder.outputs.iterdir()} == files
+    return "".join(sorted(row.job.id for row in rows))
+
+
+def test_the_oldest_finished_jobs_are_pruned_by_size_also_after_a_restart(tmp_path):
+    with opened(tmp_path) as store:
+        for name, size in [("a", None), ("b", 10_000), ("c", 10_000), ("d", 10_000)]:
+            add(store, name, size)
+
+    with opened(tmp_path, keep_bytes=25_000) as store:
+        assert kept(store) == "acd"
+        add(store, "e", 90_000)
+        assert kept(store) == "ae"
+
+
+def test_finished_jobs_are_pruned_by_age(tmp_path, monkeypatch):
+    with opened(tmp_path, keep_seconds=100) as store:
+        for now, name, size in [(0, "a", None), (0, "b", 1), (50, "c", 1)]:
+            monkeypatch.setattr(time, "time", lambda now=now: now)
+            add(store, name, size)
+        monkeypatch.setattr(time, "time", lambda: 120)
+
+        assert kept(store) == "ac"
+
+
+def test_what_a_crash_left_is_swept_but_not_a_strangers_file(tmp_path):
+    (tmp_path / "outputs").mkdir()
+    for name in (f"{'a' * 32}.png", f"{'b' * 32}.png.part", "holiday.png"):
+        (tmp_path / "outputs" / name).touch()
+
+    with opened(tmp_path) as store:
+        assert [file.name for file in store.folder.outputs.iterdir()] == ["holiday.png"]
+
+
+def test_a_folder_is_held_by_one_server_at_a_time(tmp_path):
+    with opened(tmp_path), pytest.raises(StartError, match="another server"):
+        StateFolder(tmp_path)
+    StateFolder(tmp_path).close()
+
+
+def test_a_store_from_a_newer_version_is_left_alone(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "jobs.sqlite3")) as database:
+        database.execute("PRAGMA user_version = 999")
+
+    with pytest.raises(StartError, match="newer"), opened(tmp_path):
+        pass
+
+
+def test_a_store_of_version_1_opens_whole_and_its_queued_job_runs(tmp_path):
+    shutil.copytree(STORE_V1, tmp_path, dirs_exist_ok=True)
+    request = {"prompt": "a green square on a white background", "num_inference_steps": 8}
+
+    with serving(*FUSED, "--state-dir", tmp_path, "--keep-hours", 10**7) as client:
+        done = client.job("succeeded")
+        assert (done["status"], done["metadata"]) == ("succeeded", {"note": "été"})
+        assert [output["seed"] for output in done["outputs"]] == [5, 6]
+        client.assert_stock(done["outputs"][1], CHECKPOINT, request)
+        assert client.job("failed")["error"]["code"] == "lease_expired"
+        assert client.job("cancelled")["status"] == "cancelled"
+        [output] = client.ended("queued")["outputs"]
+        assert (output["seed"], output["width"], output["height"]) == (7, 48, 32)
+        client.assert_stock(output, CHECKPOINT, {**request, "width": 48, "height": 32})

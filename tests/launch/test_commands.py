@@ -1,0 +1,184 @@
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from engine.config import ServerConfig
+from launch.flags import Parser
+from stages.demo import CHECKPOINT
+from tests.families import stock
+from tests.serving import FUSED, family_of, serving, survivors, until
+
+
+@pytest.fixture(autouse=True)
+def private_state(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+
+
+def launch(*arguments):
+    command = [sys.executable, "-m", "launch", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=180)
+
+
+def assert_one_line(done, says):
+    assert done.returncode != 0
+    [line] = (done.stdout + done.stderr).splitlines()
+    assert line.startswith("error: ") and says in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["--model", "/no/such/model"], "'/no/such/model' not found"),
+        (["--model", "/usr"], "model_index.json"),
+        (["--model", "a", "--model", "b"], "one model"),
+        (["--denoisers", "0"], "--denoisers"),
+        (["--denoisers", "many"], "--denoisers"),
+        (["--denoiser", "2"], "did you mean --denoisers?"),
+        (["--dispatch-policy", "best"], "round_robin, max_free_slots"),
+        (["--dtype", "int3"], "--dtype"),
+        (["--dtype", "float32,vea=float32"], "'vea'"),
+        (["--default", "steps=4"], "did you mean num_inference_steps?"),
+        (["--config", "/no/such.toml"], "--config"),
+        (["--keys-file", "/no/such.toml"], "--keys-file"),
+        (["--api-key", ""], "--api-key"),
+        (["--host", "0.0.0.0"], "--allow-no-key"),
+        (["--state-dir", "/dev/null/state"], "--state-dir"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_ray_starts(flags, says):
+    assert_one_line(launch("serve", "--port", 0, *flags), says)
+
+
+def test_a_taken_port_gets_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_one_line(launch("serve", "--port", taken.getsockname()[1]), "already in use")
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [(["-o", "a.gif"], ".png"), (["-o", "/no/such/a.png"], "cannot write"), (["-n", "99"], "n: ")],
+)
+def test_generate_checks_its_flags_before_it_loads_a_model(flags, says):
+    assert_one_line(launch("generate", "a cat", *flags), says)
+
+
+def test_a_model_that_fails_to_load_ends_the_start_with_its_reason(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("sd"), tmp_path / "model")
+    config = folder / "unet" / "config.json"
+    config.write_text(config.read_text().replace('"in_channels": 4', '"in_channels": 5'))
+
+    done = launch("serve", "--port", 0, "--model", folder, *FUSED)
+
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert re.match("error: denoiser-0 .*conv_in", done.stderr.splitlines()[-1])
+
+
+def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
+    file = tmp_path / "settings.toml"
+    lines = [
+        "denoisers = 2",
+        "max-queue = 7",
+        "encoders = 3",
+        'api_key = "k"',
+        "[default]",
+        "n = 2",
+    ]
+    file.write_text("\r\n".join(lines), encoding="utf-8-sig")
+    monkeypatch.setenv("TRIPTYCH_DENOISERS", "3")
+    monkeypatch.setenv("TRIPTYCH_MAX_QUEUE", "8")
+    monkeypatch.setenv("TRIPTYCH_PORT", "tcp://127.0.0.1:80")
+    parser = Parser("serve", "")
+    parser.add_settings(ServerConfig)
+
+    flags = ["--config", str(file), "--denoisers", "4", "--default", "size=64x64"]
+    config = parser.settings(ServerConfig, parser.parse(flags))
+
+    assert (config.denoisers, config.max_queue, config.encoders, config.port) == (4, 8, 3, 8000)
+    assert config.default == {"n": 2, "size": "64x64"}
+    assert [key.get_secret_value() for key in config.api_key] == ["k"]
+
+
+def test_generate_without_a_server_makes_the_stock_images(tmp_path):
+    request = {"prompt": "a red circle on a blue background", "num_inference_steps": 5}
+
+    done = launch(
+        "generate", request["prompt"], "-o", tmp_path / "a.png", "--steps", 5, "-n", 2, "--seed", 0
+    )
+
+    assert done.returncode == 0, done.stderr
+    for seed in range(2):
+        expected = (stock(CHECKPOINT, request, seed)[0] * 255).round()
+        np.testing.assert_allclose(Image.open(tmp_path / f"a-{seed}.png"), expected, rtol=0, atol=1)
+
+
+def test_two_servers_run_side_by_side_and_either_signal_leaves_no_process(tmp_path):
+    log = tmp_path / "log"
+    options = {"env": {"XDG_STATE_HOME": str(tmp_path)}, "start_new_session": True}
+    with (
+        log.open("w") as stderr,
+        serving(*FUSED, stderr=stderr, **options) as first,
+        serving(*FUSED, stderr=stderr, **options) as second,
+    ):
+        # Ctrl-C in a terminal goes to the whole group, and a supervisor's SIGTERM to one process.
+        for client, kill, number in (
+            (first, os.killpg, signal.SIGINT),
+            (second, os.kill, signal.SIGTERM),
+        ):
+            client.generate(prompt="a cat", num_inference_steps=2)
+            assert len(client.json("/jobs")["data"]) == 1
+            processes = family_of(client.server.process)
+
+            kill(client.server.process.pid, number)
+
+            assert client.server.process.wait(60) == 0
+            until(lambda processes=processes: not survivors(processes), seconds=5)
+    assert not re.search("Traceback|SIGTERM|died", log.read_text())
+
+
+@pytest.mark.parametrize("moment", ["starting Ray", "starting denoiser-0"])
+def test_a_signal_during_the_start_leaves_no_process(moment):
+    command = [sys.executable, "-m", "launch.serve", "--port", "0", *map(str, FUSED)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        next(line for line in server.stderr if moment in line)
+        processes = until(lambda: len(found := family_of(server)) > 1 and found)
+
+        server.terminate()
+
+        def note_newcomers():
+            if server.poll() is None:
+                processes.extend(family_of(server))
+            return server.poll() is not None
+
+        until(note_newcomers)
+        assert server.returncode == 0 and "Traceback" not in server.stderr.read()
+    until(lambda: not survivors(processes), seconds=5)
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_the_server_listens_on_loopback_only_and_connects_to_nothing_else(tmp_path):
+    trace = tmp_path / "trace"
+    calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", trace]
+    with serving(prefix=strace) as client:
+        client.generate(prompt="a cat", num_inference_steps=2)
+        processes = family_of(client.server.process)
+        sockets = [s for process in processes for s in process.net_connections()]
+        listening = [s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN]
+        processes[1].terminate()
+        client.server.process.wait(60)
+
+    loopback = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert len(listening) >= 6 and set(listening) <= loopback
+    text = trace.read_text()
+    addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', text)
+    assert len(addresses) > 10 and set(addresses) <= loopback
+    assert "htons(53)" not in text

@@ -1,0 +1,113 @@
+"""Talking to a real server over HTTP."""
+
+import base64
+import io
+import json
+import time
+from contextlib import contextmanager
+
+import httpx
+import numpy as np
+import psutil
+from PIL import Image
+
+from benchmarks.server import running_server
+from tests.families import stock
+
+FUSED = ("--encoders", 0, "--decoders", 0)
+"""One process, which starts soonest."""
+
+ENDLESS_STEPS = 200_000
+
+
+class Client(httpx.Client):
+    def __init__(self, server, key=None):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        super().__init__(base_url=server.url, headers=headers, timeout=180, trust_env=False)
+        self.server = server
+
+    def json(self, path, **params):
+        return self.get(path, params=params).raise_for_status().json()
+
+    def generate(self, **fields):
+        answer = self.post("/generate", json=fields)
+        assert answer.status_code == 200, answer.text
+        return answer.json()
+
+    def submit(self, **fields):
+        answer = self.post("/jobs", json=fields)
+        assert answer.status_code == 202, answer.text
+        return answer.json()["id"]
+
+    def job(self, job_id):
+        return self.json(f"/jobs/{job_id}")
+
+    def cancel(self, job_id):
+        return self.post(f"/jobs/{job_id}/cancel").raise_for_status().json()
+
+    def reached(self, job_id, *statuses):
+        return until(lambda: (job := self.job(job_id))["status"] in statuses and job)
+
+    def ended(self, job_id):
+        return self.reached(job_id, "succeeded", "failed", "cancelled")
+
+    def workers(self, stage=None):
+        return [w for w in self.json("/status")["workers"] if stage in (None, w["stage"])]
+
+    def image(self, output):
+        inline = output.get("b64_json")
+        data = base64.b64decode(inline) if inline else self.get(output["url"]).content
+        return Image.open(io.BytesIO(data))
+
+    def assert_stock(self, output, folder, arguments):
+        expected = (stock(folder, arguments, output["seed"])[0] * 255).round()
+        assert expected.std() > 2
+        np.testing.assert_allclose(np.asarray(self.image(output), float), expected, rtol=0, atol=1)
+
+
+@contextmanager
+def serving(*flags, key=None, **popen):
+    with running_server(*flags, **popen) as server, Client(server, key) as client:
+        yield client
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def events(response):
+    """(name, data) for each server-sent event, and ("heartbeat", None) for each comment."""
+    name = None
+    for line in response.iter_lines():
+        if line.startswith(":"):
+            yield "heartbeat", None
+        elif line.startswith("event: "):
+            name = line.removeprefix("event: ")
+        elif line.startswith("data: "):
+            yield name, json.loads(line.removeprefix("data: "))
+
+
+def assert_error(answer, status, code, param=None):
+    assert answer.status_code == status, answer.text
+    error = answer.json()["error"]
+    assert (error["code"], error["param"]) == (code, param), error
+    assert error["message"] and error["type"]
+    return error["message"]
+
+
+def family_of(process):
+    return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+
+
+def survivors(processes):
+    def alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if alive(process)]
