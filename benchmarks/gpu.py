@@ -97,6 +97,10 @@ def compare(case: Case, folder: str, options: argparse.Namespace) -> dict[str, A
     batch_error = levels(batch, expected)
     alone_ms = step_ms(lambda count: denoised(count, range(1)), steps, device)
     batched_ms = step_ms(lambda count: denoised(count, seeds), steps, device) / len(seeds)
+    # Rounding noise varies from one batch size to the next, so stock's own is given some room.
+    alone_allowed, batch_allowed = (
+        (1, 1) if dtype == "float32" else (0, max(1, 2 * stock_batch_error))
+    )
     return {
         "device": torch.cuda.get_device_name() if device == "cuda" else "cpu",
         "dtype": dtype,
@@ -108,8 +112,7 @@ def compare(case: Case, folder: str, options: argparse.Namespace) -> dict[str, A
             "batched": batch_error,
             "stock_batched": stock_batch_error,
         },
-        # Rounding noise varies from one batch size to the next, so stock's is given some room.
-        "matches_stock": resumed_error == 0 and batch_error <= max(1, 2 * stock_batch_error),
+        "matches_stock": resumed_error <= alone_allowed and batch_error <= batch_allowed,
     }
 
 

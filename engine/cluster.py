@@ -21,6 +21,14 @@ from pathlib import Path
 import ray
 from ray._private import ray_constants
 
+# Bookkeeping for a dashboard that is off, and spare workers, would take time from the models.
+_QUIET = {
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+
 _lock = threading.Lock()
 _users = 0
 # Ray's processes die with the thread that started them, so that one lives as long as we do.
@@ -68,7 +76,9 @@ def _start(num_gpus: int | None) -> None:
         # Where `pip install --user` put Ray itself is otherwise derived from HOME.
         PYTHONUSERBASE=site.getuserbase(),
     )
-    # The variable above keeps Ray's own processes on loopback. This one read it on import.
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+    # RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER keeps Ray on loopback, but this process read it on import.
     ray_constants.ENABLE_RAY_CLUSTER = False
     os.environ["HOME"] = str(_private_home())
     try:

@@ -25,8 +25,8 @@ from stages.work import Work
 T = TypeVar("T")
 Result = tuple[Any, Header]
 
-REPORT_SECONDS = 0.1
-"""Fast steps are reported together, as a message costs about a millisecond of processor time."""
+REPORT_SECONDS = 0.25
+"""Fast steps are reported together, as a message takes milliseconds of processor time."""
 
 ABORTED = Header(JobError("cancelled", "the job was cancelled"))
 

@@ -1,12 +1,14 @@
 """Running denoiser calls together, where that is both right and worth it."""
 
 import logging
+import statistics
 import time
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from stages.calls import Call, Splitter, join, tensors
 from stages.errors import one_line
@@ -62,17 +64,11 @@ class Batcher:
 
     def measure(self, call: Call) -> int:
         """How many tokens the device gains from: double a batch until that stops paying."""
+        if not self.joins_rightly(call):
+            return call.tokens
         count = 1
-        if self.joins_rightly(call):
-            best = self._seconds_each(call, 1)
-            while count < 256:
-                try:
-                    doubled = self._seconds_each(call, 2 * count)
-                except torch.OutOfMemoryError:
-                    break
-                if best < doubled * WORTHWHILE_GAIN:
-                    break
-                best, count = doubled, 2 * count
+        while count < 256 and self._gain(call, count, 2 * count) >= WORTHWHILE_GAIN:
+            count *= 2
         return count * call.tokens
 
     def _verify(self, a: Call, b: Call) -> Splitter:
@@ -104,18 +100,25 @@ class Batcher:
     def _call(self, calls: Sequence[Call]) -> Any:
         first = calls[0]
         args, kwargs = first.inputs if len(calls) == 1 else join(calls)
-        with self._model.states.use(first.state):
-            return self._model.seams.modules[first.module](*args, **kwargs)
+        with self._model.states.use(first.state), torch.inference_mode():
+            output = self._model.seams.modules[first.module](*args, **kwargs)
+        # Inference mode saves a few percent, but pipelines could not write into its tensors.
+        return pytree.tree_map_only(torch.Tensor, torch.clone, output)
+
+    def _gain(self, call: Call, smaller: int, larger: int) -> float:
+        """Timed in pairs, because a machine's speed drifts by more than the gain in question."""
+        try:
+            pairs = [[self._seconds_each(call, n) for n in (smaller, larger)] for _ in range(5)]
+        except torch.OutOfMemoryError:
+            return 0
+        return statistics.median(before / after for before, after in pairs)
 
     def _seconds_each(self, call: Call, count: int) -> float:
-        timings = []
-        for _ in range(4):
-            began = time.perf_counter()
-            self._forward([call] * count)
-            if self._model.device.type != "cpu":
-                torch.accelerator.synchronize(self._model.device)
-            timings.append(time.perf_counter() - began)
-        return min(timings) / count
+        began = time.perf_counter()
+        self._forward([call] * count)
+        if self._model.device.type != "cpu":
+            torch.accelerator.synchronize(self._model.device)
+        return (time.perf_counter() - began) / count
 
 
 def agree(left: Any, right: Any, tolerance: float) -> bool:

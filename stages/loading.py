@@ -14,7 +14,7 @@ from diffusers.pipelines.pipeline_loading_utils import (
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 from safetensors import safe_open
 
-from stages.checkpoint import DECODER, STAGES, Checkpoint, stage_of, weight_files
+from stages.checkpoint import DECODER, DENOISER, STAGES, Checkpoint, stage_of, weight_files
 from stages.options import Options
 
 
@@ -59,12 +59,19 @@ def load_pipeline(
 
 
 def _load(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device) -> Any:
-    return _class_of(checkpoint, name).from_pretrained(
+    module = _class_of(checkpoint, name).from_pretrained(
         checkpoint.folder / name,
         dtype=dtype,
         device_map=None if device.type == "cpu" else {"": device},
         use_safetensors=True,
     )
+    if device.type == "cpu" and dtype == torch.float32 and stage_of(name) == DENOISER:
+        # The same values by columns, which a processor multiplies faster. It changes rounding, so
+        # it is not for half precision, where a sample alone must come out exactly as in stock.
+        for layer in module.modules():
+            if type(layer) is torch.nn.Linear:
+                layer.weight.data = layer.weight.data.t().contiguous().t()
+    return module
 
 
 def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:

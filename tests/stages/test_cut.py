@@ -59,7 +59,7 @@ def test_a_pipeline_that_cannot_be_cut_says_why_and_still_runs_whole(checkpoint,
 
     whole = Runner(Model(Checkpoint.find(folder, **TRUSTED), STAGES, Options()), whole=True)
     [run] = whole.complete([Work(REQUEST, 4)])
-    np.testing.assert_array_equal(run.result[0], stock(folder, REQUEST, 4))
+    assert_matches(run.result[0], stock(folder, REQUEST, 4))
 
 
 def test_nan_is_an_error_and_not_a_black_image(checkpoint):
