@@ -1,0 +1,122 @@
+"""A server under ten times the load that it can carry: refusals, throughput and memory.
+
+First a closed loop finds the peak rate. Then jobs arrive at random, as a Poisson process, at a
+multiple of it. A refusal is timed from when its request was due to be sent.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import random
+import tempfile
+import time
+from typing import Any
+
+import httpx
+import numpy as np
+import psutil
+
+from benchmarks import models
+from benchmarks.server import Server, running_server
+
+CLIENTS = 24
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--factor", type=float, default=10)
+    parser.add_argument("--max-queue", type=int, default=256)
+    options = parser.parse_args(argv)
+    with tempfile.TemporaryDirectory() as folder:
+        models.flux_9m().save_pretrained(folder)
+        flags = ["--model", folder, "--denoisers", 2, "--max-queue", options.max_queue]
+        with running_server(*flags, "--grace", 0) as server:
+            figures = asyncio.run(Load(server).measure(options.seconds, options.factor))
+    print(json.dumps(figures, indent=2))
+
+
+class Load:
+    def __init__(self, server: Server) -> None:
+        self._client = httpx.AsyncClient(base_url=server.url, timeout=600, trust_env=False)
+        self._process = psutil.Process(server.process.pid)
+        self._numbers = itertools.count()
+
+    async def measure(self, seconds: float, factor: float) -> dict[str, Any]:
+        """The peak is measured on both sides of the overload, as a machine's speed drifts."""
+        before = await self._peak(seconds / 2)
+        rate, refusals, accepted, memory = await self._overload(factor * before, seconds)
+        for job in reversed(accepted):
+            await self._client.post(f"/jobs/{job}/cancel")
+        after = await self._peak(seconds / 2)
+        percentiles = np.percentile(refusals, [50, 99, 100]) * 1000
+        return {
+            "peak_per_second": [round(before, 2), round(after, 2)],
+            "overloaded_per_second": round(rate, 2),
+            "share_of_peak": round(2 * rate / (before + after), 3),
+            "accepted": len(accepted),
+            "refused": len(refusals),
+            "refusal_ms": dict(zip(("p50", "p99", "max"), percentiles.round(1), strict=True)),
+            "memory_mb_at_each_sixth": memory,
+        }
+
+    async def _peak(self, seconds: float) -> float:
+        async def client() -> None:
+            while not counting.done():
+                (await self._client.post("/generate", json=self._request())).raise_for_status()
+
+        counting = asyncio.create_task(self._rate(seconds))
+        await asyncio.gather(*(client() for _ in range(CLIENTS)))
+        return counting.result()
+
+    async def _overload(
+        self, offered: float, seconds: float
+    ) -> tuple[float, list[float], list[str], dict[str, list[int]]]:
+        refusals: list[float] = []
+        accepted: list[str] = []
+        memory: dict[str, list[int]] = {"server": [], "workers_and_ray": []}
+
+        async def send(due: float) -> None:
+            answer = await self._client.post("/jobs", json=self._request())
+            if answer.status_code == 429:
+                refusals.append(time.monotonic() - due)
+            else:
+                accepted.append(answer.raise_for_status().json()["id"])
+
+        async def weigh() -> None:
+            children = self._process.children(recursive=True)
+            for _ in range(6):
+                await asyncio.sleep(seconds / 6)
+                memory["server"].append(self._process.memory_info().rss >> 20)
+                memory["workers_and_ray"].append(sum(c.memory_info().rss for c in children) >> 20)
+
+        arrivals, due = random.Random(0), time.monotonic()
+        async with asyncio.TaskGroup() as tasks:
+            counting = tasks.create_task(self._rate(seconds))
+            tasks.create_task(weigh())
+            while not counting.done():
+                due += arrivals.expovariate(offered)
+                await asyncio.sleep(due - time.monotonic())
+                tasks.create_task(send(due))
+        return counting.result(), refusals, accepted, memory
+
+    async def _rate(self, seconds: float) -> float:
+        """Images decoded each second, once the pools are full."""
+
+        async def decoded() -> int:
+            workers = (await self._client.get("/status")).json()["workers"]
+            return sum(worker["completed"] for worker in workers if worker["stage"] == "decoder")
+
+        await asyncio.sleep(seconds / 10)
+        first = await decoded()
+        await asyncio.sleep(seconds * 0.9)
+        return (await decoded() - first) / (seconds * 0.9)
+
+    def _request(self) -> dict[str, Any]:
+        settings = {"size": "128x128", "num_inference_steps": 20, "max_sequence_length": 64}
+        return {"prompt": f"photo {next(self._numbers)}", **settings}
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""Each benchmark runs and checks its images. Nothing here is timed."""
+
+import json
+
+import pytest
+
+from benchmarks import gpu, overload, scheduling, throughput
+from stages import Decoder
+
+
+def lines(capfd):
+    return [json.loads(line) for line in capfd.readouterr().out.splitlines()]
+
+
+def test_the_gpu_benchmark_runs_on_a_cpu(capfd):
+    gpu.main(["--device", "cpu", "--tiny", "--steps", "2"])
+
+    assert [(row["model"], row["matches_stock"]) for row in lines(capfd)] == [
+        ("sd-1.5", True),
+        ("flux.1", True),
+    ]
+
+
+def test_the_gpu_benchmark_fails_on_a_wrong_image(monkeypatch):
+    decode = Decoder.decode
+    monkeypatch.setattr(Decoder, "decode", lambda self, work: decode(self, work) + 0.01)
+
+    with pytest.raises(SystemExit, match="not the stock image"):
+        gpu.main(["--device", "cpu", "--tiny", "--steps", "2", "--only", "flux.1"])
+
+
+def test_the_throughput_benchmark_compares_the_same_images(capfd):
+    flags = "--denoisers 1 --encoders 0 --decoders 0 --size 32 --steps 2 --requests 4 --rounds 1"
+    throughput.main(flags.split())
+
+    figures = json.loads(capfd.readouterr().out)
+    assert figures["largest_pixel_error"] <= 1
+    assert figures["images_per_second"].keys() == {"stock", "server", "ratio"}
+
+
+def test_the_overload_benchmark_gets_refusals(capfd):
+    overload.main(["--seconds", "20", "--max-queue", "24"])
+
+    figures = json.loads(capfd.readouterr().out)
+    assert figures["refused"] > 0 and figures["accepted"] >= 24
+
+
+def test_the_scheduling_benchmark_covers_both_orders(capfd):
+    scheduling.main(["--jobs", "50"])
+
+    assert [row["order"] for row in lines(capfd)] == ["oldest", "shortest"]
