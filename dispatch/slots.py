@@ -25,5 +25,6 @@ class Slots:
         if budget is None:
             return unused
         sizes = [budget if size is None else size for size in self.taken.values()]
-        fitting = (budget - sum(sizes)) // max(budget if tokens is None else tokens, 1)
+        # A sample of unknown size is taken to be like those here, and alone to fill the worker.
+        fitting = (budget - sum(sizes)) // (tokens or max(sizes, default=0) or budget)
         return min(unused, max(fitting, 0 if any(sizes) else 1))

@@ -21,12 +21,14 @@ from pathlib import Path
 import ray
 from ray._private import ray_constants
 
-# Bookkeeping for a dashboard that is off, and spare workers, would take time from the models.
 _QUIET = {
+    # Bookkeeping for a dashboard that is off, and spare workers, would take time from the models.
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # A call that fails puts its error in both results, of which only the header is read.
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
 }
 
 _lock = threading.Lock()

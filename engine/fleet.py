@@ -133,7 +133,9 @@ class Fleet:
     async def _size_denoisers(self) -> None:
         """Runs while all else is idle, and once per device, so that the timings mean something."""
         denoisers = self.pools[Stage.DENOISER].members
-        if not self.why_whole and self.abilities.why_not_resume:
+        if self.why_whole:
+            return
+        if self.abilities.why_not_resume:
             log.warning("samples cannot be resumed: %s", self.abilities.why_not_resume)
         if self.abilities.why_not_interleave:
             log.warning(

@@ -93,7 +93,7 @@ class Request(BaseModel):
     def parse(cls, fields: Any, defaults: Mapping[str, Any]) -> "Request":
         if not isinstance(fields, Mapping):
             raise invalid(None, "the request must be a JSON object")
-        for name in fields:
+        for name in (*fields, *defaults):
             if name not in cls.model_fields:
                 raise invalid(name[:100], f"unknown field{suggest(name, cls.model_fields)}")
         given = {name: value for name, value in fields.items() if value is not None}

@@ -1,6 +1,7 @@
 """The Ray actor. Every stage uses this one class, and holds another set of weights."""
 
 import asyncio
+import gc
 import os
 import platform
 import warnings
@@ -33,6 +34,11 @@ class Worker:
     """
 
     def __init__(self) -> None:
+        # Torch's threads spin while they wait for one another. At the default of 300,000 turns,
+        # one core taken by another process makes a step several times slower.
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+        # Until `load` is done. Imports make many objects that stay, and hardly any garbage.
+        gc.disable()
         self._progress: asyncio.Queue[list[Progress]] = asyncio.Queue()
         # An abort or a pause can overtake its hand-out, or find it still fetching.
         self._aborted: deque[int] = deque(maxlen=1024)
@@ -67,6 +73,8 @@ class Worker:
         _quieten_libraries()
         model = await self._on_model_thread(lambda: Model(checkpoint, stages, options))
         self._thread.runner = Runner(model, whole)
+        gc.freeze()
+        gc.enable()
         return model.weights
 
     @ray.method(num_returns=2)

@@ -24,6 +24,6 @@ class Model:
         """Bytes of parameters really in memory, by component."""
         sizes = {
             name: sum(weight.nbytes for weight in module.parameters() if not weight.is_meta)
-            for name, module in self.seams.modules.items()
+            for name, module in sorted(self.seams.modules.items())
         }
         return {name: size for name, size in sizes.items() if size}

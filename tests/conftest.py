@@ -1,8 +1,12 @@
 import functools
 
 import pytest
+import torch
 
 from tests import families, odd_pipelines
+
+# The oracle often runs beside a server, and threads that compete for a core are slower than one.
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

@@ -122,6 +122,17 @@ def test_where_batching_does_not_pay_the_next_sample_comes_only_for_the_last_ste
     assert counts == [1, 1, 1, 1, 2, 1]
 
 
+@pytest.mark.parametrize(("tokens", "batch"), [(3, 3), (10, 1)])
+def test_without_encoders_a_batch_grows_as_its_samples_sizes_become_known(tokens, batch):
+    world = World(sizes=(0, 1, 0), slots=8, budget=10)
+    for number in range(8):
+        world.submit(str(number), steps=50, tokens=tokens)
+    for _ in range(10):
+        world.tick()
+
+    assert len(world.on(Stage.DENOISER)) == batch
+
+
 def test_a_late_result_from_a_lost_worker_is_dropped():
     world = World(sizes=(1, 2, 1))
     job = world.submit("a")

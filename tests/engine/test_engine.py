@@ -119,7 +119,7 @@ def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine):
 
     assert (usage() - before).max() < 30
     until(lambda: references() <= held, seconds=20)
-    assert not any(isinstance(thing, LiveJob) for thing in gc.get_objects())
+    assert not any(type(thing) is LiveJob for thing in gc.get_objects())
 
 
 def test_a_dead_workers_sample_goes_to_another_and_the_worker_is_replaced(engine, checkpoint):

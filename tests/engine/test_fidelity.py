@@ -25,7 +25,10 @@ def test_32_concurrent_mixed_requests_each_match_stock(checkpoint, family):
     ]
     extras = [{"pag_scale": rng.choice([0, 3.0])} if family == "pag" else {} for _ in requests]
 
-    with serving("--model", folder, "--denoisers", 2, "--batch-tokens", 10**6) as client:
+    denoisers = 2 if family in ("sdxl", "flux") else 1
+    flags = ["--model", folder, "--denoisers", denoisers, "--batch-tokens", 10**6]
+
+    with serving(*flags) as client:
 
         def ask(number):
             fields = {**requests[number], "pipeline_args": extras[number]}

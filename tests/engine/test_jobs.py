@@ -134,11 +134,10 @@ def test_whoever_waits_for_a_job_hears_that_it_was_cancelled(client, hold):
     assert_error(answer.result(), 409, "cancelled")
 
 
-def test_a_cancel_at_any_moment_of_a_job_never_touches_the_next(client, hold, checkpoint):
-    hold(1)
+def test_a_cancel_at_any_moment_of_a_job_never_touches_the_next(client, checkpoint):
     short = arguments("flux", num_inference_steps=2)
     endings = set()
-    for polls in itertools.count():
+    for polls in range(200):
         doomed, following = client.submit(**short), client.submit(**short)
         for _ in range(polls):
             client.job(doomed)
@@ -147,7 +146,7 @@ def test_a_cancel_at_any_moment_of_a_job_never_touches_the_next(client, hold, ch
         client.assert_stock(client.ended(following)["outputs"][0], checkpoint("flux"), short)
         if polls >= 10 and "succeeded" in endings:
             break
-    assert endings <= {"cancelled", "succeeded"}
+    assert "succeeded" in endings and endings <= {"cancelled", "succeeded"}
 
 
 @pytest.mark.parametrize("stream", [False, True])
