@@ -28,19 +28,23 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--factor", type=float, default=10)
     parser.add_argument("--max-queue", type=int, default=256)
+    parser.add_argument("--steps", type=int, default=20)
     options = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as folder:
         models.flux_9m().save_pretrained(folder)
         flags = ["--model", folder, "--denoisers", 2, "--max-queue", options.max_queue]
         with running_server(*flags, "--grace", 0) as server:
-            figures = asyncio.run(Load(server).measure(options.seconds, options.factor))
+            figures = asyncio.run(
+                Load(server, options.steps).measure(options.seconds, options.factor)
+            )
     print(json.dumps(figures, indent=2))
 
 
 class Load:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, steps: int) -> None:
         self._client = httpx.AsyncClient(base_url=server.url, timeout=600, trust_env=False)
         self._process = psutil.Process(server.process.pid)
+        self._steps = steps
         self._numbers = itertools.count()
 
     async def measure(self, seconds: float, factor: float) -> dict[str, Any]:
@@ -114,7 +118,11 @@ class Load:
         return (await decoded() - first) / (seconds * 0.9)
 
     def _request(self) -> dict[str, Any]:
-        settings = {"size": "128x128", "num_inference_steps": 20, "max_sequence_length": 64}
+        settings = {
+            "size": "128x128",
+            "num_inference_steps": self._steps,
+            "max_sequence_length": 64,
+        }
         return {"prompt": f"photo {next(self._numbers)}", **settings}
 
 

@@ -7,9 +7,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+import psutil
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,16 @@ class Server:
     url: str
     process: subprocess.Popen[str]
     banner: str
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Stop all its processes for a while. Even idle, Ray's timers slow down a baseline."""
+        root = psutil.Process(self.process.pid)
+        with ExitStack() as thaw:
+            for process in (root, *root.children(recursive=True)):
+                process.suspend()
+                thaw.callback(process.resume)
+            yield
 
 
 @contextmanager

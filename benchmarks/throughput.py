@@ -1,7 +1,7 @@
 """The server over HTTP beside a stock diffusers loop, on the same cores, checkpoint and dtype.
 
-The two take turns, so that both see the same machine. Flags that are not listed here go to the
-server. Every prompt is new, so the prompt cache does not help.
+The two take turns, so that both see the same machine, and the server is frozen while stock runs.
+Every prompt is new, so the prompt cache does not help. Flags not listed here go to the server.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from diffusers import DiffusionPipeline
 from PIL import Image
 
 from benchmarks import models
-from benchmarks.server import running_server
+from benchmarks.server import Server, running_server
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -43,13 +43,13 @@ def main(argv: list[str] | None = None) -> None:
         model = options.model or folder
         flags = ["--model", model, "--denoisers", options.denoisers, "--dtype", "float32"]
         with running_server(*flags, *server_flags) as server:
-            print(json.dumps(compare(model, server.url, options), indent=2))
+            print(json.dumps(compare(model, server, options), indent=2))
 
 
-def compare(model: str, url: str, options: argparse.Namespace) -> dict[str, Any]:
+def compare(model: str, server: Server, options: argparse.Namespace) -> dict[str, Any]:
     pipeline = DiffusionPipeline.from_pretrained(model, dtype=torch.float32)
     pipeline.set_progress_bar_config(disable=True)
-    client = httpx.Client(base_url=url, timeout=600, trust_env=False)
+    client = httpx.Client(base_url=server.url, timeout=600, trust_env=False)
     workers = client.get("/status").json()["workers"]
     pipeline.to("cpu" if workers[0]["device"] == "cpu" else "cuda")
     numbers = itertools.count()
@@ -59,9 +59,10 @@ def compare(model: str, url: str, options: argparse.Namespace) -> dict[str, Any]
         size = {"width": options.size, "height": options.size}
         return {"prompt": f"photo {number}", "num_inference_steps": options.steps, **size, **length}
 
-    def stock(number: int) -> Any:
+    def stock(number: int) -> tuple[float, Any]:
         generator = torch.Generator("cpu").manual_seed(number)
-        return pipeline(**arguments(number), generator=generator).images[0]
+        with server.frozen():
+            return timed(lambda a: pipeline(**a, generator=generator).images[0], arguments(number))
 
     def served(number: int) -> bytes:
         body = {**arguments(number), "seed": number}
@@ -80,15 +81,15 @@ def compare(model: str, url: str, options: argparse.Namespace) -> dict[str, Any]
     error = 0
     for _ in range(options.rounds):
         batch = list(itertools.islice(numbers, options.requests))
-        seconds, expected = timed(lambda batch: [stock(number) for number in batch], batch)
-        rates["stock"].append(len(batch) / seconds)
+        times, expected = zip(*map(stock, batch), strict=True)
+        rates["stock"].append(len(batch) / sum(times))
         seconds, files = timed(in_parallel, batch)
         rates["server"].append(len(batch) / seconds)
         for image, file in zip(expected, files, strict=True):
             difference = np.asarray(image, int) - np.asarray(Image.open(io.BytesIO(file)))
             error = max(error, int(np.abs(difference).max()))
         for number in itertools.islice(numbers, max(1, options.requests // 8)):
-            alone["stock"].append(timed(stock, number)[0])
+            alone["stock"].append(stock(number)[0])
             alone["server"].append(timed(served, number)[0])
 
     if error > 1:

@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ray.exceptions import RayActorError, RayError, RayTaskError
+import ray
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
 from dispatch import PoolDispatcher, Stage
 from dispatch import messages as m
@@ -124,8 +125,11 @@ class Coordinator:
             header: Header = await header_ref
             if Stage.DECODER in member.placement.stages and not (header.error or header.paused):
                 payload = await payload
-        except RayActorError:
-            return  # `_supervise` hears of the same death, and has the sample handed out again
+        except (RayActorError, OutOfMemoryError):
+            # If it is only unreachable, this makes sure that `_supervise` hears of a death too,
+            # and so has the sample handed out again.
+            ray.kill(member.actor)
+            return
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
             header = Header(JobError("generation_failed", f"{member.id}: {one_line(cause)}"))

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import tempfile
 import threading
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, closing, contextmanager
 from pathlib import Path
@@ -21,6 +21,7 @@ from engine.fleet import Fleet
 from engine.jobs import Job, Status
 from engine.ledger import Ledger
 from engine.preflight import check_defaults, find_checkpoint
+from engine.request import Request
 from engine.store import JobStore
 from engine.store.folder import StateFolder
 from engine.tasks import Tasks
@@ -67,14 +68,15 @@ class Engine:
 
         `on_progress(step, steps)` is called on the engine's thread, and must be quick.
         """
-        return self.wait(self.run({"prompt": prompt, **fields}, on_progress=on_progress))
+        request = Request.parse({"prompt": prompt, **fields}, self.config.default)
+        return self.wait(self.run(request, on_progress=on_progress))
 
     async def generate_async(
         self, prompt: str, *, on_progress: OnProgress | None = None, **fields: Any
     ) -> Job:
         """Like `generate`. Cancelling the task cancels the job."""
-        running = self.run({"prompt": prompt, **fields}, on_progress=on_progress)
-        return await asyncio.wrap_future(self._schedule(running))
+        request = Request.parse({"prompt": prompt, **fields}, self.config.default)
+        return await asyncio.wrap_future(self._schedule(self.run(request, on_progress=on_progress)))
 
     @property
     def healthy(self) -> bool:
@@ -130,13 +132,13 @@ class Engine:
 
     async def run(
         self,
-        fields: Mapping[str, Any],
+        request: Request,
         tenant: Tenant | None = None,
         base_url: str = "",
         on_progress: OnProgress | None = None,
     ) -> Job:
         """`generate`, for code on the engine's loop."""
-        live = await self.ledger.submit(fields, tenant or Tenant(), base_url, detached=False)
+        live = await self.ledger.submit(request, tenant or Tenant(), base_url, detached=False)
         try:
             async with aclosing(follow(live)) as updates:
                 async for update in updates:

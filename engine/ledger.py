@@ -5,7 +5,6 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -74,10 +73,10 @@ class Ledger:
         self.admission.accepting = True
 
     async def submit(
-        self, fields: Mapping[str, Any], tenant: Tenant, base_url: str, detached: bool
+        self, request: Request, tenant: Tenant, base_url: str, detached: bool
     ) -> LiveJob:
         """Return once the job is stored, or raise why it is refused."""
-        request = Request.parse(fields, self._config.default).settled()
+        request = request.settled()
         if not self._engine:
             raise refusals.closed()
         if request.webhook_url is not None:

@@ -137,5 +137,5 @@ def _download(name: str, revision: str | None, trust_remote_code: bool) -> Path:
     except Exception as error:
         raise CheckpointError(
             f"model {name!r} is not a folder here, and the hub did not give it (a gated model "
-            f"needs HF_TOKEN): {one_line(error)}"
+            f"needs HF_TOKEN): {one_line(error.__cause__ or error)}"
         ) from error

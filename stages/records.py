@@ -26,6 +26,11 @@ class Recorder:
         self._position = 0
         self._warnings: list[str] = []
 
+    @property
+    def warnings(self) -> list[str]:
+        replayed = (warning for record in self.records for warning in record.warnings)
+        return list(dict.fromkeys((*replayed, *self._warnings)))
+
     def answer(self, crossing: Crossing, may_encode: bool) -> Any:
         if self._position == len(self.records):
             if not may_encode:
@@ -42,7 +47,7 @@ class Recorder:
     def tokenize(self, crossing: Crossing) -> Any:
         """Tokenize as asked, and note if that drops the end of the text."""
         text = crossing.args[0] if crossing.args else crossing.kwargs.get("text")
-        if self.recording and text and crossing.kwargs.get("truncation"):
+        if text and crossing.kwargs.get("truncation"):
             limit = crossing.kwargs.get("max_length") or crossing.owner.model_max_length
             if _longest(crossing.owner, text) > limit:
                 self._note_cut(crossing.source, limit)
@@ -57,14 +62,14 @@ class Recorder:
             return record
 
         randomness = self._generator.get_state()
-        self.recording, self._warnings = True, []
+        self.recording, earlier = True, len(self._warnings)
         try:
             result = crossing.proceed()
         finally:
             self.recording = False
         if not torch.equal(randomness, self._generator.get_state()):
             raise CannotSplit(f"{crossing.source} draws random numbers")
-        if not self._warnings:
+        if len(self._warnings) == earlier:
             self._check_sequence_length(crossing)
         changed = {
             name: value
@@ -72,7 +77,7 @@ class Recorder:
             if name not in before or before[name] is not value
         }
         packed = pack((result, changed), self._model.device)
-        record = Record(crossing.source, packed, tuple(self._warnings))
+        record = Record(crossing.source, packed, tuple(self._warnings[earlier:]))
         cache.put(key, record)
         return record
 

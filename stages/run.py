@@ -98,8 +98,7 @@ class Run:
 
     @property
     def warnings(self) -> list[str]:
-        found = [warning for record in self._recorder.records for warning in record.warnings]
-        return list(dict.fromkeys(found))
+        return self._recorder.warnings
 
     def resume(self, output: Any = None) -> None:
         """Run on to the next denoiser call or the end. An exception is raised in the pipeline."""

@@ -3,8 +3,11 @@
 import base64
 import io
 import json
+import queue
+import threading
 import time
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import numpy as np
@@ -69,6 +72,25 @@ class Client(httpx.Client):
 def serving(*flags, key=None, **popen):
     with running_server(*flags, **popen) as server, Client(server, key) as client:
         yield client
+
+
+@contextmanager
+def webhook_receiver(statuses, port=0):
+    """Answers posts with these statuses. Gives its URL, and a queue of (path, headers, body)."""
+    received, statuses = queue.Queue(), iter(statuses)
+
+    class Receiver(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            self.send_response(next(statuses))
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+            received.put((self.path, dict(self.headers), body))
+
+    with HTTPServer(("127.0.0.1", port), Receiver) as receiver:
+        threading.Thread(target=receiver.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{receiver.server_port}/hook", received
+        receiver.shutdown()
 
 
 def until(condition, seconds=120):

@@ -54,11 +54,12 @@ def job_routes(engine: Engine, config: ServerConfig) -> APIRouter:
         first = next(wanted, "")
         if first in _FORMATS and isinstance(fields, dict) and fields.get("output_format") is None:
             fields["output_format"] = _FORMATS[first]
-        if schema.Request.parse(fields, config.default).stream:
-            live = await ledger.submit(fields, tenant, url, detached=False)
+        asked = schema.Request.parse(fields, config.default)
+        if asked.stream:
+            live = await ledger.submit(asked, tenant, url, detached=False)
             return EventStream(live, url, inline=True, on_leaving=lambda: ledger.hang_up(live))
 
-        job = await while_connected(request, engine.run(fields, tenant, url))
+        job = await while_connected(request, engine.run(asked, tenant, url))
         if not first.startswith("image/"):
             return await asyncio.to_thread(lambda: Json(job.as_json(url, inline=True)))
         output = job.outputs[0]
@@ -68,8 +69,8 @@ def job_routes(engine: Engine, config: ServerConfig) -> APIRouter:
     @router.post("/jobs", status_code=202, openapi_extra=takes_a_request)
     async def submit(request: Request) -> Response:
         """Queue a job. Once this has answered, the job survives a restart."""
-        fields = await read_json(request, config.max_body_mb)
-        live = await ledger.submit(fields, request.state.tenant, base_url(request), detached=True)
+        asked = schema.Request.parse(await read_json(request, config.max_body_mb), config.default)
+        live = await ledger.submit(asked, request.state.tenant, base_url(request), detached=True)
         return answer(request, live, 202)
 
     @router.get("/jobs")

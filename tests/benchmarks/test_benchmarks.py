@@ -39,7 +39,7 @@ def test_the_throughput_benchmark_compares_the_same_images(capfd):
 
 
 def test_the_overload_benchmark_gets_refusals(capfd):
-    overload.main(["--seconds", "20", "--max-queue", "24"])
+    overload.main(["--seconds", "6", "--steps", "3", "--max-queue", "24"])
 
     figures = json.loads(capfd.readouterr().out)
     assert figures["refused"] > 0 and figures["accepted"] >= 24

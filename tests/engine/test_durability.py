@@ -1,14 +1,16 @@
 """Jobs across kills, restarts and a full disk."""
 
+import contextlib
 import os
-import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
+import psutil
 import pytest
+from standardwebhooks import Webhook
 
 from tests.families import arguments
 from tests.serving import (
@@ -17,10 +19,10 @@ from tests.serving import (
     Client,
     assert_error,
     events,
-    family_of,
     serving,
     survivors,
     until,
+    webhook_receiver,
 )
 
 REQUEST = arguments("flux")
@@ -37,35 +39,37 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def test_50_accepted_jobs_survive_sigkill_and_no_worker_does(flags, checkpoint):
-    port = free_port()
+def test_50_accepted_jobs_survive_sigkill_and_no_worker_does(flags, checkpoint, tmp_path):
+    port, hook_port = free_port(), free_port()
+    flags += ["--webhook-host", f"127.0.0.1:{hook_port}"]
     flags += ["--port", port, "--max-batch-size", 2, "--batch-tokens", 10**6]
     with serving(*flags) as client, ThreadPoolExecutor() as threads:
-        finished = client.ended(client.submit(**REQUEST))
+        unanswered = f"http://127.0.0.1:{hook_port}/hook"
+        finished = client.ended(client.submit(**REQUEST, webhook_url=unanswered))
         holder = client.submit(**ENDLESS)
         threads.submit(client.post, "/generate", json={**ENDLESS, "request_id": "attached"})
         until(lambda: client.workers("denoiser")[0]["active"] == 2)
         requests = [arguments("flux", prompt=f"cat {number}") for number in range(50)]
         jobs = [client.submit(**request) for request in requests]
-        processes = family_of(client.server.process)
+        workers = [psutil.Process(worker["pid"]) for worker in client.workers()]
         client.server.process.kill()
-    until(lambda: not survivors(processes))
+    until(lambda: not survivors(workers))
 
     def meanwhile():
         """While the model loads, stored jobs can be read and cancelled. New ones are refused."""
         early = Client(SimpleNamespace(url=f"http://127.0.0.1:{port}"))
-        while True:
-            try:
-                assert early.get("/live").is_success
-                break
-            except httpx.ConnectError:
-                continue
+
+        def listening():
+            with contextlib.suppress(httpx.ConnectError):
+                return early.get("/live").is_success
+
+        until(listening)
         assert_error(early.get("/health"), 503, "unavailable")
         assert_error(early.post("/jobs", json=REQUEST), 503, "unavailable")
         assert early.job(jobs[0])["status"] == "queued"
         assert early.cancel(holder)["status"] == "cancelled"
 
-    with ThreadPoolExecutor() as threads:
+    with ThreadPoolExecutor() as threads, webhook_receiver([200], hook_port) as (_, received):
         checks = threads.submit(meanwhile)
         with serving(*flags, "--max-queue", 5) as client:
             checks.result()
@@ -74,6 +78,10 @@ def test_50_accepted_jobs_survive_sigkill_and_no_worker_does(flags, checkpoint):
             assert client.job(finished["id"]) == finished
             client.assert_stock(finished["outputs"][0], checkpoint("flux"), REQUEST)
             assert client.job("attached")["status"] == "cancelled"
+            _, headers, body = received.get(timeout=60)
+            assert (
+                Webhook((tmp_path / "webhook-secret").read_text()).verify(body, headers) == finished
+            )
 
 
 def test_sigterm_lets_running_jobs_finish_and_keeps_the_rest(flags, checkpoint):
@@ -134,4 +142,3 @@ def test_a_full_disk_refuses_new_jobs_and_loses_none(flags, small_disk, checkpoi
         client.assert_stock(client.ended(accepted)["outputs"][0], checkpoint("flux"), REQUEST)
         assert client.generate(**REQUEST)["warnings"] == []
         assert len(list((small_disk / "outputs").iterdir())) == 2
-        client.server.process.send_signal(signal.SIGTERM)

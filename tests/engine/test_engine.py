@@ -15,6 +15,7 @@ from dispatch.admission import Tenant
 from dispatch.messages import JobId
 from engine import Engine, JobError
 from engine.live_job import LiveJob
+from engine.request import Request
 from stages import Work
 from tests.families import arguments, stock
 from tests.serving import ENDLESS_STEPS, until
@@ -98,7 +99,8 @@ def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine):
         for start in range(0, count, 10):
             names = [f"{count}-{start + i}" for i in range(10)]
             for name in names:
-                job = await engine.ledger.submit({**fields, "request_id": name}, Tenant(), "", True)
+                request = Request(**fields, request_id=name)
+                job = await engine.ledger.submit(request, Tenant(), "", detached=True)
             while not start % 100 and not job.samples[0].workers:
                 await job.next_change().wait()
             for name in names:

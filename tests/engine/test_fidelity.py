@@ -51,6 +51,7 @@ def test_a_pipeline_that_cannot_be_cut_is_served_whole(checkpoint):
 
         assert "runs whole, because skipping to its last step" in client.server.banner
         assert "changes the result" in client.json("/status")["models"][0]["why_not_split"]
+        assert "cut short" in client.generate(prompt="a cat " * 99)["warnings"][0]
         [worker] = client.workers()
         assert (worker["slots"], worker["components"]) == (1, ["text_encoder", "unet", "vae"])
         for output in outputs:

@@ -2,19 +2,16 @@
 
 import itertools
 import json
-import queue
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
 from standardwebhooks import Webhook
 
 from tests.families import arguments
-from tests.serving import ENDLESS_STEPS, assert_error, events, serving, until
+from tests.serving import ENDLESS_STEPS, assert_error, events, serving, until, webhook_receiver
 
 REQUEST = arguments("flux")
 ENDLESS = arguments("flux", num_inference_steps=ENDLESS_STEPS)
@@ -251,21 +248,9 @@ def test_a_short_urgent_job_overtakes_long_ones_and_all_match_stock(client, hold
 
 
 def test_a_webhook_is_signed_and_retried_but_never_redirected(client):
-    received, statuses = queue.Queue(), iter([307, 500, 204])
-
-    class Receiver(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["content-length"]))
-            self.send_response(next(statuses))
-            self.send_header("Location", "/elsewhere")
-            self.end_headers()
-            received.put((self.path, dict(self.headers), body))
-
-    with HTTPServer(("127.0.0.1", 0), Receiver) as receiver:
-        threading.Thread(target=receiver.serve_forever, daemon=True).start()
-        job = client.submit(**REQUEST, webhook_url=f"http://127.0.0.1:{receiver.server_port}/hook")
+    with webhook_receiver([307, 500, 204]) as (url, received):
+        job = client.submit(**REQUEST, webhook_url=url)
         posts = [received.get(timeout=60) for _ in range(3)]
-        receiver.shutdown()
 
     assert len({headers["webhook-id"] for _, headers, _ in posts}) == 1
     for path, headers, body in posts:
