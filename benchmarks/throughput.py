@@ -34,7 +34,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--text-tokens", type=int, default=64, help="0 leaves it to the pipeline")
     parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--requests", type=int, default=64, help="a round, for each side")
+    parser.add_argument("--requests", type=int, default=48, help="a round, for each side")
     parser.add_argument("--rounds", type=int, default=3)
     options, server_flags = parser.parse_known_args(argv)
     with tempfile.TemporaryDirectory() as folder:
@@ -88,7 +88,7 @@ def compare(model: str, server: Server, options: argparse.Namespace) -> dict[str
         for image, file in zip(expected, files, strict=True):
             difference = np.asarray(image, int) - np.asarray(Image.open(io.BytesIO(file)))
             error = max(error, int(np.abs(difference).max()))
-        for number in itertools.islice(numbers, max(1, options.requests // 8)):
+        for number in itertools.islice(numbers, max(1, options.requests // 3)):
             alone["stock"].append(stock(number)[0])
             alone["server"].append(timed(served, number)[0])
 
@@ -115,7 +115,11 @@ def summary(samples: dict[str, list[float]]) -> dict[str, Any]:
         side: f"{medians[side]:.3f} ({min(values):.3f} to {max(values):.3f})"
         for side, values in samples.items()
     }
-    return {**spreads, "ratio": round(medians["server"] / medians["stock"], 3)}
+    # Each measurement against its neighbour in time, as a machine's speed drifts.
+    ratios = [
+        ours / theirs for ours, theirs in zip(samples["server"], samples["stock"], strict=True)
+    ]
+    return {**spreads, "ratio": round(statistics.median(ratios), 3)}
 
 
 if __name__ == "__main__":

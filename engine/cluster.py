@@ -27,6 +27,10 @@ _QUIET = {
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # These are 100 ms by default. Workers are placed once, so nothing waits on the reports.
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_local_fs_monitor_interval_ms": "1000",
     # A call that fails puts its error in both results, of which only the header is read.
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
 }

@@ -34,9 +34,6 @@ class Worker:
     """
 
     def __init__(self) -> None:
-        # Torch's threads spin while they wait for one another. At the default of 300,000 turns,
-        # one core taken by another process makes a step several times slower.
-        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
         # Until `load` is done. Imports make many objects that stay, and hardly any garbage.
         gc.disable()
         self._progress: asyncio.Queue[list[Progress]] = asyncio.Queue()

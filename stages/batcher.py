@@ -16,8 +16,8 @@ from stages.model import Model
 
 log = logging.getLogger(__name__)
 
-WORTHWHILE_GAIN = 1.05
-"""Doubling a batch must raise throughput by this much, since it nearly doubles a step's time."""
+WORTHWHILE_GAIN = 1.03
+"""A larger batch must raise throughput by this much, since it makes every step slower."""
 
 
 class Batcher:
@@ -67,8 +67,14 @@ class Batcher:
         if not self.joins_rightly(call):
             return call.tokens
         count = 1
-        while count < 256 and self._gain(call, count, 2 * count) >= WORTHWHILE_GAIN:
-            count *= 2
+        while count < 256:
+            # Two doublings may show a gain that one leaves within the noise.
+            larger = (
+                n for n in (2 * count, 4 * count) if self._gain(call, count, n) >= WORTHWHILE_GAIN
+            )
+            if (better := next(larger, None)) is None:
+                break
+            count = better
         return count * call.tokens
 
     def _verify(self, a: Call, b: Call) -> Splitter:

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from tests import families, odd_pipelines
 
 # The oracle often runs beside a server, and threads that compete for a core are slower than one.
 torch.set_num_threads(1)
+# For the same reason, the workers' threads are not to spin for long while waiting for one another.
+os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 
 @pytest.fixture(scope="session")
