@@ -82,11 +82,11 @@ class Load:
         memory: dict[str, list[int]] = {"server": [], "workers_and_ray": []}
 
         async def send(due: float) -> None:
-            answer = await self._client.post("/jobs", json=self._request())
-            if answer.status_code == 429:
+            status, job = await self._submit()
+            if status == 429:
                 refusals.append(time.monotonic() - due)
             else:
-                accepted.append(answer.raise_for_status().json()["id"])
+                accepted.append(job["id"])
 
         async def weigh() -> None:
             children = self._process.children(recursive=True)
@@ -104,6 +104,15 @@ class Load:
                 await asyncio.sleep(due - time.monotonic())
                 tasks.create_task(send(due))
         return counting.result(), refusals, accepted, memory
+
+    async def _submit(self) -> tuple[int, dict[str, Any]]:
+        """On a bare socket: this client shares the cores with the server, and must be cheap."""
+        url, body = self._client.base_url, json.dumps(self._request())
+        reader, writer = await asyncio.open_connection(url.host, url.port)
+        writer.write(f"POST /jobs HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        head, _, answer = (await reader.read()).partition(b"\r\n\r\n")
+        writer.close()
+        return int(head.split()[1]), json.loads(answer)
 
     async def _rate(self, seconds: float) -> float:
         """Images decoded each second, once the pools are full."""
