@@ -5,20 +5,20 @@ import gc
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 import ray
 
-from dispatch.admission import Tenant
-from dispatch.messages import JobId
 from engine import Engine, JobError
+from engine.config import ServerConfig
+from engine.http.server import listen, serving
 from engine.live_job import LiveJob
-from engine.request import Request
 from stages import Work
 from tests.families import arguments, stock
-from tests.serving import ENDLESS_STEPS, until
+from tests.serving import ENDLESS_STEPS, Client, until
 
 REQUEST = arguments("flux")
 
@@ -28,6 +28,15 @@ def engine(checkpoint):
     settings = {"denoisers": 4, "dispatch_policy": "round-robin", "max_steps": ENDLESS_STEPS}
     with Engine(checkpoint("flux"), **settings) as engine:
         yield engine
+
+
+@pytest.fixture
+def client(engine):
+    config = ServerConfig(port=0)
+    with listen(config) as listener:
+        server = SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}")
+        with serving(engine, config, listener), Client(server) as client:
+            yield client
 
 
 def assert_stock(output, folder, request):
@@ -90,21 +99,17 @@ def test_tensors_pass_by_reference_and_the_coordinator_never_loads_them(engine, 
     assert isinstance(encoded, Work) and (encoded.step, denoised.step) == (0, 12)
 
 
-def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine):
+def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine, client):
     # An encoding of 512 tokens with its negative is too large for Ray to pass inline.
-    fields = {**REQUEST, "num_inference_steps": 900, "max_sequence_length": 512}
+    fields = {**REQUEST, "num_inference_steps": 5000, "max_sequence_length": 512}
     fields |= {"negative_prompt": "blur", "true_cfg_scale": 2}
 
-    async def submit_and_cancel(count):
+    def submit_and_cancel(count):
         for start in range(0, count, 10):
-            names = [f"{count}-{start + i}" for i in range(10)]
-            for name in names:
-                request = Request(**fields, request_id=name)
-                job = await engine.ledger.submit(request, Tenant(), "", detached=True)
-            while not start % 100 and not job.samples[0].workers:
-                await job.next_change().wait()
-            for name in names:
-                await engine.ledger.cancel(JobId("", name))
+            jobs = [client.submit(**fields) for _ in range(10)]
+            if not start % 100:
+                client.reached(jobs[0], "running")
+            assert {client.cancel(job)["status"] for job in jobs} == {"cancelled"}
 
     def usage():
         until(lambda: idle(engine))
@@ -115,9 +120,9 @@ def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine):
     def references():
         return len(ray._private.worker.global_worker.core_worker.get_all_reference_counts())
 
-    engine.wait(submit_and_cancel(100))
+    submit_and_cancel(100)
     before, held = usage(), references()
-    engine.wait(submit_and_cancel(500))
+    submit_and_cancel(500)
 
     assert (usage() - before).max() < 30
     until(lambda: references() <= held, seconds=20)
