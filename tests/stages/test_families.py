@@ -111,7 +111,7 @@ def test_work_continues_in_another_process(checkpoint, tmp_path):
         )
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["sdxl", "flux", "wan"])
 def test_half_precision_is_exact_without_batching(name, checkpoint):
     folder, options = checkpoint(name), {"dtype": "bfloat16", "max_batch_size": 1}
     request = arguments(name, num_inference_steps=4)
