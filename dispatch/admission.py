@@ -95,7 +95,7 @@ class Admission:
         self._known.add(job.job)
         self._waiting[job.job] = _Waiting(place, lease)
         self._line.add(place, job.job)
-        self._per_tenant[place.tenant] += 1
+        self._per_tenant[job.job.tenant] += 1
         self._wait_deadlines.set(job.job, self._uptime(now) + self._max_wait)
         self.renew(job.job, now)
 

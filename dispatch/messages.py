@@ -27,6 +27,18 @@ class JobId(NamedTuple):
     name: str
 
 
+class Cause(StrEnum):
+    """Why a worker's process is given up. Each value follows the worker's name in a sentence."""
+
+    DIED = "died"
+    OUT_OF_MEMORY = "was killed for lack of memory"
+    POISONED = "can no longer use its device"
+    SILENT = "stopped answering"
+    STALLED = "stopped making progress"
+    FAILED_TO_START = "could not start"
+    DRAINED = "was drained"
+
+
 # Events
 
 
@@ -37,11 +49,20 @@ class Submitted:
     priority: int = 0
     work: float = 1
     """In any unit that is the same for all jobs."""
+    pixels: int = 0
+    """Of one sample. A size that is new to a pool is allowed longer steps."""
 
 
 @dataclass(frozen=True)
 class Cancelled:
     job: JobId
+
+
+@dataclass(frozen=True)
+class WorkerStarted:
+    """A process was asked for. It is watched from now on, and gets work once it is ready."""
+
+    worker: WorkerId
 
 
 @dataclass(frozen=True)
@@ -56,6 +77,37 @@ class WorkerReady:
 @dataclass(frozen=True)
 class WorkerLost:
     worker: WorkerId
+    cause: Cause = Cause.DIED
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.worker} {self.cause}{self.detail and ': '}{self.detail}"
+
+
+@dataclass(frozen=True)
+class Drain:
+    """The worker is to hand its samples back, and then be retired."""
+
+    worker: WorkerId
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Due every `health.PROBE_SECONDS`."""
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """A worker's answer to a `Probe`."""
+
+    worker: WorkerId
+    beats: int = 0
+    """Grows whenever the model gets a little further, also within a step."""
+    busy: bool = False
+    """Whether beats are to be expected. They are not while the model loads or compiles."""
+    slowest_step: float = 0.0
+    batch_tokens: int | None = None
+    """As in `WorkerReady`, and less once a batch has run out of memory."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +118,15 @@ class Stepped:
     tokens: int
     step: int
     steps: int
+
+
+@dataclass(frozen=True)
+class Saved:
+    """After a `Save`, the denoiser gave a cursor of `size` bytes, and carries on."""
+
+    attempt: int
+    step: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -89,7 +150,21 @@ class Failed:
     attempt: int
 
 
-Event = Submitted | Cancelled | WorkerReady | WorkerLost | Stepped | Finished | Paused | Failed
+@dataclass(frozen=True)
+class OutOfMemory:
+    attempt: int
+
+
+@dataclass(frozen=True)
+class TensorsLost:
+    """What the attempt was to continue from, or what it made, can no longer be fetched."""
+
+    attempt: int
+
+
+Outcome = Finished | Paused | Failed | OutOfMemory | TensorsLost
+WorkerEvent = WorkerStarted | WorkerReady | WorkerLost | Drain | Pulse
+Event = Submitted | Cancelled | Tick | WorkerEvent | Stepped | Saved | Outcome
 
 
 # Decisions
@@ -124,9 +199,60 @@ class Abort:
 
 @dataclass(frozen=True)
 class Pause:
-    """Have this sample handed back at the next step, to make room for a higher priority."""
+    """Have this sample handed back at the next step, to continue later or elsewhere."""
 
     hand_out: HandOut
+
+
+@dataclass(frozen=True)
+class Save:
+    """Ask for this sample's cursor, without stopping it."""
+
+    hand_out: HandOut
+
+
+@dataclass(frozen=True)
+class Keep:
+    """The cursor of a `Saved` counts: the sample's next attempt continues from it."""
+
+    hand_out: HandOut
+
+
+@dataclass(frozen=True)
+class Supersede:
+    """Nothing more from this hand-out counts. Its samples will be handed out again."""
+
+    hand_out: HandOut
+    reason: str
+    from_seed: bool = False
+    """Whether what was accepted for them so far is to be forgotten too."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    worker: WorkerId
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """The worker missed a probe, and gets no new work until it is heard from."""
+
+    worker: WorkerId
+
+
+@dataclass(frozen=True)
+class Retire:
+    """End the worker's process, and wait `delay` seconds before starting another in its place."""
+
+    loss: WorkerLost
+    delay: float
+
+
+@dataclass(frozen=True)
+class Serving:
+    """Given when this changes: whether every stage has a worker that takes work."""
+
+    serving: bool
 
 
 @dataclass(frozen=True)
@@ -141,6 +267,7 @@ class Ending(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     KEPT_KILLING_WORKERS = "kept_killing_workers"
+    KEPT_LOSING_TENSORS = "kept_losing_tensors"
 
 
 @dataclass(frozen=True)
@@ -149,6 +276,9 @@ class End:
 
     job: JobId
     ending: Ending
+    loss: WorkerLost | None = None
+    """The last worker that it killed."""
 
 
-Decision = HandOut | Accept | Abort | Pause | Start | End
+SampleDecision = HandOut | Accept | Abort | Pause | Save | Keep | Supersede
+Decision = SampleDecision | Start | End | Probe | Suspect | Retire | Serving

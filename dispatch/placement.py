@@ -1,70 +1,160 @@
-"""Which device each worker gets, and how busy workers share a processor."""
+"""Which node and device each worker gets, and how busy workers share a processor."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dispatch.messages import Stage, WorkerId
 
+FIRST_SHUN_SECONDS = 15.0
+LONGEST_SHUN_SECONDS = 240.0
+
 
 @dataclass(frozen=True)
-class Placement:
-    worker: WorkerId
-    stages: frozenset[Stage]
-    """The stages whose weights the worker holds."""
+class Node:
+    id: str
+    address: str
+    cores: float
+    """A node without any, such as a head started with `--num-cpus 0`, gets no workers."""
+    room: int
+    """How many processes its memory allows."""
+    gpus: int = 0
+    """Those that no other program has reserved."""
+    resources: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What each worker of a stage takes of its node."""
+
+    gpu: bool = False
+    resources: Mapping[str, float] = field(default_factory=dict)
+
+
+class Seat(NamedTuple):
+    node: str
     gpu: int | None
-    share: float
-    """The fraction of that GPU to reserve."""
+    """Only tells this server's GPUs on the node apart. Ray chooses which ones they are."""
 
 
-def place(sizes: Mapping[Stage, int], gpus: int) -> list[Placement]:
-    """Denoisers get GPUs of their own first; the other workers share what is left.
+class Seating:
+    """Every worker takes the seat where it has the least bad neighbours.
 
-    A stage with no workers is fused into the denoisers.
+    Two workers mind each other equally, so each move lowers the sum over all, and moving ends.
     """
-    workers = [WorkerId(stage, index) for stage in Stage for index in range(sizes[stage])]
-    denoisers = [worker for worker in workers if worker.stage is Stage.DENOISER]
-    others = [worker for worker in workers if worker.stage is not Stage.DENOISER]
-    chosen: dict[WorkerId, int] = {}
-    tenants: Counter[int] = Counter()
-    if gpus:
-        spare = range(len(denoisers), gpus) or range(gpus - 1, -1, -1)
-        for group, candidates in ((denoisers, range(gpus)), (others, spare)):
-            for worker in group:
-                chosen[worker] = min(candidates, key=lambda gpu: tenants[gpu])
-                tenants[chosen[worker]] += 1
 
-    fused = {stage for stage in Stage if not sizes[stage]}
-    return [
-        Placement(
-            worker,
-            frozenset({worker.stage, *(fused if worker.stage is Stage.DENOISER else ())}),
-            chosen.get(worker),
-            # Rounded down, so that the shares of a GPU never add up to more than one.
-            1000 // tenants[chosen[worker]] / 1000 if gpus else 0,
+    def __init__(self, needs: Mapping[Stage, Needs]) -> None:
+        self.needs = dict(needs)
+        self.nodes: dict[str, Node] = {}
+        self.seats: dict[WorkerId, Seat] = {}
+        self._shunned: dict[tuple[str, Stage], tuple[float, float]] = {}
+        """Until when, and for how long."""
+
+    def take(self, worker: WorkerId, now: float) -> Seat | None:
+        """Seat a worker, anew if it had a seat. A shunned node is the last resort."""
+        before = self.seats.pop(worker, None)
+        neighbours = self._by_node()
+
+        def drawbacks(seat: Seat) -> tuple[object, ...]:
+            shunned_until = max(self._shunned.get((seat.node, worker.stage), (now,))[0], now)
+            crowding = self._crowding(worker, seat, neighbours)
+            return shunned_until, crowding, seat != before, -self.nodes[seat.node].cores
+
+        if seat := min(self._vacancies(worker.stage, neighbours), key=drawbacks, default=None):
+            self.seats[worker] = seat
+        return seat
+
+    def better_seat(self, now: float) -> tuple[Stage, Seat] | None:
+        """A seat for a new worker, in which it would be better off than one of its pool is."""
+        neighbours = self._by_node()
+        for stage in sorted(self.needs, key=lambda stage: stage is not Stage.DENOISER):
+            pool = [worker for worker in self.seats if worker.stage is stage]
+            if not pool:
+                continue
+            worst = self.most_crowded(pool)
+            least, best = self._crowding(worst, self.seats[worst], neighbours), None
+            for seat in self._vacancies(stage, neighbours):
+                shunned = self._shunned.get((seat.node, stage), (now,))[0] > now
+                if not shunned and (crowding := self._crowding(worst, seat, neighbours)) < least:
+                    least, best = crowding, seat
+            if best:
+                return stage, best
+        return None
+
+    def most_crowded(self, workers: Collection[WorkerId]) -> WorkerId:
+        neighbours = self._by_node()
+        return max(workers, key=lambda w: (self._crowding(w, self.seats[w], neighbours), w.index))
+
+    def shun(self, node: str, stage: Stage, now: float) -> None:
+        """Avoid a node on which a worker could not start, for twice as long each time."""
+        _, seconds = self._shunned.get((node, stage), (now, FIRST_SHUN_SECONDS / 2))
+        seconds = min(2 * seconds, LONGEST_SHUN_SECONDS)
+        self._shunned[node, stage] = now + seconds, seconds
+
+    def trust(self, node: str, stage: Stage) -> None:
+        self._shunned.pop((node, stage), None)
+
+    def has_untried_seat(self, worker: WorkerId) -> bool:
+        vacancies = self._vacancies(worker.stage, self._by_node())
+        return any((seat.node, worker.stage) not in self._shunned for seat in vacancies)
+
+    def explain_no_seat(self, stage: Stage) -> str:
+        needs = self.needs[stage]
+        wants = [f"{key}={amount:g}" for key, amount in needs.resources.items()]
+        wants = ["a GPU", *wants] if needs.gpu else wants
+        return f"no node has {' and '.join(wants) or 'the cores and memory'} for another {stage}"
+
+    def explain_misfit(
+        self, seat: Seat, weight_bytes: Mapping[Stage, int], memory: int
+    ) -> str | None:
+        """Say so if the device of this seat cannot hold the weights of all who sit there."""
+        tenants = [worker for worker, taken in self.seats.items() if taken == seat]
+        needed = sum(weight_bytes[worker.stage] for worker in tenants)
+        if needed <= memory:
+            return None
+        return (
+            f"the weights of {', '.join(map(str, tenants))} need {needed / 1e9:.1f} GB, but their "
+            f"{'machine' if seat.gpu is None else 'GPU'} has {memory / 1e9:.1f} GB; "
+            "use fewer workers, more GPUs or a smaller dtype"
         )
-        for worker in workers
-    ]
 
+    def _by_node(self) -> Mapping[str, list[WorkerId]]:
+        neighbours = defaultdict(list)
+        for worker, seat in self.seats.items():
+            neighbours[seat.node].append(worker)
+        return neighbours
 
-def explain_misfit(
-    plan: Sequence[Placement], weight_bytes: Mapping[Stage, int], memory: Mapping[int | None, int]
-) -> str | None:
-    """Say which device cannot hold its workers' weights. `memory` is by GPU; None is the host."""
-    for gpu, available in memory.items():
-        tenants = [placement for placement in plan if placement.gpu == gpu]
-        needed = sum(weight_bytes[stage] for tenant in tenants for stage in tenant.stages)
-        if needed > available:
-            return (
-                f"the weights of {', '.join(str(tenant.worker) for tenant in tenants)} need "
-                f"{needed / 1e9:.1f} GB, but {'this machine' if gpu is None else f'GPU {gpu}'} has "
-                f"{available / 1e9:.1f} GB; use fewer workers, more GPUs or a smaller dtype"
+    def _vacancies(self, stage: Stage, neighbours: Mapping[str, list[WorkerId]]) -> Iterator[Seat]:
+        needs = self.needs[stage]
+        for node in self.nodes.values():
+            all_needs = [needs, *(self.needs[worker.stage] for worker in neighbours[node.id])]
+            fits = all(
+                round(sum(n.resources.get(key, 0) for n in all_needs), 6)
+                <= node.resources.get(key, 0)
+                for key in needs.resources
             )
-    return None
+            if fits and node.cores and len(all_needs) <= node.room:
+                taken = (self.seats[worker].gpu for worker in neighbours[node.id])
+                in_use = sorted({gpu for gpu in taken if gpu is not None})
+                unused = (gpu for gpu in range(node.gpus) if gpu not in in_use)
+                gpus = [*in_use, *unused][: max(node.gpus, len(in_use))]
+                yield from (Seat(node.id, gpu) for gpu in (gpus if needs.gpu else [None]))
+
+    def _crowding(
+        self, worker: WorkerId, seat: Seat, neighbours: Mapping[str, list[WorkerId]]
+    ) -> tuple[float, ...]:
+        """Worst first: sharing a GPU, a denoiser's above all; then a node with its own pool."""
+        others = [other for other in neighbours[seat.node] if other != worker]
+        sharers = [o for o in others if seat.gpu is not None and self.seats[o] == seat]
+        denoisers = [[worker.stage, other.stage].count(Stage.DENOISER) for other in sharers]
+        replicas = sum(other.stage is worker.stage for other in others)
+        cores = self.nodes[seat.node].cores
+        return *map(denoisers.count, (2, 1, 0)), replicas / cores, len(others) / cores
 
 
 def share_cores(cores: int, busy: Sequence[WorkerId]) -> dict[WorkerId, int]:
-    """Threads for each busy worker. Odd cores go to the denoisers."""
+    """Threads for each busy worker of one node. Odd cores go to the denoisers."""
     if not busy:
         return {}
     each, odd = divmod(cores, len(busy))

@@ -6,9 +6,9 @@ from dispatch.slots import Slots
 
 
 def choose_victims(
-    waiting: Iterable[tuple[int, int | None]],
+    waiting: Iterable[tuple[float, int | None]],
     workers: Iterable[Slots],
-    standings: Mapping[int, int],
+    standings: Mapping[int, float],
     leaving: Collection[int],
 ) -> list[int]:
     """The attempts to pause, so that as many as possible of `waiting` fit, in their order.
@@ -37,7 +37,7 @@ def choose_victims(
 
 
 def _make_room(
-    slots: Slots, priority: int, tokens: int | None, standings: Mapping[int, int]
+    slots: Slots, priority: float, tokens: int | None, standings: Mapping[int, float]
 ) -> list[int] | None:
     beaten = [attempt for attempt in slots.taken if standings.get(attempt, priority) < priority]
     beaten.sort(key=lambda attempt: (standings[attempt], -attempt))

@@ -30,14 +30,15 @@ class Order(StrEnum):
 
 class Place(NamedTuple):
     priority: int
-    tenant: str
+    tenant: str | None
+    """None goes before every tenant, without taking turns."""
     key: tuple[float, ...]
     """The lowest goes first within a tenant. No two items have the same."""
 
 
 @dataclass
 class _Level:
-    turns: OrderedDict[str, list[tuple[float, ...]]] = field(default_factory=OrderedDict)
+    turns: OrderedDict[str | None, list[tuple[float, ...]]] = field(default_factory=OrderedDict)
     """Each tenant's sorted keys, starting with the tenant whose turn it is."""
     size: int = 0
     kept_waiting: float = 0.0
@@ -97,15 +98,20 @@ class FairQueue(Generic[T]):
         """Items in the order of serving, if nothing changed, from the `allowed` priorities."""
         for priority in filter(allowed, sorted(self._levels, key=self._rank, reverse=True)):
             turns = self._levels[priority].turns
+            yield from (self._items[Place(priority, None, key)] for key in turns.get(None, ()))
             for turn in itertools.count():
-                places = (Place(priority, t, k[turn]) for t, k in turns.items() if turn < len(k))
+                places = (
+                    Place(priority, tenant, keys[turn])
+                    for tenant, keys in turns.items()
+                    if tenant is not None and turn < len(keys)
+                )
                 first = next(places, None)
                 if first is None:
                     break
                 yield from (self._items[place] for place in itertools.chain([first], places))
 
     def position(self, place: Place) -> int:
-        """From 1, supposing that no lower priority gets a turn through its age."""
+        """From 1, if every item has a tenant and no lower priority gets a turn through its age."""
         ahead = sum(level.size for p, level in self._levels.items() if p > place.priority)
         turns = self._levels[place.priority].turns
         rounds = bisect.bisect_left(turns[place.tenant], place.key) + 1

@@ -3,47 +3,16 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from dispatch import messages as m
 from dispatch.dispatcher import PoolDispatcher
-from dispatch.messages import Decision, Ending, Stage
+from dispatch.health import Health
+from dispatch.messages import Cause, Decision, Ending, Stage
 from dispatch.preemption import choose_victims
 from dispatch.queues import FairQueue, Order, Place
 from dispatch.slots import Slots
-
-MAX_LOSSES = 3
-"""A sample fails once this many workers have died while holding it."""
-
-
-@dataclass(eq=False)
-class _Job:
-    submitted: m.Submitted
-    time: float
-    serial: int
-    unfinished: int
-    started: bool = False
-    ended: bool = False
-    tasks: list["_Task"] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class _Task:
-    """Samples of one job, waiting for a stage or running in it."""
-
-    job: _Job
-    samples: tuple[int, ...]
-    stage: Stage
-    tokens: int | None = None
-    share_left: float = 1.0
-    losses: int = 0
-    hand_out: m.HandOut | None = None
-    standing: int = 0
-    """While it runs, the priority that another must beat to displace it."""
-
-    @property
-    def priority(self) -> int:
-        return self.job.submitted.priority
+from dispatch.tasks import MAX_KILLS, MAX_RESTARTS, Job, Task
 
 
 class Scheduler:
@@ -57,97 +26,198 @@ class Scheduler:
         dispatcher: PoolDispatcher,
         route: Sequence[Stage] = tuple(Stage),
         order: Order = Order.OLDEST,
+        stall_timeout: float | None = None,
     ) -> None:
+        self.serving = False
         self._dispatcher = dispatcher
         self._route = tuple(route)
         self._order = order
-        self._queues: dict[Stage, FairQueue[_Task]] = {stage: FairQueue() for stage in Stage}
+        self._health = Health(stall_timeout)
+        self._queues: dict[Stage, FairQueue[Task]] = {stage: FairQueue() for stage in Stage}
         self._pools: dict[Stage, dict[int, Slots]] = {stage: {} for stage in Stage}
-        self._jobs: dict[m.JobId, _Job] = {}
-        self._running: dict[int, _Task] = {}
+        self._jobs: dict[m.JobId, Job] = {}
+        self._running: dict[int, Task] = {}
         self._leaving: set[int] = set()
         """Attempts that were told to abort or pause."""
-        self._standings: Counter[int] = Counter()
+        self._standings: Counter[float] = Counter()
         """How many samples on the denoisers have each standing."""
         self._serial = itertools.count(1)
 
     def active(self, worker: m.WorkerId) -> int:
-        slots = self._pools[worker.stage].get(worker.index)
-        return len(slots.taken) if slots else 0
+        return len(slots.taken) if (slots := self._slots(worker)) else 0
+
+    def state(self, worker: m.WorkerId) -> str:
+        if not (slots := self._slots(worker)):
+            return "starting"
+        return "suspect" if slots.suspect else "draining" if slots.draining else "ready"
 
     def handle(self, event: m.Event, now: float) -> list[Decision]:
         for queue in self._queues.values():
             queue.age(now)
-        return [*self._absorb(event, now), *self._bind(), *self._preempt()]
+        return [*self._absorb(event, now), *self._announce(), *self._bind(now), *self._preempt()]
 
     def _absorb(self, event: m.Event, now: float) -> Iterator[Decision]:
+        """An event about a job, worker or attempt that is over is late, and is dropped."""
         match event:
             case m.Submitted(job_id, samples):
-                job = self._jobs[job_id] = _Job(event, now, next(self._serial), samples)
-                self._enqueue(_Task(job, tuple(range(samples)), self._route[0]))
-            case m.Cancelled(job_id) if job_id in self._jobs:
-                yield from self._end(self._jobs[job_id], Ending.CANCELLED)
+                job = self._jobs[job_id] = Job(event, now, next(self._serial), samples)
+                self._enqueue(Task(job, tuple(range(samples)), self._route[0]))
+            case m.Cancelled(job_id):
+                if job_id in self._jobs:
+                    yield from self._end(self._jobs[job_id], Ending.CANCELLED)
+            case m.Tick():
+                yield from self._tick(now)
+            case m.WorkerStarted(worker):
+                self._health.watch(worker)
             case m.WorkerReady(worker, slots, batch_tokens, can_pause):
-                yield from self._lose(worker)
-                self._pools[worker.stage][worker.index] = Slots(slots, batch_tokens, can_pause)
-                policy = self._dispatcher.policy(worker.stage)
+                self._health.watch(worker, ready_at=now)
+                pool, policy = self._pools[worker.stage], self._dispatcher.policy(worker.stage)
+                pool.setdefault(worker.index, Slots(slots, batch_tokens, can_pause))
                 policy.resize(max(policy.num_instances, worker.index + 1))
-            case m.WorkerLost(worker):
-                yield from self._lose(worker)
-            case m.Stepped(attempt) if attempt in self._running:
-                yield from self._step(event)
-            case m.Finished(attempt) | m.Paused(attempt) | m.Failed(attempt):
-                if attempt in self._running:
-                    yield from self._take_back(event)
+            case m.WorkerLost() | m.Drain() | m.Pulse() if event.worker not in self._health:
+                pass
+            case m.WorkerLost():
+                yield from self._retire(event, now)
+            case m.Drain(worker):
+                yield from self._drain(worker, now)
+            case m.Pulse():
+                yield from self._take_pulse(event, now)
+            case _ if task := self._running.get(event.attempt):
+                yield from self._follow(task, event, now)
 
-    def _step(self, event: m.Stepped) -> Iterator[Decision]:
-        task = self._running[event.attempt]
+    # Workers
+
+    def _slots(self, worker: m.WorkerId) -> Slots | None:
+        return self._pools[worker.stage].get(worker.index)
+
+    def _tick(self, now: float) -> Iterator[Decision]:
+        for finding in self._health.tick(now):
+            if isinstance(finding, m.WorkerLost):
+                yield from self._retire(finding, now)
+                continue
+            if isinstance(finding, m.Suspect):
+                self._pools[finding.worker.stage][finding.worker.index].suspect = True
+            yield finding
+
+    def _take_pulse(self, pulse: m.Pulse, now: float) -> Iterator[Decision]:
+        self._health.hear(pulse.worker)
+        pixels = 0
+        if slots := self._slots(pulse.worker):
+            slots.suspect, slots.batch_tokens = False, pulse.batch_tokens or slots.batch_tokens
+            pixels = max((self._running[a].job.submitted.pixels for a in slots.taken), default=0)
+        if stall := self._health.stall(pulse, pixels):
+            yield from self._retire(stall, now)
+
+    def _drain(self, worker: m.WorkerId, now: float) -> Iterator[Decision]:
+        slots = self._slots(worker)
+        if not slots or not slots.taken:
+            yield from self._retire(m.WorkerLost(worker, Cause.DRAINED), now)
+            return
+        slots.draining = True
+        if slots.can_pause:
+            yield from map(self._pause, sorted(slots.taken.keys() - self._leaving))
+
+    def _retire(self, loss: m.WorkerLost, now: float) -> Iterator[Decision]:
+        slots = self._slots(loss.worker)
+        held = [self._release(attempt) for attempt in list(slots.taken if slots else ())]
+        self._pools[loss.worker.stage].pop(loss.worker.index, None)
+        yield self._health.retire(loss, now)
+        for task, hand_out in held:
+            if task.job.ended:
+                continue
+            task.note_death()
+            if task.past.kills >= MAX_KILLS:
+                yield from self._end(task.job, Ending.KEPT_KILLING_WORKERS, loss)
+            else:
+                yield m.Supersede(hand_out, str(loss))
+                self._enqueue(replace(task, rescued=True))
+
+    def _announce(self) -> Iterator[Decision]:
+        pools = (self._pools[stage].values() for stage in self._route)
+        if all(any(slots.open for slots in pool) for pool in pools) != self.serving:
+            self.serving = not self.serving
+            yield m.Serving(self.serving)
+
+    # Samples
+
+    def _follow(
+        self, task: Task, event: m.Stepped | m.Saved | m.Outcome, now: float
+    ) -> Iterator[Decision]:
         assert task.hand_out
-        task.tokens, task.share_left = event.tokens, 1 - event.step / max(event.steps, event.step)
-        # A sample on its last step weighs nothing, so that its successor is already on the way.
-        slots = self._pools[task.stage][task.hand_out.worker.index]
-        slots.taken[event.attempt] = 0 if event.steps - event.step in (0, 1) else event.tokens
-        yield from self._start(task.job)
+        worker = task.hand_out.worker
+        slots = self._pools[worker.stage][worker.index]
+        self._health.hear(worker)
+        slots.suspect = False
+        if isinstance(event, m.Stepped):
+            yield from self._step(task, slots, event, now)
+        elif isinstance(event, m.Saved):
+            if not task.job.ended and task.saved_at is None:
+                task.note_cursor(event, now)
+                yield m.Keep(task.hand_out)
+        else:
+            task.rescued |= slots.draining and isinstance(event, m.Paused)
+            yield from self._take_back(event)
+            if slots.draining:
+                yield from self._drain(worker, now)
 
-    def _start(self, job: _Job) -> Iterator[Decision]:
+    def _step(self, task: Task, slots: Slots, event: m.Stepped, now: float) -> Iterator[Decision]:
+        assert task.hand_out
+        task.tokens, task.step = event.tokens, event.step
+        task.share_left = 1 - event.step / max(event.steps, event.step)
+        # A sample on its last step weighs nothing, so that its successor is already on the way.
+        ending = event.steps - event.step in (0, 1)
+        slots.taken[event.attempt] = 0 if ending and not task.isolated else task.size
+        yield from self._start(task.job)
+        worth_saving = slots.can_pause and not ending and event.attempt not in self._leaving
+        if worth_saving and task.save_is_due(len(slots.taken), now):
+            task.saved_at = None
+            yield m.Save(task.hand_out)
+
+    def _start(self, job: Job) -> Iterator[Decision]:
         if not job.started and not job.ended:
             job.started = True
             yield m.Start(job.submitted.job)
 
-    def _take_back(self, event: m.Finished | m.Paused | m.Failed) -> Iterator[Decision]:
+    def _take_back(self, event: m.Outcome) -> Iterator[Decision]:
         task, hand_out = self._release(event.attempt)
         job = task.job
         if job.ended:
             return
-        if isinstance(event, m.Failed):
-            yield from self._end(job, Ending.FAILED)
-            return
-        if task.stage is Stage.DENOISER:
-            yield from self._start(job)
-        yield m.Accept(hand_out)
-        if isinstance(event, m.Paused):
-            self._enqueue(task)
-        elif later := self._route[self._route.index(task.stage) + 1 :]:
-            self._enqueue(_Task(job, task.samples, later[0], event.tokens))
+        match event:
+            case m.Finished() | m.Paused():
+                if task.stage is Stage.DENOISER:
+                    yield from self._start(job)
+                yield m.Accept(hand_out)
+                if isinstance(event, m.Paused):
+                    self._enqueue(task)
+                else:
+                    self._health.credit(hand_out.worker, job.submitted.pixels)
+                    yield from self._pass_on(task, event.tokens)
+            case m.OutOfMemory() if task.had_company:
+                task.past.crowded_out = True
+                yield m.Supersede(hand_out, f"{hand_out.worker} ran out of memory")
+                self._enqueue(replace(task, rescued=True))
+            case m.TensorsLost() if job.restarts[task.samples[0]] < MAX_RESTARTS:
+                job.restarts[task.samples[0]] += 1
+                yield m.Supersede(hand_out, "its tensors were lost", from_seed=True)
+                self._enqueue(Task(job, task.samples, self._route[0], task.tokens, rescued=True))
+            case m.TensorsLost():
+                yield from self._end(job, Ending.KEPT_LOSING_TENSORS)
+            case _:
+                yield from self._end(job, Ending.FAILED)
+
+    def _pass_on(self, task: Task, tokens: int | None) -> Iterator[Decision]:
+        job = task.job
+        if later := self._route[self._route.index(task.stage) + 1 :]:
+            self._enqueue(Task(job, task.samples, later[0], tokens, task.rescued))
         else:
             job.unfinished -= 1
             if not job.unfinished:
                 yield from self._end(job, Ending.SUCCEEDED)
 
-    def _lose(self, worker: m.WorkerId) -> Iterator[Decision]:
-        slots = self._pools[worker.stage].get(worker.index)
-        if slots is None:
-            return
-        tasks = [self._release(attempt)[0] for attempt in list(slots.taken)]
-        del self._pools[worker.stage][worker.index]
-        for task in (task for task in tasks if not task.job.ended):
-            task.losses += 1
-            if task.losses < MAX_LOSSES:
-                self._enqueue(task)
-            else:
-                yield from self._end(task.job, Ending.KEPT_KILLING_WORKERS)
-
-    def _end(self, job: _Job, ending: Ending) -> Iterator[Decision]:
+    def _end(
+        self, job: Job, ending: Ending, loss: m.WorkerLost | None = None
+    ) -> Iterator[Decision]:
         job.ended = True
         del self._jobs[job.submitted.job]
         for task in job.tasks:
@@ -157,22 +227,15 @@ class Scheduler:
             else:
                 self._queues[task.stage].remove(self._place(task))
         job.tasks.clear()
-        yield m.End(job.submitted.job, ending)
+        yield m.End(job.submitted.job, ending, loss)
 
-    def _enqueue(self, task: _Task) -> None:
-        """Queue the samples together for an encoder, whose result they share, and else singly."""
-        groups = [task.samples] if task.stage is Stage.ENCODER else [(i,) for i in task.samples]
-        for samples in groups:
-            part = replace(task, samples=samples, hand_out=None)
-            task.job.tasks.append(part)
-            self._queues[task.stage].add(self._place(part), part)
+    def _pause(self, attempt: int) -> m.Pause:
+        hand_out = self._running[attempt].hand_out
+        assert hand_out
+        self._leaving.add(attempt)
+        return m.Pause(hand_out)
 
-    def _place(self, task: _Task) -> Place:
-        job = task.job
-        key = self._order.key(job.time, job.submitted.work * task.share_left)
-        return Place(task.priority, job.submitted.job.tenant, (key, job.serial, task.samples[0]))
-
-    def _release(self, attempt: int) -> tuple[_Task, m.HandOut]:
+    def _release(self, attempt: int) -> tuple[Task, m.HandOut]:
         task = self._running.pop(attempt)
         assert task.hand_out
         index = task.hand_out.worker.index
@@ -185,7 +248,23 @@ class Scheduler:
             task.job.tasks.remove(task)
         return task, task.hand_out
 
-    def _bind(self) -> Iterator[Decision]:
+    # Queues
+
+    def _enqueue(self, task: Task) -> None:
+        """Queue the samples together for an encoder, whose result they share, and else singly."""
+        groups = [task.samples] if task.stage is Stage.ENCODER else [(i,) for i in task.samples]
+        for samples in groups:
+            part = replace(task, samples=samples, hand_out=None, had_company=False)
+            task.job.tasks.append(part)
+            self._queues[task.stage].add(self._place(part), part)
+
+    def _place(self, task: Task) -> Place:
+        job = task.job
+        key = self._order.key(job.time, job.submitted.work * task.share_left)
+        tenant = None if task.rescued else job.submitted.job.tenant
+        return Place(task.priority, tenant, (key, job.serial, task.samples[0]))
+
+    def _bind(self, now: float) -> Iterator[Decision]:
         """Hand out work, last stage first, because that makes room for the stage before it.
 
         Each queue is served strictly in order. Letting small samples pass a large one that fits
@@ -195,23 +274,27 @@ class Scheduler:
             queue, pool = self._queues[stage], self._pools[stage]
             policy = self._dispatcher.policy(stage)
             while task := next(self._upcoming(stage), None):
-                indices = range(policy.num_instances)
-                free = [pool[i].free(task.tokens) if i in pool else 0 for i in indices]
+                size, indices = task.size, range(policy.num_instances)
+                free = [pool[i].free(size) if i in pool else 0 for i in indices]
                 index = policy.select_with_capacity(free)
                 if index is None:
                     break
                 # A sample that got its turn through age must not be displaced by those it passed.
-                task.standing = queue.top_priority
+                task.standing, task.saved_at = task.claim(queue.top_priority), now
                 queue.remove(self._place(task), served=True)
-                attempt, worker = next(self._serial), m.WorkerId(stage, index)
-                task.hand_out = m.HandOut(attempt, worker, task.job.submitted.job, task.samples)
-                pool[index].taken[attempt] = task.tokens
-                self._running[attempt] = task
-                if stage is Stage.DENOISER:
-                    self._standings[task.standing] += 1
-                yield task.hand_out
+                yield self._hand_out(task, m.WorkerId(stage, index))
 
-    def _upcoming(self, stage: Stage) -> Iterator[_Task]:
+    def _hand_out(self, task: Task, worker: m.WorkerId) -> m.HandOut:
+        attempt, taken = next(self._serial), self._pools[worker.stage][worker.index].taken
+        task.hand_out = m.HandOut(attempt, worker, task.job.submitted.job, task.samples)
+        taken[attempt], self._running[attempt] = task.size, task
+        for held in taken:
+            self._running[held].had_company |= len(taken) > 1
+        if worker.stage is Stage.DENOISER:
+            self._standings[task.standing] += 1
+        return task.hand_out
+
+    def _upcoming(self, stage: Stage) -> Iterator[Task]:
         """A stage is held back once enough of its results wait to fill every denoiser slot."""
         queue = self._queues[stage]
         if stage is self._route[-1] or not queue:
@@ -227,7 +310,10 @@ class Scheduler:
 
     def _preempt(self) -> Iterator[Decision]:
         queue, workers = self._queues[Stage.DENOISER], self._pools[Stage.DENOISER].values()
-        if not queue or not self._standings or min(self._standings) >= queue.top_priority:
+        first = next(queue.upcoming(), None)
+        if not first or not self._standings:
+            return
+        if min(self._standings) >= first.claim(queue.top_priority):
             return
         standings = {
             attempt: self._running[attempt].standing
@@ -235,9 +321,5 @@ class Scheduler:
             for attempt, size in slots.taken.items()
             if slots.can_pause and size != 0
         }
-        waiting = ((task.priority, task.tokens) for task in self._upcoming(Stage.DENOISER))
-        for attempt in choose_victims(waiting, workers, standings, self._leaving):
-            hand_out = self._running[attempt].hand_out
-            assert hand_out
-            self._leaving.add(attempt)
-            yield m.Pause(hand_out)
+        waiting = ((t.claim(t.priority), t.size) for t in self._upcoming(Stage.DENOISER))
+        yield from map(self._pause, choose_victims(waiting, workers, standings, self._leaving))

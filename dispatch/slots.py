@@ -3,6 +3,9 @@
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
+ALONE = -1
+"""In place of a sample's tokens: it is to have a worker to itself."""
+
 
 @dataclass
 class Slots:
@@ -13,6 +16,12 @@ class Slots:
     can_pause: bool = False
     taken: dict[int, int | None] = field(default_factory=dict)
     """Tokens by attempt. None is a size not yet known, and 0 a sample that is about to leave."""
+    suspect: bool = False
+    draining: bool = False
+
+    @property
+    def open(self) -> bool:
+        return not (self.suspect or self.draining)
 
     def without(self, attempts: Container[int]) -> "Slots":
         """These slots as they will be once those attempts have left."""
@@ -20,6 +29,10 @@ class Slots:
 
     def free(self, tokens: int | None) -> int:
         """How many samples of this size would fit. An empty worker takes one of any size."""
+        if not self.open or ALONE in self.taken.values():
+            return 0
+        if tokens == ALONE:
+            return 0 if self.taken else 1
         unused = self.total - len(self.taken)
         budget = self.batch_tokens
         if budget is None:

@@ -1,4 +1,4 @@
-"""The one way to start Ray: private, on loopback, with a token, and making no connection out.
+"""The one way to start or join Ray, making no connection that nobody asked for.
 
 The server, the tests and the benchmarks all come through here.
 """
@@ -11,28 +11,35 @@ import secrets
 import shutil
 import signal
 import site
+import socket
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import ray
 from ray._private import ray_constants
 
+from engine.errors import StartError
+from stages.errors import one_line
+
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # A call that fails puts its error in both results, of which only the header is read.
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+}
 _QUIET = {
     # Bookkeeping for a dashboard that is off, and spare workers, would take time from the models.
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
-    # These are 100 ms by default. Workers are placed once, so nothing waits on the reports.
+    # These are 100 ms by default. Workers are seldom placed, so little waits on the reports.
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_raylet_check_gc_period_milliseconds": "1000",
     "RAY_local_fs_monitor_interval_ms": "1000",
-    # A call that fails puts its error in both results, of which only the header is read.
-    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
 }
 
 _lock = threading.Lock()
@@ -41,14 +48,37 @@ _users = 0
 _ray_thread = ThreadPoolExecutor(1, "ray")
 
 
+def private_ray(num_gpus: int | None = None) -> AbstractContextManager[None]:
+    """Keep a Ray running on loopback, behind a token."""
+    return _connected(lambda: _start(num_gpus))
+
+
+def joined_ray(address: str) -> AbstractContextManager[None]:
+    """Stay connected to a cluster, of which this machine must be a node."""
+    return _connected(lambda: _join(address))
+
+
+def node_environment() -> dict[str, str]:
+    """The variables for Ray's own processes, when it is we who start them."""
+    return {
+        **{name: os.environ.get(name, value) for name, value in _QUIET.items()},
+        **_ALWAYS,
+        "HOME": str(_private_home()),
+        # Where `pip install --user` put Ray itself is otherwise derived from HOME.
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(_private_home() / "token"),
+    }
+
+
 @contextmanager
-def private_ray(num_gpus: int | None = None) -> Iterator[None]:
-    """Keep a local Ray running. Uses nest, and a Ray that the program started is left to it."""
+def _connected(connect: Callable[[], None]) -> Iterator[None]:
+    """Uses nest, and a Ray that the program itself connected to is left to it."""
     global _users
     with _lock:
         ours = _users > 0 or not ray.is_initialized()
         if ours and not _users:
-            _start_uninterrupted(num_gpus)
+            _connect_uninterrupted(connect)
         _users += ours
     try:
         yield
@@ -59,8 +89,8 @@ def private_ray(num_gpus: int | None = None) -> Iterator[None]:
                 ray.shutdown(wait_for_processes=True)
 
 
-def _start_uninterrupted(num_gpus: int | None) -> None:
-    started = _ray_thread.submit(_start, num_gpus)
+def _connect_uninterrupted(connect: Callable[[], None]) -> None:
+    started = _ray_thread.submit(connect)
     try:
         started.result()
     except BaseException:
@@ -74,19 +104,9 @@ def _start_uninterrupted(num_gpus: int | None) -> None:
 
 def _start(num_gpus: int | None) -> None:
     home = os.path.expanduser("~")
-    os.environ.update(
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-        RAY_AUTH_MODE="token",
-        RAY_AUTH_TOKEN_PATH=str(_private_home() / "token"),
-        # Where `pip install --user` put Ray itself is otherwise derived from HOME.
-        PYTHONUSERBASE=site.getuserbase(),
-    )
-    for name, value in _QUIET.items():
-        os.environ.setdefault(name, value)
-    # RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER keeps Ray on loopback, but this process read it on import.
+    os.environ.update(node_environment(), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    # That variable keeps Ray on loopback, but this process read it on import.
     ray_constants.ENABLE_RAY_CLUSTER = False
-    os.environ["HOME"] = str(_private_home())
     try:
         ray.init(
             address="local",
@@ -97,6 +117,21 @@ def _start(num_gpus: int | None) -> None:
         )
     finally:
         os.environ["HOME"] = home
+
+
+def _join(address: str) -> None:
+    os.environ.update(_ALWAYS)
+    try:
+        if address != "auto":
+            # Ray itself would go on trying for minutes.
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (OSError, OverflowError, RuntimeError, ValueError) as error:
+        raise StartError(
+            f"--ray-address: cannot join {address}: {one_line(error.__cause__ or error)}; "
+            "the server must run on one of the cluster's nodes"
+        ) from None
 
 
 @functools.cache

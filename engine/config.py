@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 
@@ -11,6 +11,11 @@ from dispatch import Stage, create_dispatch_policy
 from dispatch.queues import Order
 from stages import demo
 from stages.options import Options, parse_dtype
+
+MAX_WORKERS = 1024
+"""In one pool."""
+
+Resources = dict[str, Annotated[float, Field(ge=0)]]
 
 
 class Config(BaseModel):
@@ -27,9 +32,13 @@ class Config(BaseModel):
         description="float32, bfloat16 or float16, with exceptions as in bfloat16,vae=float32",
     )
 
-    encoders: int = Field(1, ge=0, description="encoder workers; 0 encodes on the denoisers")
-    denoisers: int = Field(1, ge=1, description="denoiser workers")
-    decoders: int = Field(1, ge=0, description="decoder workers; 0 decodes on the denoisers")
+    encoders: int = Field(
+        1, ge=0, le=MAX_WORKERS, description="encoder workers; 0 encodes on the denoisers"
+    )
+    denoisers: int = Field(1, ge=1, le=MAX_WORKERS, description="denoiser workers")
+    decoders: int = Field(
+        1, ge=0, le=MAX_WORKERS, description="decoder workers; 0 decodes on the denoisers"
+    )
     dispatch_policy: str = Field("max_free_slots", description="round_robin or max_free_slots")
     encoder_policy: str | None = Field(None, description="another policy for the encoders")
     denoiser_policy: str | None = Field(None, description="another policy for the denoisers")
@@ -39,6 +48,22 @@ class Config(BaseModel):
         None, ge=1, description="most tokens in one batch; without it, measured at start"
     )
     prompt_cache_mb: int = Field(512, ge=0, description="prompt encodings kept by each encoder")
+
+    ray_address: str | None = Field(
+        None, description="HOST:PORT of a Ray head, or auto; without it, a private Ray is started"
+    )
+    encoder_resources: Resources = Field({}, description="NAME=AMOUNT that an encoder's node has")
+    denoiser_resources: Resources = Field({}, description="the same for a denoiser")
+    decoder_resources: Resources = Field({}, description="the same for a decoder")
+    stall_timeout: float | None = Field(
+        None,
+        gt=0,
+        description="seconds without progress before a worker is replaced; "
+        "without it, from the step times seen",
+    )
+    start_timeout: float = Field(
+        3600, gt=0, description="seconds that a worker gets to download, to load and to warm up"
+    )
 
     default: dict[str, Any] = Field({}, description="KEY=VALUE: a default for a request field")
     max_queue: int = Field(256, ge=1, description="most jobs that wait for their first step")
@@ -75,6 +100,23 @@ class Config(BaseModel):
             raise ValueError("must be a host, or host:port, with no scheme or path")
         return hosts
 
+    @field_validator("ray_address")
+    @classmethod
+    def _a_heads_address(cls, address: str | None) -> str | None:
+        if address is not None and not re.fullmatch(r"auto|([\w.-]+|\[[\w:]+\]):\d{1,5}", address):
+            raise ValueError("must be auto, or the head's HOST:PORT, whose port is usually 6379")
+        return address
+
+    @field_validator("encoder_resources", "denoiser_resources", "decoder_resources")
+    @classmethod
+    def _one_gpu_at_most(cls, resources: dict[str, float]) -> dict[str, float]:
+        resources = {
+            k.upper() if k.lower() in ("cpu", "gpu") else k: v for k, v in resources.items()
+        }
+        if resources.get("GPU", 0) not in (0, 1):
+            raise ValueError("GPU must be 1, or 0 to run on the CPU")
+        return resources
+
     @field_validator("model", mode="before")
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
@@ -106,6 +148,10 @@ class Config(BaseModel):
     @property
     def pool_sizes(self) -> dict[Stage, int]:
         return dict(zip(Stage, (self.encoders, self.denoisers, self.decoders), strict=True))
+
+    def resources(self, stage: Stage) -> dict[str, float]:
+        wanted: dict[str, float] = getattr(self, f"{stage}_resources")
+        return wanted
 
     @property
     def options(self) -> Options:

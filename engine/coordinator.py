@@ -1,23 +1,25 @@
 """Feeds events to the scheduler and carries out its decisions, all on one event loop.
 
-It never polls, and it never loads a tensor: work goes from worker to worker by reference.
+Work is never polled for, and no tensor is loaded here: it goes from worker to worker by reference.
 """
 
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import ray
-from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
+from ray.exceptions import ObjectLostError, RayTaskError
 
 from dispatch import PoolDispatcher, Stage
 from dispatch import messages as m
+from dispatch.health import PROBE_SECONDS
 from dispatch.placement import share_cores
-from dispatch.scheduler import MAX_LOSSES, Scheduler
+from dispatch.scheduler import Scheduler
+from engine import refusals
 from engine.config import Config
-from engine.errors import JobError, StartError
+from engine.errors import JobError
 from engine.fleet import Fleet
 from engine.jobs import Status
 from engine.live_job import LiveJob
@@ -25,17 +27,21 @@ from engine.pool import Member
 from engine.protocol import Assignment, Header, Progress
 from engine.spec import Spec
 from engine.tasks import Tasks
-from stages.errors import CannotSplit, one_line
+from stages.checkpoint import Checkpoint
+from stages.errors import one_line
 
 log = logging.getLogger(__name__)
 _NO_HEADER = Header()
 
 
 class Coordinator:
+    """`why_whole` is None for a pipeline that is to be cut."""
+
     def __init__(
         self,
         config: Config,
-        fleet: Fleet,
+        checkpoint: Checkpoint,
+        why_whole: str | None,
         on_serving: Callable[[bool], None],
         on_crash: Callable[[BaseException], None],
     ) -> None:
@@ -48,21 +54,21 @@ class Coordinator:
             denoiser_policy=config.denoiser_policy,
             decoder_policy=config.decoder_policy,
         )
-        self.scheduler = Scheduler(dispatcher, tuple(fleet.pools), config.order)
-        self._fleet = fleet
+        self.fleet = Fleet(config, checkpoint, why_whole, self._tell, self._note, on_crash)
+        route = tuple(self.fleet.pools)
+        self.scheduler = Scheduler(dispatcher, route, config.order, config.stall_timeout)
         self._on_serving = on_serving
-        self._tasks = Tasks(on_crash)
+        self._tasks = Tasks(self.fleet.fail)
         self._jobs: dict[m.JobId, tuple[LiveJob, Spec]] = {}
-        self._attempts: dict[int, m.HandOut] = {}
-        """The hand-outs whose results are still wanted."""
         self._stopped = False
-        for member in fleet.members:
-            self._tasks.spawn(self._supervise(member))
 
     @property
     def serving(self) -> bool:
-        pools = self._fleet.pools.values()
-        return not self._stopped and all(any(w.state == "ready" for w in p.members) for p in pools)
+        return self.scheduler.serving and not self._stopped
+
+    async def start(self) -> None:
+        self._tasks.spawn(self._keep_ticking())
+        await self.fleet.start()
 
     def submit(self, job: LiveJob, spec: Spec) -> None:
         self._jobs[job.id] = job, spec
@@ -76,6 +82,11 @@ class Coordinator:
     def stop(self) -> None:
         self._stopped = True
         self._tasks.cancel()
+        self.fleet.stop()
+
+    async def close(self) -> None:
+        self.stop()
+        await self.fleet.close()
 
     def _tell(self, event: m.Event, payload: Any = None, header: Header = _NO_HEADER) -> None:
         """`payload` and `header` are the result that the event is about, if it is about one."""
@@ -87,97 +98,99 @@ class Coordinator:
             for decision in decisions:
                 self._carry_out(decision, payload, header)
         except Exception as error:
-            self._tasks.on_crash(error)
+            self.fleet.fail(error)
 
     def _carry_out(self, decision: m.Decision, payload: Any, header: Header) -> None:
+        member = self.fleet.member
         match decision:
             case m.HandOut():
                 self._hand_out(decision)
             case m.Accept(hand_out):
                 self._jobs[hand_out.job][0].accept(hand_out, payload, header)
             case m.Abort(hand_out):
-                self._attempts.pop(hand_out.attempt, None)
-                self._fleet.member(hand_out.worker).actor.abort.remote(hand_out.attempt)
+                member(hand_out.worker).attempts.pop(hand_out.attempt, None)
+                member(hand_out.worker).actor.abort.remote(hand_out.attempt)
             case m.Pause(hand_out):
-                self._fleet.member(hand_out.worker).actor.pause.remote(hand_out.attempt)
+                member(hand_out.worker).actor.pause.remote(hand_out.attempt)
+            case m.Save(hand_out):
+                member(hand_out.worker).converse(self._save, hand_out.attempt)
+            case m.Keep(hand_out):
+                self._jobs[hand_out.job][0].keep_cursor(hand_out, payload, header)
+            case m.Supersede(hand_out, reason, from_seed):
+                self._jobs[hand_out.job][0].supersede(hand_out, reason, from_seed)
             case m.Start(job):
                 self._jobs[job][0].start()
-            case m.End(job, m.Ending.KEPT_KILLING_WORKERS):
-                error = JobError("generation_failed", f"{MAX_LOSSES} workers died on this job")
-                self._jobs.pop(job)[0].end(Status.FAILED, error)
             case m.End(job, m.Ending.SUCCEEDED | m.Ending.FAILED as ending):
                 self._jobs.pop(job)[0].end(Status(ending), header.error)
+            case m.End(job, ending, loss) if ending is not m.Ending.CANCELLED:
+                self._jobs.pop(job)[0].end(Status.FAILED, refusals.given_up(loss))
+            case m.Probe(worker):
+                member(worker).converse(self._probe)
+            case m.Suspect(worker):
+                log.warning("%s missed a probe, and gets no work until it answers", worker)
+            case m.Retire(loss, delay):
+                self.fleet.retire(loss, delay)
+            case m.Serving(serving):
+                self._on_serving(serving)
 
     def _hand_out(self, hand_out: m.HandOut) -> None:
-        (job, spec), member = self._jobs[hand_out.job], self._fleet.member(hand_out.worker)
+        (job, spec), member = self._jobs[hand_out.job], self.fleet.member(hand_out.worker)
         index = hand_out.samples[0]
-        previous = job.samples[index].payload
-        assignment = Assignment(hand_out.attempt, spec.arguments, spec.seed + index, spec.rendition)
-        payload, header = member.actor.run.remote(
-            assignment, [] if previous is None else [previous]
-        )
+        sample, seed = job.samples[index], spec.seed + index
+        assignment = Assignment(hand_out.attempt, spec.arguments, seed, spec.rendition, sample.size)
+        payload, header = member.actor.run.remote(assignment, [sample.payload, sample.cursor])
         job.hand_out(hand_out)
-        self._attempts[hand_out.attempt] = hand_out
-        self._tasks.spawn(self._collect(hand_out.attempt, member, payload, header))
+        member.attempts[hand_out.attempt] = hand_out
+        member.converse(self._collect, hand_out.attempt, payload, header)
 
-    async def _collect(self, attempt: int, member: Member, payload: Any, header_ref: Any) -> None:
+    async def _collect(self, member: Member, attempt: int, payload: Any, header_ref: Any) -> None:
         try:
             header: Header = await header_ref
-            if Stage.DECODER in member.placement.stages and not (header.error or header.paused):
+            done = not (header.error or header.paused or header.tensors_lost)
+            if done and Stage.DECODER in member.stages:
                 payload = await payload
-        except (RayActorError, OutOfMemoryError):
-            # If it is only unreachable, this makes sure that `_supervise` hears of a death too,
-            # and so has the sample handed out again.
-            ray.kill(member.actor)
-            return
-        except RayError as error:
-            cause = error.cause if isinstance(error, RayTaskError) else error
-            header = Header(JobError("generation_failed", f"{member.id}: {one_line(cause)}"))
-        finally:
-            self._attempts.pop(attempt, None)
+        except RayTaskError as error:
+            header = Header(JobError("generation_failed", f"{member.id}: {one_line(error.cause)}"))
+        except ObjectLostError:
+            header = Header(tensors_lost=True)
+        member.attempts.pop(attempt, None)
 
-        if header.error:
-            self._tell(m.Failed(attempt), None, header)
+        if header.tensors_lost:
+            self._tell(m.TensorsLost(attempt))
+        elif header.error:
+            outcome = m.OutOfMemory if header.error.code == "out_of_memory" else m.Failed
+            self._tell(outcome(attempt), None, header)
         elif header.paused:
             self._tell(m.Paused(attempt), payload, header)
         else:
             member.completed += 1
             self._tell(m.Finished(attempt, header.tokens), payload, header)
 
-    async def _supervise(self, member: Member) -> None:
-        """Pass on a worker's progress for as long as it lives, and then replace it."""
-        while True:
-            can_pause = not self._fleet.abilities.why_not_resume
-            self._tell(m.WorkerReady(member.id, member.slots, member.batch_tokens, can_pause))
-            self._on_serving(self.serving)
-            try:
-                async for news in member.actor.progress.remote():
-                    for progress in await news:
-                        self._note(progress)
-            except RayError as error:
-                log.error("%s died, and will be replaced: %s", member.id, one_line(error))
-            member.state = "starting"
-            self._tell(m.WorkerLost(member.id))
-            self._on_serving(self.serving)
-            member = await self._replace(member)
+    async def _save(self, member: Member, attempt: int) -> None:
+        cursor, header_ref = member.actor.save.remote(attempt)
+        if header := await header_ref:
+            self._tell(m.Saved(attempt, header.step, header.size), cursor, header)
 
-    async def _replace(self, member: Member) -> Member:
-        delay = 1
-        while True:
-            await asyncio.sleep(delay)
-            try:
-                return await self._fleet.replace(member)
-            except (StartError, CannotSplit) as error:
-                log.error("%s", error)
-            member, delay = self._fleet.member(member.id), min(2 * delay, 30)
+    async def _probe(self, member: Member) -> None:
+        pulse: m.Pulse = await member.actor.probe.remote(member.id)
+        member.batch_tokens = pulse.batch_tokens or member.batch_tokens
+        self._tell(pulse)
 
-    def _note(self, news: Progress) -> None:
-        if hand_out := self._attempts.get(news.attempt):
+    async def _keep_ticking(self) -> None:
+        while True:
+            await asyncio.sleep(PROBE_SECONDS)
+            self._tell(m.Tick())
+
+    def _note(self, member: Member, news: Progress) -> None:
+        if hand_out := member.attempts.get(news.attempt):
             self._jobs[hand_out.job][0].advance(hand_out.samples[0], news.step, news.steps)
             self._tell(m.Stepped(news.attempt, news.tokens, news.step, news.steps))
 
     def _share_cores(self) -> None:
-        on_cpu = (member.id for member in self._fleet.members if member.device == "cpu")
-        busy = [worker for worker in on_cpu if self.scheduler.active(worker)]
-        for worker, threads in share_cores(self._fleet.cores, busy).items():
-            self._fleet.member(worker).set_threads(threads)
+        seating, busy = self.fleet.seating, defaultdict(list)
+        for worker, seat in seating.seats.items():
+            if self.scheduler.active(worker) and self.fleet.member(worker).device == "cpu":
+                busy[seat.node].append(worker)
+        for node, workers in busy.items():
+            for worker, threads in share_cores(int(seating.nodes[node].cores), workers).items():
+                self.fleet.member(worker).set_threads(threads)

@@ -12,10 +12,10 @@ from typing import Any, Self, TypeVar
 
 from dispatch.admission import Tenant
 from engine import refusals, status
-from engine.cluster import private_ray
+from engine.cluster import joined_ray, private_ray
 from engine.config import Config
 from engine.coordinator import Coordinator
-from engine.errors import JobError
+from engine.errors import JobError, RayLost
 from engine.events import follow
 from engine.fleet import Fleet
 from engine.jobs import Job, Status
@@ -25,6 +25,8 @@ from engine.request import Request
 from engine.store import JobStore
 from engine.store.folder import StateFolder
 from engine.tasks import Tasks
+from stages.checkpoint import Checkpoint
+from stages.errors import CannotSplit
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -48,7 +50,8 @@ class Engine:
             raise TypeError("give either a config or settings, not both")
         self.config = config or Config(model=model, **settings)
         self.crashed = threading.Event()
-        self._fleet: Fleet | None = None
+        self.failure: BaseException | None = None
+        """Why it crashed."""
         self._coordinator: Coordinator | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -85,9 +88,23 @@ class Engine:
             self._coordinator and self._coordinator.serving and self.ledger.admission.accepting
         )
 
+    @property
+    def fleet(self) -> Fleet:
+        """For code on the engine's loop. Raises `JobError` while it is starting or stopping."""
+        if not self._coordinator or not self.ledger.admission.accepting:
+            raise refusals.closed()
+        return self._coordinator.fleet
+
     def status(self) -> dict[str, Any]:
-        scheduler = self._coordinator.scheduler if self._coordinator else None
-        return status.report(self.config, self.ledger.admission, self._fleet, scheduler)
+        def report() -> dict[str, Any]:
+            return status.report(self.config, self.ledger.admission, self._coordinator)
+
+        async def report_there() -> dict[str, Any]:
+            return report()
+
+        # Workers come and go on the engine's thread, so no other may look at them.
+        elsewhere = self._loop and threading.current_thread() is not self._thread
+        return self.wait(report_there()) if elsewhere else report()
 
     def hurry(self) -> None:
         """Do without the grace period when stopping. Safe in a signal handler."""
@@ -113,14 +130,14 @@ class Engine:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The second half: Ray and the workers. Jobs are accepted."""
-        fleet = Fleet(self.config, find_checkpoint(self.config))
-        log.info("starting Ray")
-        with private_ray():
+        checkpoint, address = find_checkpoint(self.config), self.config.ray_address
+        log.info(f"joining Ray at {address}" if address else "starting Ray")
+        with joined_ray(address) if address else private_ray():
             try:
-                self.wait(self._start(fleet))
+                self.wait(self._start(checkpoint))
                 yield
             finally:
-                self.wait(self._stop(fleet))
+                self.wait(self._stop())
 
     def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the engine's loop, from another thread."""
@@ -151,25 +168,40 @@ class Engine:
             raise job.error or JobError("cancelled", "the job was cancelled")
         return job
 
-    async def _start(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        await fleet.start()
-        assert fleet.interface
-        check_defaults(self.config, fleet.interface)
-        self._coordinator = Coordinator(self.config, fleet, self.ledger.set_serving, self._crash)
-        self.ledger.open(self._coordinator, fleet.interface)
+    async def _start(self, checkpoint: Checkpoint) -> None:
+        try:
+            coordinator = await self._coordinate(checkpoint, checkpoint.why_not_split())
+        except CannotSplit as reason:
+            coordinator = await self._coordinate(checkpoint, str(reason))
+        interface = coordinator.fleet.onboarding.findings.interface
+        assert interface
+        check_defaults(self.config, interface)
+        self.ledger.open(coordinator, interface)
 
-    async def _stop(self, fleet: Fleet) -> None:
-        await self.ledger.drain(self.config.grace, self._hurry)
+    async def _coordinate(self, checkpoint: Checkpoint, why_whole: str | None) -> Coordinator:
         if self._coordinator:
-            self._coordinator.stop()
-        self._coordinator = self._fleet = None
-        fleet.close()
+            await self._coordinator.close()
+        if why_whole:
+            log.warning("the pipeline cannot be cut, so each denoiser runs it whole: %s", why_whole)
+        self._coordinator = Coordinator(
+            self.config, checkpoint, why_whole, self.ledger.set_serving, self._crash
+        )
+        await self._coordinator.start()
+        return self._coordinator
+
+    async def _stop(self) -> None:
+        await self.ledger.drain(self.config.grace, self._hurry)
+        coordinator, self._coordinator = self._coordinator, None
+        if coordinator:
+            await coordinator.close()
 
     def _crash(self, error: BaseException) -> None:
         if self.crashed.is_set():
             return
-        log.critical("the coordinator failed", exc_info=error)
+        self.failure = error
+        log.critical(
+            "cannot go on: %s", error, exc_info=None if isinstance(error, RayLost) else error
+        )
         if self._coordinator:
             self._coordinator.stop()
         self._hurry.set()
@@ -185,7 +217,7 @@ class Engine:
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 runner.run(finished.wait())
 
-        thread = threading.Thread(target=run, name="coordinator", daemon=True)
+        thread = self._thread = threading.Thread(target=run, name="coordinator", daemon=True)
         self._loop = loop
         thread.start()
         try:

@@ -26,6 +26,10 @@ class StartError(Exception):
     """The engine cannot start. The message is one line."""
 
 
+class RayLost(StartError):
+    """Ray itself has died. Before the engine is ready, that is one more reason not to start."""
+
+
 class JobError(Exception):
     """A request was refused, or its job failed. `param` names the field at fault, if one is."""
 

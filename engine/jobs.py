@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -53,6 +53,20 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Failover:
+    """A time when a sample had to be handed out again."""
+
+    sample: int
+    worker: str
+    reason: str
+    at: float
+    steps_lost: int
+    """Those that it was known to have taken since its last cursor."""
+    resumed_after: float | None = None
+    """Seconds until it next got further."""
+
+
+@dataclass(frozen=True)
 class Job:
     id: str
     status: Status
@@ -67,6 +81,7 @@ class Job:
     timings: Mapping[str, float] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     error: JobError | None = None
+    failovers: tuple[Failover, ...] = ()
 
     def as_json(self, base_url: str, inline: bool = False) -> dict[str, Any]:
         timings = ("queue", "encode", "denoise", "decode", "total")
@@ -81,6 +96,7 @@ class Job:
             "outputs": [output.as_json(base_url, inline) for output in self.outputs],
             "timings": {name: round(self.timings.get(name, 0.0), 4) for name in timings},
             "warnings": list(self.warnings),
+            "failovers": [asdict(failover) for failover in self.failovers],
             "metadata": self.metadata,
             "error": self.error and self.error.as_json(),
         }

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dispatch.admission import Admission
-from dispatch.messages import HandOut, Stage
+from dispatch.messages import HandOut, Stage, WorkerId
 from engine.errors import JobError
-from engine.jobs import Job, Output, Status
+from engine.jobs import Failover, Job, Output, Status
 from engine.protocol import Header
 from engine.store import Entry
+from engine.tasks import Changes
 from stages.media import Picture
 
 _TIMINGS = {Stage.ENCODER: "encode", Stage.DENOISER: "denoise", Stage.DECODER: "decode"}
@@ -21,9 +22,28 @@ _TIMINGS = {Stage.ENCODER: "encode", Stage.DENOISER: "denoise", Stage.DECODER: "
 class LiveSample:
     payload: Any = None
     """A reference to the last stage's work, or at the end the picture itself."""
+    payload_bytes: int = 0
+    cursor: Any = None
+    """A reference to a later cursor than the payload's. The records are not sent again with it."""
+    cursor_bytes: int = 0
+    saved_step: int = 0
     step: int = 0
+    furthest: int = 0
+    """What callers are shown, so that progress never goes back."""
     workers: list[str] = field(default_factory=list)
     seconds: dict[Stage, float] = field(default_factory=lambda: dict.fromkeys(Stage, 0.0))
+
+    @property
+    def size(self) -> int:
+        return self.payload_bytes + self.cursor_bytes
+
+    def hold(self, payload: Any, size: int = 0, step: int = 0) -> None:
+        self.payload, self.payload_bytes, self.saved_step = payload, size, step
+        self.cursor, self.cursor_bytes = None, 0
+
+    def credit(self, worker: WorkerId) -> None:
+        if self.workers[-1:] != [str(worker)]:
+            self.workers.append(str(worker))
 
 
 class LiveJob:
@@ -42,14 +62,15 @@ class LiveJob:
         self.shelved = False
         """The server is stopping, and the job will run after its next start."""
         self._admission = admission
-        self._changed = asyncio.Event()
+        self._changes = Changes()
         self._steps: int | None = entry.request.get("num_inference_steps")
         self._admitted = time.monotonic()
         self._until_denoiser: float | None = None
         self._warnings: dict[str, None] = {}
+        self._failovers: list[Failover] = []
 
     def next_change(self) -> asyncio.Event:
-        return self._changed
+        return self._changes.next
 
     def hand_out(self, hand_out: HandOut) -> None:
         if hand_out.worker.stage is Stage.DENOISER and self._until_denoiser is None:
@@ -58,24 +79,39 @@ class LiveJob:
     def start(self) -> None:
         self.status = Status.RUNNING
         self._admission.start(self.id, time.monotonic())
-        self._notify()
+        self._changes.announce()
 
     def advance(self, index: int, step: int, steps: int) -> None:
-        self._steps = steps
-        self.samples[index].step = max(self.samples[index].step, step)
-        self._notify()
+        self._steps, sample = steps, self.samples[index]
+        sample.step, sample.furthest = step, max(sample.furthest, step)
+        self._note_resumed(index)
+        self._changes.announce()
 
     def accept(self, hand_out: HandOut, payload: Any, header: Header) -> None:
-        stage, worker = hand_out.worker.stage, str(hand_out.worker)
+        stage = hand_out.worker.stage
         self._warnings.update(dict.fromkeys(header.warnings))
         for index in hand_out.samples:
             sample = self.samples[index]
-            sample.payload = payload
+            sample.hold(payload, header.size, header.step)
             sample.seconds[stage] += header.seconds
-            if sample.workers[-1:] != [worker]:
-                sample.workers.append(worker)
+            sample.credit(hand_out.worker)
+            self._note_resumed(index)
             if stage is Stage.DENOISER:
                 self.advance(index, header.step, header.steps if header.paused else header.step)
+
+    def keep_cursor(self, hand_out: HandOut, cursor: Any, header: Header) -> None:
+        sample = self.samples[hand_out.samples[0]]
+        sample.cursor, sample.cursor_bytes, sample.saved_step = cursor, header.size, header.step
+        sample.credit(hand_out.worker)
+
+    def supersede(self, hand_out: HandOut, reason: str, from_seed: bool) -> None:
+        for index in hand_out.samples:
+            sample = self.samples[index]
+            if from_seed:
+                sample.hold(None)
+            lost, sample.step = max(sample.step - sample.saved_step, 0), sample.saved_step
+            now = round(time.time(), 3)
+            self._failovers.append(Failover(index, str(hand_out.worker), reason, now, lost))
 
     def end(self, status: Status, error: JobError | None = None) -> None:
         """Only the first call counts."""
@@ -86,7 +122,7 @@ class LiveJob:
         outputs = tuple(self._output(index, sample) for index, sample in enumerate(samples))
         self.outcome = replace(self.snapshot(), status=status, error=error, outputs=outputs)
         for sample in self.samples:
-            sample.payload = None
+            sample.hold(None)
         self.ended.set()
 
     def publish(self, warning: str | None = None) -> None:
@@ -94,11 +130,11 @@ class LiveJob:
         if warning and not self.status.final:
             self.outcome = replace(self.outcome, warnings=(*self.outcome.warnings, warning))
         self.status = self.outcome.status
-        self._notify()
+        self._changes.announce()
 
     def shelve(self) -> None:
         self.shelved = True
-        self._notify()
+        self._changes.announce()
 
     def snapshot(self) -> Job:
         if self.outcome and self.status.final:
@@ -113,10 +149,11 @@ class LiveJob:
             self.status,
             position=position,
             estimated_wait=round(position * pace, 1) if position and pace else None,
-            step=sum(sample.step for sample in self.samples) // len(self.samples),
+            step=sum(sample.furthest for sample in self.samples) // len(self.samples),
             steps=self._steps,
             timings=timings,
             warnings=tuple(self._warnings),
+            failovers=tuple(self._failovers),
         )
 
     def _output(self, index: int, sample: LiveSample) -> Output:
@@ -131,6 +168,8 @@ class LiveJob:
             data=picture.data,
         )
 
-    def _notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+    def _note_resumed(self, index: int) -> None:
+        for place, failover in enumerate(self._failovers):
+            if failover.sample == index and failover.resumed_after is None:
+                seconds = round(time.time() - failover.at, 3)
+                self._failovers[place] = replace(failover, resumed_after=seconds)

@@ -11,16 +11,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch
-
+from dispatch.messages import Pulse, Stage, WorkerId
 from engine.errors import JobError
-from engine.protocol import Header, Progress
+from engine.protocol import DevicePoisoned, Header, Progress
 from stages import media
 from stages.checkpoint import DECODER
 from stages.errors import one_line
+from stages.faults import is_out_of_memory, poisons_device
+from stages.heartbeat import Heartbeat, is_compiling
 from stages.run import Run
 from stages.runner import Runner
-from stages.work import Work
+from stages.work import Cursor, Work
 
 T = TypeVar("T")
 Result = tuple[Any, Header]
@@ -44,13 +45,26 @@ class _Sample:
 class ModelThread:
     """Steps its samples, and does what it is asked between any two forward passes."""
 
-    def __init__(self, report: Callable[[list[Progress]], None]) -> None:
+    def __init__(self, report: Callable[[list[Progress] | DevicePoisoned], None]) -> None:
         self.runner: Runner
         self._report = report
         self._reported_at = 0.0
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._samples: dict[Run, _Sample] = {}
-        threading.Thread(target=self._serve, name="model", daemon=True).start()
+        self._unanswered: set[Future[Result]] = set()
+        self._heartbeat = Heartbeat()
+        self._slowest_step = 0.0
+        self._thread = threading.Thread(target=self._serve, name="model", daemon=True)
+        self._thread.start()
+
+    def serve(self, runner: Runner) -> None:
+        self.runner = runner
+        self._heartbeat.listen(runner.model.seams.modules.values())
+
+    def pulse(self, worker: WorkerId) -> Pulse:
+        busy = bool(self._unanswered) and not is_compiling(self._thread)
+        tokens = self.runner.batcher.batch_tokens if worker.stage is Stage.DENOISER else None
+        return Pulse(worker, self._heartbeat.count, busy, self._slowest_step, tokens)
 
     def call(self, function: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -66,9 +80,17 @@ class ModelThread:
 
     def begin(self, attempt: int, work: Work) -> Future[Result]:
         """The result is work for the next stage, or an array of pixels after the last."""
-        sample = _Sample(attempt, work)
+        sample = _Sample(attempt, work, reported=work.step)
+        if not self._unanswered:
+            self._heartbeat.beat()
+        self._unanswered.add(sample.result)
+        sample.result.add_done_callback(self._unanswered.discard)
         self._inbox.put(lambda: self._begin(sample))
         return sample.result
+
+    def cursor(self, attempt: int) -> Cursor | None:
+        """Only on this thread."""
+        return next((run.work().cursor for run in self._runs_of(attempt)), None)
 
     def abort(self, attempt: int) -> None:
         self._inbox.put(lambda: self._abort(attempt))
@@ -82,15 +104,24 @@ class ModelThread:
             while True:
                 while not self._samples or not self._inbox.empty():
                     self._inbox.get()()
-                self._settle(self.runner.advance())
-        except BaseException:
+                self._settle(self._timed(self.runner.advance))
+        except BaseException as error:
+            if poisons_device(error):
+                return self._report(DevicePoisoned(one_line(error)))
             # A worker without this thread would take work and never finish it.
             traceback.print_exc()
             os._exit(1)
 
+    def _timed(self, step: Callable[[], T]) -> T:
+        began = time.perf_counter()
+        result = step()
+        self._slowest_step = max(self._slowest_step, time.perf_counter() - began)
+        self._heartbeat.beat()
+        return result
+
     def _begin(self, sample: _Sample) -> None:
         sample.began = time.perf_counter()
-        run = self.runner.start(sample.work)
+        run = self._timed(lambda: self.runner.start(sample.work))
         self._samples[run] = sample
         self._settle([run])
 
@@ -116,7 +147,7 @@ class ModelThread:
                 self._samples.pop(run).result.set_result(self._conclude(run, sample, paused))
         news = {run: s for run, s in self._samples.items() if run.step > s.reported}
         # The scheduler acts on a sample's first step and on its last, so those are told at once.
-        urgent = any(not s.reported or run.step >= run.steps - 1 for run, s in news.items())
+        urgent = any(s.reported == s.work.step or r.step >= r.steps - 1 for r, s in news.items())
         if urgent or (news and time.monotonic() - self._reported_at > REPORT_SECONDS):
             self._report(
                 [Progress(s.attempt, r.step, r.steps, r.tokens or 1) for r, s in news.items()]
@@ -135,15 +166,17 @@ class ModelThread:
             else:
                 payload, warnings = run.work(), []
         except Exception as error:
+            if poisons_device(error):
+                raise
             return None, Header(_explain(error, run, sample.work))
         seconds = time.perf_counter() - sample.began
-        notes = (*run.warnings, *warnings)
-        return payload, Header(None, paused, seconds, run.step, run.steps, run.tokens, notes)
+        notes, size = (*run.warnings, *warnings), payload.nbytes
+        return payload, Header(None, paused, seconds, run.step, run.steps, run.tokens, notes, size)
 
 
 def _explain(error: Exception, run: Run, work: Work) -> JobError:
     message = one_line(error)
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in message:
+    if is_out_of_memory(error):
         return JobError("out_of_memory", f"out of memory; try a smaller size: {message}")
     if isinstance(error, ValueError | TypeError) and run.tokens is None:
         # The pipeline refused its arguments before it began, and usually says which.

@@ -1,38 +1,45 @@
-"""A pool: the Ray actors of one stage."""
+"""A pool: the workers of one stage."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
-import ray
-from ray.util.placement_group import PlacementGroup, placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError, RayTaskError
 
-from dispatch.messages import WorkerId
-from dispatch.placement import Placement
-from engine.protocol import Identity
-from engine.worker import Worker
-
-_Actor: Any = ray.remote(num_cpus=0)(Worker)
+from dispatch.messages import Cause, HandOut, Stage, WorkerId, WorkerLost
+from engine.errors import StartError
+from engine.protocol import DevicePoisoned, Identity
+from engine.tasks import Tasks
+from stages.errors import one_line
 
 
 @dataclass(eq=False)
 class Member:
-    """The coordinator's view of one worker process."""
+    """The coordinator's view of one worker process. A replacement is a new member."""
 
-    placement: Placement
-    actor: Any
-    state: str = "starting"
+    id: WorkerId
+    stages: frozenset[Stage]
+    tasks: Tasks
+    """All that waits for this process. It is cancelled with it, so nothing late is ever heard."""
+    on_lost: Callable[[WorkerLost], None]
+    error: str | None = None
+    """Until it is ready: why the process before it ended, or what it is waiting for."""
+    restarts: int = 0
+    actor: Any = None
+    pid: int | None = None
     identity: Identity | None = None
     weights: dict[str, int] = field(default_factory=dict)
+    warm: bool = False
+    ready: bool = False
+    dismissed: bool = False
+    """It is not to be replaced."""
     slots: int = 1
     batch_tokens: int | None = None
     threads: int | None = None
     completed: int = 0
-
-    @property
-    def id(self) -> WorkerId:
-        return self.placement.worker
+    attempts: dict[int, HandOut] = field(default_factory=dict)
+    """The hand-outs whose progress is still wanted."""
 
     @property
     def device(self) -> str | None:
@@ -43,32 +50,48 @@ class Member:
             self.threads = count
             self.actor.set_threads.remote(count)
 
+    def converse(self, talk: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
+        """Talk to the process in the background. If a call fails, the worker is lost.
 
-def reserve_gpus(plan: Sequence[Placement]) -> PlacementGroup | None:
-    """One bundle per GPU. Given bare fractions, Ray would itself choose who shares with whom."""
-    gpus = {placement.gpu for placement in plan} - {None}
-    return placement_group([{"GPU": 1}] * len(gpus)) if gpus else None
+        Ray cannot say whether such a call ran, so it is never simply made again.
+        """
+
+        async def guarded() -> None:
+            try:
+                await talk(self, *args)
+            except (RayError, StartError) as error:
+                self.on_lost(WorkerLost(self.id, *self._diagnose(error)))
+
+        self.tasks.spawn(guarded())
+
+    def _diagnose(self, error: Exception) -> tuple[Cause, str]:
+        if isinstance(error, RayTaskError | StartError):
+            raised = error.cause if isinstance(error, RayTaskError) else error
+            if isinstance(raised, DevicePoisoned):
+                return Cause.POISONED, str(raised)
+            return Cause.DIED if self.ready else Cause.FAILED_TO_START, one_line(raised)
+        if isinstance(error, ActorUnavailableError):
+            return Cause.SILENT, "its connection broke"
+        if isinstance(error, OutOfMemoryError):
+            return Cause.OUT_OF_MEMORY, ""
+        # Ray says why in its last line, and follows that with a page of general advice.
+        last = str(error).strip().rpartition("\n")[2]
+        return Cause.DIED, last.partition(" Some common causes")[0][:300]
 
 
+@dataclass
 class Pool:
-    def __init__(self, placements: Sequence[Placement], gpus: PlacementGroup | None) -> None:
-        self._gpus = gpus
-        self.members = [self._spawn(placement) for placement in placements]
+    stage: Stage
+    stages: frozenset[Stage]
+    """The stages whose weights its workers hold."""
+    size: int
+    members: dict[int, Member] = field(default_factory=dict)
 
-    def replace(self, index: int) -> Member:
-        """Put a new, empty process in a member's place."""
-        old = self.members[index]
-        ray.kill(old.actor)
-        self.members[index] = self._spawn(old.placement)
-        return self.members[index]
+    @property
+    def staying(self) -> list[Member]:
+        """More than `size` while a worker is being moved to a better seat."""
+        return [member for member in self.members.values() if not member.dismissed]
 
-    def close(self) -> None:
-        for member in self.members:
-            ray.kill(member.actor)
-
-    def _spawn(self, placement: Placement) -> Member:
-        if self._gpus is None or placement.gpu is None:
-            return Member(placement, _Actor.remote())
-        bundle = PlacementGroupSchedulingStrategy(self._gpus, placement.gpu)
-        actor = _Actor.options(num_gpus=placement.share, scheduling_strategy=bundle).remote()
-        return Member(placement, actor)
+    def unused_ids(self, count: int) -> list[WorkerId]:
+        unused = (WorkerId(self.stage, i) for i in itertools.count() if i not in self.members)
+        return list(itertools.islice(unused, max(count, 0)))

@@ -5,26 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine.errors import JobError
-from stages.findings import Abilities, Interface
 from stages.media import Rendition
+
+
+class DevicePoisoned(Exception):
+    """Ends a worker's progress stream. Its process must be replaced."""
 
 
 @dataclass(frozen=True)
 class Identity:
-    pid: int
-    node: str
     device: str
     """`cpu`, or `cuda:N` as the machine numbers its GPUs."""
     memory: int
     automatic_dtype: str
-
-
-@dataclass(frozen=True)
-class Findings:
-    """From a worker's warm-up. Each part is there if the worker holds the stage that finds it."""
-
-    interface: Interface | None = None
-    abilities: Abilities | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +26,8 @@ class Assignment:
     arguments: Mapping[str, Any]
     seed: int
     rendition: Rendition
+    source_bytes: int
+    """How much there is to fetch first."""
 
 
 @dataclass(frozen=True)
@@ -54,3 +49,6 @@ class Header:
     steps: int = 0
     tokens: int | None = None
     warnings: tuple[str, ...] = ()
+    size: int = 0
+    """Of the other half, in bytes."""
+    tensors_lost: bool = False

@@ -1,6 +1,8 @@
-"""Admission's decisions, in words for the user."""
+"""Why a job was refused or given up, in words for the user."""
 
 from dispatch.admission import Admission, Expiry, Refusal, Tenant
+from dispatch.messages import Cause, WorkerLost
+from dispatch.tasks import MAX_KILLS, MAX_RESTARTS
 from engine.errors import JobError
 
 
@@ -36,3 +38,14 @@ def expired(expiry: Expiry) -> JobError:
     if expiry is Expiry.LEASE:
         return JobError("lease_expired", "the job's lease was not renewed while it waited")
     return JobError("queue_expired", "the job waited too long for its first step (--max-wait)")
+
+
+def given_up(loss: WorkerLost | None) -> JobError:
+    """`loss` is the last worker that the job killed, or None if it kept losing its tensors."""
+    if loss is None:
+        problem = f"the job started again {MAX_RESTARTS} times, and each time lost its tensors"
+        return JobError("generation_failed", f"{problem}; can the nodes reach one another?")
+    code = "out_of_memory" if loss.cause is Cause.OUT_OF_MEMORY else "generation_failed"
+    return JobError(
+        code, f"{MAX_KILLS} workers were lost while running only this job; last, {loss}"
+    )

@@ -39,9 +39,7 @@ class Spec:
 
 def specify(request: Request, job: JobId, interface: Interface, config: Config) -> Spec:
     assert request.seed is not None, "the request must be settled"
-    name, source = config.named_model
-    if request.model not in (None, name, source) and not _DEFAULT_MODEL.fullmatch(request.model):
-        raise JobError("model_not_found", f"model: this server has only {name!r}", "model")
+    name = served_name(request.model, config)
     if (request.num_inference_steps or 0) > config.max_steps:
         raise invalid("num_inference_steps", f"must be at most {config.max_steps} (--max-steps)")
 
@@ -58,7 +56,7 @@ def specify(request: Request, job: JobId, interface: Interface, config: Config) 
     width, height = interface.default_size or (1024, 1024)
     pixels = arguments.get("width", width) * arguments.get("height", height)
     work = request.n * pixels * (request.num_inference_steps or interface.default_steps or 1)
-    demand = Submitted(job, request.n, request.priority, work)
+    demand = Submitted(job, request.n, request.priority, work, pixels)
     return Spec(
         demand,
         name,
@@ -66,6 +64,13 @@ def specify(request: Request, job: JobId, interface: Interface, config: Config) 
         request.seed,
         Rendition(request.output_format, request.width, request.height),
     )
+
+
+def served_name(asked: str | None, config: Config) -> str:
+    name, source = config.named_model
+    if asked not in (None, name, source) and not _DEFAULT_MODEL.fullmatch(asked):
+        raise JobError("model_not_found", f"model: this server has only {name!r}", "model")
+    return name
 
 
 def _size_to_make(request: Request, interface: Interface, max_pixels: int) -> dict[str, int]:

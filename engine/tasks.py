@@ -1,8 +1,10 @@
-"""Background tasks whose failure is never overlooked."""
+"""Background tasks whose failure is never overlooked, and waiting for what they change."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class Tasks:
@@ -23,3 +25,18 @@ class Tasks:
         self._running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self.on_crash(error)
+
+
+class Changes:
+    def __init__(self) -> None:
+        self.next = asyncio.Event()
+
+    def announce(self) -> None:
+        self.next.set()
+        self.next = asyncio.Event()
+
+    async def until(self, condition: Callable[[], T | None]) -> T:
+        """The first true value of the condition, which is tried again after every change."""
+        while not (value := condition()):
+            await self.next.wait()
+        return value

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import platform
 import warnings
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection
@@ -12,17 +11,21 @@ from typing import Any, TypeVar
 
 import psutil
 import ray
+from ray.exceptions import RayError
 
-from engine.errors import StartError
-from engine.protocol import Assignment, Findings, Header, Identity, Progress
+from dispatch.messages import Pulse, WorkerId
+from engine.protocol import Assignment, DevicePoisoned, Header, Identity, Progress
 from stages import media
-from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint
-from stages.findings import Abilities
+from stages.checkpoint import Checkpoint
+from stages.findings import Findings
 from stages.options import Options
-from stages.work import Work
+from stages.work import Cursor, Work
 
 T = TypeVar("T")
-FETCH_SECONDS = 60
+
+FETCH_SECONDS = 10
+SLOWEST_LINK = 5e6
+"""Bytes a second. Ray would wait for minutes for an object on a node that is cut off."""
 
 
 class Worker:
@@ -36,49 +39,56 @@ class Worker:
     def __init__(self) -> None:
         # Until `load` is done. Imports make many objects that stay, and hardly any garbage.
         gc.disable()
-        self._progress: asyncio.Queue[list[Progress]] = asyncio.Queue()
+        self._serving = False
+        self._news: asyncio.Queue[list[Progress] | DevicePoisoned] = asyncio.Queue()
         # An abort or a pause can overtake its hand-out, or find it still fetching.
         self._aborted: deque[int] = deque(maxlen=1024)
         self._paused: deque[int] = deque(maxlen=1024)
 
-    async def identify(self, device_name: str) -> Identity:
-        import torch
+    async def pid(self) -> int:
+        return os.getpid()
 
-        from engine.model_thread import ModelThread
-        from stages.loading import automatic_dtype, choose_device
+    async def probe(self, worker: WorkerId) -> Pulse:
+        return self._thread.pulse(worker) if self._serving else Pulse(worker)
 
+    async def identify(self, checkpoint: Checkpoint, device_name: str) -> Identity:
         loop = asyncio.get_running_loop()
 
-        def report(news: list[Progress]) -> None:
-            loop.call_soon_threadsafe(self._progress.put_nowait, news)
+        def report(news: list[Progress] | DevicePoisoned) -> None:
+            loop.call_soon_threadsafe(self._news.put_nowait, news)
 
-        self._thread = ModelThread(report)
-        device = choose_device(device_name)
-        name, memory = "cpu", psutil.virtual_memory().total
-        if device.type == "cuda":
-            name = f"cuda:{next(iter(ray.get_gpu_ids()), device.index)}"
-            memory = torch.cuda.get_device_properties(device).total_memory
-        return Identity(os.getpid(), platform.node(), name, memory, automatic_dtype(device))
+        def look_around() -> Identity:
+            self._checkpoint = checkpoint.on_this_machine()
+            from engine.model_thread import ModelThread
 
-    async def load(
-        self, checkpoint: Checkpoint, stages: Collection[str], options: Options, whole: bool
-    ) -> dict[str, int]:
+            self._thread = ModelThread(report)
+            return _identify(device_name)
+
+        # Downloading and importing take long, and probes must be answered meanwhile.
+        return await asyncio.to_thread(look_around)
+
+    async def load(self, stages: Collection[str], options: Options, whole: bool) -> dict[str, int]:
         """Load the weights of these stages, and give their bytes by component."""
-        from stages.model import Model
-        from stages.runner import Runner
 
-        _quieten_libraries()
-        model = await self._on_model_thread(lambda: Model(checkpoint, stages, options))
-        self._thread.runner = Runner(model, whole)
-        gc.freeze()
-        gc.enable()
-        return model.weights
+        def load() -> dict[str, int]:
+            from stages.model import Model
+            from stages.runner import Runner
 
-    @ray.method(num_returns=2)
-    async def warm_up(self, source: list[Any]) -> tuple[Work, Findings]:
-        """Take a small request through this worker's stages, continuing the work in `source`."""
-        work = await source[0] if source else None
-        return await self._on_model_thread(lambda: self._try_stages(work))
+            _quieten_libraries()
+            model = Model(self._checkpoint, stages, options)
+            self._thread.serve(Runner(model, whole))
+            gc.freeze()
+            gc.enable()
+            return model.weights
+
+        return await self._on_model_thread(load)
+
+    async def warm_up(self, work: Work | None, known: Findings) -> tuple[Work, Findings]:
+        from stages import trial
+
+        runner = self._thread.runner
+        self._small, found = await self._on_model_thread(lambda: trial.warm_up(runner, work, known))
+        return self._small, found
 
     async def measure(self) -> int:
         from stages.trial import measure_batch_tokens
@@ -86,8 +96,11 @@ class Worker:
         runner = self._thread.runner
         return await self._on_model_thread(lambda: measure_batch_tokens(runner, self._small))
 
-    async def set_batch_tokens(self, tokens: int) -> None:
-        self._thread.runner.batcher.batch_tokens = tokens
+    async def limit_batches(self, tokens: int | None) -> int | None:
+        """Give the limit that now holds, which memory may have made lower."""
+        batcher = self._thread.runner.batcher
+        batcher.batch_tokens = min(filter(None, (tokens, batcher.batch_tokens)), default=None)
+        return batcher.batch_tokens
 
     async def set_threads(self, count: int) -> None:
         import torch
@@ -96,13 +109,20 @@ class Worker:
 
     @ray.method(num_returns=2)
     async def run(self, assignment: Assignment, source: list[Any]) -> tuple[Any, Header]:
-        """`source` holds the previous stage's work, in a list so that Ray does not fetch it."""
+        """`source` has the work so far and a later cursor, in a list so that Ray fetches neither.
+
+        Each is a reference, or None.
+        """
         from engine.model_thread import ABORTED
 
-        work = Work(assignment.arguments, assignment.seed)
-        if source:
-            # The samples of a job share one encoding, and differ only in this.
-            work = replace(await asyncio.wait_for(source[0], FETCH_SECONDS), seed=assignment.seed)
+        try:
+            async with asyncio.timeout(FETCH_SECONDS + assignment.source_bytes / SLOWEST_LINK):
+                work, cursor = [reference and await reference for reference in source]
+        except (TimeoutError, RayError):
+            return None, Header(tensors_lost=True)
+        work = work or Work(assignment.arguments, assignment.seed)
+        # The samples of a job share one encoding, and differ only in their seeds.
+        work = replace(work, seed=assignment.seed, cursor=cursor or work.cursor)
         if assignment.attempt in self._aborted:
             return None, ABORTED
         result = self._thread.begin(assignment.attempt, work)
@@ -121,35 +141,34 @@ class Worker:
         self._paused.append(attempt)
         self._thread.pause(attempt)
 
+    @ray.method(num_returns=2)
+    async def save(self, attempt: int) -> tuple[Cursor | None, Header | None]:
+        """Nothing, if the sample has left."""
+        cursor = await self._on_model_thread(lambda: self._thread.cursor(attempt))
+        return cursor, Header(step=cursor.step, size=cursor.state.nbytes) if cursor else None
+
     async def progress(self) -> AsyncIterator[list[Progress]]:
         """Never ends, so its caller also learns at once when this process dies."""
-        while True:
-            yield await self._progress.get()
+        self._serving = True
+        while isinstance(news := await self._news.get(), list):
+            yield news
+        raise news
 
     async def _on_model_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.call(function))
 
-    def _try_stages(self, work: Work | None) -> tuple[Work, Findings]:
-        from stages import trial
 
-        runner = self._thread.runner
-        stages = runner.model.stages
-        interface = abilities = None
-        if ENCODER in stages:
-            work = trial.first_work(runner)
-            interface = trial.find_interface(runner, work)
-        assert work
-        if runner.whole:
-            work, run = trial.shrink(runner, work)
-            abilities = Abilities("it runs whole", "it runs whole")
-        elif DENOISER in stages:
-            abilities, work = trial.find_abilities(runner, work)
-        if DECODER in stages:
-            run = run if runner.whole else runner.complete([work])[0]
-            if media.pixels(run.result).ndim != 4:
-                raise StartError("it does not make still images, which are all that is served")
-        self._small = work
-        return work, Findings(interface, abilities)
+def _identify(device_name: str) -> Identity:
+    import torch
+
+    from stages.loading import automatic_dtype, choose_device
+
+    device = choose_device(device_name)
+    name, memory = "cpu", psutil.virtual_memory().total
+    if device.type == "cuda":
+        name = f"cuda:{next(iter(ray.get_gpu_ids()), device.index)}"
+        memory = torch.cuda.get_device_properties(device).total_memory
+    return Identity(name, memory, automatic_dtype(device))
 
 
 def _quieten_libraries() -> None:

@@ -11,9 +11,7 @@ def banner(config: ServerConfig, port: int, status: dict[str, Any]) -> str:
     model = status["models"][0]
     lines = ["", f"Triptych is serving {model['name']} ({model['pipeline']}) at {url}", ""]
     lines += [
-        f"  {worker['id']:<12} {worker['device']:<7} pid {worker['pid']:<8}"
-        f" {worker['weight_bytes'] / 1e6:>8,.1f} MB  {', '.join(worker['components'])}"
-        for worker in status["workers"]
+        f"  {w['id']:<12} {_describe(w, bool(config.ray_address))}" for w in status["workers"]
     ]
     if not model["split"]:
         lines += ["", f"  The pipeline runs whole, because {model['why_not_split']}."]
@@ -29,3 +27,11 @@ def banner(config: ServerConfig, port: int, status: dict[str, Any]) -> str:
     lines += ["", f"  curl {url}/generate{key} {request}", ""]
     lines += [f"  Jobs are kept in {config.state_dir}", f"  The API reference is at {url}/docs", ""]
     return "\n".join(lines)
+
+
+def _describe(worker: dict[str, Any], with_node: bool) -> str:
+    if worker["state"] == "starting":
+        return f"is waiting: {worker['error']}"
+    node = f"{worker['node']:<15} " if with_node else ""
+    weights = f"{worker['weight_bytes'] / 1e6:>8,.1f} MB  {', '.join(worker['components'])}"
+    return f"{node}{worker['device']:<7} pid {worker['pid']:<8} {weights}"

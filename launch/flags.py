@@ -15,6 +15,9 @@ from engine.request import describe, suggest
 
 C = TypeVar("C", bound=Config)
 
+ANY_AMOUNT = 0.001
+"""For a resource that only marks a kind of node, and is not to limit how many workers it takes."""
+
 
 class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line, without the usage text."""
@@ -53,7 +56,9 @@ class Parser(argparse.ArgumentParser):
                 given = variable.split(",") if get_origin(field.annotation) is tuple else [variable]
             if given is None:
                 continue
-            if get_origin(field.annotation) is dict:
+            if name.endswith("_resources"):
+                values[name] = self._resources(_flag(name), given)
+            elif get_origin(field.annotation) is dict:
                 values[name] = {**values.get(name, {}), **self.pairs(_flag(name), given)}
             elif get_origin(field.annotation) is tuple:
                 values[name] = given
@@ -74,11 +79,30 @@ class Parser(argparse.ArgumentParser):
             key, equals, value = text.partition("=")
             if not equals:
                 self.error(f"{flag}: expected KEY=VALUE, not {text!r}")
-            try:
-                pairs[key.replace("-", "_")] = json.loads(value) if value[:1] == "{" else value
-            except ValueError as error:
-                self.error(f"{flag} {key}: not valid JSON: {error}")
+            is_object = value[:1] == "{"
+            pairs[key.replace("-", "_")] = (
+                self._json(f"{flag} {key}", value) if is_object else value
+            )
         return pairs
+
+    def _resources(self, flag: str, texts: list[str]) -> dict[str, Any]:
+        """Each is JSON, as `ray start` takes it, or NAME[=AMOUNT] with commas between several."""
+        resources: dict[str, Any] = {}
+        for text in texts:
+            if text.lstrip()[:1] == "{":
+                resources |= self._json(flag, text)
+            else:
+                parts = (part.partition("=") for part in text.split(",") if part.strip())
+                resources |= {
+                    name.strip(): amount if eq else ANY_AMOUNT for name, eq, amount in parts
+                }
+        return resources
+
+    def _json(self, flag: str, text: str) -> Any:
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            self.error(f"{flag}: not valid JSON: {error}")
 
     def _read_file(self, path: str | None, config: type[Config]) -> dict[str, Any]:
         if not path:

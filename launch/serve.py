@@ -36,7 +36,7 @@ def serve(config: ServerConfig) -> None:
     with engine.opened(), serving(engine, config, listener), engine.running():
         print(banner(config, port, engine.status()), flush=True)
         engine.crashed.wait()
-        fail("the coordinator failed; its jobs are stored")
+        fail(f"{engine.failure!r}; the jobs are stored, and will run after a restart")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import logging
 import statistics
 import time
+import traceback
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from stages.calls import Call, Splitter, join, tensors
 from stages.errors import one_line
+from stages.faults import is_out_of_memory, poisons_device
 from stages.model import Model
 
 log = logging.getLogger(__name__)
@@ -41,26 +43,46 @@ class Batcher:
         return alike[:limit] if len(alike) > 1 and self.joins_rightly(oldest) else [0]
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
-        """Each call's output, or the exception that it raises when run alone."""
+        """Each call's output, or the exception that it raises when run alone.
+
+        A batch that raises is run in halves. An error that poisons the device is raised.
+        """
         try:
             outputs = self._forward(calls)
         except Exception as error:
+            if poisons_device(error):
+                raise
+            # Its frames would keep the failed pass's tensors in memory.
+            traceback.clear_frames(error.__traceback__)
             if len(calls) == 1:
                 return [error]
+            too_large = is_out_of_memory(error)
         else:
             self.batch_sizes[len(calls)] += 1
             return outputs
-        # Outside the handler, whose traceback would keep the failed batch's memory.
-        return [output for call in calls for output in self.run([call])]
+        half = (len(calls) + 1) // 2
+        outputs = [*self.run(calls[:half]), *self.run(calls[half:])]
+        # If a call fails alone too, it was that call and not the size of the batch.
+        if too_large and not any(isinstance(output, Exception) for output in outputs):
+            self._limit_to(half * calls[0].tokens)
+        return outputs
 
     def joins_rightly(self, call: Call) -> bool:
         if call.structure not in self._splitters:
             try:
                 self._splitters[call.structure] = self._verify(call, call.stranger())
             except Exception as error:
-                self._splitters[call.structure] = None
-                log.warning("calls of %s will run one at a time: %s", call.module, one_line(error))
-        return self._splitters[call.structure] is not None
+                if poisons_device(error):
+                    raise
+                if not is_out_of_memory(error):
+                    self._splitters[call.structure] = None
+                    log.warning("calls of %s will run singly: %s", call.module, one_line(error))
+        if call.structure in self._splitters:
+            return self._splitters[call.structure] is not None
+        # Memory ran out, which says nothing about smaller calls of this structure.
+        if not isinstance(self.run([call])[0], Exception):
+            self._limit_to(call.tokens)
+        return False
 
     def measure(self, call: Call) -> int:
         """How many tokens the device gains from: double a batch until that stops paying."""
@@ -76,6 +98,11 @@ class Batcher:
                 break
             count = better
         return count * call.tokens
+
+    def _limit_to(self, tokens: int) -> None:
+        if self.batch_tokens is None or tokens < self.batch_tokens:
+            self.batch_tokens = tokens
+            log.warning("a batch ran out of memory, so none will have over %d tokens", tokens)
 
     def _verify(self, a: Call, b: Call) -> Splitter:
         alone = [self._call([a]), self._call([b])]
@@ -115,7 +142,9 @@ class Batcher:
         """Timed in pairs, because a machine's speed drifts by more than the gain in question."""
         try:
             pairs = [[self._seconds_each(call, n) for n in (smaller, larger)] for _ in range(5)]
-        except torch.OutOfMemoryError:
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
             return 0
         return statistics.median(before / after for before, after in pairs)
 

@@ -43,6 +43,7 @@ class Checkpoint:
     """The checkpoint's own Python file that defines the pipeline, if diffusers does not."""
     components: Mapping[str, Component]
     trust_remote_code: bool
+    hub_id: str | None = None
 
     @classmethod
     def find(
@@ -53,9 +54,9 @@ class Checkpoint:
     ) -> "Checkpoint":
         """Open a folder, or download a hub id. A folder is used without touching the network."""
         name = os.fspath(model)
-        folder = Path(name).expanduser()
+        folder, hub_id = Path(name).expanduser(), None
         if not folder.exists() and _HUB_ID.fullmatch(name):
-            folder = _download(name, revision, trust_remote_code)
+            folder, hub_id = _download(name, revision, trust_remote_code), name
         if not (folder / "model_index.json").is_file():
             problem = "is not a folder with a model_index.json" if folder.exists() else "not found"
             raise CheckpointError(
@@ -81,7 +82,22 @@ class Checkpoint:
             raise CheckpointError(
                 f"model {name!r} comes with code of its own; pass --trust-remote-code to run it"
             )
-        return cls(folder.resolve(), pipeline, module, components, trust_remote_code)
+        return cls(folder.resolve(), pipeline, module, components, trust_remote_code, hub_id)
+
+    def on_this_machine(self) -> "Checkpoint":
+        """The same model, on a machine that may be another than the one that found it."""
+        if (self.folder / "model_index.json").exists():
+            found = Checkpoint.find(self.folder, None, self.trust_remote_code)
+        elif self.hub_id:
+            # The hub's cache names a folder after its commit.
+            found = Checkpoint.find(self.hub_id, self.folder.name, self.trust_remote_code)
+        else:
+            raise CheckpointError(
+                f"this machine has no model at {self.folder}; copy it there, or serve a hub id"
+            )
+        if (found.pipeline, found.components) != (self.pipeline, self.components):
+            raise CheckpointError(f"this machine has another model at {found.folder}")
+        return found
 
     def weighted(self, stage: str) -> list[str]:
         """The components with weights that belong to a stage."""

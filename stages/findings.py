@@ -23,3 +23,11 @@ class Abilities:
 
     why_not_resume: str | None = None
     why_not_interleave: str | None = None
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Each part is there once a worker that holds the stage to find it has warmed up."""
+
+    interface: Interface | None = None
+    abilities: Abilities | None = None

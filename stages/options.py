@@ -1,6 +1,6 @@
 """How a model is loaded and run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -17,6 +17,12 @@ class Options:
 
     def __post_init__(self) -> None:
         parse_dtype(self.dtype)
+
+    def with_dtype(self, automatic: str) -> "Options":
+        """These options, with `automatic` wherever they leave the dtype to the device."""
+        chosen = {"": "auto", **parse_dtype(self.dtype)}
+        parts = (f"{key}={automatic if name == 'auto' else name}" for key, name in chosen.items())
+        return replace(self, dtype=",".join(parts))
 
     def dtype_of(self, component: str, automatic: str) -> str:
         chosen = parse_dtype(self.dtype)

@@ -21,6 +21,7 @@ A pipeline that keeps other state between steps breaks this, and `stages.trial` 
 
 import copy
 import re
+import traceback
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,6 +30,7 @@ import torch
 from greenlet import GreenletExit, getcurrent, greenlet
 from torch.utils import _pytree as pytree
 
+from stages import tiling
 from stages.calls import Call
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.errors import CannotSplit, one_line
@@ -85,6 +87,7 @@ class Run:
         self._moment: _Moment | None = None
         self._answers: dict[Hashable, Any] = {}
         self._finished = False
+        self._tiled = False
         self._state = model.states.initial
         self._greenlet = greenlet(self._main)
 
@@ -98,7 +101,7 @@ class Run:
 
     @property
     def warnings(self) -> list[str]:
-        return self._recorder.warnings
+        return [*self._recorder.warnings, *[tiling.WARNING] * self._tiled]
 
     def resume(self, output: Any = None) -> None:
         """Run on to the next denoiser call or the end. An exception is raised in the pipeline."""
@@ -138,6 +141,8 @@ class Run:
             if DECODER not in self._stages and not self.step:
                 raise CannotSplit("it ends without a step of its scheduler")
         except Exception as error:
+            # Its frames would keep their tensors in memory until the next garbage collection.
+            traceback.clear_frames(error.__traceback__)
             self.error = error
             if isinstance(error, RuntimeError) and re.search(r"\bmeta\b", str(error), re.I):
                 self.error = CannotSplit(f"it uses another stage's weights: {one_line(error)}")
@@ -162,6 +167,10 @@ class Run:
                     raise CannotSplit(f"it calls {crossing.source} before denoising is over")
                 self._finished = True
                 self._stop(crossing)
+            case Seam.DECODE if crossing.source.endswith(".decode"):
+                output, tiled = tiling.decode_within_memory(crossing.owner, crossing.proceed)
+                self._tiled |= tiled
+                return output
         return crossing.proceed()
 
     def _denoise(self, crossing: Crossing) -> Any:

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from stages import media
 from stages.batcher import agree
 from stages.calls import tensors
-from stages.checkpoint import DECODER, ENCODER
-from stages.errors import CannotSplit, one_line
-from stages.findings import Abilities, Interface
+from stages.checkpoint import DECODER, DENOISER, ENCODER
+from stages.errors import CannotSplit, CheckpointError, one_line
+from stages.findings import Abilities, Findings, Interface
 from stages.run import Run
 from stages.runner import Runner
 from stages.work import Work
@@ -31,6 +32,30 @@ _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "tuple": (list,),
     "dict": (dict,),
 }
+
+
+def warm_up(runner: Runner, work: Work | None, known: Findings) -> tuple[Work, Findings]:
+    """Take a small request through the runner's stages, and find out what is not yet `known`.
+
+    `work` is what the stage before gave back from its own warm-up.
+    """
+    stages, interface, abilities = runner.model.stages, known.interface, known.abilities
+    if ENCODER in stages:
+        work = first_work(runner)
+        interface = interface or find_interface(runner, work)
+    assert work
+    if runner.whole:
+        work, run = shrink(runner, work)
+        abilities = Abilities("it runs whole", "it runs whole")
+    elif DENOISER in stages and abilities:
+        work = shrink(runner, work, stages - {DECODER})[1].work()
+    elif DENOISER in stages:
+        abilities, work = find_abilities(runner, work)
+    if DECODER in stages:
+        run = run if runner.whole else runner.complete([work])[0]
+        if media.pixels(run.result).ndim != 4:
+            raise CheckpointError("it does not make still images, which are all that is served")
+    return work, Findings(interface, abilities)
 
 
 def first_work(runner: Runner) -> Work:

@@ -51,6 +51,11 @@ class Work:
         return self.cursor.step if self.cursor else 0
 
     @property
+    def nbytes(self) -> int:
+        records = sum(record.result.nbytes for record in self.records)
+        return records + (self.cursor.state.nbytes if self.cursor else 0)
+
+    @property
     def finished(self) -> bool:
         """Whether only decoding is left."""
         return self.cursor is not None and self.cursor.finished

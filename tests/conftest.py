@@ -19,6 +19,8 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def build(name):
         folder = tmp_path_factory.mktemp(name)
+        if name == "faulty":
+            return odd_pipelines.build_faulty(build("sd"), folder)
         if name in odd_pipelines.ODDITIES:
             return odd_pipelines.build(name, build("sd"), folder)
         return families.build(name, folder)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 SOURCE = """
 import torch
@@ -67,5 +68,15 @@ def build(oddity, sd_folder, folder):
     index = json.loads((folder / "model_index.json").read_text())
     kept = {name: index[name] for name in ("vae", "text_encoder", "tokenizer", "unet", "scheduler")}
     index = {"_class_name": [oddity, "OddPipeline"], **kept}
+    (folder / "model_index.json").write_text(json.dumps(index))
+    return folder
+
+
+def build_faulty(sd_folder, folder):
+    shutil.copytree(sd_folder, folder, dirs_exist_ok=True)
+    shutil.copy(Path(__file__).with_name("faulty_pipeline.py"), folder)
+    (folder / "faults").mkdir()
+    index = json.loads((folder / "model_index.json").read_text())
+    index["_class_name"] = ["faulty_pipeline", "FaultyPipeline"]
     (folder / "model_index.json").write_text(json.dumps(index))
     return folder

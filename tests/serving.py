@@ -57,6 +57,9 @@ class Client(httpx.Client):
     def workers(self, stage=None):
         return [w for w in self.json("/status")["workers"] if stage in (None, w["stage"])]
 
+    def all_ready(self):
+        return all(worker["state"] == "ready" for worker in self.workers())
+
     def image(self, output):
         inline = output.get("b64_json")
         data = base64.b64decode(inline) if inline else self.get(output["url"]).content

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from engine.config import ServerConfig
 from engine.engine import Engine
 from engine.errors import JobError, invalid
+from engine.http.admin_routes import admin_routes
 from engine.http.exchange import Json, error_response
 from engine.http.guard import Guard
 from engine.http.job_routes import job_routes
@@ -41,6 +42,7 @@ def create_app(engine: Engine, config: ServerConfig, keys: Keys) -> FastAPI:
     for kind in (JobError, StoreError, ClientDisconnect, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _answer_error)
     app.include_router(job_routes(engine, config))
+    app.include_router(admin_routes(engine, config))
 
     @app.get("/health")
     async def health() -> Response:
@@ -58,7 +60,7 @@ def create_app(engine: Engine, config: ServerConfig, keys: Keys) -> FastAPI:
 
     @app.get("/status")
     async def status() -> Response:
-        """The queue, the model and every worker."""
+        """The queue, the model, and every worker and node."""
         return Json(engine.status())
 
     return app

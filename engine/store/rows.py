@@ -3,12 +3,12 @@
 import json
 import sqlite3
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from dispatch.messages import JobId
 from engine.errors import JobError
-from engine.jobs import Job, Output, Status
+from engine.jobs import Failover, Job, Output, Status
 
 MIGRATIONS = [
     """
@@ -31,6 +31,9 @@ MIGRATIONS = [
     CREATE INDEX jobs_by_tenant ON jobs (tenant, serial);
     CREATE INDEX jobs_by_status ON jobs (tenant, status, serial);
     CREATE INDEX jobs_by_end ON jobs (ended_at);
+    """,
+    """
+    UPDATE jobs SET result = json_set(result, '$.failovers', json('[]')) WHERE result IS NOT NULL;
     """,
 ]
 """Script i takes a store from version i to the next. SQLite's `user_version` holds the version."""
@@ -69,6 +72,7 @@ def encode_result(job: Job) -> str:
             "outputs": [{key: getattr(output, key) for key in keys} for output in job.outputs],
             "timings": job.timings,
             "warnings": job.warnings,
+            "failovers": [asdict(failover) for failover in job.failovers],
             "error": error and {"code": error.code, "message": error.message, "param": error.param},
         }
     )
@@ -87,5 +91,6 @@ def decode(row: sqlite3.Row) -> Row:
     if result:
         outputs = (Output(**{**o, "workers": tuple(o["workers"])}) for o in result["outputs"])
         result["outputs"], result["warnings"] = tuple(outputs), tuple(result["warnings"])
+        result["failovers"] = tuple(Failover(**failover) for failover in result["failovers"])
         result["error"] = result["error"] and JobError(**result["error"])
     return Row(row["serial"], entry, entry.as_job(Status(row["status"]), **result))

@@ -211,8 +211,7 @@ def test_the_lowest_priority_is_the_one_displaced():
 
 
 def test_a_worker_that_cannot_resume_is_never_asked_to_pause():
-    world = World(sizes=(0, 1, 0), slots=1)
-    world.tell(m.WorkerReady(DENOISER_0, 1, can_pause=False))
+    world = World(sizes=(0, 1, 0), slots=1, can_pause=False)
     world.submit("long", steps=50)
     world.submit("urgent", priority=9)
     world.settle()

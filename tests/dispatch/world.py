@@ -11,12 +11,12 @@ from dispatch.scheduler import Scheduler
 
 class World:
     def __init__(
-        self, sizes=(1, 1, 1), slots=2, budget=None, policy="max_free_slots", order=Order.OLDEST
+        self, sizes=(1, 1, 1), slots=2, budget=None, policy="max_free_slots", order=Order.OLDEST, can_pause=True
     ):
         self.route = [stage for stage, size in zip(Stage, sizes, strict=True) if size]
         dispatcher = PoolDispatcher(*(max(1, size) for size in sizes), policy)
         self.scheduler = Scheduler(dispatcher, self.route, order)
-        self.slots, self.budget = slots, budget
+        self.slots, self.budget, self.can_pause = slots, budget, can_pause
         self.workers = [WorkerId(s, i) for s, n in zip(Stage, sizes, strict=True) for i in range(n)]
         self.now = 0.0
         self.alive = set()
@@ -29,7 +29,10 @@ class World:
         self.attempts = set()
         self.started = []
         self.endings = {}
+        self.retired = []
         self.pauses = 0
+        self.calm = True
+        """Whether priority is the only reason that there has been to pause a sample."""
         for worker in self.workers:
             self.revive(worker)
 
@@ -48,7 +51,7 @@ class World:
     def revive(self, worker):
         self.alive.add(worker)
         denoises = worker.stage is Stage.DENOISER
-        self.tell(m.WorkerReady(worker, *((self.slots, self.budget, True) if denoises else ())))
+        self.tell(m.WorkerReady(worker, *((self.slots, self.budget, self.can_pause) if denoises else ())))
 
     def kill(self, worker):
         self.alive.discard(worker)
@@ -104,6 +107,7 @@ class World:
         ]
 
     def tell(self, event):
+        self.calm &= not isinstance(event, m.WorkerLost | m.Drain | m.OutOfMemory)
         decisions = self.scheduler.handle(event, self.now)
         for decision in decisions:
             self._carry_out(decision, event)
@@ -130,7 +134,10 @@ class World:
                 if isinstance(decision, m.Pause):
                     self.pauses += 1
                     rivals = [self.jobs[j]["priority"] for j, _ in self.waiting_for(Stage.DENOISER)]
-                    assert max(rivals) > self.jobs[hand_out.job]["priority"]
+                    if self.calm:
+                        assert max(rivals) > self.jobs[hand_out.job]["priority"]
+            case m.Retire(loss):
+                self.retired.append(loss.worker)
             case m.Start(job):
                 assert job not in self.started
                 self.started.append(job)

@@ -1,0 +1,115 @@
+"""Whether a worker is alive and getting on, and how soon one that is not is replaced."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dispatch import messages as m
+from dispatch.messages import Cause, Stage, WorkerId
+
+PROBE_SECONDS = 3.0
+MISSES_WHEN_READY = 3
+MISSES_BEFORE_FIRST_ANSWER = 15
+MISSES_WHILE_LOADING = 40
+"""Importing torch from a cold disk can keep a whole process from answering."""
+
+STALL_SECONDS = 30.0
+STALL_STEPS = 10
+SMALL_PIXELS = 512 * 512
+MOST_FOR_A_NEW_SIZE = 20
+
+LONGEST_BACKOFF = 30.0
+PROVEN_SECONDS = 60.0
+"""A worker that was ready this long, or finished something, is not failing over and over."""
+
+
+@dataclass
+class _Watch:
+    ready_at: float | None = None
+    answered: bool = False
+    asked: bool = False
+    heard: bool = True
+    """Since the last tick."""
+    missed: int = 0
+    beats: int = 0
+    quiet: float = 0.0
+    """For how long it has at least been busy without a beat."""
+
+    @property
+    def allowed_misses(self) -> int:
+        if self.ready_at is not None:
+            return MISSES_WHEN_READY
+        return MISSES_WHILE_LOADING if self.answered else MISSES_BEFORE_FIRST_ANSWER
+
+
+class Health:
+    """A probe shows that a process lives. Only beats show that its model thread does."""
+
+    def __init__(self, stall_timeout: float | None = None) -> None:
+        self._stall_timeout = stall_timeout
+        self._watches: dict[WorkerId, _Watch] = {}
+        self._backoffs: dict[WorkerId, float] = {}
+        self._slowest_step = dict.fromkeys(Stage, 0.0)
+        self._largest_done = dict.fromkeys(Stage, SMALL_PIXELS)
+        self._ticked_at = 0.0
+
+    def __contains__(self, worker: WorkerId) -> bool:
+        return worker in self._watches
+
+    def watch(self, worker: WorkerId, ready_at: float | None = None) -> None:
+        self._watches[worker] = _Watch(ready_at)
+
+    def hear(self, worker: WorkerId) -> None:
+        watch = self._watches[worker]
+        watch.answered, watch.heard, watch.missed = True, True, 0
+
+    def credit(self, worker: WorkerId, pixels: int) -> None:
+        """The worker finished a sample of this size."""
+        self._backoffs.pop(worker, None)
+        self._largest_done[worker.stage] = max(self._largest_done[worker.stage], pixels)
+
+    def tick(self, now: float) -> Iterator[m.Probe | m.Suspect | m.WorkerLost]:
+        elapsed, self._ticked_at = now - self._ticked_at, now
+        # A tick this late means that the listener was held up, which is no worker's fault.
+        counts = elapsed < 2 * PROBE_SECONDS
+        for worker, watch in list(self._watches.items()):
+            watch.quiet += elapsed * counts
+            if counts and not watch.heard:
+                watch.missed += 1
+                if watch.missed >= watch.allowed_misses:
+                    detail = f"nothing was heard from it for {watch.missed * PROBE_SECONDS:g} s"
+                    yield m.WorkerLost(worker, Cause.SILENT, detail)
+                    continue
+                if watch.missed == 1 and watch.ready_at is not None:
+                    yield m.Suspect(worker)
+            watch.heard = False
+            if not watch.asked:
+                watch.asked = True
+                yield m.Probe(worker)
+
+    def stall(self, pulse: m.Pulse, pixels: int) -> m.WorkerLost | None:
+        """Take a worker's pulse. `pixels` is the size of the largest sample that it holds."""
+        watch, stage = self._watches[pulse.worker], pulse.worker.stage
+        watch.asked = False
+        self._slowest_step[stage] = max(self._slowest_step[stage], pulse.slowest_step)
+        if not pulse.busy or pulse.beats != watch.beats:
+            watch.beats, watch.quiet = pulse.beats, 0.0
+        limit = self._stall_timeout or self._automatic_timeout(stage, pixels)
+        if watch.quiet < limit:
+            return None
+        detail = f"its model did not move for {limit:g} s (--stall-timeout)"
+        return m.WorkerLost(pulse.worker, Cause.STALLED, detail)
+
+    def retire(self, loss: m.WorkerLost, now: float) -> m.Retire:
+        ready_at = self._watches.pop(loss.worker).ready_at
+        previous = self._backoffs.pop(loss.worker, 0.0)
+        if loss.cause is Cause.DRAINED:
+            return m.Retire(loss, 0.0)
+        if ready_at is not None and now - ready_at >= PROVEN_SECONDS:
+            previous = 0.0
+        delay = self._backoffs[loss.worker] = min(max(2 * previous, 1.0), LONGEST_BACKOFF)
+        return m.Retire(loss, delay)
+
+    def _automatic_timeout(self, stage: Stage, pixels: int) -> float:
+        """A GPU runs behind its host, so a whole step can pass between two beats."""
+        growth = min(max(pixels / self._largest_done[stage], 1), MOST_FOR_A_NEW_SIZE)
+        return round(growth * max(STALL_SECONDS, STALL_STEPS * self._slowest_step[stage]))

@@ -1,0 +1,102 @@
+"""What the scheduler knows about a job and its samples, and what it concludes from their past."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from dispatch import messages as m
+from dispatch.messages import Stage
+from dispatch.slots import ALONE
+
+DEATHS_BEFORE_ISOLATION = 2
+MAX_KILLS = 3
+"""A sample fails once it has been alone on this many dying workers, without getting further."""
+MAX_RESTARTS = 8
+"""A sample fails once it has lost its tensors this often, as when two nodes cannot connect."""
+
+SAVING_SHARE = 0.01
+"""Of a denoiser's time, for cursors."""
+SAVE_SECONDS = 0.002
+SAVE_BYTES_PER_SECOND = 500e6
+
+
+@dataclass
+class Past:
+    """One sample's mishaps in one stage."""
+
+    deaths: int = 0
+    kills: int = 0
+    fell_at: int = 0
+    """The furthest step at which a worker died under it."""
+    crowded_out: bool = False
+
+
+@dataclass(eq=False)
+class Job:
+    submitted: m.Submitted
+    time: float
+    serial: int
+    unfinished: int
+    started: bool = False
+    ended: bool = False
+    tasks: list["Task"] = field(default_factory=list)
+    pasts: defaultdict[tuple[Stage, int], Past] = field(default_factory=lambda: defaultdict(Past))
+    restarts: Counter[int] = field(default_factory=Counter)
+
+
+@dataclass(eq=False)
+class Task:
+    """Samples of one job, waiting for a stage or running in it."""
+
+    job: Job
+    samples: tuple[int, ...]
+    stage: Stage
+    tokens: int | None = None
+    rescued: bool = False
+    """A worker failed it or was drained, so it goes before newer work from now on."""
+    share_left: float = 1.0
+    step: int = 0
+    cursor_bytes: int = 0
+
+    # The rest is about the attempt that is under way.
+    hand_out: m.HandOut | None = None
+    standing: float = 0
+    """The claim that another must beat to displace it."""
+    had_company: bool = False
+    saved_at: float | None = None
+    """None while a cursor is being fetched."""
+
+    @property
+    def priority(self) -> int:
+        return self.job.submitted.priority
+
+    @property
+    def past(self) -> Past:
+        return self.job.pasts[self.stage, self.samples[0]]
+
+    @property
+    def isolated(self) -> bool:
+        return self.past.crowded_out or self.past.deaths >= DEATHS_BEFORE_ISOLATION
+
+    @property
+    def size(self) -> int | None:
+        return ALONE if self.isolated else self.tokens
+
+    def claim(self, priority: int) -> float:
+        """An isolated sample displaces its equals. Waiting for them to end would idle the pool."""
+        return priority + 0.5 * self.isolated
+
+    def save_is_due(self, batch: int, now: float) -> bool:
+        """With `batch` samples on the worker, each gets that part of the share."""
+        cost = SAVE_SECONDS + self.cursor_bytes / SAVE_BYTES_PER_SECOND
+        return self.saved_at is not None and now - self.saved_at >= batch * cost / SAVING_SHARE
+
+    def note_cursor(self, saved: m.Saved, now: float) -> None:
+        self.saved_at, self.cursor_bytes = now, saved.size
+        if saved.step > self.past.fell_at:
+            # It got past the place where it fell, so that was bad luck.
+            self.past.kills = 0
+
+    def note_death(self) -> None:
+        self.past.deaths += 1
+        self.past.kills += not self.had_company
+        self.past.fell_at = max(self.past.fell_at, self.step)

@@ -1,0 +1,99 @@
+"""Ray's nodes: which there are, and getting a process on one of them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from dispatch.placement import Node, Seat
+from engine.errors import RayLost
+from engine.worker import Worker
+
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 20
+"""Ray counts as dead once its head has not answered for this long."""
+PROCESS_BYTES = 300e6
+"""What a worker takes before it has loaded any weights."""
+
+_Actor: Any = ray.remote(num_cpus=0)(Worker)
+
+
+class Nodes:
+    """Every call here waits for Ray's head, so they are made in order on a thread of their own."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "nodes")
+        self._gpus: dict[Seat, PlacementGroup] = {}
+        self._lost = False
+
+    async def survey(self) -> dict[str, Node]:
+        return await self._ask(self._survey)
+
+    async def spawn(self, seat: Seat) -> Any:
+        return await self._ask(lambda: self._spawn(seat))
+
+    async def release(self, actors: Collection[Any], still_taken: Collection[Seat]) -> None:
+        """End these processes, and give back every GPU on which nobody sits."""
+        await self._ask(lambda: self._release(actors, still_taken))
+
+    async def _ask(self, function: Callable[[], T]) -> T:
+        if not self._lost:
+            answer = asyncio.get_running_loop().run_in_executor(self._thread, function)
+            # Second by second, so that the time does not count while this machine is suspended.
+            for _ in range(PATIENCE_SECONDS):
+                await asyncio.wait([answer], timeout=1)
+                if answer.done():
+                    return answer.result()
+            self._lost = True
+        raise RayLost(f"Ray's head has not answered for {PATIENCE_SECONDS} s")
+
+    def _survey(self) -> dict[str, Node]:
+        nodes = {node["NodeID"]: _describe(node) for node in ray.nodes() if node["Alive"]}
+        if ray.get_runtime_context().get_node_id() not in nodes:
+            raise RayLost("Ray has stopped on the server's own node")
+        if not any(node.gpus for node in nodes.values()):
+            return nodes
+        available, ours = available_resources_per_node(), Counter(s.node for s in self._gpus)
+        free = {key: int(available.get(key, {}).get("GPU", 0)) + ours[key] for key in nodes}
+        return {key: replace(node, gpus=min(node.gpus, free[key])) for key, node in nodes.items()}
+
+    def _spawn(self, seat: Seat) -> Any:
+        if seat.gpu is None:
+            node = NodeAffinitySchedulingStrategy(seat.node, soft=False)
+            return _Actor.options(scheduling_strategy=node).remote()
+        if seat not in self._gpus:
+            # A bundle for each GPU. Given bare fractions, Ray would choose who shares with whom.
+            selector = {"ray.io/node-id": seat.node}
+            self._gpus[seat] = placement_group([{"GPU": 1}], bundle_label_selector=[selector])
+        bundle = PlacementGroupSchedulingStrategy(self._gpus[seat], 0)
+        return _Actor.options(num_gpus=0.001, scheduling_strategy=bundle).remote()
+
+    def _release(self, actors: Collection[Any], still_taken: Collection[Seat]) -> None:
+        for actor in actors:
+            ray.kill(actor)
+        for seat in self._gpus.keys() - set(still_taken):
+            remove_placement_group(self._gpus.pop(seat))
+
+
+def _describe(node: dict[str, Any]) -> Node:
+    resources = dict(node["Resources"])
+    memory = resources.pop("memory", 0) + resources.pop("object_store_memory", 0)
+    return Node(
+        id=node["NodeID"],
+        address=node["NodeManagerAddress"],
+        cores=resources.get("CPU", 0),
+        room=int(memory // PROCESS_BYTES),
+        gpus=int(resources.get("GPU", 0)),
+        resources={key: amount for key, amount in resources.items() if "_group_" not in key},
+    )

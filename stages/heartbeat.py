@@ -1,0 +1,37 @@
+"""Signs that a model is getting on, which another thread can read."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+
+import torch
+
+
+class Heartbeat:
+    """Counts the blocks that have run, so that a long step does not look like a hang."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def beat(self, *_: object) -> None:
+        self.count += 1
+
+    def listen(self, modules: Iterable[torch.nn.Module]) -> None:
+        for module in modules:
+            if isinstance(module, torch.nn.ModuleList):
+                for block in module:
+                    block.register_forward_hook(self._after_block)
+            else:
+                self.listen(module.children())
+
+    def _after_block(self, *_: object) -> None:
+        # A compiled graph would be specialised on the count, and compiled again at every step.
+        if not torch.compiler.is_compiling():
+            self.count += 1
+
+
+def is_compiling(thread: threading.Thread) -> bool:
+    frame = sys._current_frames().get(thread.ident or 0)
+    stack = traceback.walk_stack(frame) if frame else ()
+    return any(f.f_globals.get("__name__") == "torch._dynamo.convert_frame" for f, _ in stack)
