@@ -79,6 +79,7 @@ class Fleet:
         self.stop()
         with contextlib.suppress(RayLost):
             await self._nodes.release([member.actor for member in self.members if member.actor], [])
+        self._nodes.close()
 
     def fail(self, error: BaseException) -> None:
         if self._started.done():

@@ -6,7 +6,6 @@ import logging
 import math
 import time
 from dataclasses import replace
-from typing import Any
 
 from dispatch.admission import Admission, Tenant
 from dispatch.messages import JobId
@@ -116,14 +115,16 @@ class Ledger:
             self.admission.cancel_early(job_id, time.monotonic())
         found = await self.find(job_id)
         self.admission.forget_early_cancel(job_id)
+        return await self._cancel(found)
+
+    async def _cancel(self, found: LiveJob | Row) -> LiveJob | Row:
         if isinstance(found, LiveJob):
             self._stop(found, Status.CANCELLED)
             await found.saving_tried.wait()
         return found
 
     async def delete(self, job_id: JobId) -> None:
-        await self.find(job_id)
-        found = await self.cancel(job_id)
+        found = await self._cancel(await self.find(job_id))
         assert found.serial
         await self.store.delete(found.serial)
         if isinstance(found, LiveJob):
@@ -148,8 +149,7 @@ class Ledger:
         self._set_aside([job for job in self.live.values() if job.status is Status.QUEUED])
         if running := [job for job in self.live.values() if job.status is Status.RUNNING]:
             log.info("waiting up to %g s for %d running jobs", grace, len(running))
-            ends = asyncio.gather(*(job.ended.wait() for job in running))
-            waits: list[asyncio.Future[Any]] = [ends, asyncio.ensure_future(hurry.wait())]
+            waits = [asyncio.create_task(_all_ended(running)), asyncio.create_task(hurry.wait())]
             await asyncio.wait(waits, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
             for wait in waits:
                 wait.cancel()
@@ -255,3 +255,8 @@ class Ledger:
         for job_id, expiry in self.admission.expire(time.monotonic()):
             self._stop(self.live[job_id], Status.FAILED, refusals.expired(expiry))
         self._set_timer()
+
+
+async def _all_ended(jobs: list[LiveJob]) -> None:
+    for job in jobs:
+        await job.ended.wait()

@@ -1,7 +1,6 @@
 """The one thread of a worker that touches the model."""
 
 import os
-import queue
 import re
 import threading
 import time
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 
 from dispatch.messages import Pulse, Stage, WorkerId
 from engine.errors import JobError
+from engine.inbox import Inbox
 from engine.protocol import DevicePoisoned, Header, Progress
 from stages import media
 from stages.checkpoint import DECODER
@@ -49,7 +49,7 @@ class ModelThread:
         self.runner: Runner
         self._report = report
         self._reported_at = 0.0
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._inbox = Inbox()
         self._samples: dict[Run, _Sample] = {}
         self._unanswered: set[Future[Result]] = set()
         self._heartbeat = Heartbeat()
@@ -67,16 +67,7 @@ class ModelThread:
         return Pulse(worker, self._heartbeat.count, busy, self._slowest_step, tokens)
 
     def call(self, function: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(function())
-            except Exception as error:
-                future.set_exception(error)
-
-        self._inbox.put(run)
-        return future
+        return self._inbox.call(function)
 
     def begin(self, attempt: int, work: Work) -> Future[Result]:
         """The result is work for the next stage, or an array of pixels after the last."""

@@ -1,9 +1,9 @@
 """Ray's nodes: which there are, and getting a process on one of them."""
 
 import asyncio
+import threading
 from collections import Counter
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import (
 
 from dispatch.placement import Node, Seat
 from engine.errors import RayLost
+from engine.inbox import Inbox
 from engine.worker import Worker
 
 T = TypeVar("T")
@@ -33,9 +34,10 @@ class Nodes:
     """Every call here waits for Ray's head, so they are made in order on a thread of their own."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "nodes")
+        self._inbox = Inbox()
         self._gpus: dict[Seat, PlacementGroup] = {}
-        self._lost = False
+        self._lost = self._closed = False
+        threading.Thread(target=self._serve, name="nodes", daemon=True).start()
 
     async def survey(self) -> dict[str, Node]:
         return await self._ask(self._survey)
@@ -47,9 +49,16 @@ class Nodes:
         """End these processes, and give back every GPU on which nobody sits."""
         await self._ask(lambda: self._release(actors, still_taken))
 
+    def close(self) -> None:
+        self._inbox.put(lambda: setattr(self, "_closed", True))
+
+    def _serve(self) -> None:
+        while not self._closed:
+            self._inbox.get()()
+
     async def _ask(self, function: Callable[[], T]) -> T:
         if not self._lost:
-            answer = asyncio.get_running_loop().run_in_executor(self._thread, function)
+            answer = asyncio.wrap_future(self._inbox.call(function))
             # Second by second, so that the time does not count while this machine is suspended.
             for _ in range(PATIENCE_SECONDS):
                 await asyncio.wait([answer], timeout=1)

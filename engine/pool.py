@@ -74,9 +74,11 @@ class Member:
             return Cause.SILENT, "its connection broke"
         if isinstance(error, OutOfMemoryError):
             return Cause.OUT_OF_MEMORY, ""
-        # Ray says why in its last line, and follows that with a page of general advice.
+        # Ray says why in its last line.
         last = str(error).strip().rpartition("\n")[2]
-        return Cause.DIED, last.partition(" Some common causes")[0][:300]
+        if "connection error code" in last:
+            return Cause.DIED, "it crashed, or was killed by a person or for lack of memory"
+        return Cause.DIED, last[:300]
 
 
 @dataclass

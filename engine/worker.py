@@ -1,8 +1,10 @@
 """The Ray actor. Every stage uses this one class, and holds another set of weights."""
 
 import asyncio
+import ctypes
 import gc
 import os
+import signal
 import warnings
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection
@@ -23,6 +25,7 @@ from stages.work import Cursor, Work
 
 T = TypeVar("T")
 
+PR_SET_PDEATHSIG = 1
 FETCH_SECONDS = 10
 SLOWEST_LINK = 5e6
 """Bytes a second. Ray would wait for minutes for an object on a node that is cut off."""
@@ -37,6 +40,8 @@ class Worker:
     """
 
     def __init__(self) -> None:
+        # Ray's own check for a dead parent cannot run in a process that is frozen.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         # Until `load` is done. Imports make many objects that stay, and hardly any garbage.
         gc.disable()
         self._serving = False

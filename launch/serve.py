@@ -36,7 +36,9 @@ def serve(config: ServerConfig) -> None:
     with engine.opened(), serving(engine, config, listener), engine.running():
         print(banner(config, port, engine.status()), flush=True)
         engine.crashed.wait()
-        fail(f"{engine.failure!r}; the jobs are stored, and will run after a restart")
+        fail(
+            f"the coordinator failed: {engine.failure}; its jobs are stored"
+        )
 
 
 if __name__ == "__main__":

@@ -22,7 +22,11 @@ class FaultyPipeline(StableDiffusionPipeline):
         faults = Path(folder) / "faults"
         if (faults / "load").exists():
             raise OSError("the disk is on fire")
-        parts = {"encoder": pipeline.text_encoder, "unet": pipeline.unet, "vae": pipeline.vae.decoder}
+        parts = {
+            "encoder": pipeline.text_encoder,
+            "unet": pipeline.unet,
+            "vae": pipeline.vae.decoder,
+        }
         for name, part in parts.items():
             part.register_forward_pre_hook(functools.partial(strike, faults / name, []))
         return pipeline

@@ -100,7 +100,9 @@ class Simulation:
         self.after(PROBE_SECONDS, self.tick)
         for process in self.processes.values():
             if process.ready:
-                assert self.now - process.heard_at <= 4 * PROBE_SECONDS + 1e-6, "its silence went unnoticed"
+                assert self.now - process.heard_at <= 4 * PROBE_SECONDS + 1e-6, (
+                    "its silence went unnoticed"
+                )
 
     def carry_out(self, decision):
         self.seen[type(decision).__name__] += 1
@@ -128,7 +130,7 @@ class Simulation:
         self.after(0.002, self.receive, self.processes[worker], action, arguments)
 
     def hear(self, process, event):
-        """The engine stops listening for a retired process's pulses, but results come from anywhere."""
+        """The engine stops listening for a retired process's pulses. Results still arrive."""
         process.heard_at = self.now
         if hasattr(event, "attempt") or self.processes.get(process.worker) is process:
             self.tell(event)
@@ -154,7 +156,9 @@ class Simulation:
             action(process, *arguments)
 
     def send(self, process, event):
-        self.after(self.rng.choice([0.001, 0.01, self.rng.uniform(0, 1.4)]), self.hear, process, event)
+        self.after(
+            self.rng.choice([0.001, 0.01, self.rng.uniform(0, 1.4)]), self.hear, process, event
+        )
         if hasattr(event, "attempt") and self.rng.random() < 0.05:
             self.after(self.rng.uniform(0, 40), self.hear, process, event)
 

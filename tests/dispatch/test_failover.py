@@ -40,7 +40,11 @@ def test_a_sample_present_at_two_deaths_runs_alone_and_only_the_killer_fails():
             world.tick()
 
     assert batches == [3, 3, 1, 1, 1]
-    assert [world.endings[job] for job in jobs] == ["succeeded", "kept_killing_workers", "succeeded"]
+    assert [world.endings[job] for job in jobs] == [
+        "succeeded",
+        "kept_killing_workers",
+        "succeeded",
+    ]
 
 
 def test_an_isolated_sample_does_not_wait_for_a_long_batch_to_end():

@@ -11,7 +11,13 @@ from dispatch.scheduler import Scheduler
 
 class World:
     def __init__(
-        self, sizes=(1, 1, 1), slots=2, budget=None, policy="max_free_slots", order=Order.OLDEST, can_pause=True
+        self,
+        sizes=(1, 1, 1),
+        slots=2,
+        budget=None,
+        policy="max_free_slots",
+        order=Order.OLDEST,
+        can_pause=True,
     ):
         self.route = [stage for stage, size in zip(Stage, sizes, strict=True) if size]
         dispatcher = PoolDispatcher(*(max(1, size) for size in sizes), policy)
@@ -51,7 +57,9 @@ class World:
     def revive(self, worker):
         self.alive.add(worker)
         denoises = worker.stage is Stage.DENOISER
-        self.tell(m.WorkerReady(worker, *((self.slots, self.budget, self.can_pause) if denoises else ())))
+        self.tell(
+            m.WorkerReady(worker, *((self.slots, self.budget, self.can_pause) if denoises else ()))
+        )
 
     def kill(self, worker):
         self.alive.discard(worker)

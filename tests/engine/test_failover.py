@@ -8,6 +8,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+import torch
 
 from tests.families import stock_pipeline
 from tests.serving import assert_error, family_of, serving, survivors, until
@@ -80,15 +81,15 @@ def test_jobs_wait_while_a_pool_is_empty_and_a_worker_that_cannot_start_says_why
     client, arm, assert_stock
 ):
     arm("encoder", "die")
-    fire = arm("load", "fails")
+    fire, request = arm("load", "fails"), {**REQUEST, "prompt": "not in the prompt cache"}
 
-    job = client.submit(**REQUEST)
+    job = client.submit(**request)
 
     until(lambda: "the disk is on fire" in (client.workers("encoder")[0]["error"] or ""))
     assert_error(client.get("/health"), 503, "unavailable")
     assert client.get("/live").is_success and client.job(job)["status"] == "queued"
     fire.unlink()
-    assert_stock(client.ended(job), REQUEST)
+    assert_stock(client.ended(job), request)
     assert client.get("/health").is_success and client.workers("encoder")[0]["error"] is None
 
 
@@ -155,7 +156,8 @@ def test_a_job_that_kills_its_workers_fails_and_its_batch_mates_do_not(client, a
 
 
 def test_an_image_too_large_for_the_vae_is_decoded_in_tiles(client, arm, assert_stock, checkpoint):
-    large, vae = {**REQUEST, "width": 80, "height": 80}, stock_pipeline(checkpoint("sd")).vae
+    large = {**REQUEST, "width": 80, "height": 80}
+    vae = stock_pipeline(checkpoint("sd"), torch.float32, "cpu").vae
     arm("vae", "memory", 4 * vae.tile_latent_min_size**2)
 
     job, small = client.generate(**large), client.generate(**REQUEST)
@@ -238,7 +240,7 @@ def test_pools_grow_and_shrink_under_load_and_lose_nothing(client, assert_stock)
             client.patch("/pools", json={"denoisers": 3}).raise_for_status()
             until(lambda: any("denoiser-2" in str(job["outputs"]) for job in jobs))
             processes = [psutil.Process(worker["pid"]) for worker in client.workers("denoiser")]
-            until(lambda: all(worker["active"] for worker in client.workers("denoiser")))
+            until(lambda: client.workers("denoiser")[2]["active"])
             client.patch("/pools", json={"model": "default", "denoisers": 1}).raise_for_status()
             until(lambda: len(survivors(processes)) == len(client.workers("denoiser")) == 1)
         finally:
@@ -255,6 +257,8 @@ def test_the_server_exits_with_its_jobs_stored_when_ray_dies(client, arm, state)
     """This ends the server, so it comes last."""
     arm("unet", "freeze")
     job, processes = client.submit(**REQUEST), family_of(client.server.process)
+    workers = [psutil.Process(worker["pid"]) for worker in client.workers()]
+    until(lambda: any(worker.status() == psutil.STATUS_STOPPED for worker in workers))
     for process in processes:
         if process.name() in ("gcs_server", "raylet"):
             os.kill(process.pid, signal.SIGKILL)
@@ -262,4 +266,4 @@ def test_the_server_exits_with_its_jobs_stored_when_ray_dies(client, arm, state)
     assert client.server.process.wait(120) == 1
     with closing(sqlite3.connect(state / "jobs.sqlite3")) as store:
         assert store.execute("SELECT id FROM jobs WHERE status = 'queued'").fetchall() == [(job,)]
-    until(lambda: not [p for p in survivors(processes) if p.name().startswith("ray::Worker")])
+    until(lambda: not survivors(workers))

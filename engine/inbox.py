@@ -1,0 +1,25 @@
+"""Calls that one thread is asked to make."""
+
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Inbox(queue.SimpleQueue[Callable[[], None]]):
+    """For a daemon thread. An executor's would keep the process from exiting if a call hangs."""
+
+    def call(self, function: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+        self.put(run)
+        return future
