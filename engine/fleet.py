@@ -257,7 +257,9 @@ class Fleet:
                 self.seating.nodes = nodes
                 self.node_errors = {n: error for n, error in self.node_errors.items() if n in nodes}
                 self._changes.announce()
-            self._move_one()
+            else:
+                # Not at a change, when the workers that wait for a seat have the first choice.
+                self._move_one()
             await asyncio.sleep(SURVEY_SECONDS)
 
     def _move_one(self) -> None:

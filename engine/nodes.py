@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import ray
 from ray._private.state import available_resources_per_node
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
@@ -19,6 +20,7 @@ from dispatch.placement import Node, Seat
 from engine.errors import RayLost
 from engine.inbox import Inbox
 from engine.worker import Worker
+from stages.errors import one_line
 
 T = TypeVar("T")
 
@@ -63,6 +65,8 @@ class Nodes:
             for _ in range(PATIENCE_SECONDS):
                 await asyncio.wait([answer], timeout=1)
                 if answer.done():
+                    if isinstance(error := answer.exception(), RayError):
+                        raise RayLost(f"Ray failed: {one_line(error)}") from error
                     return answer.result()
             self._lost = True
         raise RayLost(f"Ray's head has not answered for {PATIENCE_SECONDS} s")

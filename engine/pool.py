@@ -8,7 +8,7 @@ from typing import Any
 from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError, RayTaskError
 
 from dispatch.messages import Cause, HandOut, Stage, WorkerId, WorkerLost
-from engine.errors import StartError
+from engine.errors import RayLost, StartError
 from engine.protocol import DevicePoisoned, Identity
 from engine.tasks import Tasks
 from stages.errors import one_line
@@ -59,6 +59,8 @@ class Member:
         async def guarded() -> None:
             try:
                 await talk(self, *args)
+            except RayLost:
+                raise
             except (RayError, StartError) as error:
                 self.on_lost(WorkerLost(self.id, *self._diagnose(error)))
 

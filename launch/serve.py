@@ -36,9 +36,7 @@ def serve(config: ServerConfig) -> None:
     with engine.opened(), serving(engine, config, listener), engine.running():
         print(banner(config, port, engine.status()), flush=True)
         engine.crashed.wait()
-        fail(
-            f"the coordinator failed: {engine.failure}; its jobs are stored"
-        )
+        fail(f"the coordinator failed: {engine.failure}; its jobs are stored")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 WORTHWHILE_GAIN = 1.03
 """A larger batch must raise throughput by this much, since it makes every step slower."""
+CLEAR_GAIN = 1.1
 
 
 class Batcher:
@@ -88,12 +89,13 @@ class Batcher:
         """How many tokens the device gains from: double a batch until that stops paying."""
         if not self.joins_rightly(call):
             return call.tokens
-        count = 1
+        count, alone = 1, min(self._seconds_each(call, 1) for _ in range(3))
         while count < 256:
-            # Two doublings may show a gain that one leaves within the noise.
-            larger = (
-                n for n in (2 * count, 4 * count) if self._gain(call, count, n) >= WORTHWHILE_GAIN
-            )
+            # Two doublings may show a gain that one leaves within the noise. Neither can save more
+            # than a lone pass takes, which is nothing to speak of in a pass 32 times as long.
+            each = self._seconds_each(call, count)
+            sizes = [n for n in (2 * count, 4 * count) if n * each <= 32 * alone]
+            larger = (n for n in sizes if self._gain(call, count, n) >= WORTHWHILE_GAIN)
             if (better := next(larger, None)) is None:
                 break
             count = better
@@ -140,13 +142,15 @@ class Batcher:
 
     def _gain(self, call: Call, smaller: int, larger: int) -> float:
         """Timed in pairs, because a machine's speed drifts by more than the gain in question."""
+        gains: list[float] = []
         try:
-            pairs = [[self._seconds_each(call, n) for n in (smaller, larger)] for _ in range(5)]
+            while len(gains) < 2 or (len(gains) < 5 and min(gains) < CLEAR_GAIN):
+                gains.append(self._seconds_each(call, smaller) / self._seconds_each(call, larger))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             return 0
-        return statistics.median(before / after for before, after in pairs)
+        return statistics.median(gains)
 
     def _seconds_each(self, call: Call, count: int) -> float:
         began = time.perf_counter()

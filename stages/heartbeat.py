@@ -14,13 +14,13 @@ class Heartbeat:
     def __init__(self) -> None:
         self.count = 0
 
-    def beat(self, *_: object) -> None:
+    def beat(self) -> None:
         self.count += 1
 
     def listen(self, modules: Iterable[torch.nn.Module]) -> None:
         for module in modules:
             if isinstance(module, torch.nn.ModuleList):
-                for block in module:
+                for block in module.children():
                     block.register_forward_hook(self._after_block)
             else:
                 self.listen(module.children())

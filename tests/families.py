@@ -257,3 +257,9 @@ def assert_matches(array, expected):
     assert array.shape == expected.shape
     assert expected.std() > 0.01
     assert np.abs(array - expected).max() <= 1 / 255
+
+
+def assert_image_is_stock(image, folder, arguments, seed):
+    expected = (stock(folder, arguments, seed)[0] * 255).round()
+    assert expected.std() > 2
+    np.testing.assert_allclose(np.asarray(image, float), expected, rtol=0, atol=1)

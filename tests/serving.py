@@ -5,17 +5,16 @@ import io
 import json
 import queue
 import threading
-import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
-import numpy as np
 import psutil
 from PIL import Image
 
+from benchmarks.faults import until
 from benchmarks.server import running_server
-from tests.families import stock
+from tests.families import assert_image_is_stock
 
 FUSED = ("--encoders", 0, "--decoders", 0)
 """One process, which starts soonest."""
@@ -66,9 +65,7 @@ class Client(httpx.Client):
         return Image.open(io.BytesIO(data))
 
     def assert_stock(self, output, folder, arguments):
-        expected = (stock(folder, arguments, output["seed"])[0] * 255).round()
-        assert expected.std() > 2
-        np.testing.assert_allclose(np.asarray(self.image(output), float), expected, rtol=0, atol=1)
+        assert_image_is_stock(self.image(output), folder, arguments, output["seed"])
 
 
 @contextmanager
@@ -94,14 +91,6 @@ def webhook_receiver(statuses, port=0):
         threading.Thread(target=receiver.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{receiver.server_port}/hook", received
         receiver.shutdown()
-
-
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return result
 
 
 def events(response):

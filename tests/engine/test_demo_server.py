@@ -14,7 +14,7 @@ from PIL import Image
 
 from stages.demo import CHECKPOINT
 from stages.demo.scenes import COLOURS, Scene, random_scene, recognise
-from tests.families import stock, stock_pipeline
+from tests.families import assert_image_is_stock, stock, stock_pipeline
 from tests.serving import assert_error, serving
 
 PROMPT = "a red circle on a blue background"
@@ -242,5 +242,5 @@ def test_the_generate_command_saves_what_the_server_made(client, tmp_path):
     done = subprocess.run([*command, *flags], capture_output=True, text=True, check=True)
 
     assert "7/7" in done.stderr
-    expected = stock(CHECKPOINT, {"prompt": PROMPT, "num_inference_steps": 7}, 3)[0] * 255
-    np.testing.assert_allclose(Image.open(tmp_path / "a.png"), expected.round(), rtol=0, atol=1)
+    request = {"prompt": PROMPT, "num_inference_steps": 7}
+    assert_image_is_stock(Image.open(tmp_path / "a.png"), CHECKPOINT, request, 3)

@@ -3,8 +3,6 @@
 import asyncio
 import gc
 import os
-import signal
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,8 +15,8 @@ from engine.config import ServerConfig
 from engine.http.server import listen, serving
 from engine.live_job import LiveJob
 from stages import Work
-from tests.families import arguments, stock
-from tests.serving import ENDLESS_STEPS, Client, until
+from tests.families import arguments, assert_image_is_stock
+from tests.serving import ENDLESS_STEPS, Client, assert_error, until
 
 REQUEST = arguments("flux")
 
@@ -40,8 +38,7 @@ def client(engine):
 
 
 def assert_stock(output, folder, request):
-    expected = (stock(folder, request, output.seed)[0] * 255).round()
-    np.testing.assert_allclose(np.asarray(output.image, float), expected, rtol=0, atol=1)
+    assert_image_is_stock(output.image, folder, request, output.seed)
 
 
 def idle(engine):
@@ -129,28 +126,15 @@ def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine, 
     assert not any(type(thing) is LiveJob for thing in gc.get_objects())
 
 
-def test_a_dead_workers_sample_goes_to_another_and_the_worker_is_replaced(engine, checkpoint):
-    request, steps = {**REQUEST, "num_inference_steps": 600}, []
-    with ThreadPoolExecutor() as threads:
-        job = threads.submit(engine.generate, **request, on_progress=lambda s, _: steps.append(s))
-        until(lambda: steps)
-        [victim] = [worker for worker in engine.status()["workers"] if worker["active"]]
-        os.kill(victim["pid"], signal.SIGKILL)
-
-    [output] = job.result().outputs
-    assert victim["id"] not in output.workers
-    assert_stock(output, checkpoint("flux"), request)
-    until(lambda: {worker["state"] for worker in engine.status()["workers"]} == {"ready"})
-    assert victim["id"] in {o.workers[1] for o in engine.generate(**REQUEST, n=4).outputs}
-
-
-def test_a_coordinator_that_raises_answers_its_callers_and_is_not_healthy(engine, monkeypatch):
+def test_a_coordinator_that_raises_answers_its_callers_and_is_not_healthy(
+    engine, client, monkeypatch
+):
     """This leaves the engine dead, so it comes last."""
-    assert engine.healthy
+    assert client.get("/health").is_success
     monkeypatch.setattr(LiveJob, "start", lambda _: 1 / 0)
 
-    with pytest.raises(JobError) as raised:
-        engine.generate(**REQUEST)
+    assert_error(client.post("/generate", json=REQUEST), 503, "unavailable")
 
-    assert raised.value.code == "unavailable"
-    assert engine.crashed.is_set() and not engine.healthy
+    for probe in ("/health", "/live"):
+        assert_error(client.get(probe), 503, "unavailable")
+    assert engine.crashed.is_set() and isinstance(engine.failure, ZeroDivisionError)

@@ -6,7 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.families import IMAGE_FAMILIES, arguments
-from tests.serving import assert_error, serving, until
+from tests.serving import FUSED, assert_error, serving, until
+
+# Starting a process is most of a test's time, and `tests/stages` takes every family apart.
+POOLS = {
+    "sdxl": ("--denoisers", 2),
+    "flux": ("--denoisers", 2),
+    "sd3": ("--encoders", 0),
+    "qwen_image": ("--decoders", 0),
+}
 
 
 @pytest.mark.parametrize("family", IMAGE_FAMILIES)
@@ -25,10 +33,7 @@ def test_32_concurrent_mixed_requests_each_match_stock(checkpoint, family):
     ]
     extras = [{"pag_scale": rng.choice([0, 3.0])} if family == "pag" else {} for _ in requests]
 
-    denoisers = 2 if family in ("sdxl", "flux") else 1
-    flags = ["--model", folder, "--denoisers", denoisers, "--batch-tokens", 10**6]
-
-    with serving(*flags) as client:
+    with serving("--model", folder, "--batch-tokens", 10**6, *POOLS.get(family, FUSED)) as client:
 
         def ask(number):
             fields = {**requests[number], "pipeline_args": extras[number]}

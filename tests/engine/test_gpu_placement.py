@@ -1,34 +1,63 @@
-"""The plan, carried out on Ray's logical GPUs."""
+"""Seats, taken on Ray's logical GPUs."""
+
+import asyncio
 
 import pytest
 import ray
-from ray.util.placement_group import remove_placement_group
+from ray.util.placement_group import placement_group, remove_placement_group
 
-from dispatch.messages import Stage
-from dispatch.placement import place
+from dispatch.placement import Seat
 from engine.cluster import private_ray
-from engine.pool import Pool, reserve_gpus
+from engine.nodes import Nodes
+from tests.serving import until
 
 
 @pytest.fixture(scope="module", autouse=True)
-def eight_gpus():
-    with private_ray(num_gpus=8):
+def four_gpus():
+    with private_ray(num_gpus=4):
         yield
 
 
-@pytest.mark.parametrize("gpus", [8, 6, 4, 2, 1, 0])
-def test_workers_share_a_gpu_exactly_where_the_plan_says(gpus):
-    plan = place(dict(zip(Stage, (1, 4, 1), strict=True)), gpus)
-    group = reserve_gpus(plan)
-    pool = Pool(plan, group)
-    try:
-        asked = [m.actor.__ray_call__.remote(lambda _: ray.get_gpu_ids()) for m in pool.members]
-        given = [tuple(ids) for ids in ray.get(asked, timeout=120)]
-    finally:
-        pool.close()
-        if group:
-            remove_placement_group(group)
+@pytest.fixture
+def nodes():
+    nodes = Nodes()
+    yield nodes
+    asyncio.run(nodes.release([], []))
+    nodes.close()
 
-    assert {len(ids) for ids in given} == {min(gpus, 1)}
-    planned = [placement.gpu for placement in plan]
-    assert [given.index(ids) for ids in given] == [planned.index(gpu) for gpu in planned]
+
+def gpus(nodes):
+    [node] = asyncio.run(nodes.survey()).values()
+    return node.gpus
+
+
+def spawn(nodes, *gpus):
+    node = ray.get_runtime_context().get_node_id()
+    return [asyncio.run(nodes.spawn(Seat(node, gpu))) for gpu in gpus]
+
+
+def given(actors):
+    asked = [actor.__ray_call__.remote(lambda _: ray.get_gpu_ids()) for actor in actors]
+    return [tuple(ids) for ids in ray.get(asked, timeout=120)]
+
+
+def test_workers_share_a_gpu_exactly_where_their_seats_do(nodes):
+    seats = [0, 1, 2, 1, 2, None]
+
+    ids = given(spawn(nodes, *seats))
+
+    assert [len(one) for one in ids] == [1, 1, 1, 1, 1, 0]
+    assert [ids.index(one) for one in ids] == [seats.index(seat) for seat in seats]
+
+
+def test_another_programs_gpus_are_not_counted_and_ours_are_given_back(nodes):
+    theirs = placement_group([{"GPU": 1}])
+    ray.get(theirs.ready(), timeout=120)
+    given(actors := spawn(nodes, 0))
+
+    until(lambda: ray.available_resources().get("GPU") == 2)
+    assert gpus(nodes) == 3
+
+    asyncio.run(nodes.release(actors, []))
+    remove_placement_group(theirs)
+    until(lambda: ray.available_resources().get("GPU") == 4)

@@ -96,6 +96,7 @@ def test_a_store_of_version_1_opens_whole_and_its_queued_job_runs(tmp_path):
         assert (done["status"], done["metadata"]) == ("succeeded", {"note": "été"})
         assert [output["seed"] for output in done["outputs"]] == [5, 6]
         client.assert_stock(done["outputs"][1], CHECKPOINT, request)
+        assert done["failovers"] == []
         assert client.job("failed")["error"]["code"] == "lease_expired"
         assert client.job("cancelled")["status"] == "cancelled"
         [output] = client.ended("queued")["outputs"]

@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 
-import numpy as np
 import psutil
 import pytest
 from PIL import Image
@@ -14,7 +13,7 @@ from PIL import Image
 from engine.config import ServerConfig
 from launch.flags import Parser
 from stages.demo import CHECKPOINT
-from tests.families import stock
+from tests.families import assert_image_is_stock
 from tests.serving import FUSED, family_of, serving, survivors, until
 
 
@@ -52,6 +51,10 @@ def assert_one_line(done, says):
         (["--api-key", ""], "--api-key"),
         (["--host", "0.0.0.0"], "--allow-no-key"),
         (["--state-dir", "/dev/null/state"], "--state-dir"),
+        (["--ray-address", "ray://127.0.0.1:10001"], "HOST:PORT"),
+        (["--denoiser-resources", "large=many"], "--denoiser-resources"),
+        (["--encoder-resources", "gpu=0.5"], "GPU must be 1"),
+        (["--stall-timeout", "0"], "--stall-timeout"),
     ],
 )
 def test_a_mistake_gets_one_line_before_ray_starts(flags, says):
@@ -80,6 +83,42 @@ def test_a_model_that_fails_to_load_ends_the_start_with_its_reason(checkpoint, t
 
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert re.match("error: denoiser-0 .*conv_in", done.stderr.splitlines()[-1])
+
+
+def test_a_cluster_that_is_not_there_ends_the_start_at_once():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        done = launch("serve", "--port", 0, "--ray-address", f"127.0.0.1:{unused.getsockname()[1]}")
+
+    assert done.returncode == 1
+    assert re.match("error: --ray-address: .*refused", done.stderr.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["--denoiser-resources", "h100=1"], "no node has h100=1 for another denoiser"),
+        (["--start-timeout", "0.01"], "still finding the model after 0.01 s"),
+    ],
+)
+def test_a_worker_that_can_never_start_ends_the_start_with_its_reason(flags, says):
+    done = launch("serve", "--port", 0, *FUSED, *flags)
+
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert says in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [["big-gpu=2,GPU=0"], ["big-gpu = 2, ", "gpu=0"], ['{"big-gpu": 2, "GPU": 0}']],
+)
+def test_resources_are_read_however_they_are_typed(texts):
+    parser = Parser("serve", "")
+    parser.add_settings(ServerConfig)
+
+    options = parser.parse([f"--encoder-resources={text}" for text in texts])
+
+    assert parser.settings(ServerConfig, options).encoder_resources == {"big-gpu": 2, "GPU": 0}
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
@@ -116,8 +155,7 @@ def test_generate_without_a_server_makes_the_stock_images(tmp_path):
 
     assert done.returncode == 0, done.stderr
     for seed in range(2):
-        expected = (stock(CHECKPOINT, request, seed)[0] * 255).round()
-        np.testing.assert_allclose(Image.open(tmp_path / f"a-{seed}.png"), expected, rtol=0, atol=1)
+        assert_image_is_stock(Image.open(tmp_path / f"a-{seed}.png"), CHECKPOINT, request, seed)
 
 
 def test_two_servers_run_side_by_side_and_either_signal_leaves_no_process(tmp_path):

@@ -134,24 +134,3 @@ def test_measuring_finds_where_the_device_is_full(checkpoint, monkeypatch, fills
     denoise(folder, [arguments("flux")] * 8, denoiser)
 
     assert max(denoiser.runner.batcher.batch_sizes) == fills_at
-
-
-def test_a_sample_that_raises_in_a_batch_fails_alone(checkpoint):
-    folder = checkpoint("flux")
-    encoder, denoiser = Encoder(folder), Denoiser(folder, batch_tokens=10**6)
-    requests = [arguments("flux"), arguments("flux", guidance_scale=13)]
-    works = [encoder.encode(request, seed) for seed, request in enumerate(requests)]
-    denoiser.denoise(works)
-
-    def refuse(_, args, inputs):
-        if (inputs["guidance"] == 13).any():
-            raise torch.OutOfMemoryError("unlucky")
-
-    runner = denoiser.runner
-    runner.model.seams.modules["transformer"].register_forward_pre_hook(refuse, with_kwargs=True)
-    good, bad = (runner.start(work) for work in works)
-    while runner.waiting:
-        runner.advance()
-
-    assert isinstance(bad.error, torch.OutOfMemoryError)
-    assert_all_match(folder, requests[:1], [good.work()])

@@ -6,6 +6,7 @@ import torch
 from stages import Decoder, Denoiser
 from stages.checkpoint import Checkpoint
 from stages.errors import CheckpointError
+from stages.options import Options
 
 
 @pytest.fixture
@@ -55,3 +56,36 @@ def test_a_missing_component_is_named(folder):
 def test_a_models_own_code_runs_only_when_allowed(checkpoint):
     with pytest.raises(CheckpointError, match="--trust-remote-code"):
         Denoiser(checkpoint("plain"))
+
+
+def test_another_machines_copy_must_be_there_and_be_the_same_model(folder, checkpoint):
+    found = Checkpoint.find(folder)
+    assert found.on_this_machine() == found
+
+    shutil.rmtree(folder)
+    with pytest.raises(CheckpointError, match="has no model at"):
+        found.on_this_machine()
+    shutil.copytree(checkpoint("sdxl"), folder)
+    with pytest.raises(CheckpointError, match="has another model at"):
+        found.on_this_machine()
+
+
+def test_another_machine_downloads_the_commit_that_the_server_found(folder, tmp_path, monkeypatch):
+    asked, here, there = [], tmp_path / "here" / ("a" * 40), folder
+    folders = iter([shutil.copytree(there, here), there])
+    monkeypatch.setattr(
+        "stages.checkpoint._download", lambda *names: asked.append(names[:2]) or next(folders)
+    )
+    found = Checkpoint.find("owner/name", "main")
+    shutil.rmtree(here)
+
+    assert found.on_this_machine().folder == there
+    assert asked == [("owner/name", "main"), ("owner/name", "a" * 40)]
+
+
+@pytest.mark.parametrize("dtype", ["auto", "vae=float32", "auto,vae=float32,unet=auto"])
+def test_an_encoder_on_a_cpu_takes_the_denoisers_automatic_dtype(dtype):
+    options = Options(dtype=dtype).with_dtype("bfloat16")
+
+    assert {options.dtype_of(name, "float32") for name in ("text_encoder", "unet")} == {"bfloat16"}
+    assert options.dtype_of("vae", "float32") == ("float32" if "vae" in dtype else "bfloat16")
