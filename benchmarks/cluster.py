@@ -35,6 +35,7 @@ class Cluster:
 
     def __init__(self, folder: Path) -> None:
         self.environment = {**node_environment(), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+        self.environment["RAY_OVERRIDE_RESOURCES"] = "{}"
         self._folder = folder
         self._hosts: dict[int, subprocess.Popen[bytes]] = {}
         self._rays: dict[int, subprocess.Popen[str]] = {}

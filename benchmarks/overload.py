@@ -35,16 +35,19 @@ def main(argv: list[str] | None = None) -> None:
         flags = ["--model", folder, "--denoisers", 2, "--max-queue", options.max_queue]
         with running_server(*flags, "--grace", 0) as server:
             figures = asyncio.run(
-                Load(server, options.steps).measure(options.seconds, options.factor)
+                Load(server, options.steps, min(CLIENTS, options.max_queue)).measure(
+                    options.seconds, options.factor
+                )
             )
     print(json.dumps(figures, indent=2))
 
 
 class Load:
-    def __init__(self, server: Server, steps: int) -> None:
+    def __init__(self, server: Server, steps: int, clients: int) -> None:
         self._client = httpx.AsyncClient(base_url=server.url, timeout=600, trust_env=False)
         self._process = psutil.Process(server.process.pid)
         self._steps = steps
+        self._clients = clients
         self._numbers = itertools.count()
 
     async def measure(self, seconds: float, factor: float) -> dict[str, Any]:
@@ -71,7 +74,7 @@ class Load:
                 (await self._client.post("/generate", json=self._request())).raise_for_status()
 
         counting = asyncio.create_task(self._rate(seconds))
-        await asyncio.gather(*(client() for _ in range(CLIENTS)))
+        await asyncio.gather(*(client() for _ in range(self._clients)))
         return counting.result()
 
     async def _overload(

@@ -114,7 +114,7 @@ class Config(BaseModel):
             k.upper() if k.lower() in ("cpu", "gpu") else k: v for k, v in resources.items()
         }
         if resources.get("GPU", 0) not in (0, 1):
-            raise ValueError("GPU must be 1, or 0 to run on the CPU")
+            raise ValueError("the amount of GPU must be 1, or 0 to run on the CPU")
         return resources
 
     @field_validator("model", mode="before")

@@ -55,6 +55,8 @@ class Fleet:
             config, checkpoint, bool(why_whole), self.pools, self.seating, self._changes
         )
         self._nodes = Nodes()
+        self._ever_seated: set[Stage] = set()
+        """Their needs are settled, so a pool that has lost its GPUs does not move to a CPU."""
         self._tasks = Tasks(self.fail)
         self._started: asyncio.Future[None] = asyncio.Future()
 
@@ -149,7 +151,9 @@ class Fleet:
             self._launch(worker)
         while len(staying := pool.staying) > pool.size:
             unready = [member for member in staying if not member.ready]
-            surplus = unready[-1].id if unready else self.seating.most_crowded(_ids(staying))
+            surplus = (
+                unready[-1].id if unready else self.seating.most_crowded([w.id for w in staying])
+            )
             member = self.member(surplus)
             member.dismissed = True
             if member.actor:
@@ -201,9 +205,10 @@ class Fleet:
 
     def _find_seat(self, member: Member) -> Seat | None:
         stage = member.id.stage
-        if not any(worker.stage is stage for worker in self.seating.seats):
+        if stage not in self._ever_seated:
             self.seating.needs[stage] = self._needs(stage)
         if seat := self.seating.take(member.id, time.monotonic()):
+            self._ever_seated.add(stage)
             return seat
         reason = self.seating.explain_no_seat(stage)
         if not self._config.ray_address and not self._started.done():
@@ -277,7 +282,3 @@ class Fleet:
         sharers = [str(w) for w, other in self.seating.seats.items() if other == seat]
         device = "the CPU" if seat.gpu is None else f"a GPU for {', '.join(sharers)}"
         return f"{device} of {self._address(seat)}" if self._config.ray_address else device
-
-
-def _ids(members: list[Member]) -> list[WorkerId]:
-    return [member.id for member in members]

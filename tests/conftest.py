@@ -6,9 +6,12 @@ import torch
 
 from tests import families, odd_pipelines
 
-# The oracle often runs beside a server, and threads that compete for a core are slower than one.
+# Tests run side by side, and threads that compete for a core are far slower than one.
 torch.set_num_threads(1)
-# For the same reason, the workers' threads are not to spin for long while waiting for one another.
+os.environ.setdefault("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')
+# The README's own server does without both of these, as users do.
+os.environ.setdefault("TRIPTYCH_BATCH_TOKENS", "16384")
+# Its threads are then not to spin for long while waiting for one another.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 

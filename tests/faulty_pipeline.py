@@ -66,6 +66,9 @@ def strike(file, calls, module, inputs):
     if fault == "memory":
         if inputs[0].numel() > int(number):
             raise torch.OutOfMemoryError("CUDA out of memory")
+    elif fault == "wait":
+        while file.exists():
+            time.sleep(0.02)
     elif len(calls) < int(number):
         time.sleep(0.005)
     else:

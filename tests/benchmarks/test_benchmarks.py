@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import gpu, overload, scheduling, throughput
+from benchmarks import chaos, gpu, overload, scheduling, throughput
 from stages import Decoder
 
 
@@ -39,10 +39,30 @@ def test_the_throughput_benchmark_compares_the_same_images(capfd):
 
 
 def test_the_overload_benchmark_gets_refusals(capfd):
-    overload.main(["--seconds", "6", "--steps", "3", "--max-queue", "24"])
+    overload.main(["--seconds", "6", "--steps", "2", "--max-queue", "4"])
 
     figures = json.loads(capfd.readouterr().out)
-    assert figures["refused"] > 0 and figures["accepted"] >= 24
+    assert figures["refused"] > 0 and figures["accepted"] >= 4
+
+
+def test_the_chaos_benchmark_strikes_and_checks_every_job(capfd, monkeypatch):
+    judged, problems = [], chaos.Load.problems
+    monkeypatch.setattr(chaos.Load, "problems", lambda *a: judged.extend(a) or problems(*a))
+    monkeypatch.setattr(chaos, "alone", lambda *_: None)
+
+    chaos.main(["--requests", "8", "--faults", "1", "--clients", "2"])
+
+    figures = json.loads(capfd.readouterr().out)
+    assert figures["under_load"]["faults"] == {"SIGKILL": 1} and figures["problems"] == {}
+
+    load, jobs, images = judged
+    load.endings["0"] *= 2
+    images["1"] = images.pop("2")
+    assert list(problems(load, jobs[:3], images)) == [
+        "ended twice, or changed after its end",
+        "not the stock image",
+        "lost: None",
+    ]
 
 
 def test_the_scheduling_benchmark_covers_both_orders(capfd):

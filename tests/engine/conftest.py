@@ -20,3 +20,29 @@ def hold(client):
         for job in client.json("/jobs", status=status, limit=1000)["data"]:
             client.cancel(job["id"])
     until(lambda: not any(worker["active"] for worker in client.workers()))
+
+
+@pytest.fixture
+def arm(checkpoint):
+    """Arms a fault of `tests.faulty_pipeline`, and gives the file whose removal disarms it."""
+    faults = checkpoint("faulty") / "faults"
+
+    def arm(component, fault, number=1):
+        (faults / "new").write_text(f"{fault} {number}")
+        return (faults / "new").rename(faults / component)
+
+    yield arm
+    for file in faults.iterdir():
+        file.unlink()
+
+
+@pytest.fixture
+def assert_stock(client, checkpoint):
+    """For a job of the faulty pipeline, which is Stable Diffusion at heart."""
+
+    def assert_stock(job, request):
+        assert job["status"] == "succeeded", job["error"]
+        for output in job["outputs"]:
+            client.assert_stock(output, checkpoint("sd"), request)
+
+    return assert_stock

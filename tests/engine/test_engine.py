@@ -24,7 +24,7 @@ REQUEST = arguments("flux")
 @pytest.fixture(scope="module")
 def engine(checkpoint):
     settings = {"denoisers": 4, "dispatch_policy": "round-robin", "max_steps": ENDLESS_STEPS}
-    with Engine(checkpoint("flux"), **settings) as engine:
+    with Engine(checkpoint("flux"), batch_tokens=10**6, **settings) as engine:
         yield engine
 
 

@@ -35,29 +35,6 @@ def client(server):
     return server
 
 
-@pytest.fixture
-def arm(checkpoint):
-    faults = checkpoint("faulty") / "faults"
-
-    def arm(component, fault, number=1):
-        (faults / "new").write_text(f"{fault} {number}")
-        return (faults / "new").rename(faults / component)
-
-    yield arm
-    for file in faults.iterdir():
-        file.unlink()
-
-
-@pytest.fixture
-def assert_stock(server, checkpoint):
-    def assert_stock(job, request):
-        assert job["status"] == "succeeded", job["error"]
-        for output in job["outputs"]:
-            server.assert_stock(output, checkpoint("sd"), request)
-
-    return assert_stock
-
-
 def pids(client):
     return {worker["id"]: worker["pid"] for worker in client.workers()}
 
@@ -190,14 +167,14 @@ def test_out_of_memory_splits_the_batch_and_fails_only_what_cannot_fit_alone(
 
 
 def test_a_drained_workers_sample_moves_without_losing_a_step(client, arm, assert_stock):
-    arm("unet", "die", 10**6)  # which only slows it down
-    request = {**REQUEST, "num_inference_steps": 400}
+    gate, request = arm("unet", "wait"), {**REQUEST, "num_inference_steps": 60}
     job = client.submit(**request)
-    client.reached(job, "running")
-    [drained] = [worker for worker in client.workers("denoiser") if worker["active"]]
+    [drained] = until(lambda: [worker for worker in client.workers("denoiser") if worker["active"]])
 
-    assert client.post(f"/workers/{drained['id']}/drain").is_success
+    status = client.post(f"/workers/{drained['id']}/drain").raise_for_status().json()
 
+    assert [w["id"] for w in status["workers"] if w["state"] == "draining"] == [drained["id"]]
+    gate.unlink()
     assert_stock(done := client.ended(job), request)
     assert done["outputs"][0]["workers"][1] == drained["id"] and done["failovers"] == []
     assert len(done["outputs"][0]["workers"]) == 4
