@@ -4,17 +4,19 @@ Two denoisers keep both cores busy with one sample each, which is when cursors a
 """
 
 import argparse
+import contextlib
 import json
 import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 from unittest.mock import patch
 
 from benchmarks import models
 from benchmarks.faults import until
 from dispatch import tasks
-from engine import Engine
+from engine import Engine, JobError
 
 
 def main() -> None:
@@ -32,19 +34,18 @@ def main() -> None:
         spans = [times[start:] for times, start in zip(marks, starts, strict=True)]
         return sum((len(span) - 1) / (span[-1] - span[0]) for span in spans)
 
+    def keep_busy(engine: Engine, times: list[float]) -> None:
+        request: dict[str, Any] = {"size": "128x128", "max_sequence_length": 64}
+        request["on_progress"] = lambda *_: times.append(time.perf_counter())
+        with contextlib.suppress(JobError):  # when the engine stops
+            while True:
+                engine.generate("a cat", num_inference_steps=1000, **request)
+
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
         models.flux_9m().save_pretrained(folder)
-        settings = {"denoisers": 2, "max_batch_size": 1, "max_steps": 10**5, "grace": 0}
-        with Engine(folder, config=None, **settings) as engine:
+        with Engine(folder, denoisers=2, max_batch_size=1, grace=0) as engine:
             for times in marks:
-                threads.submit(
-                    engine.generate,
-                    "a cat",
-                    on_progress=lambda *_, times=times: times.append(time.perf_counter()),
-                    num_inference_steps=int(options.pairs * options.seconds * 100),
-                    size="128x128",
-                    max_sequence_length=64,
-                )
+                threads.submit(keep_busy, engine, times)
             until(lambda: all(len(times) > 20 for times in marks))
             ratios = [rate(tasks.SAVING_SHARE) / rate(1e-9) for _ in range(options.pairs)]
     error = statistics.stdev(ratios) / len(ratios) ** 0.5

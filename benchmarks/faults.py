@@ -16,11 +16,12 @@ T = TypeVar("T")
 
 
 def until(condition: Callable[[], T], seconds: float = 120) -> T:
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise TimeoutError("the condition never came true")
-        time.sleep(0.02)
+        # Asking takes the cores from whoever is being waited for.
+        time.sleep(min(max(waited / 20, 0.02), 0.25))
     return result
 
 

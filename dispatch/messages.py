@@ -181,6 +181,8 @@ class HandOut:
     worker: WorkerId
     job: JobId
     samples: tuple[int, ...]
+    memory_kills: int = 0
+    """How many workers of this stage were killed for lack of memory while they had only this."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ class Node:
     id: str
     address: str
     cores: float
-    """A node without any, such as a head started with `--num-cpus 0`, gets no workers."""
+    """Without any, as on a head with `--num-cpus 0`, it gets only workers that are tied to it."""
     room: int
     """How many processes its memory allows."""
     gpus: int = 0
@@ -134,7 +134,7 @@ class Seating:
                 <= node.resources.get(key, 0)
                 for key in needs.resources
             )
-            if fits and node.cores and len(all_needs) <= node.room:
+            if fits and (node.cores or needs.resources) and len(all_needs) <= node.room:
                 taken = (self.seats[worker].gpu for worker in neighbours[node.id])
                 in_use = sorted({gpu for gpu in taken if gpu is not None})
                 unused = (gpu for gpu in range(node.gpus) if gpu not in in_use)
@@ -149,7 +149,7 @@ class Seating:
         sharers = [o for o in others if seat.gpu is not None and self.seats[o] == seat]
         denoisers = [[worker.stage, other.stage].count(Stage.DENOISER) for other in sharers]
         replicas = sum(other.stage is worker.stage for other in others)
-        cores = self.nodes[seat.node].cores
+        cores = self.nodes[seat.node].cores or 1
         return *map(denoisers.count, (2, 1, 0)), replicas / cores, len(others) / cores
 
 

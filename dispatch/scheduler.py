@@ -125,7 +125,7 @@ class Scheduler:
         for task, hand_out in held:
             if task.job.ended:
                 continue
-            task.note_death()
+            task.note_death(loss.cause)
             if task.past.kills >= MAX_KILLS:
                 yield from self._end(task.job, Ending.KEPT_KILLING_WORKERS, loss)
             else:
@@ -286,7 +286,8 @@ class Scheduler:
 
     def _hand_out(self, task: Task, worker: m.WorkerId) -> m.HandOut:
         attempt, taken = next(self._serial), self._pools[worker.stage][worker.index].taken
-        task.hand_out = m.HandOut(attempt, worker, task.job.submitted.job, task.samples)
+        job = task.job.submitted.job
+        task.hand_out = m.HandOut(attempt, worker, job, task.samples, task.past.memory_kills)
         taken[attempt], self._running[attempt] = task.size, task
         for held in taken:
             self._running[held].had_company |= len(taken) > 1

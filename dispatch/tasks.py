@@ -25,6 +25,7 @@ class Past:
 
     deaths: int = 0
     kills: int = 0
+    memory_kills: int = 0
     fell_at: int = 0
     """The furthest step at which a worker died under it."""
     crowded_out: bool = False
@@ -96,7 +97,8 @@ class Task:
             # It got past the place where it fell, so that was bad luck.
             self.past.kills = 0
 
-    def note_death(self) -> None:
+    def note_death(self, cause: m.Cause) -> None:
         self.past.deaths += 1
         self.past.kills += not self.had_company
+        self.past.memory_kills += cause is m.Cause.OUT_OF_MEMORY and not self.had_company
         self.past.fell_at = max(self.past.fell_at, self.step)

@@ -128,9 +128,9 @@ def _join(address: str) -> None:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address=address, logging_level=logging.ERROR)
     except (OSError, OverflowError, RuntimeError, ValueError) as error:
+        reason = one_line(error.__cause__ or error)
         raise StartError(
-            f"--ray-address: cannot join {address}: {one_line(error.__cause__ or error)}; "
-            "the server must run on one of the cluster's nodes"
+            f"--ray-address: cannot join {address}, of which this machine must be a node: {reason}"
         ) from None
 
 

@@ -137,7 +137,14 @@ class Coordinator:
         (job, spec), member = self._jobs[hand_out.job], self.fleet.member(hand_out.worker)
         index = hand_out.samples[0]
         sample, seed = job.samples[index], spec.seed + index
-        assignment = Assignment(hand_out.attempt, spec.arguments, seed, spec.rendition, sample.size)
+        assignment = Assignment(
+            hand_out.attempt,
+            spec.arguments,
+            seed,
+            hand_out.memory_kills,
+            spec.rendition,
+            sample.size,
+        )
         payload, header = member.actor.run.remote(assignment, [sample.payload, sample.cursor])
         job.hand_out(hand_out)
         member.attempts[hand_out.attempt] = hand_out

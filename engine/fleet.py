@@ -224,7 +224,7 @@ class Fleet:
         resources = dict(self._config.resources(stage))
         told = resources.pop("GPU", {"cpu": 0, "cuda": 1}.get(self._config.device))
         offered = any(
-            node.cores and all(key in node.resources for key in ("GPU", *resources))
+            (node.cores or resources) and all(key in node.resources for key in ("GPU", *resources))
             for node in self.seating.nodes.values()
         )
         return Needs(offered if told is None else bool(told), resources)

@@ -147,7 +147,8 @@ class Ledger:
         self.admission.accepting = False
         self.set_serving(False)
         self._set_aside([job for job in self.live.values() if job.status is Status.QUEUED])
-        if running := [job for job in self.live.values() if job.status is Status.RUNNING]:
+        running = [job for job in self.live.values() if job.status is Status.RUNNING]
+        if running and not hurry.is_set():
             log.info("waiting up to %g s for %d running jobs", grace, len(running))
             waits = [asyncio.create_task(_all_ended(running)), asyncio.create_task(hurry.wait())]
             await asyncio.wait(waits, timeout=grace, return_when=asyncio.FIRST_COMPLETED)

@@ -25,6 +25,7 @@ class Assignment:
     attempt: int
     arguments: Mapping[str, Any]
     seed: int
+    memory_kills: int
     rendition: Rendition
     source_bytes: int
     """How much there is to fetch first."""

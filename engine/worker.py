@@ -127,7 +127,8 @@ class Worker:
             return None, Header(tensors_lost=True)
         work = work or Work(assignment.arguments, assignment.seed)
         # The samples of a job share one encoding, and differ only in their seeds.
-        work = replace(work, seed=assignment.seed, cursor=cursor or work.cursor)
+        work = replace(work, seed=assignment.seed, memory_kills=assignment.memory_kills)
+        work = replace(work, cursor=cursor or work.cursor)
         if assignment.attempt in self._aborted:
             return None, ABORTED
         result = self._thread.begin(assignment.attempt, work)

@@ -168,7 +168,8 @@ class Run:
                 self._finished = True
                 self._stop(crossing)
             case Seam.DECODE if crossing.source.endswith(".decode"):
-                output, tiled = tiling.decode_within_memory(crossing.owner, crossing.proceed)
+                vae, skip = crossing.owner, self._work.memory_kills
+                output, tiled = tiling.decode_within_memory(vae, crossing.proceed, skip)
                 self._tiled |= tiled
                 return output
         return crossing.proceed()

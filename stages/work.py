@@ -45,6 +45,8 @@ class Work:
     seed: int
     records: tuple[Record, ...] = ()
     cursor: Cursor | None = None
+    memory_kills: int = 0
+    """How many decoders were killed for lack of memory under it. Each makes its tiles smaller."""
 
     @property
     def step(self) -> int:

@@ -92,6 +92,18 @@ def test_larger_cursors_and_batches_are_saved_more_seldom(batch, size, interval)
     assert times[-1] - times[-2] == pytest.approx(interval, abs=0.011)
 
 
+@pytest.mark.parametrize(("cause", "told"), [(m.Cause.OUT_OF_MEMORY, 1), (m.Cause.DIED, 0)])
+def test_the_next_decoder_is_told_if_the_last_was_killed_for_lack_of_memory(cause, told):
+    world = World(sizes=(0, 1, 2))
+    world.submit("huge", steps=1)
+    world.tick()
+    [first] = world.on(Stage.DECODER)
+
+    world.kill(first.worker, cause)
+
+    assert [hand_out.memory_kills for hand_out in world.on(Stage.DECODER)] == [told]
+
+
 def test_lost_tensors_restart_a_sample_and_blame_no_worker_but_not_for_ever():
     world = World()
     job = world.submit("a")

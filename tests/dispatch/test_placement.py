@@ -69,7 +69,7 @@ def test_replicas_spread_over_the_nodes_and_a_head_without_cores_gets_none():
 
 
 def test_stages_keep_to_their_kind_of_node_and_a_worker_too_many_waits():
-    nodes = node("cheap", 1, l4=1), node("dear", 8, h100=2), node("plain")
+    nodes = node("cheap", 1, cores=0, l4=1), node("dear", 8, h100=2), node("plain")
     needs = {ENCODER: Needs(True, {"l4": 0.001}), DENOISER: Needs(True, {"h100": 1})}
 
     seating = seated((2, 3, 1), *nodes, **needs)

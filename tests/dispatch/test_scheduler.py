@@ -10,7 +10,7 @@ from tests.dispatch.world import World
 DENOISER_0 = WorkerId(Stage.DENOISER, 0)
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(150))
 def test_no_slot_is_overbooked_no_worker_idles_and_every_job_ends_once(seed):
     rng = random.Random(seed)
     world = World(

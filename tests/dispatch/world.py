@@ -61,10 +61,10 @@ class World:
             m.WorkerReady(worker, *((self.slots, self.budget, self.can_pause) if denoises else ()))
         )
 
-    def kill(self, worker):
+    def kill(self, worker, cause=m.Cause.DIED):
         self.alive.discard(worker)
         self.held = {a: h for a, h in self.held.items() if h.worker != worker}
-        self.tell(m.WorkerLost(worker))
+        self.tell(m.WorkerLost(worker, cause))
 
     def work(self, attempt, fail=False):
         """Have a worker do the next thing for one of its hand-outs."""

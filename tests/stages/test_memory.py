@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -128,3 +129,6 @@ def test_tiles_shrink_until_they_fit_and_the_next_image_is_whole_again(folder, w
         decoder.decode(work)
     room = 16
     assert_matches(decoder.decode(work), expected)
+    sides.clear()
+    decoder.decode(replace(work, memory_kills=2))
+    assert max(sides) == 8
