@@ -21,7 +21,7 @@ from engine import Engine, JobError
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=60)
+    parser.add_argument("--pairs", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=1.5, help="a turn")
     options = parser.parse_args()
     marks: list[list[float]] = [[], []]

@@ -15,7 +15,8 @@ MAX_RESTARTS = 8
 
 SAVING_SHARE = 0.01
 """Of a denoiser's time, for cursors."""
-SAVE_SECONDS = 0.002
+SAVE_SECONDS = 0.004
+"""The processor time of one small cursor, nearly all of it Ray's, in both processes."""
 SAVE_BYTES_PER_SECOND = 500e6
 
 

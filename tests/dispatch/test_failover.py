@@ -76,7 +76,7 @@ def test_a_long_sample_that_gets_further_between_deaths_is_only_unlucky():
 
 
 @pytest.mark.parametrize(
-    ("batch", "size", "interval"), [(1, 0, 0.2), (8, 0, 1.6), (1, 77_000_000, 15.6)]
+    ("batch", "size", "interval"), [(1, 0, 0.4), (8, 0, 3.2), (1, 77_000_000, 15.8)]
 )
 def test_larger_cursors_and_batches_are_saved_more_seldom(batch, size, interval):
     world, times = World(sizes=(0, 1, 0), slots=batch), []
