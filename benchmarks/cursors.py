@@ -1,6 +1,6 @@
 """What saving cursors costs: steps a second with and without, in short turns on one engine.
 
-Two denoisers keep both cores busy with one sample each, which is when cursors are most frequent.
+Two denoisers keep two cores busy with one sample each, which is when cursors are most frequent.
 """
 
 import argparse

@@ -61,8 +61,7 @@ def compare(model: str, server: Server, options: argparse.Namespace) -> dict[str
 
     def stock(number: int) -> tuple[float, Any]:
         generator = torch.Generator("cpu").manual_seed(number)
-        with server.frozen():
-            return timed(lambda a: pipeline(**a, generator=generator).images[0], arguments(number))
+        return timed(lambda a: pipeline(**a, generator=generator).images[0], arguments(number))
 
     def served(number: int) -> bytes:
         body = {**arguments(number), "seed": number}
@@ -81,7 +80,8 @@ def compare(model: str, server: Server, options: argparse.Namespace) -> dict[str
     error = 0
     for _ in range(options.rounds):
         batch = list(itertools.islice(numbers, options.requests))
-        times, expected = zip(*map(stock, batch), strict=True)
+        with server.frozen():
+            times, expected = zip(*map(stock, batch), strict=True)
         rates["stock"].append(len(batch) / sum(times))
         seconds, files = timed(in_parallel, batch)
         rates["server"].append(len(batch) / seconds)
@@ -89,7 +89,8 @@ def compare(model: str, server: Server, options: argparse.Namespace) -> dict[str
             difference = np.asarray(image, int) - np.asarray(Image.open(io.BytesIO(file)))
             error = max(error, int(np.abs(difference).max()))
         for number in itertools.islice(numbers, max(1, options.requests // 3)):
-            alone["stock"].append(stock(number)[0])
+            with server.frozen():
+                alone["stock"].append(stock(number)[0])
             alone["server"].append(timed(served, number)[0])
 
     if error > 1:

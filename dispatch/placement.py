@@ -99,11 +99,13 @@ class Seating:
         vacancies = self._vacancies(worker.stage, self._by_node())
         return any((seat.node, worker.stage) not in self._shunned for seat in vacancies)
 
-    def explain_no_seat(self, stage: Stage) -> str:
-        needs = self.needs[stage]
+    def explain_no_seat(self, worker: WorkerId) -> str:
+        needs = self.needs[worker.stage]
         wants = [f"{key}={amount:g}" for key, amount in needs.resources.items()]
-        wants = ["a GPU", *wants] if needs.gpu else wants
-        return f"no node has {' and '.join(wants) or 'the cores and memory'} for another {stage}"
+        if wants := ["a GPU", *wants] if needs.gpu else wants:
+            flags = f"--device and --{worker.stage}-resources"
+            return f"no node has {' and '.join(wants)} for {worker}; see {flags}"
+        return f"no node has the cores and memory for {worker}"
 
     def explain_misfit(
         self, seat: Seat, weight_bytes: Mapping[Stage, int], memory: int

@@ -175,7 +175,12 @@ class Coordinator:
 
     async def _save(self, member: Member, attempt: int) -> None:
         cursor, header_ref = member.actor.save.remote(attempt)
-        if header := await header_ref:
+        try:
+            header = await header_ref
+        except RayTaskError as error:
+            # The sample can do without. Its worker and its batch mates are not to pay for it.
+            return log.warning("%s could not save a cursor: %s", member.id, one_line(error.cause))
+        if header:
             self._tell(m.Saved(attempt, header.step, header.size), cursor, header)
 
     async def _probe(self, member: Member) -> None:

@@ -101,7 +101,7 @@ class Fleet:
             # In a cluster, a worker for which there is no room can wait for another node.
             for worker in [] if self._config.ray_address else pool.unused_ids(size - pool.size):
                 if not (seat := trial.take(worker, time.monotonic())):
-                    raise invalid(f"{stage}s", trial.explain_no_seat(stage))
+                    raise invalid(f"{stage}s", trial.explain_no_seat(worker))
                 if misfit := self.onboarding.explain_misfit(trial, seat):
                     raise invalid(f"{stage}s", misfit)
         for stage, size in sizes.items():
@@ -210,7 +210,7 @@ class Fleet:
         if seat := self.seating.take(member.id, time.monotonic()):
             self._ever_seated.add(stage)
             return seat
-        reason = self.seating.explain_no_seat(stage)
+        reason = self.seating.explain_no_seat(member.id)
         if not self._config.ray_address and not self._started.done():
             self.fail(StartError(reason))
         elif member.error != reason:

@@ -1,13 +1,15 @@
 """Stable Diffusion with faults on demand. This file is copied into a checkpoint as its own code.
 
 A fault is armed by a file in the checkpoint's `faults` folder, named for the component in which it
-is to happen. The prompt `die` kills every denoiser that it meets.
+is to happen. The prompt `die` kills every denoiser that it meets, and `unpicklable` spoils its
+own cursors.
 """
 
 import contextlib
 import functools
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -43,6 +45,8 @@ class FaultyPipeline(StableDiffusionPipeline):
         def after_step(_, step, timestep, tensors):
             if prompt == "die" and step == 3:
                 os.kill(os.getpid(), signal.SIGKILL)
+            if prompt == "unpicklable":
+                self.scheduler.lock = threading.Lock()
             return tensors
 
         return super().__call__(

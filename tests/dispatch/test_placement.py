@@ -75,7 +75,8 @@ def test_stages_keep_to_their_kind_of_node_and_a_worker_too_many_waits():
     seating = seated((2, 3, 1), *nodes, **needs)
 
     assert [where(seating, stage) for stage in Stage] == [["cheap"] * 2, ["dear"] * 2, ["plain"]]
-    assert seating.explain_no_seat(DENOISER) == "no node has a GPU and h100=1 for another denoiser"
+    reason = seating.explain_no_seat(WorkerId(DENOISER, 2))
+    assert reason.startswith("no node has a GPU and h100=1 for denoiser-2")
 
 
 def test_a_node_takes_no_more_processes_than_its_memory_allows():

@@ -121,6 +121,16 @@ def test_a_long_step_and_a_compilation_are_no_stalls(client, arm, assert_stock):
     assert pids(client) == before
 
 
+def test_a_cursor_that_cannot_be_saved_costs_no_worker(client, arm):
+    before = pids(client)
+    arm("unet", "die", 10**6)  # which only slows it down
+
+    answer = client.post("/generate", json={**LONG, "prompt": "unpicklable"})
+
+    assert "pickle" in assert_error(answer, 500, "generation_failed")
+    assert pids(client) == before
+
+
 def test_a_job_that_kills_its_workers_fails_and_its_batch_mates_do_not(client, assert_stock):
     mates = client.submit(**LONG, n=2)
     client.reached(mates, "running")
@@ -188,6 +198,7 @@ def test_a_drained_workers_sample_moves_without_losing_a_step(client, arm, asser
         ({"denoisers": 0}, "denoisers", "1"),
         ({"denoisers": True}, "denoisers", "integer"),
         ({"denoisers": 10**9}, "denoisers", "1024"),
+        ({"encoders": 2, "denoisers": 1024}, "denoisers", "memory"),
         ({"denoiser": 2}, "denoiser", "did you mean denoisers?"),
         ({}, None, "at least one"),
         ([], None, "object"),

@@ -97,7 +97,7 @@ def test_a_cluster_that_is_not_there_ends_the_start_at_once():
 @pytest.mark.parametrize(
     ("flags", "says"),
     [
-        (["--denoiser-resources", "h100=1"], "no node has h100=1 for another denoiser"),
+        (["--denoiser-resources", "h100=1"], "no node has h100=1 for denoiser-0"),
         (["--start-timeout", "0.01"], "still finding the model after 0.01 s"),
     ],
 )
