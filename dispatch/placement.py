@@ -108,10 +108,14 @@ class Seating:
         return f"no node has the cores and memory for {worker}"
 
     def explain_misfit(
-        self, seat: Seat, weight_bytes: Mapping[Stage, int], memory: int
+        self,
+        seat: Seat,
+        weight_bytes: Mapping[Stage, int],
+        memory: int,
+        absent: Collection[WorkerId] = (),
     ) -> str | None:
         """Say so if the device of this seat cannot hold the weights of all who sit there."""
-        tenants = [worker for worker, taken in self.seats.items() if taken == seat]
+        tenants = [w for w, taken in self.seats.items() if taken == seat and w not in absent]
         needed = sum(weight_bytes[worker.stage] for worker in tenants)
         if needed <= memory:
             return None

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from dispatch.messages import Stage
+from dispatch.messages import Stage, WorkerId
 from dispatch.placement import Seat, Seating
 from engine.config import Config
 from engine.errors import StartError
@@ -64,7 +64,9 @@ class Onboarding:
             self._automatic_dtype = identity.automatic_dtype
             self._changes.announce()
         await self._changes.until(lambda: self._automatic_dtype)
-        if misfit := self.explain_misfit(self._seating, seat):
+        # Two that fit only singly, as after a node's loss, must not keep each other from starting.
+        in_backoff = [other.id for other in self._neighbours(seat) if not other.actor]
+        if misfit := self.explain_misfit(self._seating, seat, in_backoff):
             raise StartError(misfit)
 
         assert self._automatic_dtype
@@ -76,7 +78,9 @@ class Onboarding:
         if member.id.stage is Stage.DENOISER and not self.abilities.why_not_interleave:
             await self._size(member, seat)
 
-    def explain_misfit(self, seating: Seating, seat: Seat) -> str | None:
+    def explain_misfit(
+        self, seating: Seating, seat: Seat, absent: Collection[WorkerId] = ()
+    ) -> str | None:
         """None also while the seat's memory is not known."""
         memory = self._memory.get((seat.node, seat.gpu is not None))
         if memory is None or self._automatic_dtype is None:
@@ -90,7 +94,7 @@ class Onboarding:
             )
             for stage, pool in self._pools.items()
         }
-        return seating.explain_misfit(seat, weight_bytes, memory)
+        return seating.explain_misfit(seat, weight_bytes, memory, absent)
 
     async def _warm_up(self, member: Member, seat: Seat) -> None:
         stage, route = member.id.stage, list(self._pools)

@@ -138,6 +138,13 @@ def test_weights_that_cannot_fit_are_named_with_their_sizes():
     assert "denoiser-0, encoder-0, decoder-0 need 33.8 GB, but their GPU has 25.0 GB" in message
 
 
+def test_a_worker_that_holds_a_seat_but_has_no_process_takes_no_memory():
+    seating, weights = seated((0, 2, 0), node("a", 1), gpu=True), {DENOISER: 20e9}
+
+    assert seating.explain_misfit(Seat("a", 0), weights, 25e9)
+    assert not seating.explain_misfit(Seat("a", 0), weights, 25e9, [WorkerId(DENOISER, 1)])
+
+
 def test_cores_are_divided_among_the_busy_workers():
     encoder, first, second = WorkerId(ENCODER, 0), WorkerId(DENOISER, 0), WorkerId(DENOISER, 1)
 
