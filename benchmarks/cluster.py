@@ -44,12 +44,12 @@ class Cluster:
     def address(node: int) -> str:
         return f"10.77.0.{node + 1}"
 
-    def start_head(self, cores: int = 0) -> None:
+    def start_head(self) -> None:
         # A bridge otherwise takes a port's MAC address, and that port is then cut one way only.
         _shell("ip link add hub address 02:00:00:00:00:01 type bridge")
         _shell(f"ip addr add {HEAD}/24 dev hub; ip link set hub up")
         flags = ["--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={self._folder}"]
-        self._start_ray(0, [], [*flags, f"--num-cpus={cores}"])
+        self._start_ray(0, [], [*flags, "--num-cpus=0"])
 
     def start(self, node: int, resources: Mapping[str, float] | None = None) -> None:
         """Start Ray on a node, from 1 up."""

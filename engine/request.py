@@ -93,9 +93,7 @@ class Request(BaseModel):
     def parse(cls, fields: Any, defaults: Mapping[str, Any]) -> "Request":
         if not isinstance(fields, Mapping):
             raise invalid(None, "the request must be a JSON object")
-        for name in (*fields, *defaults):
-            if name not in cls.model_fields:
-                raise invalid(name[:100], f"unknown field{suggest(name, cls.model_fields)}")
+        refuse_unknown((*fields, *defaults), cls)
         given = {name: value for name, value in fields.items() if value is not None}
         # A default size gives way to a request's own, in whichever form either is written.
         overridden = {"width", "height"} if "size" in given else set()
@@ -125,6 +123,12 @@ class Request(BaseModel):
         if self.width not in (None, width) or self.height not in (None, height):
             raise invalid("size", "disagrees with width and height; give one or the other")
         return width, height
+
+
+def refuse_unknown(names: Iterable[str], model: type[BaseModel]) -> None:
+    for name in names:
+        if name not in model.model_fields:
+            raise invalid(name[:100], f"unknown field{suggest(name, model.model_fields)}")
 
 
 def describe(error: ValidationError) -> tuple[str, str]:

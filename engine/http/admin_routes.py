@@ -9,7 +9,7 @@ from engine.config import MAX_WORKERS, ServerConfig
 from engine.engine import Engine
 from engine.errors import invalid
 from engine.http.exchange import Json, read_json
-from engine.request import describe, suggest
+from engine.request import describe, refuse_unknown
 from engine.spec import served_name
 
 
@@ -49,8 +49,7 @@ def admin_routes(engine: Engine, config: ServerConfig) -> APIRouter:
 def _parse(fields: Any) -> PoolSizes:
     if not isinstance(fields, dict):
         raise invalid(None, "the body must be a JSON object")
-    for name in sorted(fields.keys() - PoolSizes.model_fields.keys()):
-        raise invalid(name[:100], f"unknown field{suggest(name, PoolSizes.model_fields)}")
+    refuse_unknown(sorted(fields), PoolSizes)
     try:
         return PoolSizes.model_validate(fields)
     except ValidationError as error:
