@@ -75,19 +75,52 @@ def flux(transformer: Any, text_encoder: Any, text_encoder_2: Any, autoencoder: 
     )
 
 
-def flux_9m() -> Any:
-    """8 heads of 32, 2 double and 4 single blocks, and a text width of 256."""
+def flux_9m(text_width: int = 256, text_layers: int = 2) -> Any:
+    """8 heads of 32, 2 double and 4 single blocks."""
     torch.manual_seed(0)
     transformer = diffusers.FluxTransformer2DModel(
         num_layers=2,
         num_single_layers=4,
         attention_head_dim=32,
         num_attention_heads=8,
-        joint_attention_dim=256,
+        joint_attention_dim=text_width,
         pooled_projection_dim=64,
         axes_dims_rope=(8, 12, 12),
     )
-    return flux(transformer, clip(64, 2), t5(256, 2), vae((16, 32, 32, 64), 16, shift_factor=0.1))
+    encoders = clip(64, 2), t5(text_width, text_layers)
+    return flux(transformer, *encoders, vae((16, 32, 32, 64), 16, shift_factor=0.1))
+
+
+def flux_9m_heavy_encoder() -> Any:
+    """Its T5 of 41M parameters does as much arithmetic for a prompt as four steps at 128 px."""
+    return flux_9m(text_width=768, text_layers=6)
+
+
+def sdxl_23m() -> Any:
+    """SDXL's layout, with three levels of which the first has no attention."""
+    torch.manual_seed(0)
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=16,
+        block_out_channels=(64, 128, 192),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        transformer_layers_per_block=(1, 1, 2),
+        attention_head_dim=(2, 4, 6),
+        cross_attention_dim=192,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=32,
+        projection_class_embeddings_input_dim=6 * 32 + 128,
+    )
+    return diffusers.StableDiffusionXLPipeline(
+        vae=vae((16, 32, 32, 64), 4),
+        text_encoder=clip(64, 2),
+        text_encoder_2=clip(128, 2, projected=True),
+        tokenizer=clip_tokenizer(),
+        tokenizer_2=clip_tokenizer(),
+        unet=unet,
+        scheduler=diffusers.EulerDiscreteScheduler(beta_end=0.004),
+    )
 
 
 def flux_1() -> Any:

@@ -3,11 +3,12 @@
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,32 +27,54 @@ class Server:
         root = psutil.Process(self.process.pid)
         with ExitStack() as thaw:
             for process in (root, *root.children(recursive=True)):
-                process.suspend()
-                thaw.callback(process.resume)
+                with suppress(psutil.NoSuchProcess):
+                    process.suspend()
+                    thaw.callback(_resume, process)
             yield
+
+
+def _resume(process: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process.resume()
 
 
 @contextmanager
 def running_server(*flags: object, prefix: Sequence[str] = (), **popen: Any) -> Iterator[Server]:
     """Run `launch.serve` on a free port, and give it once its banner says that it is ready."""
     command = [*prefix, sys.executable, "-m", "launch.serve", "--port", "0", *map(str, flags)]
-    state = tempfile.TemporaryDirectory()
-    environment = {"XDG_STATE_HOME": state.name, **popen.pop("env", {})}
-    popen |= {"stdout": subprocess.PIPE, "text": True, "env": {**os.environ, **environment}}
-    with state, subprocess.Popen(command, **popen) as process:
+    with tempfile.TemporaryDirectory() as state:
+        environment = {"XDG_STATE_HOME": state, **popen.pop("env", {})}
+        with running(command, environment, stdout=subprocess.PIPE, **popen) as process:
+            yield announced(process, r"reference is at (http://\S+)/docs")
+
+
+@contextmanager
+def running(
+    command: Sequence[str], environment: Mapping[str, str], **popen: Any
+) -> Iterator[subprocess.Popen[str]]:
+    with subprocess.Popen(
+        command, text=True, env={**os.environ, **environment}, **popen
+    ) as process:
         try:
-            assert process.stdout
-            banner = ""
-            for line in process.stdout:
-                banner += line
-                if url := re.search(r"reference is at (http://\S+)/docs", line):
-                    break
-            else:
-                raise RuntimeError(f"the server exited with status {process.wait()}")
-            yield Server(url[1], process, banner)
+            yield process
         finally:
             process.send_signal(signal.SIGTERM)
             try:
                 process.wait(90)
             finally:
                 process.kill()
+
+
+def announced(process: subprocess.Popen[str], url_pattern: str) -> Server:
+    assert process.stdout
+    banner = ""
+    for line in process.stdout:
+        banner += line
+        if url := re.search(url_pattern, line):
+            return Server(url[1], process, banner)
+    raise RuntimeError(f"the server exited with status {process.wait()}")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

@@ -2,10 +2,17 @@
 
 from dispatch.dispatcher import PoolDispatcher
 from dispatch.messages import Stage
-from dispatch.policies import DispatchPolicy, MaxFreeSlotsFirst, RoundRobin, create_dispatch_policy
+from dispatch.policies import (
+    DispatchPolicy,
+    LeastWork,
+    MaxFreeSlotsFirst,
+    RoundRobin,
+    create_dispatch_policy,
+)
 
 __all__ = [
     "DispatchPolicy",
+    "LeastWork",
     "MaxFreeSlotsFirst",
     "PoolDispatcher",
     "RoundRobin",

@@ -183,6 +183,8 @@ class HandOut:
     samples: tuple[int, ...]
     memory_kills: int = 0
     """How many workers of this stage were killed for lack of memory while they had only this."""
+    rank: tuple[float, ...] = ()
+    """On one worker, the lowest gets most of the forward passes, and equals take turns."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""Which node and device each worker gets, and how busy workers share a processor."""
+"""Which node and device each worker gets."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -157,12 +157,3 @@ class Seating:
         replicas = sum(other.stage is worker.stage for other in others)
         cores = self.nodes[seat.node].cores or 1
         return *map(denoisers.count, (2, 1, 0)), replicas / cores, len(others) / cores
-
-
-def share_cores(cores: int, busy: Sequence[WorkerId]) -> dict[WorkerId, int]:
-    """Threads for each busy worker of one node. Odd cores go to the denoisers."""
-    if not busy:
-        return {}
-    each, odd = divmod(cores, len(busy))
-    ordered = sorted(busy, key=lambda worker: worker.stage is not Stage.DENOISER)
-    return {worker: max(1, each + (place < odd)) for place, worker in enumerate(ordered)}

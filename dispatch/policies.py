@@ -2,7 +2,27 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+JOINED_SHARE = 0.5
+"""Work that shares a sample's forward passes holds it up less than work that takes turns."""
+
+
+class Outlook(NamedTuple):
+    """What one sample would meet on one worker."""
+
+    work: float
+    """Its own."""
+    joined: float
+    """What is left of the samples there that it could share a batch with."""
+    other: float
+    """What is left of the rest."""
+    speed: float | None
+    """Work a second, if that was measured yet."""
+
+
+Foresight = Callable[[int], Outlook]
 
 
 class DispatchPolicy(ABC):
@@ -43,14 +63,19 @@ class DispatchPolicy(ABC):
         with self._lock:
             counts = self._outstanding if active_counts is None else active_counts
             free = [self.max_slots_per_instance - n for n in _fit(counts, self.num_instances)]
-            return self._pick(range(len(free)), free)
+            return self._pick(dict(enumerate(free)), None)
 
-    def select_with_capacity(self, free_slots: Sequence[int]) -> int | None:
-        """Pick an instance that has a free slot, or None if there is none."""
+    def select_with_capacity(
+        self, free_slots: Sequence[int] | Mapping[int, int], outlook: Foresight | None = None
+    ) -> int | None:
+        """Pick an instance that has a free slot, or None if there is none.
+
+        A mapping names only the instances that are to be considered.
+        """
+        pairs = free_slots.items() if isinstance(free_slots, Mapping) else enumerate(free_slots)
         with self._lock:
-            free = _fit(free_slots, self.num_instances)
-            candidates = [index for index, slots in enumerate(free) if slots > 0]
-            return self._pick(candidates, free) if candidates else None
+            free = {i: slots for i, slots in pairs if slots > 0 and i < len(self._outstanding)}
+            return self._pick(free, outlook) if free else None
 
     def record_completion(self, instance_id: int) -> None:
         with self._lock:
@@ -58,11 +83,11 @@ class DispatchPolicy(ABC):
                 self._outstanding[instance_id] -= 1
 
     @abstractmethod
-    def _choose(self, candidates: Sequence[int], free_slots: Sequence[int]) -> int:
-        """One of `candidates`, which is ascending and never empty. Called under the lock."""
+    def _choose(self, free_slots: Mapping[int, int], outlook: Foresight | None) -> int:
+        """One of the instances in `free_slots`, which is never empty. Called under the lock."""
 
-    def _pick(self, candidates: Sequence[int], free_slots: Sequence[int]) -> int:
-        index = self._choose(candidates, free_slots)
+    def _pick(self, free_slots: Mapping[int, int], outlook: Foresight | None) -> int:
+        index = self._choose(free_slots, outlook)
         self._picks += 1
         self._last_picked[index] = self._picks
         self._outstanding[index] += 1
@@ -74,8 +99,8 @@ class RoundRobin(DispatchPolicy):
 
     _next = 0
 
-    def _choose(self, candidates: Sequence[int], free_slots: Sequence[int]) -> int:
-        index = next((i for i in candidates if i >= self._next), candidates[0])
+    def _choose(self, free_slots: Mapping[int, int], outlook: Foresight | None) -> int:
+        index = min(free_slots, key=lambda i: (i < self._next, i))
         self._next = index + 1
         return index
 
@@ -83,13 +108,31 @@ class RoundRobin(DispatchPolicy):
 class MaxFreeSlotsFirst(DispatchPolicy):
     """Takes the emptiest instance, and among equals the one that has waited longest."""
 
-    def _choose(self, candidates: Sequence[int], free_slots: Sequence[int]) -> int:
-        return min(candidates, key=lambda i: (-free_slots[i], self._last_picked[i]))
+    def _choose(self, free_slots: Mapping[int, int], outlook: Foresight | None) -> int:
+        return min(free_slots, key=lambda i: (-free_slots[i], self._last_picked[i], i))
+
+
+class LeastWork(MaxFreeSlotsFirst):
+    """Takes the instance that would be through with the sample first, else the emptiest."""
+
+    def _choose(self, free_slots: Mapping[int, int], outlook: Foresight | None) -> int:
+        if outlook is None:
+            return super()._choose(free_slots, None)
+        outlooks = {index: outlook(index) for index in free_slots}
+        # One that is not measured yet is taken for the fastest, so that it gets to be measured.
+        fastest = max((o.speed for o in outlooks.values() if o.speed), default=1.0)
+        seconds = {
+            index: (o.work + JOINED_SHARE * o.joined + o.other) / (o.speed or fastest)
+            for index, o in outlooks.items()
+        }
+        least = min(seconds.values())
+        return super()._choose({i: free_slots[i] for i in seconds if seconds[i] == least}, None)
 
 
 POLICIES: dict[str, type[DispatchPolicy]] = {
     "round_robin": RoundRobin,
     "max_free_slots": MaxFreeSlotsFirst,
+    "least_work": LeastWork,
 }
 
 

@@ -110,6 +110,11 @@ class FairQueue(Generic[T]):
                     break
                 yield from (self._items[place] for place in itertools.chain([first], places))
 
+    def would_lead(self, place: Place) -> bool:
+        """Whether an item there would go before all that its tenant has at that priority."""
+        keys = self._levels.get(place.priority, _Level()).turns.get(place.tenant)
+        return bool(keys and place.key < keys[0])
+
     def position(self, place: Place) -> int:
         """From 1, if every item has a tenant and no lower priority gets a turn through its age."""
         ahead = sum(level.size for p, level in self._levels.items() if p > place.priority)

@@ -3,16 +3,23 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from dispatch import messages as m
 from dispatch.dispatcher import PoolDispatcher
 from dispatch.health import Health
 from dispatch.messages import Cause, Decision, Ending, Stage
+from dispatch.policies import Outlook
 from dispatch.preemption import choose_victims
 from dispatch.queues import FairQueue, Order, Place
+from dispatch.roster import Roster
 from dispatch.slots import Slots
 from dispatch.tasks import MAX_KILLS, MAX_RESTARTS, Job, Task
+
+OVERTAKING_LOOK_AHEADS = 4
 
 
 class Scheduler:
@@ -34,17 +41,22 @@ class Scheduler:
         self._order = order
         self._health = Health(stall_timeout)
         self._queues: dict[Stage, FairQueue[Task]] = {stage: FairQueue() for stage in Stage}
-        self._pools: dict[Stage, dict[int, Slots]] = {stage: {} for stage in Stage}
+        self._pools = {stage: Roster() for stage in Stage}
         self._jobs: dict[m.JobId, Job] = {}
         self._running: dict[int, Task] = {}
         self._leaving: set[int] = set()
         """Attempts that were told to abort or pause."""
         self._standings: Counter[float] = Counter()
         """How many samples on the denoisers have each standing."""
+        self._encoding: Counter[int] = Counter()
+        """How many jobs on the encoders have each priority."""
         self._serial = itertools.count(1)
 
     def active(self, worker: m.WorkerId) -> int:
         return len(slots.taken) if (slots := self._slots(worker)) else 0
+
+    def hand_out(self, attempt: int) -> m.HandOut | None:
+        return task.hand_out if (task := self._running.get(attempt)) else None
 
     def state(self, worker: m.WorkerId) -> str:
         if not (slots := self._slots(worker)):
@@ -72,7 +84,7 @@ class Scheduler:
             case m.WorkerReady(worker, slots, batch_tokens, can_pause):
                 self._health.watch(worker, ready_at=now)
                 pool, policy = self._pools[worker.stage], self._dispatcher.policy(worker.stage)
-                pool.setdefault(worker.index, Slots(slots, batch_tokens, can_pause))
+                pool.add(worker.index, Slots(slots, batch_tokens, can_pause))
                 policy.resize(max(policy.num_instances, worker.index + 1))
             case m.WorkerLost() | m.Drain() | m.Pulse() if event.worker not in self._health:
                 pass
@@ -88,7 +100,10 @@ class Scheduler:
     # Workers
 
     def _slots(self, worker: m.WorkerId) -> Slots | None:
-        return self._pools[worker.stage].get(worker.index)
+        return self._pools[worker.stage].slots.get(worker.index)
+
+    def _changing(self, worker: m.WorkerId) -> AbstractContextManager[Slots]:
+        return self._pools[worker.stage].changing(worker.index)
 
     def _tick(self, now: float) -> Iterator[Decision]:
         for finding in self._health.tick(now):
@@ -96,14 +111,16 @@ class Scheduler:
                 yield from self._retire(finding, now)
                 continue
             if isinstance(finding, m.Suspect):
-                self._pools[finding.worker.stage][finding.worker.index].suspect = True
+                with self._changing(finding.worker) as slots:
+                    slots.suspect = True
             yield finding
 
     def _take_pulse(self, pulse: m.Pulse, now: float) -> Iterator[Decision]:
         self._health.hear(pulse.worker)
         pixels = 0
-        if slots := self._slots(pulse.worker):
-            slots.suspect, slots.batch_tokens = False, pulse.batch_tokens or slots.batch_tokens
+        if self._slots(pulse.worker):
+            with self._changing(pulse.worker) as slots:
+                slots.suspect, slots.batch_tokens = False, pulse.batch_tokens or slots.batch_tokens
             pixels = max((self._running[a].job.submitted.pixels for a in slots.taken), default=0)
         if stall := self._health.stall(pulse, pixels):
             yield from self._retire(stall, now)
@@ -113,14 +130,15 @@ class Scheduler:
         if not slots or not slots.taken:
             yield from self._retire(m.WorkerLost(worker, Cause.DRAINED), now)
             return
-        slots.draining = True
+        with self._changing(worker):
+            slots.draining = True
         if slots.can_pause:
             yield from map(self._pause, sorted(slots.taken.keys() - self._leaving))
 
     def _retire(self, loss: m.WorkerLost, now: float) -> Iterator[Decision]:
         slots = self._slots(loss.worker)
         held = [self._release(attempt) for attempt in list(slots.taken if slots else ())]
-        self._pools[loss.worker.stage].pop(loss.worker.index, None)
+        self._pools[loss.worker.stage].remove(loss.worker.index)
         yield self._health.retire(loss, now)
         for task, hand_out in held:
             if task.job.ended:
@@ -133,8 +151,7 @@ class Scheduler:
                 self._enqueue(replace(task, rescued=True))
 
     def _announce(self) -> Iterator[Decision]:
-        pools = (self._pools[stage].values() for stage in self._route)
-        if all(any(slots.open for slots in pool) for pool in pools) != self.serving:
+        if all(self._pools[stage].open for stage in self._route) != self.serving:
             self.serving = not self.serving
             yield m.Serving(self.serving)
 
@@ -145,9 +162,11 @@ class Scheduler:
     ) -> Iterator[Decision]:
         assert task.hand_out
         worker = task.hand_out.worker
-        slots = self._pools[worker.stage][worker.index]
+        slots = self._pools[worker.stage].slots[worker.index]
         self._health.hear(worker)
-        slots.suspect = False
+        if slots.suspect:
+            with self._changing(worker):
+                slots.suspect = False
         if isinstance(event, m.Stepped):
             yield from self._step(task, slots, event, now)
         elif isinstance(event, m.Saved):
@@ -156,17 +175,20 @@ class Scheduler:
                 yield m.Keep(task.hand_out)
         else:
             task.rescued |= slots.draining and isinstance(event, m.Paused)
+            slots.pace.credit(task.work * isinstance(event, m.Finished), now)
             yield from self._take_back(event)
             if slots.draining:
                 yield from self._drain(worker, now)
 
     def _step(self, task: Task, slots: Slots, event: m.Stepped, now: float) -> Iterator[Decision]:
         assert task.hand_out
-        task.tokens, task.step = event.tokens, event.step
+        task.tokens, task.step, before = event.tokens, event.step, task.work
         task.share_left = 1 - event.step / max(event.steps, event.step)
+        slots.pace.credit(max(before - task.work, 0), now)
         # A sample on its last step weighs nothing, so that its successor is already on the way.
         ending = event.steps - event.step in (0, 1)
-        slots.taken[event.attempt] = 0 if ending and not task.isolated else task.size
+        with self._changing(task.hand_out.worker):
+            slots.taken[event.attempt] = 0 if ending and not task.isolated else task.size
         yield from self._start(task.job)
         worth_saving = slots.can_pause and not ending and event.attempt not in self._leaving
         if worth_saving and task.save_is_due(len(slots.taken), now):
@@ -238,12 +260,14 @@ class Scheduler:
     def _release(self, attempt: int) -> tuple[Task, m.HandOut]:
         task = self._running.pop(attempt)
         assert task.hand_out
-        index = task.hand_out.worker.index
-        del self._pools[task.stage][index].taken[attempt]
-        self._dispatcher.policy(task.stage).record_completion(index)
+        with self._changing(task.hand_out.worker) as slots:
+            del slots.taken[attempt]
+        self._dispatcher.policy(task.stage).record_completion(task.hand_out.worker.index)
         self._leaving.discard(attempt)
         if task.stage is Stage.DENOISER:
-            self._standings -= Counter([task.standing])
+            _uncount(self._standings, task.standing)
+        elif task.stage is Stage.ENCODER:
+            _uncount(self._encoding, task.priority)
         if not task.job.ended:
             task.job.tasks.remove(task)
         return task, task.hand_out
@@ -273,26 +297,37 @@ class Scheduler:
         for stage in reversed(self._route):
             queue, pool = self._queues[stage], self._pools[stage]
             policy = self._dispatcher.policy(stage)
-            while task := next(self._upcoming(stage), None):
-                size, indices = task.size, range(policy.num_instances)
-                free = [pool[i].free(size) if i in pool else 0 for i in indices]
-                index = policy.select_with_capacity(free)
+            while queue and pool.has_room and (task := next(self._upcoming(stage), None)):
+                free = pool.free_slots(task.size)
+                index = policy.select_with_capacity(free, partial(self._outlook, task))
                 if index is None:
                     break
                 # A sample that got its turn through age must not be displaced by those it passed.
                 task.standing, task.saved_at = task.claim(queue.top_priority), now
                 queue.remove(self._place(task), served=True)
-                yield self._hand_out(task, m.WorkerId(stage, index))
+                yield self._hand_out(task, m.WorkerId(stage, index), now)
 
-    def _hand_out(self, task: Task, worker: m.WorkerId) -> m.HandOut:
-        attempt, taken = next(self._serial), self._pools[worker.stage][worker.index].taken
-        job = task.job.submitted.job
-        task.hand_out = m.HandOut(attempt, worker, job, task.samples, task.past.memory_kills)
-        taken[attempt], self._running[attempt] = task.size, task
-        for held in taken:
-            self._running[held].had_company |= len(taken) > 1
+    def _outlook(self, task: Task, index: int) -> Outlook:
+        slots = self._pools[task.stage].slots[index]
+        there = [self._running[attempt] for attempt in slots.taken]
+        joined = sum(other.work for other in there if task.batches_with(other))
+        return Outlook(task.work, joined, sum(t.work for t in there) - joined, slots.pace.speed)
+
+    def _hand_out(self, task: Task, worker: m.WorkerId, now: float) -> m.HandOut:
+        attempt, job = next(self._serial), task.job.submitted.job
+        shortest = self._order is Order.SHORTEST
+        rank = (-task.standing, self._place(task).key[0]) if shortest else ()
+        task.hand_out = m.HandOut(attempt, worker, job, task.samples, task.past.memory_kills, rank)
+        with self._changing(worker) as slots:
+            if not slots.taken:
+                slots.pace.wake(now)
+            slots.taken[attempt], self._running[attempt] = task.size, task
+        for held in slots.taken:
+            self._running[held].had_company |= len(slots.taken) > 1
         if worker.stage is Stage.DENOISER:
             self._standings[task.standing] += 1
+        elif worker.stage is Stage.ENCODER:
+            self._encoding[task.priority] += 1
         return task.hand_out
 
     def _upcoming(self, stage: Stage) -> Iterator[Task]:
@@ -300,17 +335,20 @@ class Scheduler:
         queue = self._queues[stage]
         if stage is self._route[-1] or not queue:
             return queue.upcoming()
-        look_ahead = max(1, sum(slots.total for slots in self._pools[Stage.DENOISER].values()))
+        look_ahead = max(1, self._pools[Stage.DENOISER].total)
         if stage is Stage.DENOISER:
             return queue.upcoming(lambda _: len(self._queues[Stage.DECODER]) < look_ahead)
         # Each priority has a look-ahead of its own, as only an encoded sample can displace another.
-        encoders = self._pools[Stage.ENCODER].values()
-        encoding = Counter(self._running[a].priority for slots in encoders for a in slots.taken)
-        encoded = self._queues[Stage.DENOISER]
+        encoded, encoding = self._queues[Stage.DENOISER], self._encoding
+        if self._order is Order.SHORTEST:
+            # What would pass those that are encoded is not to wait here until they have left.
+            first, most = next(queue.upcoming()), OVERTAKING_LOOK_AHEADS * look_ahead
+            if encoded.count(first.priority) < most and encoded.would_lead(self._place(first)):
+                return iter([first])
         return queue.upcoming(lambda level: encoded.count(level) + encoding[level] < look_ahead)
 
     def _preempt(self) -> Iterator[Decision]:
-        queue, workers = self._queues[Stage.DENOISER], self._pools[Stage.DENOISER].values()
+        queue, workers = self._queues[Stage.DENOISER], self._pools[Stage.DENOISER].slots.values()
         first = next(queue.upcoming(), None)
         if not first or not self._standings:
             return
@@ -324,3 +362,9 @@ class Scheduler:
         }
         waiting = ((t.claim(t.priority), t.size) for t in self._upcoming(Stage.DENOISER))
         yield from map(self._pause, choose_victims(waiting, workers, standings, self._leaving))
+
+
+def _uncount(counts: Counter[Any], key: object) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]

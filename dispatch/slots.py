@@ -1,7 +1,9 @@
 """How much more a worker can take."""
 
-from collections.abc import Container
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, field, replace
+
+from dispatch.pace import Pace
 
 ALONE = -1
 """In place of a sample's tokens: it is to have a worker to itself."""
@@ -18,10 +20,19 @@ class Slots:
     """Tokens by attempt. None is a size not yet known, and 0 a sample that is about to leave."""
     suspect: bool = False
     draining: bool = False
+    pace: Pace = field(default_factory=Pace)
 
     @property
     def open(self) -> bool:
         return not (self.suspect or self.draining)
+
+    @property
+    def room(self) -> Hashable:
+        """Equal for workers that have the same `free` slots at every size, and None if full."""
+        if not self.open or len(self.taken) >= self.total or ALONE in self.taken.values():
+            return None
+        sizes = self._sizes(self.batch_tokens or 0)
+        return self.total, len(sizes), self.batch_tokens, sum(sizes), max(sizes, default=0)
 
     def without(self, attempts: Container[int]) -> "Slots":
         """These slots as they will be once those attempts have left."""
@@ -37,7 +48,10 @@ class Slots:
         budget = self.batch_tokens
         if budget is None:
             return unused
-        sizes = [budget if size is None else size for size in self.taken.values()]
+        sizes = self._sizes(budget)
         # A sample of unknown size is taken to be like those here, and alone to fill the worker.
         fitting = (budget - sum(sizes)) // (tokens or max(sizes, default=0) or budget)
         return min(unused, max(fitting, 0 if any(sizes) else 1))
+
+    def _sizes(self, unknown: int) -> list[int]:
+        return [unknown if size is None else size for size in self.taken.values()]

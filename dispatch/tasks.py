@@ -83,6 +83,18 @@ class Task:
     def size(self) -> int | None:
         return ALONE if self.isolated else self.tokens
 
+    @property
+    def work(self) -> float:
+        """What is left of it in this stage, in a unit that holds for this stage only."""
+        submitted = self.job.submitted
+        if self.stage is Stage.DENOISER:
+            return submitted.work / submitted.samples * self.share_left
+        return 1 if self.stage is Stage.ENCODER else submitted.pixels or 1
+
+    def batches_with(self, other: "Task") -> bool:
+        same_size = self.job.submitted.pixels == other.job.submitted.pixels
+        return same_size and self.tokens in (None, other.tokens)
+
     def claim(self, priority: int) -> float:
         """An isolated sample displaces its equals. Waiting for them to end would idle the pool."""
         return priority + 0.5 * self.isolated

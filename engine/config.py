@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 from dispatch import Stage, create_dispatch_policy
 from dispatch.queues import Order
 from stages import demo
-from stages.options import Options, parse_dtype
+from stages.options import Options, check_quantization, parse_dtype, parse_step_cache
 
 MAX_WORKERS = 1024
 """In one pool."""
@@ -31,6 +31,19 @@ class Config(BaseModel):
         "auto",
         description="float32, bfloat16 or float16, with exceptions as in bfloat16,vae=float32",
     )
+    compile: bool = Field(False, description="compile the denoiser's blocks, in the background")
+    compile_dir: Path | None = Field(
+        None, description="where compiled code is kept; without it, in the user's cache folder"
+    )
+    attention_backend: str | None = Field(
+        None, min_length=1, description="one of diffusers' attention backends, like flash"
+    )
+    quantize: str | None = Field(
+        None, description="int8 or float8 weights for the denoiser, which changes pixels"
+    )
+    step_cache: str | None = Field(
+        None, description="first_block[:THRESHOLD] or taylorseer[:INTERVAL], which changes pixels"
+    )
 
     encoders: int = Field(
         1, ge=0, le=MAX_WORKERS, description="encoder workers; 0 encodes on the denoisers"
@@ -39,7 +52,9 @@ class Config(BaseModel):
     decoders: int = Field(
         1, ge=0, le=MAX_WORKERS, description="decoder workers; 0 decodes on the denoisers"
     )
-    dispatch_policy: str = Field("max_free_slots", description="round_robin or max_free_slots")
+    dispatch_policy: str = Field(
+        "max_free_slots", description="round_robin, max_free_slots or least_work"
+    )
     encoder_policy: str | None = Field(None, description="another policy for the encoders")
     denoiser_policy: str | None = Field(None, description="another policy for the denoisers")
     decoder_policy: str | None = Field(None, description="another policy for the decoders")
@@ -77,6 +92,7 @@ class Config(BaseModel):
     max_pixels: int = Field(4096 * 4096, ge=1, description="most pixels in an image")
 
     state_dir: Path | None = Field(None, description="the folder for stored jobs and their outputs")
+    trace_file: Path | None = Field(None, description="a file to log every hand-out to, as JSON")
     keep_hours: float = Field(168, gt=0, description="how long finished jobs are kept")
     keep_gb: float = Field(10, gt=0, description="how much of them is kept")
     grace: float = Field(25, ge=0, description="seconds that running jobs get when stopping")
@@ -135,6 +151,22 @@ class Config(BaseModel):
         parse_dtype(text)
         return text
 
+    @field_validator("quantize")
+    @classmethod
+    def _known_quantization(cls, name: str | None) -> str | None:
+        if name is None or name.lower() == "none":
+            return None
+        check_quantization(name.lower())
+        return name.lower()
+
+    @field_validator("step_cache")
+    @classmethod
+    def _known_step_cache(cls, text: str | None) -> str | None:
+        if text is None or text.lower() == "none":
+            return None
+        parse_step_cache(text)
+        return text
+
     @property
     def named_model(self) -> tuple[str, str]:
         """The name that the model is served under, and where it is."""
@@ -161,6 +193,11 @@ class Config(BaseModel):
             max_batch_size=self.max_batch_size,
             batch_tokens=self.batch_tokens,
             prompt_cache_bytes=self.prompt_cache_mb * 2**20,
+            compile=self.compile,
+            compile_dir=self.compile_dir and self.compile_dir.expanduser().absolute(),
+            attention_backend=self.attention_backend,
+            quantize=self.quantize,
+            step_cache=self.step_cache,
         )
 
 

@@ -6,7 +6,6 @@ Work is never polled for, and no tensor is loaded here: it goes from worker to w
 import asyncio
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +13,8 @@ from ray.exceptions import ObjectLostError, RayTaskError
 
 from dispatch import PoolDispatcher, Stage
 from dispatch import messages as m
+from dispatch.cores import Cores
 from dispatch.health import PROBE_SECONDS
-from dispatch.placement import share_cores
 from dispatch.scheduler import Scheduler
 from engine import refusals
 from engine.config import Config
@@ -23,10 +22,12 @@ from engine.errors import JobError
 from engine.fleet import Fleet
 from engine.jobs import Status
 from engine.live_job import LiveJob
+from engine.nodes import Nodes
 from engine.pool import Member
 from engine.protocol import Assignment, Header, Progress
 from engine.spec import Spec
 from engine.tasks import Tasks
+from engine.trace import Trace
 from stages.checkpoint import Checkpoint
 from stages.errors import one_line
 
@@ -44,6 +45,8 @@ class Coordinator:
         why_whole: str | None,
         on_serving: Callable[[bool], None],
         on_crash: Callable[[BaseException], None],
+        trace: Trace | None = None,
+        nodes: Nodes | None = None,
     ) -> None:
         dispatcher = PoolDispatcher(
             num_encoders=max(1, config.encoders),
@@ -54,12 +57,16 @@ class Coordinator:
             denoiser_policy=config.denoiser_policy,
             decoder_policy=config.decoder_policy,
         )
-        self.fleet = Fleet(config, checkpoint, why_whole, self._tell, self._note, on_crash)
+        self.fleet = Fleet(
+            config, checkpoint, why_whole, self._tell, self._note, on_crash, nodes or Nodes()
+        )
         route = tuple(self.fleet.pools)
         self.scheduler = Scheduler(dispatcher, route, config.order, config.stall_timeout)
         self._on_serving = on_serving
         self._tasks = Tasks(self.fleet.fail)
         self._jobs: dict[m.JobId, tuple[LiveJob, Spec]] = {}
+        self._cores = Cores()
+        self._trace = trace
         self._stopped = False
 
     @property
@@ -93,8 +100,9 @@ class Coordinator:
         if self._stopped:
             return
         try:
+            back = self.scheduler.hand_out(event.attempt) if isinstance(event, m.Outcome) else None
             decisions = self.scheduler.handle(event, time.monotonic())
-            self._share_cores()
+            self._share_cores(decisions, back.worker if back else None)
             for decision in decisions:
                 self._carry_out(decision, payload, header)
         except Exception as error:
@@ -144,13 +152,18 @@ class Coordinator:
             hand_out.memory_kills,
             spec.rendition,
             sample.size,
+            hand_out.rank,
+            member.threads,
         )
         payload, header = member.actor.run.remote(assignment, [sample.payload, sample.cursor])
         job.hand_out(hand_out)
         member.attempts[hand_out.attempt] = hand_out
-        member.converse(self._collect, hand_out.attempt, payload, header)
+        member.converse(self._collect, hand_out, payload, header)
 
-    async def _collect(self, member: Member, attempt: int, payload: Any, header_ref: Any) -> None:
+    async def _collect(
+        self, member: Member, hand_out: m.HandOut, payload: Any, header_ref: Any
+    ) -> None:
+        attempt, began = hand_out.attempt, time.time()
         try:
             header: Header = await header_ref
             done = not (header.error or header.paused or header.tensors_lost)
@@ -161,6 +174,8 @@ class Coordinator:
         except ObjectLostError:
             header = Header(tensors_lost=True)
         member.attempts.pop(attempt, None)
+        if self._trace:
+            self._trace.note(hand_out, began)
 
         if header.tensors_lost:
             self._tell(m.TensorsLost(attempt))
@@ -184,7 +199,8 @@ class Coordinator:
             self._tell(m.Saved(attempt, header.step, header.size), cursor, header)
 
     async def _probe(self, member: Member) -> None:
-        pulse: m.Pulse = await member.actor.probe.remote(member.id)
+        pulse, vitals = await member.actor.probe.remote(member.id)
+        member.vitals = vitals or member.vitals
         member.batch_tokens = pulse.batch_tokens or member.batch_tokens
         self._tell(pulse)
 
@@ -198,11 +214,22 @@ class Coordinator:
             self._jobs[hand_out.job][0].advance(hand_out.samples[0], news.step, news.steps)
             self._tell(m.Stepped(news.attempt, news.tokens, news.step, news.steps))
 
-    def _share_cores(self) -> None:
-        seating, busy = self.fleet.seating, defaultdict(list)
-        for worker, seat in seating.seats.items():
-            if self.scheduler.active(worker) and self.fleet.member(worker).device == "cpu":
-                busy[seat.node].append(worker)
-        for node, workers in busy.items():
-            for worker, threads in share_cores(int(seating.nodes[node].cores), workers).items():
-                self.fleet.member(worker).set_threads(threads)
+    def _share_cores(self, decisions: list[m.Decision], left: m.WorkerId | None) -> None:
+        """`left` is a worker that may have become idle."""
+        seating = self.fleet.seating
+        threads: dict[m.WorkerId, int] = {}
+        retired = [d.loss.worker for d in decisions if isinstance(d, m.Retire)]
+        for worker in [*retired, left] if left else retired:
+            if not self.scheduler.active(worker):
+                threads |= self._cores.vacate(worker)
+        given = {d.worker: None for d in decisions if isinstance(d, m.HandOut)}
+        for worker in given:
+            if self.fleet.member(worker).device == "cpu":
+                node = seating.nodes[seating.seats[worker].node]
+                threads |= self._cores.occupy(worker, node.id, int(node.cores))
+        for worker, count in threads.items():
+            if worker in given:
+                # It is told with its work, which saves a call.
+                self.fleet.member(worker).threads = count
+            elif self.scheduler.active(worker):
+                self.fleet.member(worker).set_threads(count)

@@ -25,6 +25,7 @@ from engine.request import Request
 from engine.store import JobStore
 from engine.store.folder import StateFolder
 from engine.tasks import Tasks
+from engine.trace import Trace
 from stages.checkpoint import Checkpoint
 from stages.errors import CannotSplit
 
@@ -53,6 +54,7 @@ class Engine:
         self.failure: BaseException | None = None
         """Why it crashed."""
         self._coordinator: Coordinator | None = None
+        self._trace: Trace | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def __enter__(self) -> Self:
@@ -121,6 +123,8 @@ class Engine:
             folder = stack.enter_context(closing(StateFolder(path)))
             store = JobStore(folder, config.keep_hours * 3600, config.keep_gb * 1e9)
             stack.callback(store.close)
+            if config.trace_file:
+                self._trace = stack.enter_context(closing(Trace(config.trace_file)))
             self._hurry, self._tasks = asyncio.Event(), Tasks(self._crash)
             stack.enter_context(self._event_loop())
             self.ledger = Ledger(config, store, self._tasks)
@@ -184,7 +188,7 @@ class Engine:
         if why_whole:
             log.warning("the pipeline cannot be cut, so each denoiser runs it whole: %s", why_whole)
         self._coordinator = Coordinator(
-            self.config, checkpoint, why_whole, self.ledger.set_serving, self._crash
+            self.config, checkpoint, why_whole, self.ledger.set_serving, self._crash, self._trace
         )
         await self._coordinator.start()
         return self._coordinator

@@ -37,6 +37,7 @@ class Fleet:
         tell: Callable[[m.Event], None],
         on_progress: Callable[[Member, Progress], None],
         on_crash: Callable[[BaseException], None],
+        nodes: Nodes,
     ) -> None:
         sizes = {Stage.DENOISER: config.denoisers} if why_whole else config.pool_sizes
         own = [stage for stage in Stage if sizes.get(stage)]
@@ -54,7 +55,7 @@ class Fleet:
         self.onboarding = Onboarding(
             config, checkpoint, bool(why_whole), self.pools, self.seating, self._changes
         )
-        self._nodes = Nodes()
+        self._nodes = nodes
         self._ever_seated: set[Stage] = set()
         """Their needs are settled, so a pool that has lost its GPUs does not move to a CPU."""
         self._tasks = Tasks(self.fail)

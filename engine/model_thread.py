@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from dispatch.messages import Pulse, Stage, WorkerId
 from engine.errors import JobError
 from engine.inbox import Inbox
-from engine.protocol import DevicePoisoned, Header, Progress
+from engine.protocol import DevicePoisoned, Header, Progress, Vitals
 from stages import media
 from stages.checkpoint import DECODER
 from stages.errors import one_line
@@ -36,6 +36,7 @@ ABORTED = Header(JobError("cancelled", "the job was cancelled"))
 class _Sample:
     attempt: int
     work: Work
+    rank: tuple[float, ...]
     result: Future[Result] = field(default_factory=Future)
     began: float = 0.0
     reported: int = 0
@@ -54,6 +55,7 @@ class ModelThread:
         self._unanswered: set[Future[Result]] = set()
         self._heartbeat = Heartbeat()
         self._slowest_step = 0.0
+        self._last_vitals = time.monotonic(), 0.0
         self._thread = threading.Thread(target=self._serve, name="model", daemon=True)
         self._thread.start()
 
@@ -66,12 +68,20 @@ class ModelThread:
         tokens = self.runner.batcher.batch_tokens if worker.stage is Stage.DENOISER else None
         return Pulse(worker, self._heartbeat.count, busy, self._slowest_step, tokens)
 
+    def vitals(self) -> Vitals:
+        now, in_model = time.monotonic(), self.runner.batcher.in_model.seconds
+        (then, before), self._last_vitals = self._last_vitals, (now, in_model)
+        share = round((in_model - before) / (now - then), 3)
+        if compiler := self.runner.model.compiler:
+            return Vitals(share, compiler.busy, compiler.compiled_calls, compiler.error)
+        return Vitals(share)
+
     def call(self, function: Callable[[], T]) -> Future[T]:
         return self._inbox.call(function)
 
-    def begin(self, attempt: int, work: Work) -> Future[Result]:
+    def begin(self, attempt: int, work: Work, rank: tuple[float, ...] = ()) -> Future[Result]:
         """The result is work for the next stage, or an array of pixels after the last."""
-        sample = _Sample(attempt, work, reported=work.step)
+        sample = _Sample(attempt, work, rank, reported=work.step)
         if not self._unanswered:
             self._heartbeat.beat()
         self._unanswered.add(sample.result)
@@ -112,7 +122,7 @@ class ModelThread:
 
     def _begin(self, sample: _Sample) -> None:
         sample.began = time.perf_counter()
-        run = self._timed(lambda: self.runner.start(sample.work))
+        run = self._timed(lambda: self.runner.start(sample.work, rank=sample.rank))
         self._samples[run] = sample
         self._settle([run])
 

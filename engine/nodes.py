@@ -29,13 +29,12 @@ PATIENCE_SECONDS = 20
 PROCESS_BYTES = 300e6
 """What a worker takes before it has loaded any weights."""
 
-_Actor: Any = ray.remote(num_cpus=0)(Worker)
-
 
 class Nodes:
     """Every call here waits for Ray's head, so they are made in order on a thread of their own."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker_class: type = Worker) -> None:
+        self._actor: Any = ray.remote(num_cpus=0)(worker_class)
         self._inbox = Inbox()
         self._gpus: dict[Seat, PlacementGroup] = {}
         self._lost = self._closed = False
@@ -84,13 +83,13 @@ class Nodes:
     def _spawn(self, seat: Seat) -> Any:
         if seat.gpu is None:
             node = NodeAffinitySchedulingStrategy(seat.node, soft=False)
-            return _Actor.options(scheduling_strategy=node).remote()
+            return self._actor.options(scheduling_strategy=node).remote()
         if seat not in self._gpus:
             # A bundle for each GPU. Given bare fractions, Ray would choose who shares with whom.
             selector = {"ray.io/node-id": seat.node}
             self._gpus[seat] = placement_group([{"GPU": 1}], bundle_label_selector=[selector])
         bundle = PlacementGroupSchedulingStrategy(self._gpus[seat], 0)
-        return _Actor.options(num_gpus=0.001, scheduling_strategy=bundle).remote()
+        return self._actor.options(num_gpus=0.001, scheduling_strategy=bundle).remote()
 
     def _release(self, actors: Collection[Any], still_taken: Collection[Seat]) -> None:
         for actor in actors:

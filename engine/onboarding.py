@@ -12,10 +12,10 @@ from dispatch.placement import Seat, Seating
 from engine.config import Config
 from engine.errors import StartError
 from engine.pool import Member, Pool
+from engine.protocol import Vitals
 from engine.tasks import Changes
 from stages.checkpoint import Checkpoint
 from stages.findings import Abilities, Findings
-from stages.options import DTYPE_BYTES
 from stages.work import Work
 
 log = logging.getLogger(__name__)
@@ -77,6 +77,9 @@ class Onboarding:
         await self._warm_up(member, seat)
         if member.id.stage is Stage.DENOISER and not self.abilities.why_not_interleave:
             await self._size(member, seat)
+        if member.id.stage is Stage.DENOISER and self._config.compile:
+            await self._in_time(actor.start_compiling.remote(), "warming up")
+            member.vitals = Vitals(compiling=True)
 
     def explain_misfit(
         self, seating: Seating, seat: Seat, absent: Collection[WorkerId] = ()
@@ -88,7 +91,7 @@ class Onboarding:
         weight_bytes = {
             stage: sum(
                 self._checkpoint.components[name].parameters
-                * DTYPE_BYTES[self._config.options.dtype_of(name, self._automatic_dtype)]
+                * self._config.options.bytes_per_weight(name, self._automatic_dtype)
                 for held in pool.stages
                 for name in self._checkpoint.weighted(held)
             )

@@ -9,7 +9,7 @@ from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError, Ra
 
 from dispatch.messages import Cause, HandOut, Stage, WorkerId, WorkerLost
 from engine.errors import RayLost, StartError
-from engine.protocol import DevicePoisoned, Identity
+from engine.protocol import DevicePoisoned, Identity, Vitals
 from engine.tasks import Tasks
 from stages.errors import one_line
 
@@ -38,6 +38,7 @@ class Member:
     batch_tokens: int | None = None
     threads: int | None = None
     completed: int = 0
+    vitals: Vitals = field(default_factory=Vitals)
     attempts: dict[int, HandOut] = field(default_factory=dict)
     """The hand-outs whose progress is still wanted."""
 

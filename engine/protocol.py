@@ -29,6 +29,20 @@ class Assignment:
     rendition: Rendition
     source_bytes: int
     """How much there is to fetch first."""
+    rank: tuple[float, ...]
+    threads: int | None
+    """For the worker from now on. None leaves them as they are."""
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """What `/status` shows of a worker's last probe."""
+
+    model_share: float = 0.0
+    """Of the time since the probe before, how much was spent in denoiser calls."""
+    compiling: bool = False
+    compiled_calls: int = 0
+    compile_error: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The body of `/status`."""
 
+from dataclasses import asdict
 from typing import Any
 
 from dispatch.admission import Admission
@@ -62,6 +63,7 @@ def _worker(member: Member, model: str, coordinator: Coordinator) -> dict[str, A
         "batch_tokens": member.batch_tokens,
         "active": coordinator.scheduler.active(member.id),
         "completed": member.completed,
+        **asdict(member.vitals),
         "weight_bytes": sum(member.weights.values()),
         "components": list(member.weights),
     }

@@ -16,7 +16,7 @@ import ray
 from ray.exceptions import RayError
 
 from dispatch.messages import Pulse, WorkerId
-from engine.protocol import Assignment, DevicePoisoned, Header, Identity, Progress
+from engine.protocol import Assignment, DevicePoisoned, Header, Identity, Progress, Vitals
 from stages import media
 from stages.checkpoint import Checkpoint
 from stages.findings import Findings
@@ -26,6 +26,7 @@ from stages.work import Cursor, Work
 T = TypeVar("T")
 
 PR_SET_PDEATHSIG = 1
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 FETCH_SECONDS = 10
 SLOWEST_LINK = 5e6
 """Bytes a second. Ray would wait for minutes for an object on a node that is cut off."""
@@ -42,9 +43,11 @@ class Worker:
     def __init__(self) -> None:
         # Ray's own check for a dead parent cannot run in a process that is frozen.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        _keep_freed_memory()
         # Until `load` is done. Imports make many objects that stay, and hardly any garbage.
         gc.disable()
         self._serving = False
+        self._threads: int | None = None
         self._news: asyncio.Queue[list[Progress] | DevicePoisoned] = asyncio.Queue()
         # An abort or a pause can overtake its hand-out, or find it still fetching.
         self._aborted: deque[int] = deque(maxlen=1024)
@@ -53,8 +56,10 @@ class Worker:
     async def pid(self) -> int:
         return os.getpid()
 
-    async def probe(self, worker: WorkerId) -> Pulse:
-        return self._thread.pulse(worker) if self._serving else Pulse(worker)
+    async def probe(self, worker: WorkerId) -> tuple[Pulse, Vitals | None]:
+        if not self._serving:
+            return Pulse(worker), None
+        return self._thread.pulse(worker), self._thread.vitals()
 
     async def identify(self, checkpoint: Checkpoint, device_name: str) -> Identity:
         loop = asyncio.get_running_loop()
@@ -101,6 +106,11 @@ class Worker:
         runner = self._thread.runner
         return await self._on_model_thread(lambda: measure_batch_tokens(runner, self._small))
 
+    async def start_compiling(self) -> None:
+        from stages.trial import start_compiling
+
+        await self._on_model_thread(lambda: start_compiling(self._thread.runner, self._small))
+
     async def limit_batches(self, tokens: int | None) -> int | None:
         """Give the limit that now holds, which memory may have made lower."""
         batcher = self._thread.runner.batcher
@@ -110,7 +120,9 @@ class Worker:
     async def set_threads(self, count: int) -> None:
         import torch
 
-        self._thread.call(lambda: torch.set_num_threads(count))
+        if count != self._threads:
+            self._threads = count
+            self._thread.call(lambda: torch.set_num_threads(count))
 
     @ray.method(num_returns=2)
     async def run(self, assignment: Assignment, source: list[Any]) -> tuple[Any, Header]:
@@ -120,6 +132,8 @@ class Worker:
         """
         from engine.model_thread import ABORTED
 
+        if assignment.threads:
+            await self.set_threads(assignment.threads)
         try:
             async with asyncio.timeout(FETCH_SECONDS + assignment.source_bytes / SLOWEST_LINK):
                 work, cursor = [reference and await reference for reference in source]
@@ -131,7 +145,7 @@ class Worker:
         work = replace(work, cursor=cursor or work.cursor)
         if assignment.attempt in self._aborted:
             return None, ABORTED
-        result = self._thread.begin(assignment.attempt, work)
+        result = self._thread.begin(assignment.attempt, work, assignment.rank)
         if assignment.attempt in self._paused:
             self._thread.pause(assignment.attempt)
         payload, header = await asyncio.wrap_future(result)
@@ -162,6 +176,12 @@ class Worker:
 
     async def _on_model_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.call(function))
+
+
+def _keep_freed_memory() -> None:
+    """Else every step's activations go back to the kernel, and come again page by page."""
+    for setting, megabytes in ((M_MMAP_THRESHOLD, 32), (M_TRIM_THRESHOLD, 128), (M_TOP_PAD, 64)):
+        ctypes.CDLL(None).mallopt(setting, megabytes * 2**20)
 
 
 def _identify(device_name: str) -> Identity:

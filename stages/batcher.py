@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from stages.calls import Call, Splitter, join, tensors
+from stages.calls import Call, Splitter, agree, join, rounds_coarsely
 from stages.errors import one_line
 from stages.faults import is_out_of_memory, poisons_device
 from stages.model import Model
+from stages.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +29,15 @@ class Batcher:
         self.batch_tokens = model.options.batch_tokens
         self.batch_sizes: Counter[int] = Counter()
         """How many forward passes served each number of samples."""
+        self.in_model = Stopwatch()
         self._model = model
         self._splitters: dict[Hashable, Splitter | None] = {}
         """By call structure, and None where joining was found to be wrong."""
+
+    @property
+    def single(self) -> bool:
+        """Whether no two calls will ever be joined."""
+        return self._model.options.max_batch_size == 1 or bool(self._model.options.step_cache)
 
     def choose(self, waiting: Sequence[Call]) -> list[int]:
         """The indices of the first call, and of those that should run with it."""
@@ -111,14 +118,12 @@ class Batcher:
         output = self._call([a, b])
         splitter = Splitter.learn(alone[0], output)
         joined = splitter.split(output, 2)
-        rounds_coarsely = self._model.device.type == "cuda" or any(  # CUDA convolves in TF32
-            tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors((a.leaves, alone))
-        )
-        if not agree(joined, alone, 0.05 if rounds_coarsely else 1e-4):
+        coarse = rounds_coarsely((a.leaves, alone))
+        if not agree(joined, alone, 0.05 if coarse else 1e-4):
             raise ValueError("a joined call gives another result")
         # Half precision leaves room for a wrong batch above. But batches of one size use the same
         # kernels, so a sample's result must hardly depend on its place or on its neighbour.
-        tight = 2e-3 if rounds_coarsely else 1e-5
+        tight = 2e-3 if coarse else 1e-5
         if not agree(joined, splitter.split(self._call([b, a]), 2)[::-1], tight):
             raise ValueError("a joined call's result depends on its order")
         if not agree(joined[0], splitter.split(self._call([a, a]), 2)[0], tight):
@@ -135,7 +140,7 @@ class Batcher:
     def _call(self, calls: Sequence[Call]) -> Any:
         first = calls[0]
         args, kwargs = first.inputs if len(calls) == 1 else join(calls)
-        with self._model.states.use(first.state), torch.inference_mode():
+        with self._model.states.use(first.state), torch.inference_mode(), self.in_model:
             output = self._model.seams.modules[first.module](*args, **kwargs)
         # Inference mode saves a few percent, but pipelines could not write into its tensors.
         return pytree.tree_map_only(torch.Tensor, torch.clone, output)
@@ -158,12 +163,3 @@ class Batcher:
         if self._model.device.type != "cpu":
             torch.accelerator.synchronize(self._model.device)
         return (time.perf_counter() - began) / count
-
-
-def agree(left: Any, right: Any, tolerance: float) -> bool:
-    """Whether two values hold the same tensors, within a relative error. NaN never agrees."""
-    lefts, rights = tensors(left), tensors(right)
-    return len(lefts) == len(rights) and all(
-        a.shape == b.shape and (a.float() - b.float()).norm() <= tolerance * b.float().norm()
-        for a, b in zip(lefts, rights, strict=True)
-    )

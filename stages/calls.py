@@ -147,6 +147,20 @@ def tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def agree(left: Any, right: Any, tolerance: float) -> bool:
+    """Whether two values hold the same tensors, within a relative error. NaN never agrees."""
+    lefts, rights = tensors(left), tensors(right)
+    return len(lefts) == len(rights) and all(
+        a.shape == b.shape and (a.float() - b.float()).norm() <= tolerance * b.float().norm()
+        for a, b in zip(lefts, rights, strict=True)
+    )
+
+
+def rounds_coarsely(value: Any) -> bool:
+    """Whether it is in half precision, or on CUDA, which convolves in TF32."""
+    return any(t.is_cuda or t.dtype in (torch.float16, torch.bfloat16) for t in tensors(value))
+
+
 def _has_rows(value: Any) -> bool:
     if isinstance(value, list):
         return bool(value) and isinstance(value[0], torch.Tensor)

@@ -1,5 +1,6 @@
 """Loading a pipeline with the weights of some stages only."""
 
+import importlib
 from collections.abc import Collection
 from typing import Any
 
@@ -15,7 +16,9 @@ from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 from safetensors import safe_open
 
 from stages.checkpoint import DECODER, DENOISER, STAGES, Checkpoint, stage_of, weight_files
-from stages.options import Options
+from stages.errors import CheckpointError, one_line
+from stages.layout import lay_out_for_processor
+from stages.options import QUANTIZATIONS, Options
 
 
 def choose_device(name: str) -> torch.device:
@@ -41,7 +44,7 @@ def load_pipeline(
         return chosen
 
     modules = {
-        name: _load(checkpoint, name, dtype(name), device)
+        name: _load(checkpoint, name, dtype(name), device, options)
         if stage in stages
         else _hollow(checkpoint, name, dtype(name))
         for stage in STAGES
@@ -58,20 +61,41 @@ def load_pipeline(
     return pipeline
 
 
-def _load(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device) -> Any:
+def _load(
+    checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device, options: Options
+) -> Any:
+    denoises = stage_of(name) == DENOISER
     module = _class_of(checkpoint, name).from_pretrained(
         checkpoint.folder / name,
         dtype=dtype,
         device_map=None if device.type == "cpu" else {"": device},
         use_safetensors=True,
+        **(_quantization(options.quantize) if denoises and options.quantize else {}),
     )
-    if device.type == "cpu" and dtype == torch.float32 and stage_of(name) == DENOISER:
-        # The same values by columns, which a processor multiplies faster. It changes rounding, so
-        # it is not for half precision, where a sample alone must come out exactly as in stock.
-        for layer in module.modules():
-            if type(layer) is torch.nn.Linear:
-                layer.weight.data = layer.weight.data.t().contiguous().t()
+    if device.type == "cpu" and dtype == torch.float32:
+        lay_out_for_processor(module)
+    if denoises and options.attention_backend:
+        _set_attention_backend(module, name, options.attention_backend)
     return module
+
+
+def _quantization(name: str) -> dict[str, Any]:
+    try:
+        methods = importlib.import_module("torchao.quantization")
+    except ImportError:
+        raise CheckpointError("--quantize needs torchao; run `pip install torchao`") from None
+    return {"quantization_config": diffusers.TorchAoConfig(getattr(methods, QUANTIZATIONS[name])())}
+
+
+def _set_attention_backend(module: Any, name: str, backend: str) -> None:
+    # Diffusers passes over processors that cannot take one, and says nothing.
+    processors = (getattr(layer, "processor", None) for layer in module.modules())
+    if not any(hasattr(processor, "_attention_backend") for processor in processors):
+        raise CheckpointError(f"--attention-backend: diffusers has no choice for this {name}")
+    try:
+        module.set_attention_backend(backend)
+    except (ValueError, RuntimeError) as error:
+        raise CheckpointError(f"--attention-backend: {one_line(error)}") from None
 
 
 def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:

@@ -2,12 +2,16 @@
 
 from collections.abc import Collection
 
-from stages.checkpoint import Checkpoint
+import torch
+
+from stages.checkpoint import DENOISER, Checkpoint, stage_of
+from stages.compiling.blocks import Compiler
 from stages.loading import choose_device, load_pipeline
 from stages.model_state import ModelStates
-from stages.options import Options
+from stages.options import Options, parse_step_cache
 from stages.prompt_cache import PromptCache
 from stages.seams import Seams
+from stages.step_cache import StepCache
 
 
 class Model:
@@ -16,14 +20,29 @@ class Model:
         self.options = options
         self.device = choose_device(options.device)
         self.seams = Seams(load_pipeline(checkpoint, stages, self.device, options), self.device)
-        self.states = ModelStates(self.seams.modules, self.device)
+        modules = self.seams.modules
+        denoisers = {n: m for n, m in modules.items() if stage_of(n) == DENOISER in self.stages}
+        self.compiler, step_cache = None, None
+        # In this order, so that a cache that skips a block skips its kernel too.
+        if denoisers and options.compile:
+            self.compiler = Compiler(denoisers.values(), self.device, options.compile_dir)
+        if denoisers and options.step_cache:
+            step_cache = StepCache(denoisers, *parse_step_cache(options.step_cache))
+        self.states = ModelStates(modules, self.device, step_cache)
         self.prompt_cache = PromptCache(options.prompt_cache_bytes)
 
     @property
     def weights(self) -> dict[str, int]:
         """Bytes of parameters really in memory, by component."""
         sizes = {
-            name: sum(weight.nbytes for weight in module.parameters() if not weight.is_meta)
+            name: sum(_bytes(weight) for weight in module.parameters() if not weight.is_meta)
             for name, module in sorted(self.seams.modules.items())
         }
         return {name: size for name, size in sizes.items() if size}
+
+
+def _bytes(weight: torch.Tensor) -> int:
+    """A quantized weight reports the size of what it stands for, and holds other tensors."""
+    if not hasattr(weight, "__tensor_flatten__"):
+        return weight.nbytes
+    return sum(_bytes(getattr(weight, name)) for name in weight.__tensor_flatten__()[0])

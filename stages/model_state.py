@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stages.checkpoint import DECODER, DENOISER, stage_of
+from stages.step_cache import CacheState, StepCache
 
 
 class ModelState(NamedTuple):
@@ -16,12 +17,20 @@ class ModelState(NamedTuple):
     """A float16 VAE is upcast for `decode`, and would stay so if that raised."""
     autocast: bool
     autocast_dtype: torch.dtype
+    cache: CacheState | None
 
 
 class ModelStates:
     """Puts one sample's state in place for as long as that sample runs."""
 
-    def __init__(self, modules: Mapping[str, torch.nn.Module], device: torch.device) -> None:
+    def __init__(
+        self,
+        modules: Mapping[str, torch.nn.Module],
+        device: torch.device,
+        step_cache: StepCache | None = None,
+    ) -> None:
+        self._step_cache = step_cache
+        self._cache = step_cache.fresh() if step_cache else None
         self._device_type = device.type
         self._attention: list[Any] = [
             layer
@@ -31,14 +40,19 @@ class ModelStates:
             if hasattr(layer, "processor") and hasattr(layer, "set_processor")
         ]
         self._decoders = [module for name, module in modules.items() if stage_of(name) == DECODER]
+        self._decoder_weights = [next(module.parameters()) for module in self._decoders]
         self.initial = self.read()
+
+    def for_new_sample(self) -> ModelState:
+        return self.initial._replace(cache=self._step_cache.fresh() if self._step_cache else None)
 
     def read(self) -> ModelState:
         return ModelState(
             tuple(layer.processor for layer in self._attention),
-            tuple(next(module.parameters()).dtype for module in self._decoders),
+            tuple(weight.dtype for weight in self._decoder_weights),
             torch.is_autocast_enabled(self._device_type),
             torch.get_autocast_dtype(self._device_type),
+            self._cache,
         )
 
     @contextmanager
@@ -52,6 +66,9 @@ class ModelStates:
     def _change(self, old: ModelState, new: ModelState) -> None:
         if old == new:
             return
+        if self._step_cache and old.cache and new.cache:
+            self._step_cache.swap(old.cache, new.cache)
+            self._cache = new.cache
         for layer, processor in zip(self._attention, new.processors, strict=True):
             if layer.processor is not processor:
                 layer.set_processor(processor)

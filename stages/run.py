@@ -57,6 +57,7 @@ class _Moment:
     components: dict[str, dict[str, Any]]
     randomness: torch.Tensor
     answers: dict[Hashable, Any]
+    step_cache: list[dict[str, Any]] | None
 
 
 class Run:
@@ -77,6 +78,8 @@ class Run:
         self.step = 0
         self.tokens: int | None = None
         """The size of the first denoiser call, and None while the run has not come that far."""
+        self.rank: tuple[float, ...] = ()
+        """Of the runs that wait together, the lowest goes first."""
         self.whole = whole
         self._model = model
         self._work = work
@@ -88,7 +91,7 @@ class Run:
         self._answers: dict[Hashable, Any] = {}
         self._finished = False
         self._tiled = False
-        self._state = model.states.initial
+        self._state = model.states.for_new_sample()
         self._greenlet = greenlet(self._main)
 
     @property
@@ -124,7 +127,8 @@ class Run:
         """The sample as of its last step, for another run to continue."""
         cursor = self._work.cursor
         if self._moment and self.step >= self._work.step:
-            cursor = Cursor(self.step, self._finished, pack(self._moment, self._model.device))
+            moment = replace(self._moment, step_cache=None) if self._finished else self._moment
+            cursor = Cursor(self.step, self._finished, pack(moment, self._model.device))
         return replace(self._work, records=tuple(self._recorder.records), cursor=cursor)
 
     def _main(self, _: None) -> None:
@@ -202,6 +206,8 @@ class Run:
                 for name, state in self._moment.components.items():
                     vars(self._stateful[name]).update(_copy_containers(state))
                 self._generator.set_state(self._moment.randomness.cpu())
+                if self._state.cache and self._moment.step_cache:
+                    self._state.cache.restore(self._moment.step_cache)
             return _clone(self._moment.output)
 
         output = crossing.proceed()
@@ -209,7 +215,8 @@ class Run:
         if not self.whole:
             states = {name: _copy_containers(vars(part)) for name, part in self._stateful.items()}
             randomness = self._generator.get_state()
-            self._moment = _Moment(_clone(output), states, randomness, self._answers)
+            cached = self._state.cache.snapshot() if self._state.cache else None
+            self._moment = _Moment(_clone(output), states, randomness, self._answers, cached)
         return output
 
     def _stop(self, crossing: Crossing) -> None:

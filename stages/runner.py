@@ -9,6 +9,9 @@ from stages.model import Model
 from stages.run import Run
 from stages.work import Work
 
+FAIR_TURN = 8
+"""One pass in this many ignores the ranks, so that every sample keeps moving."""
+
 
 class Runner:
     """Takes samples through the stages that its model holds. Use it from one thread at a time."""
@@ -19,21 +22,28 @@ class Runner:
         self.batcher = Batcher(model)
         self.waiting: list[Run] = []
         """Runs that are paused at a denoiser call, the oldest call first."""
+        self._passes = 0
 
     # Grad mode belongs to the thread. Entered here, it is also what each pipeline's own `no_grad`
     # restores, in whatever order they end.
     @torch.no_grad()
-    def start(self, work: Work, stages: Collection[str] | None = None) -> Run:
+    def start(
+        self, work: Work, stages: Collection[str] | None = None, rank: tuple[float, ...] = ()
+    ) -> Run:
         run = Run(self.model, work, stages, self.whole)
+        run.rank = rank
         self._resume(run, None)
         return run
 
     @torch.no_grad()
     def advance(self, joining: bool = True) -> list[Run]:
         """Make one forward pass, and give the runs that it moved on."""
-        calls = [run.call for run in self.waiting if run.call]
+        self._passes += 1
+        ranked = self._passes % FAIR_TURN
+        queue = sorted(self.waiting, key=lambda run: run.rank) if ranked else self.waiting
+        calls = [run.call for run in queue if run.call]
         chosen = self.batcher.choose(calls) if joining and not self.whole else [0]
-        runs = [self.waiting[index] for index in chosen]
+        runs = [queue[index] for index in chosen]
         outputs = [None] if self.whole else self.batcher.run([calls[index] for index in chosen])
         for run, output in zip(runs, outputs, strict=True):
             self.waiting.remove(run)

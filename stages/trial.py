@@ -11,8 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from stages import media
-from stages.batcher import agree
-from stages.calls import tensors
+from stages.calls import agree, tensors
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.findings import Abilities, Findings, Interface
@@ -162,9 +161,20 @@ def find_abilities(runner: Runner, work: Work) -> tuple[Abilities, Work]:
 def measure_batch_tokens(runner: Runner, work: Work) -> int:
     run = runner.start(replace(work, cursor=None))
     try:
-        return runner.batcher.measure(run.call) if run.call else 1
+        return runner.batcher.measure(run.call) if run.call and not runner.batcher.single else 1
     finally:
         runner.drop(run)
+
+
+@torch.no_grad()
+def start_compiling(runner: Runner, work: Work) -> None:
+    """Show the compiler a lone call and a joined one, whose kernels serve most later calls."""
+    if not (compiler := runner.model.compiler):
+        return
+    compiler.start()
+    works = [replace(work, cursor=None)] * (1 if runner.whole or runner.batcher.single else 2)
+    for count in range(len(works)):
+        runner.complete(works[: count + 1], steps=1)
 
 
 def _handed_on(run: Run) -> list[torch.Tensor]:

@@ -4,8 +4,9 @@ from collections import Counter
 
 import pytest
 
+from dispatch.cores import share_cores
 from dispatch.messages import Stage, WorkerId
-from dispatch.placement import Needs, Node, Seat, Seating, share_cores
+from dispatch.placement import Needs, Node, Seat, Seating
 
 ENCODER, DENOISER, DECODER = Stage
 

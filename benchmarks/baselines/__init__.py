@@ -1,0 +1,1 @@
+"""What people would run in place of Triptych, each set up to do its best."""

@@ -1,0 +1,111 @@
+"""Ray Serve with a replica of the whole pipeline on each core, behind OpenAI's image route.
+
+It serves `/single` and `/batch`, the second through `serve.batch`, each as `/eager` or `/compiled`.
+"""
+
+import asyncio
+import base64
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from benchmarks.server import Server, announced, free_port, running
+from benchmarks.workloads import Request
+from engine.cluster import private_ray
+
+MAX_BATCH = 8
+
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+    "MALLOC_TOP_PAD_": str(64 * 2**20),
+}
+"""As Triptych's workers do."""
+
+
+@contextmanager
+def running_ray_serve(folder: str, replicas: int) -> Iterator[Server]:
+    command = [sys.executable, "-m", __name__, folder, str(replicas)]
+    with running(command, KEEP_FREED_MEMORY, stdout=subprocess.PIPE) as process:
+        yield announced(process, r"Ray Serve is at (http://\S+)")
+
+
+def _application(folder: str, replicas: int, batched: bool) -> Any:
+    from ray import serve
+
+    class Replica:
+        def __init__(self) -> None:
+            import torch
+
+            from benchmarks.baselines import stock
+
+            self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=[1])
+            self._pipelines = {
+                mode: stock.load(folder, tuned=True, compiled=mode == "compiled")
+                for mode in ("eager", "compiled")
+            }
+
+        async def __call__(self, http: Any) -> dict[str, Any]:
+            asked = http.url.path.split("/")[2], await http.json()
+            files = await self._together(asked) if batched else (await self._run([asked]))[0]
+            return {"data": [{"b64_json": file} for file in files]}
+
+        @serve.batch(max_batch_size=MAX_BATCH, batch_wait_timeout_s=0.02)
+        async def _together(self, asked: list[tuple[str, Request]]) -> list[list[str]]:
+            return await self._run(asked)
+
+        async def _run(self, asked: list[tuple[str, Request]]) -> list[list[str]]:
+            return await asyncio.wrap_future(self._thread.submit(self._generate, asked))
+
+        def _generate(self, asked: list[tuple[str, Request]]) -> list[list[str]]:
+            from benchmarks.baselines import stock
+
+            alike, files = defaultdict(list), {}
+            for place, (mode, request) in enumerate(asked):
+                alike[mode, request["size"], request["num_inference_steps"]].append(place)
+            for (mode, *_), places in alike.items():
+                made = stock.generate(self._pipelines[mode], [asked[p][1] for p in places])
+                for place, images in zip(places, made, strict=True):
+                    files[place] = [base64.b64encode(stock.as_png(i)).decode() for i in images]
+            return [files[place] for place in range(len(asked))]
+
+    deployment: Any = serve.deployment(
+        num_replicas=replicas,
+        # Without batches, one runs and the next waits behind it.
+        max_ongoing_requests=MAX_BATCH if batched else 2,
+        # The two applications share the cores, as only one is used at a time.
+        ray_actor_options={"num_cpus": 0},
+        # A replica is not to be replaced for having been frozen or compiling.
+        health_check_period_s=3600,
+        health_check_timeout_s=3600,
+        logging_config={"enable_access_log": False, "log_level": "ERROR"},
+    )
+    return deployment(Replica).bind()
+
+
+def main() -> None:
+    from ray import serve
+
+    folder, replicas, port, stop = sys.argv[1], int(sys.argv[2]), free_port(), threading.Event()
+    with private_ray():
+        signal.signal(signal.SIGTERM, lambda *_: stop.set())
+        quiet = {"enable_access_log": False, "log_level": "ERROR"}
+        serve.start(http_options={"host": "127.0.0.1", "port": port}, logging_config=quiet)
+        for name in ("single", "batch"):
+            application = _application(folder, replicas, batched=name == "batch")
+            serve.run(application, name=name, route_prefix=f"/{name}")
+        print(f"Ray Serve is at http://127.0.0.1:{port}", flush=True)
+        # Nobody reads the pipe from here on.
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        stop.wait()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""A stock diffusers pipeline, called in a loop."""
+
+import io
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from diffusers import DiffusionPipeline
+
+from benchmarks.load import Answer
+from benchmarks.workloads import Request, pipeline_arguments
+
+MAX_BATCH = 8
+
+
+def load(folder: str, tuned: bool = False, compiled: bool = False) -> Any:
+    """`tuned` and `compiled` follow diffusers' own advice on speed."""
+    pipeline = DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
+    pipeline.set_progress_bar_config(disable=True)
+    unet = getattr(pipeline, "unet", None)
+    if tuned:
+        for module in filter(None, (unet, pipeline.vae)):
+            module.to(memory_format=torch.channels_last)
+    if compiled:
+        torch._dynamo.config.recompile_limit = 64
+        (unet or pipeline.transformer).compile_repeated_blocks(fullgraph=True, dynamic=True)
+    return pipeline
+
+
+def generate(pipeline: Any, requests: Sequence[Request]) -> list[list[Any]]:
+    """The images of requests that differ only in their prompts, seeds and counts."""
+    samples = [(r["prompt"], r["seed"] + index) for r in requests for index in range(r["n"])]
+    images = []
+    for start in range(0, len(samples), MAX_BATCH):
+        prompts, seeds = zip(*samples[start : start + MAX_BATCH], strict=True)
+        arguments = pipeline_arguments(requests[0])
+        if len(set(prompts)) == 1:
+            arguments |= {"prompt": prompts[0], "num_images_per_prompt": len(prompts)}
+        else:
+            arguments["prompt"] = list(prompts)
+        generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
+        images += pipeline(**arguments, generator=generators).images
+    rest = iter(images)
+    return [[next(rest) for _ in range(request["n"])] for request in requests]
+
+
+def as_png(image: Any) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "png", compress_level=1)
+    return file.getvalue()
+
+
+def loop(pipeline: Any, requests: Sequence[Request]) -> list[Answer]:
+    """One request after another. The files are made off the clock."""
+    made = []
+    for request in requests:
+        began = time.time()
+        made.append((request, began, generate(pipeline, [request])[0], time.time()))
+    return [Answer(r, began, ended, [*map(as_png, images)]) for r, began, images, ended in made]
