@@ -12,7 +12,7 @@ import os
 import random
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,8 +27,8 @@ class Target:
     urls: Sequence[str]
     """Replicas, of which each request goes to the one that has the fewest."""
     api: str = "triptych"
-    fields: dict[str, Any] = field(default_factory=dict)
-    """Added to every request."""
+    extra: Callable[[Request], Request] = lambda _: {}
+    """Gives the fields to add to a request."""
     key: str | None = None
     under_way: Counter[str] = field(default_factory=Counter)
 
@@ -129,7 +129,7 @@ async def _send(
     if target.api == "openai":
         path, outputs = "/v1/images/generations", "data"
         fields = {"response_format": "b64_json", "output_format": "png"}
-    body = {**request, **fields, **target.fields}
+    body = {**request, **fields, **target.extra(request)}
     url = min(target.urls, key=lambda url: target.under_way[url])
     target.under_way[url] += 1
     try:
@@ -174,7 +174,7 @@ def main(argv: list[str] | None = None) -> None:
 
     url = options.url if "://" in options.url else f"http://{options.url}"
     url = url.rstrip("/").removesuffix("/v1")
-    target = Target([url], options.api, options.fields, os.environ.get("API_KEY"))
+    target = Target([url], options.api, lambda _: options.fields, os.environ.get("API_KEY"))
     requests = WORKLOADS[options.workload].requests(options.requests)
     if options.rate:
         times = poisson(options.rate, len(requests), burst=options.burst)

@@ -58,7 +58,7 @@ class Config(BaseModel):
     encoder_policy: str | None = Field(None, description="another policy for the encoders")
     denoiser_policy: str | None = Field(None, description="another policy for the denoisers")
     decoder_policy: str | None = Field(None, description="another policy for the decoders")
-    max_batch_size: int = Field(8, ge=1, description="most samples on one denoiser")
+    max_batch_size: int = Field(8, ge=1, description="most samples on one worker")
     batch_tokens: int | None = Field(
         None, ge=1, description="most tokens in one batch; without it, measured at start"
     )

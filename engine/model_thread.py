@@ -122,7 +122,7 @@ class ModelThread:
 
     def _begin(self, sample: _Sample) -> None:
         sample.began = time.perf_counter()
-        run = self._timed(lambda: self.runner.start(sample.work, rank=sample.rank))
+        run = self._timed(lambda: self.runner.start(sample.work, rank=sample.rank, sharing=True))
         self._samples[run] = sample
         self._settle([run])
 

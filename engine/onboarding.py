@@ -16,6 +16,7 @@ from engine.protocol import Vitals
 from engine.tasks import Changes
 from stages.checkpoint import Checkpoint
 from stages.findings import Abilities, Findings
+from stages.options import DECODE_TOKENS
 from stages.work import Work
 
 log = logging.getLogger(__name__)
@@ -75,8 +76,12 @@ class Onboarding:
         member.weights = await self._in_time(loaded, "loading")
         log.info("%s loaded %s", member.id, ", ".join(member.weights) or "no weights")
         await self._warm_up(member, seat)
-        if member.id.stage is Stage.DENOISER and not self.abilities.why_not_interleave:
-            await self._size(member, seat)
+        if member.id.stage is Stage.ENCODER or not self.abilities.why_not_interleave:
+            member.slots = self._config.max_batch_size
+            if member.id.stage is Stage.DENOISER:
+                await self._size(member, seat)
+            elif member.id.stage is Stage.DECODER:
+                member.batch_tokens = DECODE_TOKENS
         if member.id.stage is Stage.DENOISER and self._config.compile:
             await self._in_time(actor.start_compiling.remote(), "warming up")
             member.vitals = Vitals(compiling=True)
@@ -129,7 +134,6 @@ class Onboarding:
                     measured = member.actor.measure.remote()
                     self._batch_tokens[seat] = await self._in_time(measured, "measuring")
             tokens = self._batch_tokens[seat]
-        member.slots = self._config.max_batch_size
         member.batch_tokens = await member.actor.limit_batches.remote(tokens)
 
     def _neighbours(self, seat: Seat) -> list[Member]:

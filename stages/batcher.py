@@ -1,5 +1,6 @@
-"""Running denoiser calls together, where that is both right and worth it."""
+"""Running calls together, where that is both right and worth it."""
 
+import contextlib
 import logging
 import statistics
 import time
@@ -9,12 +10,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from stages.calls import Call, Splitter, agree, join, rounds_coarsely
+from stages.calls import Call, Splitter, agree, cloned, is_transparent, join, rounds_coarsely
+from stages.checkpoint import DECODER, DENOISER
 from stages.errors import one_line
 from stages.faults import is_out_of_memory, poisons_device
 from stages.model import Model
+from stages.options import DECODE_TOKENS
 from stages.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
@@ -29,7 +31,11 @@ class Batcher:
         self.batch_tokens = model.options.batch_tokens
         self.batch_sizes: Counter[int] = Counter()
         """How many forward passes served each number of samples."""
+        self.joined: Counter[str] = Counter()
+        """How many calls of each module ran in company."""
         self.in_model = Stopwatch()
+        self._other_tokens = {DECODER: DECODE_TOKENS}
+        """What `batch_tokens` is to the denoiser, by stage."""
         self._model = model
         self._splitters: dict[Hashable, Splitter | None] = {}
         """By call structure, and None where joining was found to be wrong."""
@@ -43,11 +49,15 @@ class Batcher:
         """The indices of the first call, and of those that should run with it."""
         oldest = waiting[0]
         limit = self._model.options.max_batch_size
-        if self.batch_tokens is not None:
-            limit = min(limit, self.batch_tokens // oldest.tokens)
+        if (tokens := self._most_tokens(oldest.stage)) is not None:
+            limit = min(limit, tokens // oldest.tokens)
         if limit < 2 or len(waiting) < 2:
             return [0]
-        alike = [i for i, call in enumerate(waiting) if call.signature == oldest.signature]
+        alike = [
+            index
+            for index, call in enumerate(waiting)
+            if call.module == oldest.module and call.signature == oldest.signature
+        ]
         return alike[:limit] if len(alike) > 1 and self.joins_rightly(oldest) else [0]
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
@@ -66,13 +76,16 @@ class Batcher:
                 return [error]
             too_large = is_out_of_memory(error)
         else:
-            self.batch_sizes[len(calls)] += 1
+            if calls[0].stage == DENOISER:
+                self.batch_sizes[len(calls)] += 1
+            if len(calls) > 1:
+                self.joined[calls[0].module] += len(calls)
             return outputs
         half = (len(calls) + 1) // 2
         outputs = [*self.run(calls[:half]), *self.run(calls[half:])]
         # If a call fails alone too, it was that call and not the size of the batch.
         if too_large and not any(isinstance(output, Exception) for output in outputs):
-            self._limit_to(half * calls[0].tokens)
+            self._limit_to(calls[0], half)
         return outputs
 
     def joins_rightly(self, call: Call) -> bool:
@@ -89,7 +102,7 @@ class Batcher:
             return self._splitters[call.structure] is not None
         # Memory ran out, which says nothing about smaller calls of this structure.
         if not isinstance(self.run([call])[0], Exception):
-            self._limit_to(call.tokens)
+            self._limit_to(call, 1)
         return False
 
     def measure(self, call: Call) -> int:
@@ -98,23 +111,34 @@ class Batcher:
             return call.tokens
         count, alone = 1, min(self._seconds_each(call, 1) for _ in range(3))
         while count < 256:
-            # Two doublings may show a gain that one leaves within the noise. Neither can save more
-            # than a lone pass takes, which is nothing to speak of in a pass 32 times as long.
-            each = self._seconds_each(call, count)
-            sizes = [n for n in (2 * count, 4 * count) if n * each <= 32 * alone]
+            each = min(self._seconds_each(call, count) for _ in range(2))
+            # A larger batch only spreads a pass's fixed cost thinner, so any more gain is noise.
+            fixed = alone if count == 1 else (alone - each) * count / (count - 1)
+            # Two doublings may show a gain that one leaves within the noise.
+            sizes = [n for n in (2 * count, 4 * count) if fixed / n >= (WORTHWHILE_GAIN - 1) * each]
             larger = (n for n in sizes if self._gain(call, count, n) >= WORTHWHILE_GAIN)
             if (better := next(larger, None)) is None:
                 break
             count = better
         return count * call.tokens
 
-    def _limit_to(self, tokens: int) -> None:
-        if self.batch_tokens is None or tokens < self.batch_tokens:
+    def _most_tokens(self, stage: str) -> int | None:
+        return self.batch_tokens if stage == DENOISER else self._other_tokens.get(stage)
+
+    def _limit_to(self, call: Call, count: int) -> None:
+        tokens, before = count * call.tokens, self._most_tokens(call.stage)
+        if before is not None and before <= tokens:
+            return
+        if call.stage == DENOISER:
             self.batch_tokens = tokens
-            log.warning("a batch ran out of memory, so none will have over %d tokens", tokens)
+        else:
+            self._other_tokens[call.stage] = tokens
+        log.warning("a batch ran out of memory, so none will have over %d tokens", tokens)
 
     def _verify(self, a: Call, b: Call) -> Splitter:
         alone = [self._call([a]), self._call([b])]
+        if not is_transparent(alone):
+            raise ValueError("its result holds an object that cannot be taken apart")
         output = self._call([a, b])
         splitter = Splitter.learn(alone[0], output)
         joined = splitter.split(output, 2)
@@ -140,10 +164,13 @@ class Batcher:
     def _call(self, calls: Sequence[Call]) -> Any:
         first = calls[0]
         args, kwargs = first.inputs if len(calls) == 1 else join(calls)
-        with self._model.states.use(first.state), torch.inference_mode(), self.in_model:
-            output = self._model.seams.modules[first.module](*args, **kwargs)
+        name, _, method = first.module.partition(".")
+        function = getattr(self._model.seams.modules[name], method or "__call__")
+        timed = self.in_model if first.stage == DENOISER else contextlib.nullcontext()
+        with self._model.states.use(first.state), torch.inference_mode(), timed:
+            output = function(*args, **kwargs)
         # Inference mode saves a few percent, but pipelines could not write into its tensors.
-        return pytree.tree_map_only(torch.Tensor, torch.clone, output)
+        return cloned(output)
 
     def _gain(self, call: Call, smaller: int, larger: int) -> float:
         """Timed in pairs, because a machine's speed drifts by more than the gain in question."""

@@ -1,4 +1,4 @@
-"""Calls of a denoising module, and how several become one.
+"""Calls of a model's module, and how several become one.
 
 Joining interleaves rows: calls `[a0, a1]` and `[b0, b1]` become `[a0, b0, a1, b1]`. That is the
 layout of a stock batch, with all unconditional rows before all conditional ones, so it also suits
@@ -17,6 +17,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
+from stages.checkpoint import stage_of
 from stages.model_state import ModelState
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -37,6 +38,8 @@ class Role(Enum):
 class Call:
     def __init__(self, module: str, inputs: tuple[Any, dict[str, Any]], state: ModelState) -> None:
         self.module = module
+        """A component, with the method if it is not `__call__`: `vae.decode`."""
+        self.stage = stage_of(module)
         self.inputs = inputs
         self.state = state
         values = (*inputs[0], *inputs[1].values())
@@ -68,7 +71,9 @@ class Call:
     @property
     def shapes(self) -> Hashable:
         """What decides the shape of the answer. Equal in every process."""
-        return self.module, tuple(tuple(tensor.shape) for tensor in tensors(self.leaves))
+        parts = (tensors(leaf) if isinstance(leaf, list) else [leaf] for leaf in self.leaves)
+        found = (item for part in parts for item in part if isinstance(item, torch.Tensor))
+        return self.module, tuple(tuple(tensor.shape) for tensor in found)
 
     @cached_property
     def tokens(self) -> int:
@@ -147,6 +152,13 @@ def tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def cloned(value: Any) -> Any:
+    if type(value) is tuple and all(isinstance(item, torch.Tensor) for item in value):
+        # What nearly every step gives. Walking it as a tree takes longer than the copy.
+        return tuple(item.clone() for item in value)
+    return pytree.tree_map_only(torch.Tensor, torch.clone, value)
+
+
 def agree(left: Any, right: Any, tolerance: float) -> bool:
     """Whether two values hold the same tensors, within a relative error. NaN never agrees."""
     lefts, rights = tensors(left), tensors(right)
@@ -154,6 +166,11 @@ def agree(left: Any, right: Any, tolerance: float) -> bool:
         a.shape == b.shape and (a.float() - b.float()).norm() <= tolerance * b.float().norm()
         for a, b in zip(lefts, rights, strict=True)
     )
+
+
+def is_transparent(value: Any) -> bool:
+    """Whether it holds no object in which tensors could hide, as they do in a key-value cache."""
+    return all(isinstance(leaf, (torch.Tensor, *_PLAIN)) for leaf in pytree.tree_leaves(value))
 
 
 def rounds_coarsely(value: Any) -> bool:

@@ -7,6 +7,8 @@ from pathlib import Path
 from stages.checkpoint import DENOISER, stage_of
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+DECODE_TOKENS = 2048
+"""Samples are decoded together up to this many denoiser tokens. A larger one fills a device."""
 QUANTIZATIONS = {"int8": "Int8WeightOnlyConfig", "float8": "Float8WeightOnlyConfig"}
 """By their names in torchao. Each takes one byte a weight."""
 STEP_CACHES = {"first_block": 0.05, "taylorseer": 5}

@@ -31,7 +31,7 @@ from greenlet import GreenletExit, getcurrent, greenlet
 from torch.utils import _pytree as pytree
 
 from stages import tiling
-from stages.calls import Call
+from stages.calls import Call, cloned
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.errors import CannotSplit, one_line
 from stages.model import Model
@@ -39,6 +39,8 @@ from stages.packing import pack, unpack
 from stages.records import Recorder
 from stages.seams import Crossing, Seam, on_crossing
 from stages.work import Cursor, Work
+
+UNSHARED = object()
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,22 @@ class _Moment:
 
 
 class Run:
-    """Call `resume` until `ended`, each time with the output of the denoiser call in `call`.
+    """Call `resume` until `ended`, each time with the output of the call in `call`.
+
+    That is a denoiser's. With `sharing` it can also be a text encoder's or the VAE's, so that those
+    run in batches too. The output can be `UNSHARED`, and the run then makes the call itself.
 
     With `whole`, nothing is recorded or noted: the pipeline runs as it is, and only pauses before
     each denoiser call. That is right for any pipeline, as long as it has the model to itself.
     """
 
     def __init__(
-        self, model: Model, work: Work, stages: Collection[str] | None = None, whole: bool = False
+        self,
+        model: Model,
+        work: Work,
+        stages: Collection[str] | None = None,
+        whole: bool = False,
+        sharing: bool = False,
     ) -> None:
         self.call: Call | None = None
         self.ended = False
@@ -81,6 +91,7 @@ class Run:
         self.rank: tuple[float, ...] = ()
         """Of the runs that wait together, the lowest goes first."""
         self.whole = whole
+        self._sharing = sharing and not whole
         self._model = model
         self._work = work
         self._stages = model.stages if stages is None else stages
@@ -158,7 +169,8 @@ class Run:
         if crossing.seam is Seam.TOKENIZE:
             return self._recorder.tokenize(crossing)
         if self._recorder.recording:
-            return crossing.proceed()
+            encodes = crossing.seam is Seam.ENCODE and crossing.source in self._model.seams.modules
+            return self._share(crossing) if encodes else crossing.proceed()
         match crossing.seam:
             case Seam.ENCODE if not self.whole:
                 return self._recorder.answer(crossing, ENCODER in self._stages)
@@ -173,10 +185,29 @@ class Run:
                 self._stop(crossing)
             case Seam.DECODE if crossing.source.endswith(".decode"):
                 vae, skip = crossing.owner, self._work.memory_kills
-                output, tiled = tiling.decode_within_memory(vae, crossing.proceed, skip)
+                output, tiled = tiling.decode_within_memory(
+                    vae, lambda: self._decode(crossing), skip
+                )
                 self._tiled |= tiled
                 return output
         return crossing.proceed()
+
+    def _decode(self, crossing: Crossing) -> Any:
+        # Tiling is a setting of the VAE, which no other sample must meet.
+        if getattr(crossing.owner, "use_tiling", False) or not self.tokens:
+            return crossing.proceed()
+        return self._share(crossing, self.tokens)
+
+    def _share(self, crossing: Crossing, tokens: int | None = None) -> Any:
+        if not self._sharing:
+            return crossing.proceed()
+        # A step cache is the denoiser's, and need not keep these calls apart.
+        state = self._model.states.read()._replace(cache=self._model.states.initial.cache)
+        self.call = Call(crossing.source, (crossing.args, crossing.kwargs), state)
+        self.call.tokens = tokens or self.call.tokens
+        assert self._greenlet.parent is not None
+        output = self._greenlet.parent.switch()
+        return crossing.proceed() if output is UNSHARED else output
 
     def _denoise(self, crossing: Crossing) -> Any:
         call = Call(crossing.source, (crossing.args, crossing.kwargs), self._model.states.read())
@@ -190,7 +221,7 @@ class Run:
             self._stop(crossing)
         assert self._greenlet.parent is not None
         output = self._greenlet.parent.switch()
-        if self.whole:
+        if output is UNSHARED:
             return crossing.proceed()
         if (shapes := call.shapes) not in self._answers:
             self._answers[shapes] = pytree.tree_map_only(
@@ -208,7 +239,7 @@ class Run:
                 self._generator.set_state(self._moment.randomness.cpu())
                 if self._state.cache and self._moment.step_cache:
                     self._state.cache.restore(self._moment.step_cache)
-            return _clone(self._moment.output)
+            return cloned(self._moment.output)
 
         output = crossing.proceed()
         self.step += 1
@@ -216,7 +247,8 @@ class Run:
             states = {name: _copy_containers(vars(part)) for name, part in self._stateful.items()}
             randomness = self._generator.get_state()
             cached = self._state.cache.snapshot() if self._state.cache else None
-            self._moment = _Moment(_clone(output), states, randomness, self._answers, cached)
+            # A clone, because some pipelines write into the latents that a step gave them.
+            self._moment = _Moment(cloned(output), states, randomness, self._answers, cached)
         return output
 
     def _stop(self, crossing: Crossing) -> None:
@@ -234,8 +266,3 @@ def _copy_containers(state: dict[str, Any]) -> dict[str, Any]:
         for name, value in state.items()
         if name != "_internal_dict"
     }
-
-
-def _clone(output: Any) -> Any:
-    """Some pipelines write into the latents that a step gave them."""
-    return pytree.tree_map_only(torch.Tensor, torch.clone, output)

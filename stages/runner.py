@@ -5,8 +5,9 @@ from collections.abc import Collection
 import torch
 
 from stages.batcher import Batcher
+from stages.checkpoint import DENOISER
 from stages.model import Model
-from stages.run import Run
+from stages.run import UNSHARED, Run
 from stages.work import Work
 
 FAIR_TURN = 8
@@ -21,16 +22,20 @@ class Runner:
         self.whole = whole
         self.batcher = Batcher(model)
         self.waiting: list[Run] = []
-        """Runs that are paused at a denoiser call, the oldest call first."""
+        """Runs that are paused at a call, the oldest call first."""
         self._passes = 0
 
     # Grad mode belongs to the thread. Entered here, it is also what each pipeline's own `no_grad`
     # restores, in whatever order they end.
     @torch.no_grad()
     def start(
-        self, work: Work, stages: Collection[str] | None = None, rank: tuple[float, ...] = ()
+        self,
+        work: Work,
+        stages: Collection[str] | None = None,
+        rank: tuple[float, ...] = (),
+        sharing: bool = False,
     ) -> Run:
-        run = Run(self.model, work, stages, self.whole)
+        run = Run(self.model, work, stages, self.whole, sharing)
         run.rank = rank
         self._resume(run, None)
         return run
@@ -44,7 +49,10 @@ class Runner:
         calls = [run.call for run in queue if run.call]
         chosen = self.batcher.choose(calls) if joining and not self.whole else [0]
         runs = [queue[index] for index in chosen]
-        outputs = [None] if self.whole else self.batcher.run([calls[index] for index in chosen])
+        if self.whole or (len(chosen) == 1 and calls[0].stage != DENOISER):
+            outputs = [UNSHARED]
+        else:
+            outputs = self.batcher.run([calls[index] for index in chosen])
         for run, output in zip(runs, outputs, strict=True):
             self.waiting.remove(run)
             self._resume(run, output)

@@ -28,12 +28,13 @@ KEEP_FREED_MEMORY = {
     "MALLOC_TOP_PAD_": str(64 * 2**20),
 }
 """As Triptych's workers do."""
+QUIET = {"TQDM_DISABLE": "1", "TRANSFORMERS_VERBOSITY": "error", "DIFFUSERS_VERBOSITY": "error"}
 
 
 @contextmanager
 def running_ray_serve(folder: str, replicas: int) -> Iterator[Server]:
     command = [sys.executable, "-m", __name__, folder, str(replicas)]
-    with running(command, KEEP_FREED_MEMORY, stdout=subprocess.PIPE) as process:
+    with running(command, {**KEEP_FREED_MEMORY, **QUIET}, stdout=subprocess.PIPE) as process:
         yield announced(process, r"Ray Serve is at (http://\S+)")
 
 
@@ -46,7 +47,7 @@ def _application(folder: str, replicas: int, batched: bool) -> Any:
 
             from benchmarks.baselines import stock
 
-            self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=[1])
+            self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
             self._pipelines = {
                 mode: stock.load(folder, tuned=True, compiled=mode == "compiled")
                 for mode in ("eager", "compiled")
@@ -59,7 +60,8 @@ def _application(folder: str, replicas: int, batched: bool) -> Any:
 
         @serve.batch(max_batch_size=MAX_BATCH, batch_wait_timeout_s=0.02)
         async def _together(self, asked: list[tuple[str, Request]]) -> list[list[str]]:
-            return await self._run(asked)
+            files: list[list[str]] = await self._run(asked)
+            return files
 
         async def _run(self, asked: list[tuple[str, Request]]) -> list[list[str]]:
             return await asyncio.wrap_future(self._thread.submit(self._generate, asked))

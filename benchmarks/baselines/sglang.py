@@ -15,8 +15,13 @@ import httpx
 from benchmarks.baselines.ray_serve import KEEP_FREED_MEMORY
 from benchmarks.faults import until
 from benchmarks.server import Server, free_port, running
+from benchmarks.workloads import Request
 
-FIELDS = {"generator_device": "cpu"}
+
+def extra_fields(request: Request) -> Request:
+    """Its diffusers backend would ignore the length of the text, and so encode 512 tokens."""
+    passed = {key: request[key] for key in request.keys() & {"max_sequence_length"}}
+    return {"generator_device": "cpu", "diffusers_kwargs": passed}
 
 
 @contextmanager
@@ -26,6 +31,7 @@ def running_sglang(program: Path, folder: str, compiled: bool) -> Iterator[Serve
     flags = (
         "serve --model-type diffusion --backend diffusers --dit-precision fp32 --vae-precision fp32"
         f" --host 127.0.0.1 --port {port} --master-port {master} --scheduler-port {scheduler}"
+        " --batching-max-size 8 --batching-delay-ms 20"
         " --warmup-mode off --sleep-on-idle --log-level warning"
     ).split()
     flags += ["--model-path", folder, *["--enable-torch-compile"] * compiled]

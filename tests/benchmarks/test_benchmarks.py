@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import chaos, gpu, overload, scheduling, throughput
+from benchmarks import chaos, coordinator, gpu, overload, scheduling
 from stages import Decoder
 
 
@@ -29,13 +29,12 @@ def test_the_gpu_benchmark_fails_on_a_wrong_image(monkeypatch):
         gpu.main(["--device", "cpu", "--tiny", "--steps", "2", "--only", "flux.1"])
 
 
-def test_the_throughput_benchmark_compares_the_same_images(capfd):
-    flags = "--denoisers 1 --encoders 0 --decoders 0 --size 32 --steps 2 --requests 4 --rounds 1"
-    throughput.main(flags.split())
+def test_the_coordinator_benchmark_runs_with_simulated_workers_and_on_ray(capfd):
+    coordinator.main(["--workers", "6", "12", "--samples", "40"])
 
-    figures = json.loads(capfd.readouterr().out)
-    assert figures["largest_pixel_error"] <= 1
-    assert figures["images_per_second"].keys() == {"stock", "server", "ratio"}
+    [figures] = lines(capfd)
+    assert figures["simulated"]["least_work"]["saturated"]["microseconds"].keys() == {"6", "12"}
+    assert len(figures["samples_per_second_on_ray"]) == 3
 
 
 def test_the_overload_benchmark_gets_refusals(capfd):

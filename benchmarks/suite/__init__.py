@@ -1,0 +1,1 @@
+"""Triptych beside its alternatives and beside itself, in one command."""

@@ -1,0 +1,82 @@
+"""Triptych beside its alternatives and beside itself, on this machine's cores, in float32.
+
+Results go to FOLDER/results.json and to plots beside it. Parts that are not run keep theirs.
+"""
+
+import argparse
+import json
+import logging
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.suite import ablations, machine, plots
+from benchmarks.suite.comparison import compare
+from benchmarks.suite.setting import Setting
+from benchmarks.suite.trades import trades
+from benchmarks.workloads import WORKLOADS
+
+
+def coordinator(setting: Setting) -> dict[str, Any]:
+    """In a process without torch, as the server is."""
+    command = [sys.executable, "-m", "benchmarks.coordinator", f"--samples={setting.count(4000)}"]
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
+    figures: dict[str, Any] = json.loads(printed.splitlines()[-1])
+    return figures
+
+
+PARTS: dict[str, Callable[[Setting], dict[str, Any]]] = {
+    "pools": ablations.pools,
+    "policies": ablations.policies,
+    "order": ablations.order,
+    "trades": trades,
+    "coordinator": coordinator,
+}
+
+
+def run(setting: Setting, chosen: list[str]) -> Iterator[dict[str, Any]]:
+    yield {"machine": machine.describe(setting)}
+    workloads = [name for name in WORKLOADS if name in chosen]
+    for model in dict.fromkeys(WORKLOADS[name].model for name in workloads):
+        yield compare(setting, [name for name in workloads if WORKLOADS[name].model == model])
+    for name, part in PARTS.items():
+        if name in chosen:
+            yield {name: part(setting)}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.suite", description=__doc__)
+    add, everything = parser.add_argument, [*WORKLOADS, *PARTS]
+    add("--out", type=Path, default=Path("results"), metavar="FOLDER")
+    add("--only", nargs="+", choices=everything, default=everything)
+    add("--sglang", type=Path, metavar="PROGRAM", help="bin/sglang of an environment that has it")
+    add("--rounds", type=int, default=3)
+    add("--scale", type=float, default=1, help="of the number of requests; raise it with the cores")
+    add("--no-compile", action="store_true", help="leave out all that needs a C++ compiler")
+    options = parser.parse_args(argv)
+    if options.rounds < 1 or not options.scale > 0:
+        parser.error("--rounds and --scale must be more than 0")
+    if options.sglang and not options.sglang.is_file():
+        parser.error(f"--sglang: there is no program at {options.sglang}")
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    logging.getLogger("benchmarks").setLevel(logging.INFO)
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    file = options.out / "results.json"
+    results = json.loads(file.read_text()) if file.exists() else {}
+    program = options.sglang and options.sglang.absolute()
+    with tempfile.TemporaryDirectory() as scratch:
+        compiling = not options.no_compile
+        setting = Setting(Path(scratch), options.rounds, options.scale, compiling, program)
+        for figures in run(setting, options.only):
+            results |= figures
+            file.write_text(json.dumps(results, indent=1))
+            plots.draw(results, options.out)
+    print(f"wrote {file}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""The suite at a tiny size. Nothing here is timed."""
+
+import io
+import json
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+
+from benchmarks.load import Answer
+from benchmarks.suite import __main__ as suite
+from benchmarks.suite.arena import Arena, Contender
+from benchmarks.suite.comparison import _ratios
+from benchmarks.workloads import WORKLOADS
+
+
+def test_one_command_races_every_contender_and_draws_the_plots(tmp_path, monkeypatch):
+    monkeypatch.setitem(
+        WORKLOADS, "small", replace(WORKLOADS["small"], sides={32: 1}, steps={2: 1})
+    )
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0})
+    (tmp_path / "results.json").write_text('{"order": {"kept": true}}')
+    broken = tmp_path / "sglang"
+    broken.write_text("#!/bin/sh\necho no CPU build\nexit 1\n")
+    broken.chmod(0o755)
+
+    flags = "--only small --rounds 1 --scale 0.1 --no-compile"
+    suite.main([*flags.split(), "--out", str(tmp_path), "--sglang", str(broken)])
+
+    results = json.loads((tmp_path / "results.json").read_text())
+    contenders = results["small"]["contenders"]
+    assert list(contenders) == [
+        "stock",
+        "triptych, eager",
+        "triptych fused, eager",
+        "ray serve single, eager",
+        "ray serve batch, eager",
+    ]
+    assert all(figures["pixel_error"] <= 1 for figures in contenders.values())
+    assert results["small"]["absent"] == {"sglang, eager": "no CPU build"}
+    timeline = results["small"]["saturated"]["triptych, eager"]["timeline"]
+    assert {worker for worker, *_ in timeline} == {"encoder-0", "denoiser-0", "decoder-0"}
+    assert results["order"] == {"kept": True}
+    assert {file.stem for file in tmp_path.glob("*.png")} == {"throughput", "latency", "timeline"}
+
+
+def test_a_race_stops_at_a_wrong_image():
+    class Painter(Contender):
+        ours = True
+
+        def workers(self):
+            return []
+
+        def run(self, requests):
+            file = io.BytesIO()
+            Image.new("L", (4, 4), self.pipeline).save(file, "png")
+            return [Answer(request, 0, 1, [file.getvalue()]) for request in requests]
+
+    arena = Arena()
+    arena.contenders = {name: Painter(pipeline=level) for name, level in (("a", 7), ("b", 9))}
+
+    with pytest.raises(RuntimeError, match="b is 2 of 255 away from a"):
+        arena.race(WORKLOADS["large"], rounds=1)
+
+
+def test_compiled_is_compared_with_compiled_and_round_by_round():
+    rates = {
+        "stock": [1, 2, 1],
+        "ray serve single, eager": [2, 2, 2],
+        "ray serve batch, eager": [3, 3, 3],
+        "ray serve batch, compiled": [4, 4, 4],
+        "triptych, eager": [3, 3, 3],
+        "triptych, compiled": [6, 6, 6],
+    }
+
+    ratios = _ratios({name: {"rates": values} for name, values in rates.items()})
+
+    assert ratios["triptych, eager"]["ray serve"]["rival"] == "ray serve batch, eager"
+    compiled = ratios["triptych, compiled"]
+    assert (compiled["ray serve"]["median"], compiled["best eager"]["median"]) == (1.5, 2)
+    assert compiled["stock"] == {"rival": "stock", "median": 6, "least": 3, "most": 6}

@@ -1,0 +1,119 @@
+"""Blocks are compiled for real, once, into a folder that the later tests read."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+
+from benchmarks.faults import until
+from stages import Denoiser, Encoder
+from stages.compiling.builder import Builder
+from stages.compiling.cache import KernelCache
+from stages.compiling.orders import CannotCompile, Skeleton
+from tests.families import arguments
+from tests.serving import FUSED, serving
+from tests.stages.test_batching import assert_all_match, denoise
+
+PLAIN = arguments("pag", pag_scale=0.0)
+
+
+def compiling(folder, kernels):
+    denoiser = Denoiser(folder, compile=True, compile_dir=kernels, batch_tokens=10**6)
+    return denoiser, denoiser.runner.model.compiler
+
+
+@pytest.fixture(scope="module")
+def kernels(checkpoint, tmp_path_factory):
+    folder, kernels = checkpoint("pag"), tmp_path_factory.mktemp("kernels")
+    denoiser, compiler = compiling(folder, kernels)
+    # Whoever holds the lock is compiling, for as long as they like.
+    with KernelCache.for_device(torch.device("cpu"), kernels).locked():
+        assert_all_match(folder, [PLAIN], denoise(folder, [PLAIN], denoiser))
+        assert compiler.busy and not compiler.compiled_calls
+    compiler.wait()
+    assert compiler.error is None
+    return kernels
+
+
+def settle(denoiser, folder, requests):
+    denoise(folder, requests, denoiser)
+    denoiser.runner.model.compiler.wait()
+
+
+def test_one_kernel_from_disk_serves_new_sizes_and_batches(checkpoint, kernels, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", None)
+    folder, requests = checkpoint("pag"), [{**PLAIN, "width": 48}] * 3 + [{**PLAIN, "height": 80}]
+    denoiser, compiler = compiling(folder, kernels)
+    settle(denoiser, folder, requests)
+    before = compiler.compiled_calls
+
+    assert_all_match(folder, requests, denoise(folder, requests, denoiser))
+    assert compiler.compiled_calls > before + 100 and compiler.error is None
+    assert len(list(kernels.glob("*/*.pt2"))) == 1
+
+
+def test_a_block_whose_attention_the_pipeline_swapped_runs_as_it_is(checkpoint, kernels):
+    folder, requests = checkpoint("pag"), [arguments("pag", pag_scale=5.0), PLAIN]
+    denoiser, compiler = compiling(folder, kernels)
+    settle(denoiser, folder, requests)
+
+    assert_all_match(folder, requests, denoise(folder, requests, denoiser))
+    assert compiler.compiled_calls and compiler.error is None
+
+
+def test_a_kernel_that_is_slightly_wrong_is_never_used(checkpoint, kernels, monkeypatch):
+    load = Builder._load
+
+    def load_wrong(*args):
+        kernel = load(*args)
+        return lambda inputs: [output * 1.01 for output in kernel(inputs)]
+
+    monkeypatch.setattr(Builder, "_load", load_wrong)
+    folder = checkpoint("pag")
+    denoiser, compiler = compiling(folder, kernels)
+    settle(denoiser, folder, [PLAIN])
+
+    assert_all_match(folder, [PLAIN], denoise(folder, [PLAIN], denoiser))
+    assert (compiler.compiled_calls, compiler.error) == (0, "its kernel gives another result")
+
+
+def test_when_the_compiler_dies_requests_run_uncompiled(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.executable", "/bin/false")
+    folder = checkpoint("pag")
+    denoiser, compiler = compiling(folder, tmp_path)
+    settle(denoiser, folder, [PLAIN])
+
+    assert_all_match(folder, [PLAIN], denoise(folder, [PLAIN], denoiser))
+    assert compiler.error == "the compiler exited with status 1"
+
+
+def test_a_block_with_a_tensor_that_is_no_weight_is_not_compiled():
+    block = torch.nn.Linear(2, 2)
+    assert Skeleton.of(block) == Skeleton.of(torch.nn.Linear(2, 2))
+    block.table = torch.ones(2)
+
+    with pytest.raises(CannotCompile, match="not plain weights"):
+        Skeleton.of(block)
+
+
+def test_a_server_shows_its_compiled_calls_and_traces_its_hand_outs(checkpoint, kernels, tmp_path):
+    folder, trace = checkpoint("pag"), tmp_path / "trace.jsonl"
+    flags = ["--compile", "--compile-dir", kernels, "--dispatch-policy", "least-work"]
+    fields = {**arguments("pag"), "pipeline_args": {"pag_scale": 0.0}}
+
+    with serving("--model", folder, *FUSED, *flags, "--trace-file", trace) as client:
+        job = client.generate(**fields, n=2, request_id="traced")
+        worker = until(lambda: (w := client.workers()[0])["compiled_calls"] and w)
+        client.assert_stock(job["outputs"][1], folder, PLAIN)
+
+    assert worker["compile_error"] is None
+    spans = [json.loads(line) for line in trace.read_text().splitlines()]
+    assert sorted((s["worker"], s["job"], s["samples"]) for s in spans) == [
+        ("denoiser-0", "traced", [0]),
+        ("denoiser-0", "traced", [1]),
+    ]
+
+
+def test_an_encoder_compiles_nothing(checkpoint):
+    assert Encoder(checkpoint("pag"), compile=True).runner.model.compiler is None
