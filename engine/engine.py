@@ -5,6 +5,7 @@ import logging
 import tempfile
 import threading
 from collections.abc import Callable, Coroutine, Iterator
+from concurrent import futures
 from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, closing, contextmanager
 from pathlib import Path
@@ -32,6 +33,9 @@ from stages.errors import CannotSplit
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 OnProgress = Callable[[int, int], None]
+
+SIGNAL_SECONDS = 1
+"""A signal that the kernel gave to another thread is handled only once the main one wakes."""
 
 
 class Engine:
@@ -147,6 +151,8 @@ class Engine:
         """Run a coroutine on the engine's loop, from another thread."""
         future = self._schedule(coroutine)
         try:
+            while not future.done():
+                futures.wait([future], SIGNAL_SECONDS)
             return future.result()
         finally:
             future.cancel()  # after a KeyboardInterrupt

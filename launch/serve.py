@@ -6,6 +6,7 @@ from pathlib import Path
 
 from engine import Engine, StartError
 from engine.config import ServerConfig
+from engine.engine import SIGNAL_SECONDS
 from engine.http.server import listen, serving
 from launch.banner import banner
 from launch.flags import Parser, fail
@@ -35,7 +36,8 @@ def serve(config: ServerConfig) -> None:
     interrupt_once(then=engine.hurry)
     with engine.opened(), serving(engine, config, listener), engine.running():
         print(banner(config, port, engine.status()), flush=True)
-        engine.crashed.wait()
+        while not engine.crashed.wait(SIGNAL_SECONDS):
+            pass
         fail(f"the coordinator failed: {engine.failure}; its jobs are stored")
 
 

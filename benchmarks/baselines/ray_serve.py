@@ -19,6 +19,7 @@ from typing import Any
 from benchmarks.server import Server, announced, free_port, running
 from benchmarks.workloads import Request
 from engine.cluster import private_ray
+from engine.engine import SIGNAL_SECONDS
 
 MAX_BATCH = 8
 
@@ -106,7 +107,8 @@ def main() -> None:
         print(f"Ray Serve is at http://127.0.0.1:{port}", flush=True)
         # Nobody reads the pipe from here on.
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-        stop.wait()
+        while not stop.wait(SIGNAL_SECONDS):
+            pass
 
 
 if __name__ == "__main__":

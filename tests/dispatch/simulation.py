@@ -45,7 +45,7 @@ class Simulation:
         sizes = rng.randint(0, 2), rng.randint(1, 3), rng.randint(0, 2)
         self.sizes = {stage: size for stage, size in zip(Stage, sizes, strict=True) if size}
         self.slots, self.can_pause = rng.randint(1, 4), rng.random() < 0.9
-        policy = rng.choice(["round_robin", "max_free_slots"])
+        policy = rng.choice(["round_robin", "max_free_slots", "least_work"])
         dispatcher = PoolDispatcher(1, 1, 1, policy)
         order = rng.choice(list(Order))
         self.scheduler = Scheduler(dispatcher, list(self.sizes), order, STALL_TIMEOUT)

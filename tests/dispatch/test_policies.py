@@ -9,7 +9,7 @@ import pytest
 import dispatch
 from dispatch import MaxFreeSlotsFirst, PoolDispatcher, RoundRobin, create_dispatch_policy
 
-NAMES = ["round_robin", "max_free_slots"]
+NAMES = ["round_robin", "max_free_slots", "least_work"]
 
 
 def test_round_robin_takes_turns_and_passes_over_full_instances():

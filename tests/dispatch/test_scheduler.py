@@ -17,7 +17,7 @@ def test_no_slot_is_overbooked_no_worker_idles_and_every_job_ends_once(seed):
         sizes=(rng.randint(0, 2), rng.randint(1, 4), rng.randint(0, 2)),
         slots=rng.randint(1, 4),
         budget=rng.choice([None, 4, 16]),
-        policy=rng.choice(["round_robin", "max_free_slots"]),
+        policy=rng.choice(["round_robin", "max_free_slots", "least_work"]),
         order=rng.choice(list(Order)),
     )
     for number in range(400):

@@ -158,6 +158,11 @@ def test_generate_without_a_server_makes_the_stock_images(tmp_path):
         assert_image_is_stock(Image.open(tmp_path / f"a-{seed}.png"), CHECKPOINT, request, seed)
 
 
+def kill_through_another_thread(pid, number):
+    """The kernel may give a signal to any thread, and does so after a process was suspended."""
+    os.kill(min(thread.id for thread in psutil.Process(pid).threads() if thread.id != pid), number)
+
+
 def test_two_servers_run_side_by_side_and_either_signal_leaves_no_process(tmp_path):
     log = tmp_path / "log"
     options = {"env": {"XDG_STATE_HOME": str(tmp_path)}, "start_new_session": True}
@@ -169,7 +174,7 @@ def test_two_servers_run_side_by_side_and_either_signal_leaves_no_process(tmp_pa
         # Ctrl-C in a terminal goes to the whole group, and a supervisor's SIGTERM to one process.
         for client, kill, number in (
             (first, os.killpg, signal.SIGINT),
-            (second, os.kill, signal.SIGTERM),
+            (second, kill_through_another_thread, signal.SIGTERM),
         ):
             client.generate(prompt="a cat", num_inference_steps=2)
             assert len(client.json("/jobs")["data"]) == 1
