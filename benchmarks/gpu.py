@@ -42,6 +42,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="small models of the same kinds")
     parser.add_argument("--only", choices=list(REAL))
+    parser.add_argument("--compile", action="store_true", help="the stages, and not stock")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--batch", type=int, default=4)
     options = parser.parse_args(argv)
@@ -86,11 +87,15 @@ def compare(case: Case, folder: str, options: argparse.Namespace) -> dict[str, A
 
     settings: dict[str, Any] = {"device": device, "dtype": dtype}
     encoder, decoder = Encoder(folder, **settings), Decoder(folder, **settings)
-    denoiser = Denoiser(folder, **settings)
+    denoiser = Denoiser(folder, **settings, compile=options.compile)
 
     def denoised(count: int, chosen: range) -> Any:
         return denoiser.denoise([encoder.encode(arguments(count), seed) for seed in chosen])
 
+    if compiler := denoiser.runner.model.compiler:
+        for chosen in (range(1), seeds):
+            denoised(steps, chosen)
+            compiler.wait()
     halfway = denoiser.denoise([encoder.encode(arguments(steps), 0)], steps=steps // 2)
     resumed_error = levels(decoder.decode(denoiser.denoise(halfway)[0]), expected[:1])
     batch = np.concatenate([decoder.decode(work) for work in denoised(steps, seeds)])
@@ -101,10 +106,13 @@ def compare(case: Case, folder: str, options: argparse.Namespace) -> dict[str, A
     alone_allowed, batch_allowed = (
         (1, 1) if dtype == "float32" else (0, max(1, 2 * stock_batch_error))
     )
+    alone_allowed = batch_allowed if compiler else alone_allowed
     return {
         "device": torch.cuda.get_device_name() if device == "cuda" else "cpu",
         "dtype": dtype,
         "step_ms": {"stock": stock_ms, "stages": alone_ms, "stages_batched": round(batched_ms, 2)},
+        "steps_to_stock": round(stock_ms / batched_ms, 2) if batched_ms > 0 else None,
+        "compile_error": compiler and compiler.error,
         "batch_tokens": denoiser.runner.batcher.batch_tokens,
         "largest_batch": max(denoiser.runner.batcher.batch_sizes),
         "error_of_255": {
