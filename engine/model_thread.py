@@ -21,6 +21,7 @@ from stages.faults import is_out_of_memory, poisons_device
 from stages.heartbeat import Heartbeat, is_compiling
 from stages.run import Run
 from stages.runner import Runner
+from stages.stacks import under_root
 from stages.work import Cursor, Work
 
 T = TypeVar("T")
@@ -56,7 +57,9 @@ class ModelThread:
         self._heartbeat = Heartbeat()
         self._slowest_step = 0.0
         self._last_vitals = time.monotonic(), 0.0
-        self._thread = threading.Thread(target=self._serve, name="model", daemon=True)
+        self._thread = threading.Thread(
+            target=under_root, args=[self._serve], name="model", daemon=True
+        )
         self._thread.start()
 
     def serve(self, runner: Runner) -> None:

@@ -11,7 +11,16 @@ from typing import Any
 
 import torch
 
-from stages.calls import Call, Splitter, agree, cloned, is_transparent, join, rounds_coarsely
+from stages.calls import (
+    Call,
+    Splitter,
+    agree,
+    cloned,
+    is_transparent,
+    join,
+    rounds_coarsely,
+    tensors,
+)
 from stages.checkpoint import DECODER, DENOISER
 from stages.errors import one_line
 from stages.faults import is_out_of_memory, poisons_device
@@ -92,6 +101,8 @@ class Batcher:
         if call.structure not in self._splitters:
             try:
                 self._splitters[call.structure] = self._verify(call, call.stranger())
+            except FloatingPointError:
+                return False
             except Exception as error:
                 if poisons_device(error):
                     raise
@@ -137,6 +148,8 @@ class Batcher:
 
     def _verify(self, a: Call, b: Call) -> Splitter:
         alone = [self._call([a]), self._call([b])]
+        if not all(tensor.isfinite().all() for tensor in tensors(alone[0])):
+            raise FloatingPointError("one sample's NaN says nothing about joining")
         if not is_transparent(alone):
             raise ValueError("its result holds an object that cannot be taken apart")
         output = self._call([a, b])

@@ -38,6 +38,7 @@ from stages.model import Model
 from stages.packing import pack, unpack
 from stages.records import Recorder
 from stages.seams import Crossing, Seam, on_crossing
+from stages.stacks import launch
 from stages.work import Cursor, Work
 
 UNSHARED = object()
@@ -123,8 +124,10 @@ class Run:
         with self._model.states.use(self._state):
             if isinstance(output, BaseException):
                 self._greenlet.throw(output)
-            else:
+            elif self._greenlet:
                 self._greenlet.switch(output)
+            else:
+                launch(self._greenlet)
             self._state = self._model.states.read()
         if self._greenlet.dead:
             self.ended, self.call = True, None
@@ -142,7 +145,7 @@ class Run:
             cursor = Cursor(self.step, self._finished, pack(moment, self._model.device))
         return replace(self._work, records=tuple(self._recorder.records), cursor=cursor)
 
-    def _main(self, _: None) -> None:
+    def _main(self) -> None:
         on_crossing.set(self._answer)
         try:
             self._generator.manual_seed(self._work.seed)

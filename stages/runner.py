@@ -8,6 +8,7 @@ from stages.batcher import Batcher
 from stages.checkpoint import DENOISER
 from stages.model import Model
 from stages.run import UNSHARED, Run
+from stages.stacks import under_root
 from stages.work import Work
 
 FAIR_TURN = 8
@@ -15,7 +16,10 @@ FAIR_TURN = 8
 
 
 class Runner:
-    """Takes samples through the stages that its model holds. Use it from one thread at a time."""
+    """Takes samples through the stages that its model holds. Use it from one thread at a time.
+
+    Whoever calls `start` and `advance` should do so within one `under_root`.
+    """
 
     def __init__(self, model: Model, whole: bool = False) -> None:
         self.model = model
@@ -72,6 +76,15 @@ class Runner:
         joining: bool = True,
     ) -> list[Run]:
         """Run these to their end, or `steps` steps further, and raise the first error."""
+        return under_root(lambda: self._complete(works, stages, steps, joining))
+
+    def _complete(
+        self,
+        works: Collection[Work],
+        stages: Collection[str] | None,
+        steps: int | None,
+        joining: bool,
+    ) -> list[Run]:
         goals: dict[Run, int | None] = {}
         try:
             for work in works:

@@ -41,7 +41,7 @@ def run(setting: Setting, chosen: list[str]) -> Iterator[dict[str, Any]]:
     yield {"machine": machine.describe(setting)}
     workloads = [name for name in WORKLOADS if name in chosen]
     for model in dict.fromkeys(WORKLOADS[name].model for name in workloads):
-        yield compare(setting, [name for name in workloads if WORKLOADS[name].model == model])
+        yield from compare(setting, [n for n in workloads if WORKLOADS[n].model == model])
     for name, part in PARTS.items():
         if name in chosen:
             yield {name: part(setting)}

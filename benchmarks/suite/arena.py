@@ -51,11 +51,11 @@ class Contender:
         for side in workload.sides:
             # Sixteen, because a replica that gets none of them would compile on the clock.
             for count, clients in ((4, 1), (CLIENTS, CLIENTS), (4, 4)):
-                self.run([workload.request(side, 2) for _ in range(count)], clients)
+                self.run([workload.request(side, 1) for _ in range(count)], clients)
                 if self.target is None:
                     break
             for count in list(workload.counts)[1:2]:
-                self.run([workload.request(side, 2, count) for _ in range(4)], 4)
+                self.run([workload.request(side, 1, count) for _ in range(4)], 4)
         if self.ours:
             until(lambda: not any(worker["compiling"] for worker in self.workers()), 3600)
             if error := next(filter(None, (w["compile_error"] for w in self.workers())), None):
@@ -72,6 +72,8 @@ class Arena(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.contenders: dict[str, Contender] = {}
+        self.absent: dict[str, str] = {}
+        """Why a baseline does not take part."""
         self._ice: dict[int, ExitStack] = {}
 
     def admit(self, starting: AbstractContextManager[Server]) -> Server:
@@ -100,10 +102,17 @@ class Arena(ExitStack):
                 self._ice[server.process.pid].enter_context(server.frozen())
 
     def warm_up(self, workload: Workload) -> None:
-        for name in self.contenders:
+        for name, contender in list(self.contenders.items()):
             log.info("warming up %s", name)
-            with self.turn(name) as contender:
-                contender.warm_up(workload)
+            try:
+                with self.turn(name):
+                    contender.warm_up(workload)
+            except RuntimeError as error:
+                if contender.ours:
+                    raise
+                log.warning("%s drops out: %s", name, error)
+                self.absent[name] = str(error)
+                del self.contenders[name]
 
     def race(self, workload: Workload, rounds: int) -> dict[str, dict[str, Any]]:
         """Images a second in each round, and how far the images are from the first contender's."""

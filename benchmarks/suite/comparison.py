@@ -4,7 +4,7 @@ import json
 import logging
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -24,30 +24,29 @@ from dispatch.health import PROBE_SECONDS
 log = logging.getLogger(__name__)
 
 
-def compare(setting: Setting, names: Sequence[str]) -> dict[str, Any]:
+def compare(setting: Setting, names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """These workloads, which share one model and so one set of servers."""
-    figures: dict[str, Any] = {}
     folder = setting.checkpoint(setting.workload(names[0]).model)
     with Arena() as arena:
-        absent = _gather(arena, setting, folder)
+        arena.absent |= _gather(arena, setting, folder)
         for name in names:
             workload = setting.workload(name)
             arena.warm_up(workload)
             results = arena.race(workload, setting.rounds)
-            figures[name] = {
+            figures = {
                 "contenders": {n: r | spread(r["rates"]) for n, r in results.items()},
                 "ratios": _ratios(results),
-                "absent": absent,
+                "absent": dict(arena.absent),
                 "gflop_per_image": flops_per_image(arena.contenders["stock"].pipeline, workload),
                 "workers": {n: _weigh(c) for n, c in _ours(arena)},
             }
             if name == "small":
-                figures[name] |= {
+                figures |= {
                     "alone": _alone(arena, workload, setting),
                     "curves": _curves(arena, workload, setting),
                     "saturated": _saturated(arena, workload, setting),
                 }
-    return figures
+            yield {name: figures}
 
 
 def _gather(arena: Arena, setting: Setting, folder: str) -> dict[str, str]:
@@ -111,7 +110,7 @@ def _ratios(results: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return dict(sorted(ratios.items()))
 
 
-def _ours(arena: Arena) -> Any:
+def _ours(arena: Arena) -> Iterator[tuple[str, Contender]]:
     for name in [name for name, contender in arena.contenders.items() if contender.ours]:
         with arena.turn(name) as contender:
             yield name, contender

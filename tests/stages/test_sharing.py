@@ -74,3 +74,14 @@ def test_the_lowest_rank_gets_most_passes_but_not_all(checkpoint):
         runner.advance()
 
     assert (short.step, long.step) == (2 * FAIR_TURN - 2, 2)
+
+
+def test_one_samples_nan_does_not_end_batching_for_the_others(checkpoint):
+    runner = fused(checkpoint("flux"))
+    spoilt = Work(arguments("flux", guidance_scale=float("nan"), num_inference_steps=2), 0)
+    runner.complete([spoilt, spoilt])
+    assert not runner.batcher.joined
+
+    run_together(runner, checkpoint("flux"), three("flux"))
+
+    assert runner.batcher.batch_sizes[3] == 3
