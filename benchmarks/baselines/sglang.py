@@ -1,6 +1,7 @@
 """SGLang's diffusion server, from an environment of its own, on one thread.
 
-On a CPU it refuses `--dp-size`, so a replica for each core is a server for each.
+On a CPU it refuses `--dp-size`, so a replica for each core is a server for each. Its batching is
+left off, because release 1.0.1 crashes with it on the diffusers backend.
 """
 
 import os
@@ -31,7 +32,6 @@ def running_sglang(program: Path, folder: str, compiled: bool) -> Iterator[Serve
     flags = (
         "serve --model-type diffusion --backend diffusers --dit-precision fp32 --vae-precision fp32"
         f" --host 127.0.0.1 --port {port} --master-port {master} --scheduler-port {scheduler}"
-        " --batching-max-size 8 --batching-delay-ms 20"
         " --warmup-mode off --sleep-on-idle --log-level warning"
     ).split()
     flags += ["--model-path", folder, *["--enable-torch-compile"] * compiled]
