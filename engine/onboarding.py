@@ -83,7 +83,7 @@ class Onboarding:
             elif member.id.stage is Stage.DECODER:
                 member.batch_tokens = DECODE_TOKENS
         if member.id.stage is Stage.DENOISER and self._config.compile:
-            await self._in_time(actor.start_compiling.remote(), "warming up")
+            await self._in_time(actor.start_compiling.remote(self.abilities), "warming up")
             member.vitals = Vitals(compiling=True)
 
     def explain_misfit(

@@ -19,7 +19,7 @@ from dispatch.messages import Pulse, WorkerId
 from engine.protocol import Assignment, DevicePoisoned, Header, Identity, Progress, Vitals
 from stages import media
 from stages.checkpoint import Checkpoint
-from stages.findings import Findings
+from stages.findings import Abilities, Findings
 from stages.options import Options
 from stages.work import Cursor, Work
 
@@ -106,10 +106,11 @@ class Worker:
         runner = self._thread.runner
         return await self._on_model_thread(lambda: measure_batch_tokens(runner, self._small))
 
-    async def start_compiling(self) -> None:
+    async def start_compiling(self, abilities: Abilities) -> None:
         from stages.trial import start_compiling
 
-        await self._on_model_thread(lambda: start_compiling(self._thread.runner, self._small))
+        runner = self._thread.runner
+        await self._on_model_thread(lambda: start_compiling(runner, self._small, abilities))
 
     async def limit_batches(self, tokens: int | None) -> int | None:
         """Give the limit that now holds, which memory may have made lower."""

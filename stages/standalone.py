@@ -62,7 +62,7 @@ class Denoiser(_Stage):
         runner = self.runner
         if self.abilities is None:
             self.abilities, self._small = trial.find_abilities(runner, works[0])
-            trial.start_compiling(runner, self._small)
+            trial.start_compiling(runner, self._small, self.abilities)
         if len(works) > 1 and runner.batcher.batch_tokens is None:
             runner.batcher.batch_tokens = trial.measure_batch_tokens(runner, self._small)
 

@@ -167,14 +167,13 @@ def measure_batch_tokens(runner: Runner, work: Work) -> int:
 
 
 @torch.no_grad()
-def start_compiling(runner: Runner, work: Work) -> None:
+def start_compiling(runner: Runner, work: Work, abilities: Abilities) -> None:
     """Show the compiler a lone call and a joined one, whose kernels serve most later calls."""
     if not (compiler := runner.model.compiler):
         return
     compiler.start()
-    works = [replace(work, cursor=None)] * (1 if runner.whole or runner.batcher.single else 2)
-    for count in range(len(works)):
-        runner.complete(works[: count + 1], steps=1)
+    for count in [1] if abilities.why_not_interleave or runner.batcher.single else [1, 2]:
+        runner.complete([replace(work, cursor=None)] * count, steps=1)
 
 
 def _handed_on(run: Run) -> list[torch.Tensor]:
