@@ -62,7 +62,7 @@ def _start(
 
 
 def order(setting: Setting) -> dict[str, Any]:
-    """The same arrivals at 80% load under each order. Short is the quarter with the least work."""
+    """The same arrivals at 80% load under each order. Short is up to the first quartile of work."""
     workload, count = setting.workload("mixed"), setting.count(80)
     rounds: list[dict[str, Any]] = []
     with Arena() as arena:

@@ -18,7 +18,7 @@ TRADES: dict[str, dict[str, str]] = {
     "--quantize int8": {"quantize": "int8"},
     "--quantize float8": {"quantize": "float8"},
     "--step-cache first_block:0.1": {"step_cache": "first_block:0.1"},
-    "--step-cache first_block:0.3": {"step_cache": "first_block:0.3"},
+    "--step-cache first_block:0.6": {"step_cache": "first_block:0.6"},
     "--step-cache taylorseer:3": {"step_cache": "taylorseer:3"},
 }
 
