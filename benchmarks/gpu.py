@@ -106,7 +106,6 @@ def compare(case: Case, folder: str, options: argparse.Namespace) -> dict[str, A
     alone_allowed, batch_allowed = (
         (1, 1) if dtype == "float32" else (0, max(1, 2 * stock_batch_error))
     )
-    alone_allowed = batch_allowed if compiler else alone_allowed
     return {
         "device": torch.cuda.get_device_name() if device == "cuda" else "cpu",
         "dtype": dtype,
@@ -120,7 +119,8 @@ def compare(case: Case, folder: str, options: argparse.Namespace) -> dict[str, A
             "batched": batch_error,
             "stock_batched": stock_batch_error,
         },
-        "matches_stock": resumed_error <= alone_allowed and batch_error <= batch_allowed,
+        "matches_stock": resumed_error <= (batch_allowed if compiler else alone_allowed)
+        and batch_error <= batch_allowed,
     }
 
 
