@@ -1,7 +1,24 @@
-"""Laying weights out in memory as a processor reads them fastest. The values stay the same."""
+"""Fitting a module to the processor: its weights' layout and its matrix library."""
+
+import functools
+import time
+from collections.abc import Callable
 
 import torch
 from diffusers.models.resnet import ResnetBlock2D
+
+CLEAR_GAIN = 1.3
+"""Where the libraries are about level, every worker is to come to the same choice."""
+
+
+class OneDnnLinear(torch.nn.Linear):
+    """Torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        plain = input.dtype == self.weight.dtype == torch.float32 and input.ndim > 1
+        if not plain or torch.is_autocast_enabled("cpu"):
+            return super().forward(input)
+        return _one_dnn(input, self.weight, self.bias)
 
 
 def lay_out_for_processor(module: torch.nn.Module) -> None:
@@ -14,7 +31,36 @@ def lay_out_for_processor(module: torch.nn.Module) -> None:
         weight = getattr(layer, "weight", None)
         if type(weight) is not torch.nn.Parameter or id(weight) in looked_up:
             continue
-        if type(layer) is torch.nn.Linear:
+        if type(layer) is torch.nn.Linear and one_dnn_is_faster():
+            layer.__class__ = OneDnnLinear
+        elif type(layer) is torch.nn.Linear:
             weight.data = weight.data.t().contiguous().t()
         elif type(layer) is torch.nn.Conv2d and channels_last:
             weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+
+
+@functools.cache
+def one_dnn_is_faster() -> bool:
+    """By one thread's own processor time, to which busy neighbours add nothing."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    rows, weight, threads = torch.ones(256, 512), torch.ones(512, 512), torch.get_num_threads()
+
+    def seconds(multiply: Callable[..., torch.Tensor]) -> float:
+        began = time.thread_time()
+        for _ in range(16):
+            multiply(rows, weight, None)
+        return time.thread_time() - began
+
+    torch.set_num_threads(1)
+    pairs = [(seconds(torch.nn.functional.linear), seconds(_one_dnn)) for _ in range(3)]
+    torch.set_num_threads(threads)
+    own, other = map(min, zip(*pairs, strict=True))
+    return bool(own > CLEAR_GAIN * other)
+
+
+def _one_dnn(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    output: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(
+        input, weight, bias, "none", [], ""
+    )
+    return output

@@ -47,6 +47,7 @@ def build(cache: KernelCache, order: Order) -> None:
     on_processor = order.outlines[0].device.type == "cpu"
     if on_processor and order.outlines[0].dtype == torch.float32:
         aten = torch.ops.aten
+        _let_one_dnn_take_any_weights()
         program = program.run_decompositions(
             {aten.linear.default: _linear, aten.gelu.default: _gelu}
         )
@@ -94,6 +95,15 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = N
     """The library would first fill its output with the bias. This way it joins the next loop."""
     product = x @ weight.t()
     return product if bias is None else product + bias
+
+
+def _let_one_dnn_take_any_weights() -> None:
+    """Inductor's own lowering is for weights that are constants, and these are inputs."""
+    from torch._inductor import ir, lowering, mkldnn_ir
+
+    if torch.backends.mkldnn.is_available():
+        operator = torch.ops.mkldnn._linear_pointwise.default
+        lowering.lowerings[operator] = lambda *a: ir.TensorBox.create(mkldnn_ir.LinearUnary.create(*a))
 
 
 def _gelu(x: torch.Tensor, approximate: str = "none") -> Any:
