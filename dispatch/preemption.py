@@ -1,4 +1,4 @@
-"""Which running samples make way for waiting ones of a higher priority."""
+"""Which running samples make way for waiting ones with a higher claim."""
 
 from collections.abc import Collection, Iterable, Mapping
 

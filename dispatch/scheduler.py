@@ -303,9 +303,13 @@ class Scheduler:
                 if index is None:
                     break
                 # A sample that got its turn through age must not be displaced by those it passed.
-                task.standing, task.saved_at = task.claim(queue.top_priority), now
+                task.standing, task.saved_at = self._claim(task, queue.top_priority, now), now
                 queue.remove(self._place(task), served=True)
                 yield self._hand_out(task, m.WorkerId(stage, index), now)
+
+    def _claim(self, task: Task, priority: int, running_at: float | None = None) -> float:
+        shortest = self._order is Order.SHORTEST
+        return task.claim(priority) + (task.shortness(running_at) if shortest else 0)
 
     def _outlook(self, task: Task, index: int) -> Outlook:
         slots = self._pools[task.stage].slots[index]
@@ -352,7 +356,7 @@ class Scheduler:
         first = next(queue.upcoming(), None)
         if not first or not self._standings:
             return
-        if min(self._standings) >= first.claim(queue.top_priority):
+        if min(self._standings) >= self._claim(first, queue.top_priority):
             return
         standings = {
             attempt: self._running[attempt].standing
@@ -360,7 +364,7 @@ class Scheduler:
             for attempt, size in slots.taken.items()
             if slots.can_pause and size != 0
         }
-        waiting = ((t.claim(t.priority), t.size) for t in self._upcoming(Stage.DENOISER))
+        waiting = ((self._claim(t, t.priority), t.size) for t in self._upcoming(Stage.DENOISER))
         yield from map(self._pause, choose_victims(waiting, workers, standings, self._leaving))
 
 

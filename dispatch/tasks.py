@@ -1,10 +1,12 @@
 """What the scheduler knows about a job and its samples, and what it concludes from their past."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from dispatch import messages as m
 from dispatch.messages import Stage
+from dispatch.queues import SECONDS_PER_DOUBLING
 from dispatch.slots import ALONE
 
 DEATHS_BEFORE_ISOLATION = 2
@@ -12,6 +14,9 @@ MAX_KILLS = 3
 """A sample fails once it has been alone on this many dying workers, without getting further."""
 MAX_RESTARTS = 8
 """A sample fails once it has lost its tensors this often, as when two nodes cannot connect."""
+
+DISPLACING_DOUBLINGS = 1
+"""In `Order.SHORTEST`, a job displaces one that has over 2 to this power times its work left."""
 
 SAVING_SHARE = 0.01
 """Of a denoiser's time, for cursors."""
@@ -98,6 +103,17 @@ class Task:
     def claim(self, priority: int) -> float:
         """An isolated sample displaces its equals. Waiting for them to end would idle the pool."""
         return priority + 0.5 * self.isolated
+
+    def shortness(self, running_at: float | None = None) -> float:
+        """What `Order.SHORTEST` adds to a claim: always less than isolation does.
+
+        A running sample counts as shorter by its age, so that it is not displaced for ever.
+        """
+        doublings = math.log2(max(self.job.submitted.work * self.share_left, 1))
+        if running_at is not None:
+            age = (running_at - self.job.time) / SECONDS_PER_DOUBLING
+            doublings -= DISPLACING_DOUBLINGS + age
+        return 0.25 / (1 + max(round(doublings), 0))
 
     def save_is_due(self, batch: int, now: float) -> bool:
         """With `batch` samples on the worker, each gets that part of the share."""

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.baselines import stock
 from benchmarks.suite.setting import Setting
 from benchmarks.workloads import Workload
+from stages.layout import OneDnnLinear
 
 
 def describe(setting: Setting) -> dict[str, Any]:
@@ -36,11 +37,12 @@ def flops_per_image(pipeline: Any, workload: Workload) -> float | None:
     return round(float(counter.get_total_flops()) / 1e9, 1)
 
 
+@torch.no_grad()
 def _matrix_gflops(side: int = 2048) -> int:
-    """On all cores, in float32: the best of 20 products."""
+    """On all cores, in float32: the best of 20 products with each of torch's libraries."""
     matrix, seconds = torch.randn(side, side), []
-    for _ in range(20):
+    for layer in [torch.nn.Linear(side, side), OneDnnLinear(side, side)] * 20:
         began = time.perf_counter()
-        matrix @ matrix
+        layer(matrix)
         seconds.append(time.perf_counter() - began)
     return round(2 * side**3 / min(seconds) / 1e9)

@@ -71,6 +71,31 @@ def test_a_short_job_is_encoded_past_a_full_queue_and_outranks_the_others_on_its
     assert first.rank < long.rank and world.steps_done[long.job, 1] == 0
 
 
+@pytest.mark.parametrize(
+    ("order", "steps", "priority", "waited", "displaces"),
+    [
+        (Order.SHORTEST, 4, 0, 0, True),
+        (Order.SHORTEST, 40, 0, 0, False),
+        (Order.SHORTEST, 4, -1, 0, False),
+        (Order.SHORTEST, 4, 0, 600, False),
+        (Order.OLDEST, 4, 0, 0, False),
+    ],
+)
+def test_a_far_shorter_job_displaces_one_that_has_not_waited_long(
+    order, steps, priority, waited, displaces
+):
+    world = World((0, 1, 0), slots=1, order=order)
+    world.submit("first", steps=1)
+    world.submit("long", steps=64)
+    world.now += waited
+    while world.on(Stage.DENOISER)[0].job.name != "long":
+        world.tick()
+
+    world.submit("new", steps=steps, priority=priority)
+
+    assert world.pauses == displaces
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_the_roster_offers_every_kind_of_room_that_a_look_at_all_workers_would_find(seed):
     chance, roster = random.Random(seed), Roster()

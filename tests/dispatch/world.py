@@ -37,7 +37,7 @@ class World:
         self.endings = {}
         self.retired = []
         self.pauses = 0
-        self.calm = True
+        self.calm = order is Order.OLDEST
         """Whether priority is the only reason that there has been to pause a sample."""
         for worker in self.workers:
             self.revive(worker)
