@@ -5,14 +5,18 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from stages.errors import CheckpointError, one_line
+from stages.variants import choose_variant, variant_of
 
 ENCODER, DENOISER, DECODER = STAGES = ("encoder", "denoiser", "decoder")
+
+INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PICKLES = (".bin", ".ckpt", ".pt", ".pth")
@@ -33,6 +37,9 @@ class Component:
     class_name: str
     parameters: int
     """0 for a component without weights, such as a scheduler or a tokenizer."""
+    variant: str | None
+    folder: Path = field(compare=False)
+    """Where its config and weights are. A modular pipeline's can be in another repository."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,8 @@ class Checkpoint:
     components: Mapping[str, Component]
     trust_remote_code: bool
     hub_id: str | None = None
+    modular: bool = False
+    """Whether `pipeline` is a `ModularPipeline`, for want of a standard one."""
 
     @classmethod
     def find(
@@ -57,36 +66,37 @@ class Checkpoint:
         folder, hub_id = Path(name).expanduser(), None
         if not folder.exists() and _HUB_ID.fullmatch(name):
             folder, hub_id = _download(name, revision, trust_remote_code), name
-        if not (folder / "model_index.json").is_file():
+        if not _has_index(folder):
             problem = "is not a folder with a model_index.json" if folder.exists() else "not found"
             raise CheckpointError(
                 f"model {name!r} {problem}; give a diffusers folder, or a hub id like owner/name"
             )
+        folder = folder.resolve()
+        modular = _is_modular(folder)
+        file = folder / (MODULAR_INDEX if modular else INDEX)
         try:
-            index = json.loads((folder / "model_index.json").read_bytes())
+            index = json.loads(file.read_bytes())
             named = index["_class_name"]
             module, pipeline = (None, named) if isinstance(named, str) else named
         except (ValueError, TypeError, KeyError) as error:
-            raise CheckpointError(f"{folder}/model_index.json is damaged: {error!r}") from None
+            raise CheckpointError(f"{file} is damaged: {error!r}") from None
 
-        components = {
-            key: Component(value[0], value[1], _count_parameters(folder / key))
-            for key, value in index.items()
-            if not key.startswith("_") and isinstance(value, list) and _names_a_class(value)
-        }
+        entries = {k: v for k, v in index.items() if not k.startswith("_") and isinstance(v, list)}
+        found = {key: _component(folder, key, entry) for key, entry in entries.items()}
+        components = {key: component for key, component in found.items() if component}
         own_code = module or any(
-            (folder / key / f"{component.library}.py").exists()
-            for key, component in components.items()
+            (component.folder / f"{component.library}.py").exists()
+            for component in components.values()
         )
         if own_code and not trust_remote_code:
             raise CheckpointError(
                 f"model {name!r} comes with code of its own; pass --trust-remote-code to run it"
             )
-        return cls(folder.resolve(), pipeline, module, components, trust_remote_code, hub_id)
+        return cls(folder, pipeline, module, components, trust_remote_code, hub_id, modular)
 
     def on_this_machine(self) -> "Checkpoint":
         """The same model, on a machine that may be another than the one that found it."""
-        if (self.folder / "model_index.json").exists():
+        if _has_index(self.folder):
             found = Checkpoint.find(self.folder, None, self.trust_remote_code)
         elif self.hub_id:
             # The hub's cache names a folder after its commit.
@@ -113,23 +123,54 @@ class Checkpoint:
         return None
 
 
-def _names_a_class(value: list[object]) -> bool:
-    return len(value) == 2 and all(isinstance(part, str) for part in value)
+def _has_index(folder: Path) -> bool:
+    return (folder / INDEX).is_file() or (folder / MODULAR_INDEX).is_file()
 
 
-def weight_files(folder: Path) -> list[Path]:
-    # A second dot marks a variant (`model.fp16.safetensors`), which is not what gets loaded.
-    return [file for file in folder.glob("*.safetensors") if "." not in file.stem]
+def _is_modular(folder: Path) -> bool:
+    if not (folder / MODULAR_INDEX).is_file():
+        return False
+    try:
+        return "Modular" in json.loads((folder / INDEX).read_bytes())["_class_name"]
+    except (OSError, ValueError, TypeError, KeyError):
+        return True
 
 
-def _count_parameters(folder: Path) -> int:
+def _component(root: Path, key: str, entry: list[Any]) -> Component | None:
+    """An entry is a library and a class. In a modular index, where to load it from comes third."""
+    named, folder, asked = entry, root / key, None
+    if len(entry) == 3 and isinstance(spec := entry[2], dict):
+        source = spec.get("pretrained_model_name_or_path") or spec.get("repo")
+        if not source:
+            return None
+        named, asked = spec.get("type_hint") or entry[:2], spec.get("variant")
+        # A saved index holds the path that it was saved to, which a copy has left behind.
+        subfolder = spec.get("subfolder") or ""
+        folder = root / (subfolder or key)
+        if not folder.is_dir():
+            folder = Path(source, subfolder)
+    if len(named) != 2 or not all(isinstance(part, str) for part in named):
+        return None
+    parameters = _count_parameters(folder, asked)
+    variant = choose_variant(folder.iterdir(), asked)
+    return Component(named[0], named[1], parameters, variant, folder)
+
+
+def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
+    """The files that are loaded: `variant` if there, else the plain ones, else fp16 or the only."""
+    files = sorted(folder.glob("*.safetensors"))
+    chosen = choose_variant(files, variant)
+    return [file for file in files if variant_of(file) == chosen]
+
+
+def _count_parameters(folder: Path, variant: str | None) -> int:
     if not folder.is_dir():
         raise CheckpointError(f"{folder} is missing, though model_index.json lists it")
-    files = weight_files(folder)
+    files = weight_files(folder, variant)
     if not files and (folder / "config.json").exists():
         pickled = any(file.suffix in _PICKLES for file in folder.iterdir())
         advice = "; its pickled weights could run code, so convert them" if pickled else ""
-        raise CheckpointError(f"{folder} has no safetensors weights without a variant{advice}")
+        raise CheckpointError(f"{folder} has no safetensors weights{advice}")
     total = 0
     for file in files:
         try:
