@@ -44,8 +44,9 @@ class Onboarding:
         self._automatic_dtype: str | None = None
         self._memory: dict[tuple[str, bool], int] = {}
         """By node, and whether it is a GPU's."""
-        self._trial_work: dict[Stage, Work | None] = {next(iter(pools)): None}
+        self._trial_work: dict[Stage, Mapping[str, Work]] = {next(iter(pools)): {}}
         """Held by value, because it must outlast every node."""
+        self._tried: set[Stage] = set()
         self._batch_tokens: dict[Seat, int] = {}
         self._measuring: defaultdict[Seat, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -109,15 +110,16 @@ class Onboarding:
         await self._changes.until(lambda: stage in self._trial_work)
         warming = [m for m in self._neighbours(seat) if m.id.stage is stage or m.ready]
         member.set_threads(max(1, int(self._seating.nodes[seat.node].cores) // len(warming)))
-        tried = member.actor.warm_up.remote(self._trial_work[stage], self.findings)
-        work, found = await self._in_time(tried, "warming up")
-        if found.abilities and not self.findings.abilities and not self._whole:
-            _log_limits(found.abilities)
-        self.findings = Findings(
-            self.findings.interface or found.interface, self.findings.abilities or found.abilities
-        )
-        for later in route[route.index(stage) + 1 :][:1]:
-            self._trial_work.setdefault(later, work)
+        first = stage not in self._tried
+        tried = member.actor.warm_up.remote(self._trial_work[stage], self.findings, first)
+        works, found = await self._in_time(tried, "warming up")
+        if stage not in self._tried:
+            self._tried.add(stage)
+            if found.abilities and not self.findings.abilities and not self._whole:
+                _log_limits(found.abilities)
+            self.findings = found
+            for later in route[route.index(stage) + 1 :][:1]:
+                self._trial_work[later] = works
         member.warm = True
         self._changes.announce()
 

@@ -7,7 +7,7 @@ import os
 import signal
 import warnings
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -93,12 +93,15 @@ class Worker:
 
         return await self._on_model_thread(load)
 
-    async def warm_up(self, work: Work | None, known: Findings) -> tuple[Work, Findings]:
-        from stages import trial
+    async def warm_up(
+        self, works: Mapping[str, Work], known: Findings, first: bool
+    ) -> tuple[Mapping[str, Work], Findings]:
+        from stages.warm_up import warm_up
 
         runner = self._thread.runner
-        self._small, found = await self._on_model_thread(lambda: trial.warm_up(runner, work, known))
-        return self._small, found
+        works, found = await self._on_model_thread(lambda: warm_up(runner, works, known, first))
+        self._small = next(iter(works.values()))
+        return works, found
 
     async def measure(self) -> int:
         from stages.trial import measure_batch_tokens

@@ -60,13 +60,15 @@ class Call:
     def structure(self) -> Hashable:
         """What decides whether joining is right: everything but lengths and numbers."""
         kinds = tuple(_kind(leaf) for leaf in self.leaves)
-        return self.module, self.state, self.rows, self._tree, tuple(self.roles), kinds
+        state = self.state._replace(adapters=None), bool(self.state.adapters)
+        return self.module, state, self.rows, self._tree, tuple(self.roles), kinds
 
     @cached_property
     def signature(self) -> Hashable:
         """Calls can be joined if this is equal."""
         pairs = zip(self.leaves, self.roles, strict=True)
-        return self.structure, tuple(_outline(leaf, role is Role.SHARED) for leaf, role in pairs)
+        outlines = tuple(_outline(leaf, role is Role.SHARED) for leaf, role in pairs)
+        return self.structure, self.state.adapters, outlines
 
     @property
     def shapes(self) -> Hashable:

@@ -9,5 +9,16 @@ class CannotSplit(Exception):
     """The pipeline cannot be cut into stages, for the reason given. It can still run whole."""
 
 
+class BadRequest(Exception):
+    """A field that only the model can show to be wrong."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field, self.problem = field, problem
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}"
+
+
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:500] or type(error).__name__

@@ -1,20 +1,71 @@
 """What the trials at load time find out about a model."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+Parameters = Mapping[str, tuple[type, ...]]
+"""The keywords that take plain values, each with the Python types of JSON that it accepts."""
+
+TASK_INPUTS = {
+    "text": (),
+    "image": ("image",),
+    "mask": ("image", "mask_image"),
+    "control": ("control_image",),
+    "control+image": ("image", "control_image"),
+    "control+mask": ("image", "mask_image", "control_image"),
+}
+"""A task is known by the pictures that a request comes with."""
+
+
+@dataclass(frozen=True)
+class Task:
+    pipeline: str
+    parameters: Parameters
+    keywords: Mapping[str, str]
+    """What the pipeline calls each of the task's pictures."""
+    needs_controlnet: bool = False
+    default_size: tuple[int, int] | None = None
+    """Width and height. None if it follows the picture, or could not be seen."""
+    default_steps: int | None = None
+    default_frames: int | None = None
 
 
 @dataclass(frozen=True)
 class Interface:
-    """What the pipeline can be asked for."""
+    """What the model can be asked for."""
 
-    pipeline: str
-    parameters: Mapping[str, tuple[type, ...]]
-    """The keywords that take plain values, each with the Python types of JSON that it accepts."""
-    size_multiple: int
-    default_size: tuple[int, int] | None
-    """Width and height."""
-    default_steps: int | None
+    tasks: Mapping[str, Task]
+    """The first is the plainest one of the checkpoint's own pipeline."""
+    size_multiple: int = 1
+    frame_multiple: int = 1
+    """A video has one frame more than a multiple of this."""
+    video: bool = False
+    scheduler: str | None = None
+    schedulers: Mapping[str, Parameters] = field(default_factory=dict)
+    lora_targets: tuple[str, ...] = ()
+    why_not: Mapping[str, str] = field(default_factory=dict)
+    """For the tasks that were tried, and failed."""
+
+    @property
+    def own(self) -> Task:
+        return next(iter(self.tasks.values()))
+
+    @property
+    def pipeline(self) -> str:
+        return self.own.pipeline
+
+    @property
+    def default_size(self) -> tuple[int, int] | None:
+        return self.own.default_size
+
+    @property
+    def default_frames(self) -> int | None:
+        return self.own.default_frames
+
+    def without(self, task: str, reason: str) -> "Interface":
+        kept = {name: other for name, other in self.tasks.items() if name != task}
+        return replace(self, tasks=kept, why_not={**self.why_not, task: reason})
 
 
 @dataclass(frozen=True)
@@ -31,3 +82,9 @@ class Findings:
 
     interface: Interface | None = None
     abilities: Abilities | None = None
+
+
+def size_arguments(parameters: Collection[str], width: int, height: int) -> dict[str, Any]:
+    """Some pipelines take only the shape from the sides, and scale it to `max_area`."""
+    wanted = {"width": width, "height": height, "max_area": width * height}
+    return {name: value for name, value in wanted.items() if name in parameters}

@@ -1,15 +1,21 @@
 """A loaded model: the weights of some stages, and what all its samples share."""
 
+import functools
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 
+from stages import kin
+from stages.adapters import Adapters
 from stages.checkpoint import DENOISER, Checkpoint, stage_of
 from stages.compiling.blocks import Compiler
-from stages.loading import choose_device, load_pipeline
+from stages.controlnets import load_controlnet
+from stages.loading import automatic_dtype, choose_device, load_pipeline
 from stages.model_state import ModelStates
 from stages.options import Options, parse_step_cache
 from stages.prompt_cache import PromptCache
+from stages.recipe import Recipe
 from stages.seams import Seams
 from stages.step_cache import StepCache
 
@@ -21,6 +27,7 @@ class Model:
         self.device = choose_device(options.device)
         self.seams = Seams(load_pipeline(checkpoint, stages, self.device, options), self.device)
         modules = self.seams.modules
+        self.adapters = Adapters(self.seams.pipeline, modules, options.lora_cache_bytes)
         denoisers = {n: m for n, m in modules.items() if stage_of(n) == DENOISER in self.stages}
         self.compiler, step_cache = None, None
         # In this order, so that a cache that skips a block skips its kernel too.
@@ -30,6 +37,22 @@ class Model:
             step_cache = StepCache(denoisers, *parse_step_cache(options.step_cache))
         self.states = ModelStates(modules, self.device, step_cache)
         self.prompt_cache = PromptCache(options.prompt_cache_bytes)
+        dtype = getattr(torch, options.dtype_of("controlnet", automatic_dtype(self.device)))
+        self.controlnets = {
+            name: load_controlnet(source, dtype, self.device if DENOISER in self.stages else None)
+            for name, source in options.controlnets
+        }
+        for index, net in enumerate(self.controlnets.values()):
+            self.seams.add_module(f"controlnet_{index}", net)
+        self._kin = functools.lru_cache(64)(
+            lambda recipe: self.seams.of(kin.build(self.seams.pipeline, recipe, self.controlnets))
+        )
+
+    def seams_for(self, recipe: Recipe) -> Seams:
+        """Any thread may ask."""
+        if not (recipe.pipeline or recipe.scheduler):
+            return self.seams
+        return self._kin(replace(recipe, loras=()))
 
     @property
     def weights(self) -> dict[str, int]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stages.adapters import Adapted
 from stages.checkpoint import DECODER, DENOISER, stage_of
 from stages.step_cache import CacheState, StepCache
 
@@ -18,6 +19,7 @@ class ModelState(NamedTuple):
     autocast: bool
     autocast_dtype: torch.dtype
     cache: CacheState | None
+    adapters: Adapted | None
 
 
 class ModelStates:
@@ -31,6 +33,7 @@ class ModelStates:
     ) -> None:
         self._step_cache = step_cache
         self._cache = step_cache.fresh() if step_cache else None
+        self._adapters: Adapted | None = None
         self._device_type = device.type
         self._attention: list[Any] = [
             layer
@@ -43,8 +46,9 @@ class ModelStates:
         self._decoder_weights = [next(module.parameters()) for module in self._decoders]
         self.initial = self.read()
 
-    def for_new_sample(self) -> ModelState:
-        return self.initial._replace(cache=self._step_cache.fresh() if self._step_cache else None)
+    def for_new_sample(self, adapters: Adapted | None) -> ModelState:
+        cache = self._step_cache.fresh() if self._step_cache else None
+        return self.initial._replace(cache=cache, adapters=adapters)
 
     def read(self) -> ModelState:
         return ModelState(
@@ -53,6 +57,7 @@ class ModelStates:
             torch.is_autocast_enabled(self._device_type),
             torch.get_autocast_dtype(self._device_type),
             self._cache,
+            self._adapters,
         )
 
     @contextmanager
@@ -66,6 +71,12 @@ class ModelStates:
     def _change(self, old: ModelState, new: ModelState) -> None:
         if old == new:
             return
+        if old.adapters != new.adapters:
+            if old.adapters:
+                old.adapters.take_off()
+            if new.adapters:
+                new.adapters.put_on()
+            self._adapters = new.adapters
         if self._step_cache and old.cache and new.cache:
             self._step_cache.swap(old.cache, new.cache)
             self._cache = new.cache

@@ -24,6 +24,9 @@ class Options:
     batch_tokens: int | None = None
     """The most tokens in one forward pass. None measures how many the device gains from."""
     prompt_cache_bytes: int = 512 * 2**20
+    lora_cache_bytes: int = 2 * 2**30
+    controlnets: tuple[tuple[str, str], ...] = ()
+    """Each with its name, and its folder or hub id."""
     compile: bool = False
     compile_dir: Path | None = None
     attention_backend: str | None = None

@@ -8,7 +8,7 @@ import torch
 from stages.errors import CannotSplit
 from stages.model import Model
 from stages.packing import pack, unpack
-from stages.seams import Crossing
+from stages.seams import Crossing, Seams
 from stages.work import Record
 
 
@@ -16,11 +16,17 @@ class Recorder:
     """Answers one sample's encoding calls, in the order in which the pipeline makes them."""
 
     def __init__(
-        self, model: Model, records: tuple[Record, ...], pipeline: Any, generator: torch.Generator
+        self,
+        model: Model,
+        seams: Seams,
+        records: tuple[Record, ...],
+        pipeline: Any,
+        generator: torch.Generator,
     ) -> None:
         self.records = list(records)
         self.recording = False
         self._model = model
+        self._seams = seams
         self._pipeline = pipeline
         self._generator = generator
         self._position = 0
@@ -54,10 +60,13 @@ class Recorder:
         return crossing.proceed()
 
     def _record(self, crossing: Crossing) -> Record:
-        cache, seams = self._model.prompt_cache, self._model.seams
+        cache, seams = self._model.prompt_cache, self._seams
         # Settings are inputs too: an encoder may ask the pipeline whether guidance is on.
         before = seams.settings(self._pipeline)
-        key = cache.key((crossing.source, crossing.args, crossing.kwargs, before))
+        worn = self._model.states.read().adapters
+        adapters = (worn.stack.key, worn.scales) if worn and worn.stack.changes_prompts else None
+        owner = type(crossing.owner).__name__
+        key = cache.key((owner, crossing.source, crossing.args, crossing.kwargs, before, adapters))
         if record := cache.get(key):
             return record
 

@@ -21,6 +21,7 @@ A pipeline that keeps other state between steps breaks this, and `stages.trial` 
 
 import copy
 import re
+import sys
 import traceback
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
@@ -34,6 +35,7 @@ from stages import tiling
 from stages.calls import Call, cloned
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.errors import CannotSplit, one_line
+from stages.estimate import as_if_last
 from stages.model import Model
 from stages.packing import pack, unpack
 from stages.records import Recorder
@@ -96,14 +98,16 @@ class Run:
         self._model = model
         self._work = work
         self._stages = model.stages if stages is None else stages
-        self._generator = torch.Generator("cpu")
-        self._pipeline, self._stateful = model.seams.copy_for_sample()
-        self._recorder = Recorder(model, work.records, self._pipeline, self._generator)
+        self._generator = torch.Generator(work.recipe.generator_device)
+        self._seams = model.seams_for(work.recipe)
+        self._pipeline, self._stateful = self._seams.copy_for_sample()
+        self._recorder = Recorder(model, self._seams, work.records, self._pipeline, self._generator)
+        self._last_step: Crossing | None = None
         self._moment: _Moment | None = None
         self._answers: dict[Hashable, Any] = {}
         self._finished = False
         self._tiled = False
-        self._state = model.states.for_new_sample()
+        self._state = model.states.for_new_sample(model.adapters.choose(work.recipe))
         self._greenlet = greenlet(self._main)
 
     @property
@@ -145,6 +149,14 @@ class Run:
             cursor = Cursor(self.step, self._finished, pack(moment, self._model.device))
         return replace(self._work, records=tuple(self._recorder.records), cursor=cursor)
 
+    def estimate(self) -> Cursor | None:
+        """A cursor past every step, whose latents are the picture that the last one aimed at."""
+        if not (self._moment and self._last_step):
+            return None
+        output = as_if_last(self._last_step, self._moment.output)
+        moment = replace(self._moment, output=output, components={}, step_cache=None)
+        return Cursor(sys.maxsize, True, pack(moment, self._model.device))
+
     def _main(self) -> None:
         on_crossing.set(self._answer)
         try:
@@ -153,8 +165,7 @@ class Run:
                 self._moment = unpack(self._work.cursor.state, self._model.device)
                 assert self._moment
                 self._answers = self._moment.answers
-            seams = self._model.seams
-            self.result = seams.call(self._pipeline, self._work.arguments, self._generator)
+            self.result = self._seams.call(self._pipeline, self._work.arguments, self._generator)
             self._finished = True
             if DECODER not in self._stages and not self.step:
                 raise CannotSplit("it ends without a step of its scheduler")
@@ -247,6 +258,7 @@ class Run:
         output = crossing.proceed()
         self.step += 1
         if not self.whole:
+            self._last_step = crossing
             states = {name: _copy_containers(vars(part)) for name, part in self._stateful.items()}
             randomness = self._generator.get_state()
             cached = self._state.cache.snapshot() if self._state.cache else None

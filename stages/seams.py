@@ -55,29 +55,42 @@ class Seams:
     """A pipeline whose calls at the seams go to `on_crossing`."""
 
     def __init__(self, pipeline: Any, device: torch.device) -> None:
-        self.pipeline = pipeline
-        self.parameters = inspect.signature(pipeline.__call__).parameters
+        # Pipelines move tensors to wherever a component says that it is, so none may say "meta".
+        self._fixed = property(lambda _: device)
         parts = pipeline.components
-        self.modules = {n: p for n, p in parts.items() if isinstance(p, torch.nn.Module)}
+        self.modules: dict[str, torch.nn.Module] = {}
+        for name, part in parts.items():
+            if isinstance(part, torch.nn.Module):
+                self.add_module(name, part)
         self.tokenizers = {n: p for n, p in parts.items() if isinstance(p, PreTrainedTokenizerBase)}
+        for name, tokenizer in self.tokenizers.items():
+            _divert(tokenizer, name, {"__call__": Seam.TOKENIZE})
         self._stateful = [
             n for n, p in parts.items() if isinstance(p, ConfigMixin) and n not in self.modules
         ]
+        self._take(pipeline)
 
-        # Pipelines move tensors to wherever a component says that it is, so none may say "meta".
-        fixed = property(lambda _: device)
-        prompt_methods = {"encode_prompt": Seam.ENCODE, "_encode_prompt": Seam.ENCODE}
-        _divert(pipeline, "pipeline", prompt_methods, device=fixed, _execution_device=fixed)
-        for name, module in self.modules.items():
-            if stage_of(name) == ENCODER:
-                methods = {"__call__": Seam.ENCODE}
-            elif stage_of(name) == DENOISER:
-                methods = {"__call__": Seam.DENOISE}
-            else:
-                methods = dict.fromkeys(("__call__", "encode", "decode"), Seam.DECODE)
-            _divert(module, name, methods, device=fixed)
-        for name, tokenizer in self.tokenizers.items():
-            _divert(tokenizer, name, {"__call__": Seam.TOKENIZE})
+    def add_module(self, name: str, module: torch.nn.Module) -> None:
+        if stage_of(name) == ENCODER:
+            methods = {"__call__": Seam.ENCODE}
+        elif stage_of(name) == DENOISER:
+            methods = {"__call__": Seam.DENOISE}
+        else:
+            methods = dict.fromkeys(("__call__", "encode", "decode"), Seam.DECODE)
+        _divert(module, name, methods, device=self._fixed)
+        self.modules[name] = module
+
+    def of(self, pipeline: Any) -> "Seams":
+        """For another pipeline that has these modules, and maybe another scheduler."""
+        seams = copy.copy(self)
+        seams._take(pipeline)
+        return seams
+
+    def _take(self, pipeline: Any) -> None:
+        self.pipeline = pipeline
+        self.parameters = inspect.signature(pipeline.__call__).parameters
+        methods = {"encode_prompt": Seam.ENCODE, "_encode_prompt": Seam.ENCODE}
+        _divert(pipeline, "pipeline", methods, device=self._fixed, _execution_device=self._fixed)
         if "scheduler" in self._stateful:
             _divert(pipeline.scheduler, "scheduler", {"step": Seam.STEP})
 
@@ -123,6 +136,9 @@ class Seams:
 def _divert(owner: Any, name: str, methods: Mapping[str, Seam], **overrides: Any) -> None:
     """Give `owner` a subclass of the same name, so that `isinstance` and signatures still hold."""
     cls = type(owner)
+    if "_diverted" in vars(cls):
+        return
+    overrides["_diverted"] = True
 
     def diverted(method_name: str, seam: Seam) -> Callable[..., Any]:
         method = getattr(cls, method_name)

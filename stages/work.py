@@ -1,10 +1,12 @@
 """What moves between stages. It holds NumPy bytes and no tensors, so it crosses Ray uncopied."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from stages.recipe import Recipe
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +49,7 @@ class Work:
     cursor: Cursor | None = None
     memory_kills: int = 0
     """How many decoders were killed for lack of memory under it. Each makes its tiles smaller."""
+    recipe: Recipe = field(default_factory=Recipe)
 
     @property
     def step(self) -> int:

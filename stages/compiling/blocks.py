@@ -89,12 +89,15 @@ class _Block:
         self._eager = module.forward
         self._weights = [weight.detach() for weight in named_weights(module).values()]
         self._processors = [(m, m.processor) for m in module.modules() if hasattr(m, "processor")]
+        self._layers = [(m._modules, dict(m._modules)) for m in module.modules() if m._modules]
         # Some models read a block's signature.
         vars(module)["forward"] = functools.wraps(self._eager)(functools.partial(self._forward))
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        # A kernel knows nothing of what a pipeline has changed on the model, as PAG does.
+        # A kernel knows nothing of what a pipeline has changed on the model, as PAG does, or
+        # of a LoRA's layers.
         changed = any(layer.processor is not processor for layer, processor in self._processors)
+        changed = changed or any(now != before for now, before in self._layers)
         if not self.skeleton or changed or torch.is_autocast_enabled(self._weights[0].device.type):
             return self._eager(*args, **kwargs)
         leaves, tree = pytree.tree_flatten((args, kwargs))

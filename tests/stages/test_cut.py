@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from stages import CannotSplit, Decoder, Denoiser, Encoder, Work, trial
+from stages import CannotSplit, Decoder, Denoiser, Encoder, Work
 from stages.checkpoint import STAGES, Checkpoint
+from stages.interface import find_interface
 from stages.model import Model
 from stages.options import Options
 from stages.packing import pack, unpack
@@ -139,12 +140,12 @@ def test_packing_keeps_dtype_layout_and_values():
 def test_the_sizes_that_a_pipeline_can_make_are_found(checkpoint, family, multiple, default_side):
     runner = Encoder(checkpoint(family)).runner
 
-    interface = trial.find_interface(runner, trial.first_work(runner))
+    interface = find_interface(runner)[0]
 
     assert interface.size_multiple == multiple
     assert interface.default_size == (default_side and (default_side, default_side))
-    assert interface.parameters["num_inference_steps"] == (int,)
-    assert not interface.parameters.keys() & {"latents", "generator", "ip_adapter_image"}
+    assert interface.own.parameters["num_inference_steps"] == (int,)
+    assert not interface.own.parameters.keys() & {"latents", "generator", "ip_adapter_image"}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -1,0 +1,68 @@
+"""A worker's first requests: one small one for each task, handed on from stage to stage."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from stages import media, trial
+from stages.checkpoint import DECODER, DENOISER, ENCODER
+from stages.errors import CannotSplit, CheckpointError, one_line
+from stages.faults import poisons_device
+from stages.findings import Abilities, Findings
+from stages.interface import find_interface, first_work
+from stages.runner import Runner
+from stages.work import Work
+
+Works = Mapping[str, Work]
+
+
+def warm_up(runner: Runner, works: Works, known: Findings, first: bool) -> tuple[Works, Findings]:
+    """`works` is what the stage before gave back. Only a stage's `first` worker tries them all.
+
+    A task that fails is struck off, unless it is the model's own, which is always the first.
+    """
+    interface, abilities = known.interface, known.abilities
+    if ENCODER in runner.model.stages and interface:
+        works = {next(iter(interface.tasks)): first_work(runner)}
+    elif ENCODER in runner.model.stages:
+        interface, works = find_interface(runner)
+    assert interface
+    (own, work), *others = works.items()
+    work, abilities, video = _take_through(runner, work, abilities)
+    interface, done = replace(interface, video=interface.video or video), {own: work}
+    for task, work in others if first else ():
+        try:
+            done[task], able, _ = _take_through(runner, work, None)
+            _require_no_less(able or Abilities(), abilities or Abilities())
+        except Exception as error:
+            if poisons_device(error):
+                raise
+            done.pop(task, None)
+            interface = interface.without(task, one_line(error))
+    return done, Findings(interface, abilities)
+
+
+def _take_through(
+    runner: Runner, work: Work, abilities: Abilities | None
+) -> tuple[Work, Abilities | None, bool]:
+    """Also say whether a video came out."""
+    stages = runner.model.stages
+    if runner.whole:
+        work, run = trial.shrink(runner, work)
+        abilities = Abilities("it runs whole", "it runs whole")
+    elif DENOISER in stages and abilities:
+        work = trial.shrink(runner, work, stages - {DECODER})[1].work()
+    elif DENOISER in stages:
+        abilities, work = trial.find_abilities(runner, work)
+    if DECODER not in stages:
+        return work, abilities, False
+    run = run if runner.whole else runner.complete([work])[0]
+    if (dimensions := media.pixels(run.result).ndim) not in (4, 5):
+        raise CheckpointError("it makes neither images nor videos, which are all that is served")
+    return work, abilities, dimensions == 5
+
+
+def _require_no_less(able: Abilities, promised: Abilities) -> None:
+    """A denoiser's slots, and whether it pauses samples, are the same for every task."""
+    for name, reason in vars(able).items():
+        if reason and not vars(promised)[name]:
+            raise CannotSplit(reason)
