@@ -4,24 +4,76 @@ import difflib
 import json
 import re
 import secrets
+import unicodedata
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from engine.errors import invalid
 
 MAX_TEXT = 10_000
 JOB_ID = re.compile(r"[\w.:@=+~-]{1,200}", re.ASCII)
-MAX_JSON_BYTES = {"metadata": 4096, "pipeline_args": 65536}
+MAX_JSON_BYTES = {"metadata": 4096, "pipeline_args": 65536, "scheduler": 4096}
+PICTURE_FIELDS = ("image", "mask_image", "control_image")
+
+_SIDE = r"([1-9][0-9]*) ?(?:px|pixels)?"
+# A comma after a single digit is that of "1,280".
+_SIZE = re.compile(rf"{_SIDE}(?: ?(?:[x\u00d7\u0445*]|by|(?<=\d\d),) ?{_SIDE})?")
+
+
+class Choice(BaseModel):
+    """A LoRA or a ControlNet, by the name that the server knows it under."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: str = Field(min_length=1, max_length=200)
+    scale: float = Field(1, ge=-100, le=100)
+    target: str | None = Field(None, max_length=200, description="the only component to change")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_name(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return {"name": value} if isinstance(value, str) else value
+        if isinstance(value.get("scale"), bool):
+            raise ValueError("scale cannot be true or false")
+        return {key: item for key, item in value.items() if item is not None}
+
+
+def _listed(value: Any) -> Any:
+    """One item stands for a list of it, and an empty list for none."""
+    if isinstance(value, list | tuple):
+        return list(value) or None
+    return None if value is None else [value]
+
+
+def _named(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
+_Pictures = Annotated[
+    Annotated[list[str], Field(max_length=16)] | None,
+    BeforeValidator(_listed, json_schema_input_type=str | list[str] | None),
+]
+_Choices = Annotated[
+    Annotated[list[Choice], Field(max_length=8)] | None,
+    BeforeValidator(_listed, json_schema_input_type=str | Choice | list[str | Choice] | None),
+]
+_Scheduler = Annotated[
+    dict[str, JsonValue] | None,
+    BeforeValidator(_named, json_schema_input_type=str | dict[str, Any] | None),
+]
 
 
 class Request(BaseModel):
@@ -39,6 +91,7 @@ class Request(BaseModel):
     negative_prompt: str | None = Field(None, max_length=MAX_TEXT)
     num_inference_steps: int | None = Field(None, ge=1)
     guidance_scale: float | None = None
+    guidance_scale_2: float | None = Field(None, description="for a second denoiser")
     true_cfg_scale: float | None = None
     max_sequence_length: int | None = Field(None, ge=1, le=4096)
     strength: float | None = Field(None, ge=0, le=1)
@@ -48,7 +101,21 @@ class Request(BaseModel):
     size: str | None = Field(None, max_length=40, description='"1024x768", or "auto"')
     seed: int | None = Field(None, ge=0, lt=2**63, description="output i uses seed + i")
     n: int = Field(1, ge=1, le=16)
-    output_format: Literal["png", "jpeg", "webp"] = "png"
+    generator_device: Literal["cpu", "cuda"] | None = Field(None, description="draws the noise")
+
+    image: _Pictures = Field(None, repr=False, description="base64 or data URLs")
+    mask_image: str | None = Field(None, repr=False, description="white is repainted")
+    control_image: _Pictures = Field(None, repr=False, description="one for each ControlNet")
+    lora: _Choices = None
+    controlnet: _Choices = None
+    scheduler: _Scheduler = Field(None, description='a class name, or {"name", ...options}')
+    flow_shift: float | None = Field(None, gt=0, description="the scheduler's shift")
+
+    output_format: Literal["png", "jpeg", "webp", "mp4"] | None = Field(
+        None, description="without it png, or mp4 from a video model"
+    )
+    fps: int | None = Field(None, ge=1, le=240)
+    previews: int = Field(0, ge=0, le=8, description="how many `preview` events of each output")
     pipeline_args: dict[str, JsonValue] = Field(
         {}, description="further keywords of the pipeline's __call__"
     )
@@ -76,12 +143,26 @@ class Request(BaseModel):
             raise ValueError("must be made of letters, digits and _ . : @ = + ~ -")
         return name
 
-    @field_validator("output_format", mode="before")
+    @field_validator("size", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        """A form's `1024` is a number by now, and Python code says `(1024, 768)`."""
+        sides = value if isinstance(value, list | tuple) and len(value) == 2 else [value]
+        return "x".join(map(str, sides)) if all(type(side) is int for side in sides) else value
+
+    @field_validator("scheduler")
+    @classmethod
+    def _has_a_name(cls, value: dict[str, JsonValue] | None) -> Any:
+        if value is not None and not isinstance(value.get("name"), str):
+            raise ValueError('must be a class name, or an object with that as "name"')
+        return value
+
+    @field_validator("output_format", "generator_device", mode="before")
     @classmethod
     def _any_spelling(cls, value: Any) -> Any:
         return value.lower().replace("jpg", "jpeg") if isinstance(value, str) else value
 
-    @field_validator("metadata", "pipeline_args")
+    @field_validator(*MAX_JSON_BYTES)
     @classmethod
     def _small(cls, value: Any, info: ValidationInfo) -> Any:
         limit = MAX_JSON_BYTES[str(info.field_name)]
@@ -114,12 +195,13 @@ class Request(BaseModel):
 
     def _sides(self) -> tuple[int | None, int | None]:
         """Width and height, from their own fields or from `size`."""
-        if self.size is None or self.size.strip().lower() == "auto":
+        size = " ".join(unicodedata.normalize("NFKC", self.size or "").lower().split())
+        if size in ("", "auto"):
             return self.width, self.height
-        sides = re.fullmatch(r"\s*([1-9]\d*)\s*[xX\u00d7*]\s*([1-9]\d*)\s*", self.size)
+        sides = _SIZE.fullmatch(size)
         if not sides:
             raise invalid("size", 'must be like "1024x768", or "auto"')
-        width, height = int(sides[1]), int(sides[2])
+        width, height = int(sides[1]), int(sides[2] or sides[1])
         if self.width not in (None, width) or self.height not in (None, height):
             raise invalid("size", "disagrees with width and height; give one or the other")
         return width, height
@@ -135,7 +217,10 @@ def describe(error: ValidationError) -> tuple[str, str]:
     """The first field at fault, and what is wrong with it."""
     first = error.errors()[0]
     message = first["msg"].removeprefix("Value error, ")
-    return str(first["loc"][0]), message[0].lower() + message[1:]
+    field, *inner = first["loc"] or ("body",)
+    # Of a `Choice`, say which part. Deeper places are inside the user's own JSON.
+    part = f"{str(inner[1])[:100]}: " if len(inner) == 2 and isinstance(inner[0], int) else ""
+    return str(field), part + message[0].lower() + message[1:]
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

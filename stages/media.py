@@ -1,11 +1,16 @@
 """From a pipeline's output to a file's bytes."""
 
 import io
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 from PIL import Image
+
+CONTENT_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp", "mp4": "video/mp4"}
 
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     # Level 1 is several times faster than the default, and lossless all the same.
@@ -13,15 +18,32 @@ _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     "jpeg": {"quality": 95},
     "webp": {"quality": 95},
 }
+_H264_OPTIONS = {
+    "crf": "17",
+    "preset": "veryfast",
+    # The matrix that PyAV converts with. Players otherwise guess one from the size.
+    "colorspace": "smpte170m",
+    "color_primaries": "bt709",
+    "color_trc": "bt709",
+    "color_range": "tv",
+}
 
 
 @dataclass(frozen=True)
 class Rendition:
-    """The file that was asked for. A side of None is kept as the model made it."""
+    """The file that was asked for. A side or a length of None is kept as the model made it."""
 
     format: str = "png"
     width: int | None = None
     height: int | None = None
+    frames: int | None = None
+    fps: int = 16
+
+    @property
+    def warnings(self) -> list[str]:
+        if self.format == "mp4" and any(side and side % 2 for side in (self.width, self.height)):
+            return ["a video with an odd side is H.264 4:4:4, which not every player can show"]
+        return []
 
 
 @dataclass(frozen=True)
@@ -46,14 +68,46 @@ def warnings(output: Any) -> list[str]:
 
 
 def render(array: np.ndarray, rendition: Rendition) -> Picture:
-    """Encode one image of shape (height, width, channels), cropped about its centre."""
-    height = min(rendition.height or array.shape[0], array.shape[0])
-    width = min(rendition.width or array.shape[1], array.shape[1])
-    top, left = (array.shape[0] - height) // 2, (array.shape[1] - width) // 2
-    levels = (array[top : top + height, left : left + width] * 255).round().astype(np.uint8)
-    image = Image.fromarray(levels[..., 0] if levels.shape[-1] == 1 else levels)
-    if rendition.format == "jpeg":
+    """Encode an array of shape ([frames,] height, width, channels), cropped about its centre.
+
+    A video is cut at its end, and in an image format is shown by its middle frame.
+    """
+    frames = (array if array.ndim == 4 else array[None])[: rendition.frames]
+    height = min(rendition.height or frames.shape[1], frames.shape[1])
+    width = min(rendition.width or frames.shape[2], frames.shape[2])
+    top, left = (frames.shape[1] - height) // 2, (frames.shape[2] - width) // 2
+    frames = frames[:, top : top + height, left : left + width]
+    if rendition.format == "mp4":
+        data = _video(frames, rendition.fps)
+    else:
+        data = _still(frames[len(frames) // 2], rendition.format)
+    return Picture(data, CONTENT_TYPES[rendition.format], width, height)
+
+
+def _image(frame: np.ndarray) -> Image.Image:
+    levels = (frame * 255).round().astype(np.uint8)
+    return Image.fromarray(levels[..., 0] if levels.shape[-1] == 1 else levels)
+
+
+def _still(frame: np.ndarray, format: str) -> bytes:
+    image, file = _image(frame), io.BytesIO()
+    if format == "jpeg":
         image = image.convert("RGB")
-    file = io.BytesIO()
-    image.save(file, rendition.format, **_SAVE_OPTIONS[rendition.format])
-    return Picture(file.getvalue(), f"image/{rendition.format}", width, height)
+    image.save(file, format, **_SAVE_OPTIONS[format])
+    return file.getvalue()
+
+
+def _video(frames: np.ndarray, fps: int) -> bytes:
+    height, width = frames.shape[1:3]
+    # To put the index first, so that playing can start at once, FFmpeg opens the file by name.
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "video.mp4")
+        with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
+            stream = container.add_stream("libx264", fps, options=dict(_H264_OPTIONS))
+            stream.width, stream.height = width, height
+            # 4:2:0, which everything plays, keeps one colour for two by two pixels.
+            stream.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"
+            for frame in frames:
+                container.mux(stream.encode(av.VideoFrame.from_image(_image(frame))))
+            container.mux(stream.encode())
+        return path.read_bytes()

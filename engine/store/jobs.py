@@ -67,26 +67,36 @@ class JobStore:
         """The new row's serial, or None if the id is taken."""
         if shutil.disk_usage(self.folder.path).free < RESERVE_BYTES:
             raise StoreError("the disk is full")
-        request = json.dumps(entry.request)
-        added = self._db.execute(
-            "INSERT INTO jobs (tenant, id, model, request, detached, base_url, created_at, status)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, 'queued') ON CONFLICT DO NOTHING",
-            (*entry.id, entry.model, request, entry.detached, entry.base_url, entry.created_at),
-        )
-        return added.lastrowid if added.rowcount else None
+        request = json.dumps(entry.without_pictures().request)
+        with self._transaction():
+            added = self._db.execute(
+                "INSERT INTO jobs"
+                " (tenant, id, model, request, detached, base_url, created_at, status)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?, 'queued') ON CONFLICT DO NOTHING",
+                (*entry.id, entry.model, request, entry.detached, entry.base_url, entry.created_at),
+            )
+            serial = added.lastrowid if added.rowcount else None
+            # Only a detached job runs again after a restart.
+            if serial and entry.detached and entry.pictures:
+                pictures = json.dumps(entry.pictures)
+                self._db.execute("INSERT INTO pictures VALUES (?, ?)", (serial, pictures))
+        return serial
 
     @_off_the_loop
     def finish(self, serial: int, entry: Entry, job: Job) -> None:
         result = encode_result(job)
-        size = len(json.dumps(entry.request)) + len(result) + sum(len(o.data) for o in job.outputs)
+        request = json.dumps(entry.without_pictures().request)
+        size = len(request) + len(result) + sum(len(output.data) for output in job.outputs)
         try:
             for output in job.outputs:
                 write_durably(self.folder.outputs / output.file, output.data)
-            self._db.execute(
-                "UPDATE jobs SET status = ?, result = ?, ended_at = ?, bytes = ?, webhook_due = ?"
-                " WHERE serial = ?",
-                (job.status, result, time.time(), size, "webhook_url" in entry.request, serial),
-            )
+            with self._transaction():
+                self._db.execute(
+                    "UPDATE jobs SET status = ?, result = ?, ended_at = ?, bytes = ?,"
+                    " webhook_due = ? WHERE serial = ?",
+                    (job.status, result, time.time(), size, "webhook_url" in entry.request, serial),
+                )
+                self._db.execute("DELETE FROM pictures WHERE serial = ?", (serial,))
         except (OSError, sqlite3.Error):
             self.folder.remove(output.file for output in job.outputs)
             raise
@@ -117,7 +127,11 @@ class JobStore:
 
     @_off_the_loop
     def unfinished(self) -> list[Row]:
-        return self._select("ended_at IS NULL ORDER BY serial")
+        rows = self._db.execute(
+            "SELECT * FROM jobs LEFT JOIN pictures USING (serial)"
+            " WHERE ended_at IS NULL ORDER BY serial"
+        )
+        return [decode(row, row["fields"]) for row in rows]
 
     @_off_the_loop
     def webhooks_due(self) -> list[Row]:
@@ -144,6 +158,11 @@ class JobStore:
         while self._bytes > self._keep_bytes and self._delete(f"{oldest} AND {not_newest}"):
             pass
 
+    def _transaction(self) -> sqlite3.Connection:
+        """Leaving a `with` block on the connection commits, or after an error rolls back."""
+        self._db.execute("BEGIN")
+        return self._db
+
     def _select(self, condition: str, *values: object) -> list[Row]:
         rows = self._db.execute(f"SELECT * FROM jobs WHERE {condition}", values)
         return [decode(row) for row in rows]
@@ -163,5 +182,6 @@ class JobStore:
         self._db.execute("PRAGMA journal_mode = WAL")
         # A job that was accepted is to survive a power cut too, not only the death of the process.
         self._db.execute("PRAGMA synchronous = FULL")
+        self._db.execute("PRAGMA foreign_keys = ON")
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")

@@ -3,12 +3,13 @@
 import json
 import sqlite3
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from dispatch.messages import JobId
 from engine.errors import JobError
 from engine.jobs import Failover, Job, Output, Status
+from engine.request import PICTURE_FIELDS
 
 MIGRATIONS = [
     """
@@ -35,6 +36,12 @@ MIGRATIONS = [
     """
     UPDATE jobs SET result = json_set(result, '$.failovers', json('[]')) WHERE result IS NOT NULL;
     """,
+    """
+    CREATE TABLE pictures (             -- apart, so that reading a job does not load them
+        serial INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
+        fields TEXT NOT NULL            -- JSON: the request's pictures, until the job has ended
+    );
+    """,
 ]
 """Script i takes a store from version i to the next. SQLite's `user_version` holds the version."""
 
@@ -45,10 +52,19 @@ class Entry:
 
     id: JobId
     model: str
-    request: Mapping[str, Any]
+    request: Mapping[str, Any] = field(repr=False)
+    """Read back from the store, it has its pictures only if it came from `unfinished`."""
     detached: bool
     base_url: str
     created_at: float
+
+    @property
+    def pictures(self) -> dict[str, Any]:
+        return {name: self.request[name] for name in PICTURE_FIELDS if name in self.request}
+
+    def without_pictures(self) -> "Entry":
+        rest = {name: value for name, value in self.request.items() if name not in PICTURE_FIELDS}
+        return replace(self, request=rest)
 
     def as_job(self, status: Status, **progress: Any) -> Job:
         metadata = self.request.get("metadata")
@@ -78,11 +94,11 @@ def encode_result(job: Job) -> str:
     )
 
 
-def decode(row: sqlite3.Row) -> Row:
+def decode(row: sqlite3.Row, pictures: str | None = None) -> Row:
     entry = Entry(
         JobId(row["tenant"], row["id"]),
         row["model"],
-        json.loads(row["request"]),
+        json.loads(row["request"]) | json.loads(pictures or "{}"),
         bool(row["detached"]),
         row["base_url"],
         row["created_at"],

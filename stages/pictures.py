@@ -1,0 +1,89 @@
+"""From an uploaded file's bytes to the picture that a viewer would show."""
+
+import contextlib
+import io
+from dataclasses import dataclass, field
+
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageCms, ImageOps
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
+"""Pillow knows dozens more, and for some of them starts other programs."""
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A picture as it was sent, which is far smaller than its pixels. The size is upright."""
+
+    data: bytes = field(repr=False)
+    width: int
+    height: int
+    is_mask: bool = False
+
+    @classmethod
+    def read(cls, data: bytes, is_mask: bool = False) -> "Upload":
+        """Decode it once, so that a damaged file raises here and not on a worker."""
+        return cls(data, *_decode(data, is_mask).size, is_mask)
+
+    def open(self) -> Image.Image:
+        """Upright sRGB, or for a mask mode L in which white is repainted."""
+        return _decode(self.data, self.is_mask)
+
+
+def measure(data: bytes) -> int:
+    """The number of pixels, from the header alone."""
+    with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        return image.width * image.height
+
+
+def _decode(data: bytes, is_mask: bool) -> Image.Image:
+    image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+    image.load()
+    # Editors leave broken EXIF behind, of which Pillow turns the picture before it complains.
+    with contextlib.suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
+    profile = image.info.get("icc_profile")
+    image, alpha = _split(_eight_bits(image))
+    image = _as_mask(image, alpha) if is_mask else _as_rgb(image, alpha, profile)
+    image.info = {}  # or a pipeline could apply the orientation once more
+    return image
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep greys, which turns nearly all of them white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    levels = np.asarray(image, np.float32) * (255 if image.mode == "F" else 1 / 257)
+    return Image.fromarray(np.nan_to_num(levels).clip(0, 255).round().astype(np.uint8))
+
+
+def _split(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    """The colours as L, RGB or CMYK, and the alpha if there is any."""
+    mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
+    if not image.has_transparency_data:
+        return image.convert(mode), None
+    image = image.convert("RGBA")
+    return image.convert(mode), image.getchannel("A")
+
+
+def _as_rgb(image: Image.Image, alpha: Image.Image | None, profile: bytes | None) -> Image.Image:
+    if profile:
+        # Viewers too ignore a profile that is damaged, or is for another kind of picture.
+        with contextlib.suppress(ImageCms.PyCMSError):
+            source, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
+    image = image.convert("RGB")
+    if alpha is None:
+        return image
+    # What lies under transparent pixels is arbitrary, and may be what the user erased.
+    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+
+
+def _as_mask(image: Image.Image, alpha: Image.Image | None) -> Image.Image:
+    """Transparent parts are repainted, as at OpenAI. In a mask without any, the white ones are."""
+    if alpha is not None and np.asarray(alpha).min() < 128:
+        return ImageOps.invert(alpha)
+    return image.convert("L")
