@@ -23,6 +23,7 @@ class Tenant:
     max_priority: int | None = None
     max_queued: int | None = None
     models: frozenset[str] | None = None
+    adapters: frozenset[str] | None = None
 
 
 class Refusal(Enum):

@@ -51,6 +51,9 @@ class Submitted:
     """In any unit that is the same for all jobs."""
     pixels: int = 0
     """Of one sample. A size that is new to a pool is allowed longer steps."""
+    adapters: str | None = None
+    """A worker that has these loaded is preferred."""
+    previews: int = 0
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,15 @@ class Pulse:
     slowest_step: float = 0.0
     batch_tokens: int | None = None
     """As in `WorkerReady`, and less once a batch has run out of memory."""
+    adapters: frozenset[str] = frozenset()
+    """Those that it has loaded."""
+
+
+@dataclass(frozen=True)
+class Previewed:
+    """A `Preview` is over, whether or not a picture came of it."""
+
+    worker: WorkerId
 
 
 @dataclass(frozen=True)
@@ -163,7 +175,7 @@ class TensorsLost:
 
 
 Outcome = Finished | Paused | Failed | OutOfMemory | TensorsLost
-WorkerEvent = WorkerStarted | WorkerReady | WorkerLost | Drain | Pulse
+WorkerEvent = WorkerStarted | WorkerReady | WorkerLost | Drain | Pulse | Previewed
 Event = Submitted | Cancelled | Tick | WorkerEvent | Stepped | Saved | Outcome
 
 
@@ -233,6 +245,15 @@ class Supersede:
 
 
 @dataclass(frozen=True)
+class Preview:
+    """Have an idle decoder draw this sample as it is now. It takes none of that one's slots."""
+
+    hand_out: HandOut
+    decoder: WorkerId
+    attempt: int
+
+
+@dataclass(frozen=True)
 class Probe:
     worker: WorkerId
 
@@ -284,5 +305,5 @@ class End:
     """The last worker that it killed."""
 
 
-SampleDecision = HandOut | Accept | Abort | Pause | Save | Keep | Supersede
+SampleDecision = HandOut | Accept | Abort | Pause | Save | Keep | Supersede | Preview
 Decision = SampleDecision | Start | End | Probe | Suspect | Retire | Serving

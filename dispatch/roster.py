@@ -57,6 +57,11 @@ class Roster:
                 found |= dict.fromkeys(islice(alike, CHOICES), free)
         return found
 
+    def holders(self, adapters: str, tokens: int | None) -> dict[int, int]:
+        """As `free_slots`, for all the workers that have these adapters."""
+        holding = ((i, s.free(tokens)) for i, s in self.slots.items() if adapters in s.adapters)
+        return {index: free for index, free in holding if free > 0}
+
     def _file(self, index: int, room: Hashable) -> None:
         if room is not None:
             self._by_room.setdefault(room, OrderedDict())[index] = self.slots[index]

@@ -14,6 +14,7 @@ from dispatch.health import Health
 from dispatch.messages import Cause, Decision, Ending, Stage
 from dispatch.policies import Outlook
 from dispatch.preemption import choose_victims
+from dispatch.previews import Previews, previews_due
 from dispatch.queues import FairQueue, Order, Place
 from dispatch.roster import Roster
 from dispatch.slots import Slots
@@ -50,6 +51,7 @@ class Scheduler:
         """How many samples on the denoisers have each standing."""
         self._encoding: Counter[int] = Counter()
         """How many jobs on the encoders have each priority."""
+        self._previews = Previews()
         self._serial = itertools.count(1)
 
     def active(self, worker: m.WorkerId) -> int:
@@ -66,7 +68,8 @@ class Scheduler:
     def handle(self, event: m.Event, now: float) -> list[Decision]:
         for queue in self._queues.values():
             queue.age(now)
-        return [*self._absorb(event, now), *self._announce(), *self._bind(now), *self._preempt()]
+        decisions = [*self._absorb(event, now), *self._announce(), *self._bind(now)]
+        return [*decisions, *self._preempt(), *self._show()]
 
     def _absorb(self, event: m.Event, now: float) -> Iterator[Decision]:
         """An event about a job, worker or attempt that is over is late, and is dropped."""
@@ -86,6 +89,8 @@ class Scheduler:
                 pool, policy = self._pools[worker.stage], self._dispatcher.policy(worker.stage)
                 pool.add(worker.index, Slots(slots, batch_tokens, can_pause))
                 policy.resize(max(policy.num_instances, worker.index + 1))
+            case m.Previewed(worker):
+                self._previews.drawing.discard(worker)
             case m.WorkerLost() | m.Drain() | m.Pulse() if event.worker not in self._health:
                 pass
             case m.WorkerLost():
@@ -121,6 +126,7 @@ class Scheduler:
         if self._slots(pulse.worker):
             with self._changing(pulse.worker) as slots:
                 slots.suspect, slots.batch_tokens = False, pulse.batch_tokens or slots.batch_tokens
+                slots.adapters = pulse.adapters
             pixels = max((self._running[a].job.submitted.pixels for a in slots.taken), default=0)
         if stall := self._health.stall(pulse, pixels):
             yield from self._retire(stall, now)
@@ -190,6 +196,9 @@ class Scheduler:
         with self._changing(task.hand_out.worker):
             slots.taken[event.attempt] = 0 if ending and not task.isolated else task.size
         yield from self._start(task.job)
+        due = previews_due(event.step, event.steps, task.job.submitted.previews)
+        if due > task.previews and not task.job.ended:
+            task.previews, self._previews.waiting[event.attempt] = due, None
         worth_saving = slots.can_pause and not ending and event.attempt not in self._leaving
         if worth_saving and task.save_is_due(len(slots.taken), now):
             task.saved_at = None
@@ -245,6 +254,7 @@ class Scheduler:
         for task in job.tasks:
             if task.hand_out:
                 self._leaving.add(task.hand_out.attempt)
+                self._previews.waiting.pop(task.hand_out.attempt, None)
                 yield m.Abort(task.hand_out)
             else:
                 self._queues[task.stage].remove(self._place(task))
@@ -264,6 +274,7 @@ class Scheduler:
             del slots.taken[attempt]
         self._dispatcher.policy(task.stage).record_completion(task.hand_out.worker.index)
         self._leaving.discard(attempt)
+        self._previews.waiting.pop(attempt, None)
         if task.stage is Stage.DENOISER:
             _uncount(self._standings, task.standing)
         elif task.stage is Stage.ENCODER:
@@ -298,7 +309,8 @@ class Scheduler:
             queue, pool = self._queues[stage], self._pools[stage]
             policy = self._dispatcher.policy(stage)
             while queue and pool.has_room and (task := next(self._upcoming(stage), None)):
-                free = pool.free_slots(task.size)
+                free = task.adapters and pool.holders(task.adapters, task.size)
+                free = free or pool.free_slots(task.size)
                 index = policy.select_with_capacity(free, partial(self._outlook, task))
                 if index is None:
                     break
@@ -326,6 +338,8 @@ class Scheduler:
             if not slots.taken:
                 slots.pace.wake(now)
             slots.taken[attempt], self._running[attempt] = task.size, task
+            if task.adapters:
+                slots.adapters |= {task.adapters}
         for held in slots.taken:
             self._running[held].had_company |= len(slots.taken) > 1
         if worker.stage is Stage.DENOISER:
@@ -350,6 +364,12 @@ class Scheduler:
             if encoded.count(first.priority) < most and encoded.would_lead(self._place(first)):
                 return iter([first])
         return queue.upcoming(lambda level: encoded.count(level) + encoding[level] < look_ahead)
+
+    def _show(self) -> Iterator[Decision]:
+        for attempt, decoder in self._previews.bind(self._pools[Stage.DECODER]):
+            hand_out = self._running[attempt].hand_out
+            assert hand_out
+            yield m.Preview(hand_out, decoder, next(self._serial))
 
     def _preempt(self) -> Iterator[Decision]:
         queue, workers = self._queues[Stage.DENOISER], self._pools[Stage.DENOISER].slots.values()

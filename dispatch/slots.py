@@ -21,6 +21,7 @@ class Slots:
     suspect: bool = False
     draining: bool = False
     pace: Pace = field(default_factory=Pace)
+    adapters: frozenset[str] = frozenset()
 
     @property
     def open(self) -> bool:

@@ -63,6 +63,8 @@ class Task:
     share_left: float = 1.0
     step: int = 0
     cursor_bytes: int = 0
+    previews: int = 0
+    """How many have fallen due."""
 
     # The rest is about the attempt that is under way.
     hand_out: m.HandOut | None = None
@@ -75,6 +77,10 @@ class Task:
     @property
     def priority(self) -> int:
         return self.job.submitted.priority
+
+    @property
+    def adapters(self) -> str | None:
+        return None if self.stage is Stage.DECODER else self.job.submitted.adapters
 
     @property
     def past(self) -> Past:
@@ -98,7 +104,7 @@ class Task:
 
     def batches_with(self, other: "Task") -> bool:
         same_size = self.job.submitted.pixels == other.job.submitted.pixels
-        return same_size and self.tokens in (None, other.tokens)
+        return same_size and self.adapters == other.adapters and self.tokens in (None, other.tokens)
 
     def claim(self, priority: int) -> float:
         """An isolated sample displaces its equals. Waiting for them to end would idle the pool."""

@@ -24,6 +24,9 @@ class Config(BaseModel):
     model: str | None = Field(
         None, min_length=1, description="[NAME=]FOLDER_OR_HUB_ID; without it, a built-in toy"
     )
+    base_model: str | None = Field(
+        None, min_length=1, description="the folder or hub id that completes a single-file model"
+    )
     revision: str | None = Field(None, description="a branch, tag or commit on the hub")
     trust_remote_code: bool = Field(False, description="run code that comes with the model")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
@@ -44,6 +47,11 @@ class Config(BaseModel):
     step_cache: str | None = Field(
         None, description="first_block[:THRESHOLD] or taylorseer[:INTERVAL], which changes pixels"
     )
+
+    lora: tuple[str, ...] = Field((), description="NAME=PATH of a LoRA that requests can name")
+    lora_dir: Path | None = Field(None, description="a folder of LoRAs, named after their files")
+    lora_cache_mb: int = Field(2048, ge=0, description="LoRAs kept loaded by each worker")
+    controlnet: tuple[str, ...] = Field((), description="NAME=FOLDER_OR_HUB_ID of a ControlNet")
 
     encoders: int = Field(
         1, ge=0, le=MAX_WORKERS, description="encoder workers; 0 encodes on the denoisers"
@@ -90,6 +98,13 @@ class Config(BaseModel):
     )
     max_steps: int = Field(1000, ge=1, description="most steps in a request")
     max_pixels: int = Field(4096 * 4096, ge=1, description="most pixels in an image")
+    max_frames: int = Field(1024, ge=1, description="most frames in a video")
+    max_input_pixels: int = Field(
+        2**27, ge=1, description="most pixels in a request's pictures together"
+    )
+    max_upload_mb: int = Field(
+        1024, ge=1, description="most held of bodies being read, and of waiting jobs' pictures"
+    )
 
     state_dir: Path | None = Field(None, description="the folder for stored jobs and their outputs")
     trace_file: Path | None = Field(None, description="a file to log every hand-out to, as JSON")
@@ -115,6 +130,20 @@ class Config(BaseModel):
         if not all(re.fullmatch(r"[\w.:-]+", host) for host in hosts):
             raise ValueError("must be a host, or host:port, with no scheme or path")
         return hosts
+
+    @field_validator("lora", "controlnet", mode="before")
+    @classmethod
+    def _table_as_pairs(cls, value: Any) -> Any:
+        return [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else value
+
+    @field_validator("lora", "controlnet")
+    @classmethod
+    def _named_once(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"[^=/]+=.+", pair) for pair in pairs):
+            raise ValueError("must be NAME=PATH")
+        if len({pair.partition("=")[0] for pair in pairs}) < len(pairs):
+            raise ValueError("a name is given twice")
+        return pairs
 
     @field_validator("ray_address")
     @classmethod
@@ -177,6 +206,9 @@ class Config(BaseModel):
         folder = Path(self.model).expanduser()
         return Path(os.path.abspath(folder)).name if folder.exists() else self.model, self.model
 
+    def named(self, setting: Literal["lora", "controlnet"]) -> list[tuple[str, str]]:
+        return [pair.partition("=")[::2] for pair in getattr(self, setting)]
+
     @property
     def pool_sizes(self) -> dict[Stage, int]:
         return dict(zip(Stage, (self.encoders, self.denoisers, self.decoders), strict=True))
@@ -193,6 +225,8 @@ class Config(BaseModel):
             max_batch_size=self.max_batch_size,
             batch_tokens=self.batch_tokens,
             prompt_cache_bytes=self.prompt_cache_mb * 2**20,
+            lora_cache_bytes=self.lora_cache_mb * 2**20,
+            controlnets=tuple((name, _anchored(at)) for name, at in self.named("controlnet")),
             compile=self.compile,
             compile_dir=self.compile_dir and self.compile_dir.expanduser().absolute(),
             attention_backend=self.attention_backend,
@@ -205,6 +239,7 @@ class ServerConfig(Config):
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="0 takes any free port")
     max_body_mb: int = Field(64, ge=1, description="the largest request body")
+    max_lora_mb: int = Field(4096, ge=1, description="the largest LoRA that an admin can add")
     public_url: str | None = Field(None, description="where clients reach the server, for links")
     api_key: tuple[SecretStr, ...] = Field((), description="a bearer key, with jobs of its own")
     admin_api_key: tuple[SecretStr, ...] = Field((), description="a key for the admin routes")
@@ -233,6 +268,12 @@ class ServerConfig(Config):
         if not all(re.fullmatch(r"\*|[a-z-]+://[^\s/]+", origin) for origin in origins):
             raise ValueError("must be like https://app.example.com, or *")
         return origins
+
+
+def _anchored(source: str) -> str:
+    """A folder's whole path, for workers that start elsewhere. A hub id stays as it is."""
+    folder = Path(source).expanduser()
+    return str(folder.absolute()) if folder.exists() else source
 
 
 def check_key(key: str) -> str:

@@ -16,7 +16,7 @@ from dispatch import messages as m
 from dispatch.cores import Cores
 from dispatch.health import PROBE_SECONDS
 from dispatch.scheduler import Scheduler
-from engine import refusals
+from engine import previews, refusals
 from engine.config import Config
 from engine.errors import JobError
 from engine.fleet import Fleet
@@ -126,6 +126,9 @@ class Coordinator:
                 self._jobs[hand_out.job][0].keep_cursor(hand_out, payload, header)
             case m.Supersede(hand_out, reason, from_seed):
                 self._jobs[hand_out.job][0].supersede(hand_out, reason, from_seed)
+            case m.Preview(hand_out, decoder):
+                workers = member(hand_out.worker), member(decoder)
+                self._tasks.spawn(self._preview(decision, *workers, *self._jobs[hand_out.job]))
             case m.Start(job):
                 self._jobs[job][0].start()
             case m.End(job, m.Ending.SUCCEEDED | m.Ending.FAILED as ending):
@@ -148,12 +151,14 @@ class Coordinator:
         assignment = Assignment(
             hand_out.attempt,
             spec.arguments,
+            spec.recipe,
             seed,
-            hand_out.memory_kills,
             spec.rendition,
             sample.size,
             hand_out.rank,
             member.threads,
+            hand_out.memory_kills,
+            spec.demand.previews,
         )
         payload, header = member.actor.run.remote(assignment, [sample.payload, sample.cursor])
         job.hand_out(hand_out)
@@ -197,6 +202,12 @@ class Coordinator:
             return log.warning("%s could not save a cursor: %s", member.id, one_line(error.cause))
         if header:
             self._tell(m.Saved(attempt, header.step, header.size), cursor, header)
+
+    async def _preview(
+        self, preview: m.Preview, denoiser: Member, decoder: Member, job: LiveJob, spec: Spec
+    ) -> None:
+        await previews.draw(preview, denoiser, decoder, job, spec)
+        self._tell(m.Previewed(preview.decoder))
 
     async def _probe(self, member: Member) -> None:
         pulse, vitals = await member.actor.probe.remote(member.id)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import tempfile
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, closing, contextmanager
@@ -21,7 +21,7 @@ from engine.events import follow
 from engine.fleet import Fleet
 from engine.jobs import Job, Status
 from engine.ledger import Ledger
-from engine.preflight import check_defaults, find_checkpoint
+from engine.preflight import check_controlnets, check_defaults, find_checkpoint
 from engine.request import Request
 from engine.store import JobStore
 from engine.store.folder import StateFolder
@@ -163,14 +163,16 @@ class Engine:
         tenant: Tenant | None = None,
         base_url: str = "",
         on_progress: OnProgress | None = None,
+        warnings: Sequence[str] = (),
     ) -> Job:
         """`generate`, for code on the engine's loop."""
-        live = await self.ledger.submit(request, tenant or Tenant(), base_url, detached=False)
+        live = await self.ledger.submit(request, tenant or Tenant(), base_url, False, warnings)
         try:
             async with aclosing(follow(live)) as updates:
                 async for update in updates:
-                    if on_progress and update and update.status is Status.RUNNING and update.steps:
-                        on_progress(update.step, update.steps)
+                    stepped = update if isinstance(update, Job) else None
+                    if on_progress and stepped and stepped.status is Status.RUNNING:
+                        on_progress(stepped.step, stepped.steps or stepped.step)
         finally:
             self.ledger.hang_up(live)
         job = live.snapshot()
@@ -186,7 +188,8 @@ class Engine:
         interface = coordinator.fleet.onboarding.findings.interface
         assert interface
         check_defaults(self.config, interface)
-        self.ledger.open(coordinator, interface)
+        check_controlnets(self.config, interface)
+        await self.ledger.open(coordinator, interface)
 
     async def _coordinate(self, checkpoint: Checkpoint, why_whole: str | None) -> Coordinator:
         if self._coordinator:

@@ -12,21 +12,23 @@ from dataclasses import replace
 
 from engine.jobs import Job, Status
 from engine.live_job import LiveJob
+from engine.live_job import Preview as Preview
 
 HEARTBEAT_SECONDS = 2.0
 POSITION_SECONDS = 0.5
 """Every start moves every waiting job, so positions are looked up at this pace instead."""
 
 
-async def follow(live: LiveJob | Job) -> AsyncGenerator[Job | None]:
-    """The job now, then at each new position, each step and its end. None is a heartbeat.
+async def follow(live: LiveJob | Job) -> AsyncGenerator[Job | Preview | None]:
+    """The job now, then at each new position, each step, each preview and its end.
 
-    It stops short of the end if the job is shelved.
+    None is a heartbeat. It stops short of the end if the job is shelved.
     """
     if isinstance(live, Job):
         yield live
         return
     told: Job | None = None
+    shown: dict[int, int] = {}
     heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
     while True:
         changed, job = live.next_change(), live.snapshot()
@@ -38,8 +40,12 @@ async def follow(live: LiveJob | Job) -> AsyncGenerator[Job | None]:
         else:
             for step in range(told.step + 1, job.step + 1):
                 yield replace(job, status=Status.RUNNING, step=step)
-            if job.status.final:
-                yield job
+        for preview in filter(None, [sample.preview for sample in live.samples]):
+            if shown.get(preview.sample) != preview.index and (told or not job.status.final):
+                shown[preview.sample] = preview.index
+                yield preview
+        if told and job.status.final:
+            yield job
         if job.status.final or (live.shelved and not changed.is_set()):
             return
         if told is None or job.status is not Status.QUEUED or job.position:

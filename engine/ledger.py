@@ -5,18 +5,21 @@ import contextlib
 import logging
 import math
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dispatch.admission import Admission, Tenant
-from dispatch.messages import JobId
+from dispatch.messages import JobId, Stage, Submitted
 from engine import refusals
 from engine.config import Config
 from engine.coordinator import Coordinator
 from engine.errors import JobError
+from engine.intake import Intake, check_adapters, picture_bytes
 from engine.jobs import Status
 from engine.live_job import LiveJob
+from engine.loras import Loras
 from engine.request import Request
-from engine.spec import Spec, specify
+from engine.spec import Spec, served_name
 from engine.store import Entry, JobStore, Row, StoreError
 from engine.tasks import Tasks
 from engine.webhooks import Webhooks
@@ -34,12 +37,15 @@ class Ledger:
         self.admission = Admission(config.max_queue, config.max_wait, config.order)
         self.store = store
         self.live: dict[JobId, LiveJob] = {}
+        self.loras = Loras(config, store.folder.path)
+        self._intake = Intake(config, self.loras)
         self._config = config
         self._tasks = tasks
         secret = config.webhook_secret and config.webhook_secret.get_secret_value()
         self._webhooks = Webhooks(config.webhook_host, secret or None, store.folder.path)
         self._storing: dict[JobId, asyncio.Event] = {}
         self._engine: tuple[Coordinator, Interface] | None = None
+        self._checking = 0
         self._timer: asyncio.TimerHandle | None = None
 
     async def restore(self) -> None:
@@ -54,17 +60,26 @@ class Ledger:
             self._tasks.spawn(self._see_out(job))
         self._tasks.spawn(self._keep_pruning())
 
-    def open(self, coordinator: Coordinator, interface: Interface) -> None:
+    @property
+    def interface(self) -> Interface | None:
+        return self._engine[1] if self._engine else None
+
+    @property
+    def loras_in_use(self) -> set[str]:
+        return {lora.digest for job in self.live.values() for lora in job.loras}
+
+    async def open(self, coordinator: Coordinator, interface: Interface) -> None:
         self._engine = coordinator, interface
         restored = [job for job in self.live.values() if not job.outcome]
         for job in restored:
             try:
                 # By its name, because the default model may now be another.
                 request = Request.parse({**job.entry.request, "model": job.entry.model}, {})
-                spec = specify(request, job.id, interface, self._config)
+                spec = await self._intake.specify(request, job.id, interface)
             except JobError as error:
                 job.end(Status.FAILED, error)
-            else:
+            if not job.outcome:
+                job.loras = spec.recipe.loras
                 self._admit(spec, request.lease_seconds)
                 coordinator.submit(job, spec)
         if restored:
@@ -72,7 +87,12 @@ class Ledger:
         self.admission.accepting = True
 
     async def submit(
-        self, request: Request, tenant: Tenant, base_url: str, detached: bool
+        self,
+        request: Request,
+        tenant: Tenant,
+        base_url: str,
+        detached: bool,
+        warnings: Sequence[str] = (),
     ) -> LiveJob:
         """Return once the job is stored, or raise why it is refused."""
         request = request.settled()
@@ -81,15 +101,23 @@ class Ledger:
         if request.webhook_url is not None:
             self._webhooks.check(request.webhook_url)
         job_id = JobId(tenant.name, str(request.request_id))
-        spec = specify(request, job_id, self._engine[1], self._config)
-        if refusal := self.admission.refusal(spec.demand, tenant, spec.model, time.monotonic()):
-            raise refusals.explain(refusal, tenant, self.admission)
+        stored, (coordinator, interface) = request.model_dump(exclude_defaults=True), self._engine
+        check_adapters(request, tenant)
+        if size := picture_bytes(stored):
+            # A full queue is to say so before any picture is decoded.
+            self._refuse(Submitted(job_id, priority=request.priority), tenant, request)
+        with self._holding(size):
+            spec = await self._intake.specify(request, job_id, interface)
+        self._refuse(spec.demand, tenant, request)
+        warnings = *warnings, *spec.rendition.warnings
+        if request.previews and Stage.DECODER not in coordinator.fleet.pools:
+            warnings = *warnings, "there are no previews, as the decoders have no pool of their own"
 
         # Someone who waits for the answer in one piece has a connection, which serves as a lease.
         self._admit(spec, request.lease_seconds if detached or request.stream else None)
-        stored = request.model_dump(exclude_defaults=True)
         entry = Entry(job_id, spec.model, stored, detached, base_url, time.time())
-        job = self.live[job_id] = LiveJob(entry, self.admission)
+        job = self.live[job_id] = LiveJob(entry, self.admission, warnings)
+        job.loras = spec.recipe.loras
         storing = self._storing[job_id] = asyncio.Event()
         self._tasks.spawn(self._see_in(job, spec))
         try:
@@ -169,6 +197,25 @@ class Ledger:
             if self._engine:
                 self._engine[0].withdraw(job.id)
 
+    def _refuse(self, demand: Submitted, tenant: Tenant, request: Request) -> None:
+        model = served_name(request.model, self._config)
+        if refusal := self.admission.refusal(demand, tenant, model, time.monotonic()):
+            raise refusals.explain(refusal, tenant, self.admission)
+
+    @contextlib.contextmanager
+    def _holding(self, size: int) -> Iterator[None]:
+        """Count pictures that are being checked together with those of the live jobs."""
+        jobs = self.live.values() if size else ()
+        held = self._checking + sum(picture_bytes(job.entry.request) for job in jobs)
+        if size and held and held + size > self._config.max_upload_mb * 2**20:
+            problem = f"unfinished jobs hold {held >> 20} MB of pictures (--max-upload-mb)"
+            raise JobError("queue_full", problem, retry_after=self.admission.retry_after)
+        self._checking += size
+        try:
+            yield
+        finally:
+            self._checking -= size
+
     def _admit(self, spec: Spec, lease: float | None) -> None:
         self.admission.admit(spec.demand, lease, time.monotonic())
         self._set_timer()
@@ -215,7 +262,8 @@ class Ledger:
                 self._forget(job)
                 if "webhook_url" in job.entry.request:
                     outputs = tuple(replace(output, data=b"") for output in outcome.outputs)
-                    row = Row(job.serial, job.entry, replace(outcome, outputs=outputs))
+                    entry = job.entry.without_pictures()
+                    row = Row(job.serial, entry, replace(outcome, outputs=outputs))
                     self._tasks.spawn(self._call_back(row))
         job.publish()
         job.saving_tried.set()

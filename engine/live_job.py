@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,8 +15,19 @@ from engine.protocol import Header
 from engine.store import Entry
 from engine.tasks import Changes
 from stages.media import Picture
+from stages.recipe import Lora
 
 _TIMINGS = {Stage.ENCODER: "encode", Stage.DENOISER: "denoise", Stage.DECODER: "decode"}
+
+
+@dataclass(frozen=True)
+class Preview:
+    sample: int
+    index: int
+    """From 0, among this sample's."""
+    step: int
+    steps: int
+    picture: Picture
 
 
 @dataclass
@@ -30,6 +42,7 @@ class LiveSample:
     step: int = 0
     furthest: int = 0
     """What callers are shown, so that progress never goes back."""
+    preview: Preview | None = None
     workers: list[str] = field(default_factory=list)
     seconds: dict[Stage, float] = field(default_factory=lambda: dict.fromkeys(Stage, 0.0))
 
@@ -49,12 +62,13 @@ class LiveSample:
 class LiveJob:
     """It ends in two moves: `end` settles the outcome, and `publish` shows it once it is stored."""
 
-    def __init__(self, entry: Entry, admission: Admission) -> None:
+    def __init__(self, entry: Entry, admission: Admission, warnings: Iterable[str] = ()) -> None:
         self.entry = entry
         self.id = entry.id
         self.serial: int | None = None
         """Its row in the store."""
         self.samples = [LiveSample() for _ in range(entry.request.get("n", 1))]
+        self.loras: tuple[Lora, ...] = ()
         self.status = Status.QUEUED
         self.outcome: Job | None = None
         self.ended = asyncio.Event()
@@ -66,7 +80,7 @@ class LiveJob:
         self._steps: int | None = entry.request.get("num_inference_steps")
         self._admitted = time.monotonic()
         self._until_denoiser: float | None = None
-        self._warnings: dict[str, None] = {}
+        self._warnings = dict.fromkeys(warnings)
         self._failovers: list[Failover] = []
 
     def next_change(self) -> asyncio.Event:
@@ -86,6 +100,13 @@ class LiveJob:
         sample.step, sample.furthest = step, max(sample.furthest, step)
         self._note_resumed(index)
         self._changes.announce()
+
+    def show(self, index: int, step: int, steps: int, picture: Picture) -> None:
+        before = self.samples[index].preview
+        if not self.outcome and (before is None or step > before.step):
+            number = before.index + 1 if before else 0
+            self.samples[index].preview = Preview(index, number, step, steps, picture)
+            self._changes.announce()
 
     def accept(self, hand_out: HandOut, payload: Any, header: Header) -> None:
         stage = hand_out.worker.stage

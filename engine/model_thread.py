@@ -1,23 +1,24 @@
 """The one thread of a worker that touches the model."""
 
 import os
-import re
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from dispatch.messages import Pulse, Stage, WorkerId
+from dispatch.previews import previews_due
 from engine.errors import JobError
+from engine.failures import explain
 from engine.inbox import Inbox
-from engine.protocol import DevicePoisoned, Header, Progress, Vitals
+from engine.protocol import Assignment, DevicePoisoned, Header, Progress, Vitals
 from stages import media
 from stages.checkpoint import DECODER
-from stages.errors import one_line
-from stages.faults import is_out_of_memory, poisons_device
+from stages.errors import BadRequest, one_line
+from stages.faults import poisons_device
 from stages.heartbeat import Heartbeat, is_compiling
 from stages.run import Run
 from stages.runner import Runner
@@ -38,10 +39,18 @@ class _Sample:
     attempt: int
     work: Work
     rank: tuple[float, ...]
+    previews: int
     result: Future[Result] = field(default_factory=Future)
     began: float = 0.0
     reported: int = 0
     pausing: bool = False
+
+    def has_urgent_news(self, run: Run) -> bool:
+        """The scheduler acts on the first step, on the last, and when a preview falls due."""
+        if self.reported == self.work.step or run.step >= run.steps - 1:
+            return True
+        due = (previews_due(step, run.steps, self.previews) for step in (self.reported, run.step))
+        return next(due) < next(due)
 
 
 class ModelThread:
@@ -69,22 +78,25 @@ class ModelThread:
     def pulse(self, worker: WorkerId) -> Pulse:
         busy = bool(self._unanswered) and not is_compiling(self._thread)
         tokens = self.runner.batcher.batch_tokens if worker.stage is Stage.DENOISER else None
-        return Pulse(worker, self._heartbeat.count, busy, self._slowest_step, tokens)
+        adapters = frozenset(self.runner.model.adapters.held)
+        return Pulse(worker, self._heartbeat.count, busy, self._slowest_step, tokens, adapters)
 
     def vitals(self) -> Vitals:
         now, in_model = time.monotonic(), self.runner.batcher.in_model.seconds
         (then, before), self._last_vitals = self._last_vitals, (now, in_model)
         share = round((in_model - before) / (now - then), 3)
-        if compiler := self.runner.model.compiler:
-            return Vitals(share, compiler.busy, compiler.compiled_calls, compiler.error)
-        return Vitals(share)
+        held, compiler = self.runner.model.adapters.held, self.runner.model.compiler
+        compiling = (compiler.busy, compiler.compiled_calls, compiler.error) if compiler else ()
+        return replace(Vitals(share, *compiling), loras=len(held), lora_bytes=sum(held.values()))
 
     def call(self, function: Callable[[], T]) -> Future[T]:
         return self._inbox.call(function)
 
-    def begin(self, attempt: int, work: Work, rank: tuple[float, ...] = ()) -> Future[Result]:
+    def begin(self, assignment: Assignment, work: Work) -> Future[Result]:
         """The result is work for the next stage, or an array of pixels after the last."""
-        sample = _Sample(attempt, work, rank, reported=work.step)
+        sample = _Sample(
+            assignment.attempt, work, assignment.rank, assignment.previews, reported=work.step
+        )
         if not self._unanswered:
             self._heartbeat.beat()
         self._unanswered.add(sample.result)
@@ -95,6 +107,14 @@ class ModelThread:
     def cursor(self, attempt: int) -> Cursor | None:
         """Only on this thread."""
         return next((run.work().cursor for run in self._runs_of(attempt)), None)
+
+    def estimate(self, attempt: int) -> tuple[Work | None, Header | None]:
+        """Only on this thread."""
+        for run in self._runs_of(attempt):
+            if cursor := run.estimate():
+                work = replace(run.work(), arguments={}, cursor=cursor)
+                return work, Header(step=run.step, steps=run.steps, size=work.nbytes)
+        return None, None
 
     def abort(self, attempt: int) -> None:
         self._inbox.put(lambda: self._abort(attempt))
@@ -150,8 +170,7 @@ class ModelThread:
                 self.runner.drop(run)
                 self._samples.pop(run).result.set_result(self._conclude(run, sample, paused))
         news = {run: s for run, s in self._samples.items() if run.step > s.reported}
-        # The scheduler acts on a sample's first step and on its last, so those are told at once.
-        urgent = any(s.reported == s.work.step or r.step >= r.steps - 1 for r, s in news.items())
+        urgent = any(sample.has_urgent_news(run) for run, sample in news.items())
         if urgent or (news and time.monotonic() - self._reported_at > REPORT_SECONDS):
             self._report(
                 [Progress(s.attempt, r.step, r.steps, r.tokens or 1) for r, s in news.items()]
@@ -166,24 +185,16 @@ class ModelThread:
                 raise run.error
             payload: Any
             if DECODER in self.runner.model.stages and not paused:
-                payload, warnings = media.pixels(run.result)[0], media.warnings(run.result)
+                (payload, *others), warnings = media.pixels(run.result), media.warnings(run.result)
+                if others and isinstance(sample.work.arguments.get("image"), list):
+                    raise BadRequest("image", "this model takes only one")
             else:
-                payload, warnings = run.work(), []
+                # Every hand-out brings the arguments along, with the pictures still small.
+                payload, warnings = replace(run.work(), arguments={}), []
         except Exception as error:
             if poisons_device(error):
                 raise
-            return None, Header(_explain(error, run, sample.work))
+            return None, Header(explain(error, run, sample.work))
         seconds = time.perf_counter() - sample.began
         notes, size = (*run.warnings, *warnings), payload.nbytes
         return payload, Header(None, paused, seconds, run.step, run.steps, run.tokens, notes, size)
-
-
-def _explain(error: Exception, run: Run, work: Work) -> JobError:
-    message = one_line(error)
-    if is_out_of_memory(error):
-        return JobError("out_of_memory", f"out of memory; try a smaller size: {message}")
-    if isinstance(error, ValueError | TypeError) and run.tokens is None:
-        # The pipeline refused its arguments before it began, and usually says which.
-        named = (word for word in re.findall(r"\w+", message) if word in work.arguments)
-        return JobError("invalid_request", message, next(named, None))
-    return JobError("generation_failed", f"{type(error).__name__}: {message}")

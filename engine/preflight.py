@@ -1,5 +1,7 @@
 """Settings that only a look at the model can show to be wrong."""
 
+from dataclasses import replace
+
 from dispatch.messages import JobId
 from engine.config import Config
 from engine.errors import JobError, StartError
@@ -14,13 +16,20 @@ from stages.options import parse_dtype
 def find_checkpoint(config: Config) -> Checkpoint:
     try:
         checkpoint = Checkpoint.find(
-            config.named_model[1], config.revision, config.trust_remote_code
+            config.named_model[1], config.revision, config.trust_remote_code, base=config.base_model
         )
     except CheckpointError as error:
         raise StartError(str(error)) from error
-    if unknown := parse_dtype(config.dtype).keys() - {"", *checkpoint.components}:
+    if unknown := parse_dtype(config.dtype).keys() - {"", "controlnet", *checkpoint.components}:
         raise StartError(f"--dtype: the model has no component {min(unknown)!r}")
     return checkpoint
+
+
+def check_controlnets(config: Config, interface: Interface) -> None:
+    if config.controlnet and not any(task.needs_controlnet for task in interface.tasks.values()):
+        reason = interface.why_not.get("control", "diffusers has no pipeline for that")
+        name = config.named("controlnet")[0][0]
+        raise StartError(f"--controlnet {name} does not run with {interface.pipeline}: {reason}")
 
 
 def check_defaults(config: Config, interface: Interface | None = None) -> None:
@@ -28,6 +37,8 @@ def check_defaults(config: Config, interface: Interface | None = None) -> None:
     try:
         request = Request.parse({"prompt": ""}, config.default).settled()
         if interface:
-            specify(request, JobId("", ""), interface, config)
+            # As a request without pictures, also where the model needs one.
+            plain = replace(interface, tasks={"text": replace(interface.own, keywords={})})
+            specify(request.model_copy(update={"lora": None}), JobId("", ""), plain, config)
     except JobError as error:
         raise StartError(f"--default {error}") from None

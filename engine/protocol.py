@@ -4,8 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from PIL import Image
+
 from engine.errors import JobError
 from stages.media import Rendition
+from stages.pictures import Upload
+from stages.recipe import Recipe
 
 
 class DevicePoisoned(Exception):
@@ -21,17 +25,31 @@ class Identity:
 
 
 @dataclass(frozen=True)
+class Input:
+    """A picture among a pipeline's arguments. It travels as its file, which is far smaller."""
+
+    upload: Upload
+    size: tuple[int, int] | None
+
+    def open(self) -> Image.Image:
+        image = self.upload.open()
+        return image.resize(self.size, Image.Resampling.LANCZOS) if self.size else image
+
+
+@dataclass(frozen=True)
 class Assignment:
     attempt: int
     arguments: Mapping[str, Any]
+    recipe: Recipe
     seed: int
-    memory_kills: int
     rendition: Rendition
     source_bytes: int
     """How much there is to fetch first."""
     rank: tuple[float, ...]
     threads: int | None
     """For the worker from now on. None leaves them as they are."""
+    memory_kills: int = 0
+    previews: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,6 +61,9 @@ class Vitals:
     compiling: bool = False
     compiled_calls: int = 0
     compile_error: str | None = None
+    loras: int = 0
+    """How many sets of LoRAs it has loaded."""
+    lora_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,38 @@
 """From a request to the arguments of the served pipeline."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dispatch.messages import JobId, Submitted
+from engine.choices import choose_recipe, choose_task
 from engine.config import Config
 from engine.errors import JobError, invalid
-from engine.request import MAX_TEXT, Request, suggest
-from stages.findings import Interface
+from engine.pictures import Pictures
+from engine.pipeline_args import check_arguments
+from engine.protocol import Input
+from engine.request import Request
+from stages.findings import Interface, Task, size_arguments
 from stages.media import Rendition
+from stages.recipe import Lora, Recipe
 
 PASSED_ON = (
     "prompt",
     "negative_prompt",
     "num_inference_steps",
     "guidance_scale",
+    "guidance_scale_2",
     "true_cfg_scale",
     "max_sequence_length",
     "strength",
     "num_frames",
 )
-_ENGINES_OWN = re.compile(r"output_type|return_dict|num_\w+_per_prompt|batch_size|callback\w*")
-_DEFAULT_MODEL = re.compile(r"default|dall-e-\d|gpt-image-[\w.-]+|chatgpt-image-[\w.-]+")
+DEFAULT_FPS = 16
+_DEFAULT_MODEL = re.compile(r"default|dall-e-\d|(gpt-image|chatgpt-image|sora)-[\w.-]+")
+_NO_PICTURES = Pictures()
+
+Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -35,35 +44,34 @@ class Spec:
     arguments: Mapping[str, Any]
     seed: int
     rendition: Rendition
+    recipe: Recipe
 
 
-def specify(request: Request, job: JobId, interface: Interface, config: Config) -> Spec:
+def specify(
+    request: Request,
+    job: JobId,
+    interface: Interface,
+    config: Config,
+    pictures: Pictures = _NO_PICTURES,
+    loras: Sequence[Lora] = (),
+) -> Spec:
     assert request.seed is not None, "the request must be settled"
-    name = served_name(request.model, config)
-    if (request.num_inference_steps or 0) > config.max_steps:
-        raise invalid("num_inference_steps", f"must be at most {config.max_steps} (--max-steps)")
+    name, task = served_name(request.model, config), choose_task(request, interface)
+    recipe = choose_recipe(request, task, loras, interface, config)
+    size = _size_to_make(request, task, pictures, interface.size_multiple, config.max_pixels)
+    arguments = _plain_arguments(request, task, interface, config)
+    if size and not (size_arguments(task.parameters, *size) or pictures.images):
+        raise invalid("size" if request.size else "width", f"{task.pipeline} does not take this")
+    arguments = (size_arguments(task.parameters, *size) if size else {}) | arguments
+    arguments |= _picture_arguments(request, task, pictures, size)
 
-    arguments = request.model_dump(include=set(PASSED_ON), exclude_none=True)
-    arguments |= _size_to_make(request, interface, config.max_pixels)
-    for field in arguments:
-        if field not in interface.parameters:
-            raise invalid(field, f"{interface.pipeline} does not take this")
-    for key, value in request.pipeline_args.items():
-        _check_pipeline_argument(key, value, interface, config.max_steps)
-        if value is not None:
-            arguments[key] = value
-
-    width, height = interface.default_size or (1024, 1024)
-    pixels = arguments.get("width", width) * arguments.get("height", height)
-    work = request.n * pixels * (request.num_inference_steps or interface.default_steps or 1)
-    demand = Submitted(job, request.n, request.priority, work, pixels)
-    return Spec(
-        demand,
-        name,
-        arguments,
-        request.seed,
-        Rendition(request.output_format, request.width, request.height),
+    width, height = size or _default_size(task, pictures) or (1024, 1024)
+    pixels = width * height * arguments.get("num_frames", task.default_frames or 1)
+    work = request.n * pixels * (request.num_inference_steps or task.default_steps or 1)
+    demand = Submitted(
+        job, request.n, request.priority, work, pixels, recipe.adapters, request.previews
     )
+    return Spec(demand, name, arguments, request.seed, _rendition(request, interface), recipe)
 
 
 def served_name(asked: str | None, config: Config) -> str:
@@ -73,37 +81,87 @@ def served_name(asked: str | None, config: Config) -> str:
     return name
 
 
-def _size_to_make(request: Request, interface: Interface, max_pixels: int) -> dict[str, int]:
+def _plain_arguments(
+    request: Request, task: Task, interface: Interface, config: Config
+) -> dict[str, Any]:
+    if (request.num_inference_steps or 0) > config.max_steps:
+        raise invalid("num_inference_steps", f"must be at most {config.max_steps} (--max-steps)")
+    if (request.num_frames or 0) > config.max_frames:
+        raise invalid("num_frames", f"must be at most {config.max_frames} (--max-frames)")
+    arguments = request.model_dump(include=set(PASSED_ON), exclude_none=True)
+    if "num_frames" not in task.parameters and request.num_frames == 1:
+        del arguments["num_frames"]
+    for field in arguments:
+        if field not in task.parameters:
+            takers = (other for other in interface.tasks.values() if field in other.parameters)
+            hint = " for a request with these pictures" if next(takers, None) else ""
+            raise invalid(field, f"{task.pipeline} does not take this{hint}")
+    if "num_frames" in arguments:
+        # The decoder drops those that are left over.
+        arguments["num_frames"] = 1 + _round_up(arguments["num_frames"] - 1, interface.frame_multiple)
+
+    for key in request.pipeline_args.keys() & Request.model_fields.keys():
+        raise invalid(f"pipeline_args.{key}", f"give this as the request's own field {key}")
+    check_arguments("pipeline_args", request.pipeline_args, task.parameters, task.pipeline, config)
+    return arguments | {k: value for k, value in request.pipeline_args.items() if value is not None}
+
+
+def _picture_arguments(
+    request: Request, task: Task, pictures: Pictures, size: Size | None
+) -> dict[str, Any]:
+    if len(pictures.images) > 1 and "strength" in task.parameters:
+        raise invalid("image", f"{task.pipeline} takes only one")
+    # A pipeline without a size of its own makes that of its picture.
+    fitted = None if "width" in task.parameters else size
+    masks = [pictures.mask] if pictures.mask else []
+    given = {"image": pictures.images, "mask_image": masks, "control_image": pictures.controls}
+    arguments: dict[str, Any] = {
+        keyword: _one_or_all([Input(upload, fitted) for upload in given[field]])
+        for field, keyword in task.keywords.items()
+    }
+    if request.controlnet and "controlnet_conditioning_scale" not in request.pipeline_args:
+        scales = [float(choice.scale) for choice in request.controlnet]
+        arguments["controlnet_conditioning_scale"] = _one_or_all(scales)
+    return arguments
+
+
+def _one_or_all(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
+def _default_size(task: Task, pictures: Pictures) -> Size | None:
+    first = next(iter((*pictures.images, *pictures.controls)), None)
+    return task.default_size or (first and (first.width, first.height))
+
+
+def _size_to_make(
+    request: Request, task: Task, pictures: Pictures, multiple: int, max_pixels: int
+) -> Size | None:
     """The next size up that the model can make. The decoder crops it to the one asked for."""
+    width, height = _default_size(task, pictures) or (request.height, request.width)
     if not (request.width or request.height):
-        return {}
+        if not task.default_size and (width or 0) * (height or 0) > max_pixels:
+            problem = f"is needed for a picture of over {max_pixels} pixels (--max-pixels)"
+            raise invalid("size", problem)
+        return None
     # Both sides are given, because some pipelines ignore one without the other.
-    width, height = interface.default_size or (None, None)
-    sides = {"width": request.width or width, "height": request.height or height}
-    multiple = interface.size_multiple
-    made = {name: -(-side // multiple) * multiple for name, side in sides.items() if side}
-    side = max(made.values())
-    if made.get("width", side) * made.get("height", side) > max_pixels:
-        field = "size" if request.size else max(made, key=lambda name: made[name])
+    width = _round_up(request.width or width or 1, multiple)
+    height = _round_up(request.height or height or 1, multiple)
+    if width * height > max_pixels:
+        field = "size" if request.size else "width" if width >= height else "height"
         raise invalid(field, f"an image can have at most {max_pixels} pixels (--max-pixels)")
-    return made
+    return width, height
 
 
-def _check_pipeline_argument(key: str, value: Any, interface: Interface, max_steps: int) -> None:
-    param = f"pipeline_args.{key[:100]}"
-    if key in Request.model_fields:
-        raise invalid(param, f"give this as the request's own field {key}")
-    allowed = [name for name in interface.parameters if not _ENGINES_OWN.fullmatch(name)]
-    if key not in allowed:
-        raise invalid(param, f"cannot be given to {interface.pipeline}{suggest(key, allowed)}")
-    types = interface.parameters[key]
-    if value is not None and type(value) not in types:
-        names = dict.fromkeys(kind.__name__ for kind in types)
-        raise invalid(param, f"must be of type {' or '.join(names)}")
-    if isinstance(value, str) and len(value) > MAX_TEXT:
-        raise invalid(param, f"must have at most {MAX_TEXT} characters")
-    # A list of sigmas or timesteps sets the number of steps, and one of prompts the batch size.
-    if isinstance(value, list) and str in types:
-        raise invalid(param, "must be one string")
-    if isinstance(value, list) and len(value) > max_steps:
-        raise invalid(param, f"must have at most {max_steps} items (--max-steps)")
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _rendition(request: Request, interface: Interface) -> Rendition:
+    chosen = request.output_format or ("mp4" if interface.video else "png")
+    if chosen == "mp4" and not interface.video:
+        raise invalid("output_format", f"{interface.pipeline} makes images, not video")
+    if chosen != "mp4" and interface.video and request.num_frames != 1:
+        raise invalid("output_format", "must be mp4 for a video; num_frames: 1 makes an image")
+    fps = request.fps or DEFAULT_FPS
+    return Rendition(chosen, request.width, request.height, request.num_frames, fps)

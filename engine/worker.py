@@ -8,7 +8,6 @@ import signal
 import warnings
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import psutil
@@ -16,11 +15,14 @@ import ray
 from ray.exceptions import RayError
 
 from dispatch.messages import Pulse, WorkerId
-from engine.protocol import Assignment, DevicePoisoned, Header, Identity, Progress, Vitals
+from engine.errors import invalid
+from engine.protocol import Assignment, DevicePoisoned, Header, Identity, Input, Progress, Vitals
 from stages import media
 from stages.checkpoint import Checkpoint
+from stages.errors import BadRequest
 from stages.findings import Abilities, Findings
 from stages.options import Options
+from stages.recipe import Recipe
 from stages.work import Cursor, Work
 
 T = TypeVar("T")
@@ -143,19 +145,38 @@ class Worker:
                 work, cursor = [reference and await reference for reference in source]
         except (TimeoutError, RayError):
             return None, Header(tensors_lost=True)
-        work = work or Work(assignment.arguments, assignment.seed)
+        try:
+            # The adapters are held here, so that they stay loaded until the sample has begun.
+            arguments, _adapters = await self._prepare(assignment)
+        except BadRequest as error:
+            return None, Header(invalid(error.field, error.problem))
+        records, cursor = (work.records, cursor or work.cursor) if work else ((), cursor)
         # The samples of a job share one encoding, and differ only in their seeds.
-        work = replace(work, seed=assignment.seed, memory_kills=assignment.memory_kills)
-        work = replace(work, cursor=cursor or work.cursor)
+        seed, kills = assignment.seed, assignment.memory_kills
+        work = Work(arguments, seed, records, cursor, kills, assignment.recipe)
         if assignment.attempt in self._aborted:
             return None, ABORTED
-        result = self._thread.begin(assignment.attempt, work, assignment.rank)
+        result = self._thread.begin(assignment, work)
         if assignment.attempt in self._paused:
             self._thread.pause(assignment.attempt)
         payload, header = await asyncio.wrap_future(result)
         if header.error or isinstance(payload, Work):
             return payload, header
         return await asyncio.to_thread(media.render, payload, assignment.rendition), header
+
+    async def _prepare(self, assignment: Assignment) -> tuple[Mapping[str, Any], object]:
+        """Open the pictures and load what the recipe needs, while the model thread steps on."""
+        model, arguments, recipe = self._thread.runner.model, assignment.arguments, assignment.recipe
+
+        def prepare() -> tuple[Mapping[str, Any], object]:
+            if recipe.generator_device not in ("cpu", model.device.type):
+                raise BadRequest("generator_device", "must be cpu, unless every worker has a GPU")
+            model.seams_for(recipe)
+            opened = {name: _opened(value) for name, value in arguments.items()}
+            return opened, model.adapters.choose(recipe)
+
+        plain = recipe == Recipe() and not any(map(_is_picture, arguments.values()))
+        return (arguments, None) if plain else await asyncio.to_thread(prepare)
 
     async def abort(self, attempt: int) -> None:
         self._aborted.append(attempt)
@@ -171,6 +192,11 @@ class Worker:
         cursor = await self._on_model_thread(lambda: self._thread.cursor(attempt))
         return cursor, Header(step=cursor.step, size=cursor.state.nbytes) if cursor else None
 
+    @ray.method(num_returns=2)
+    async def estimate(self, attempt: int) -> tuple[Work | None, Header | None]:
+        """Work that decodes to a preview. Nothing, if the sample has left."""
+        return await self._on_model_thread(lambda: self._thread.estimate(attempt))
+
     async def progress(self) -> AsyncIterator[list[Progress]]:
         """Never ends, so its caller also learns at once when this process dies."""
         self._serving = True
@@ -180,6 +206,16 @@ class Worker:
 
     async def _on_model_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.call(function))
+
+
+def _is_picture(value: Any) -> bool:
+    return isinstance(value[0] if isinstance(value, list) and value else value, Input)
+
+
+def _opened(value: Any) -> Any:
+    if not _is_picture(value):
+        return value
+    return [part.open() for part in value] if isinstance(value, list) else value.open()
 
 
 def _keep_freed_memory() -> None:

@@ -9,6 +9,7 @@ from engine.config import MAX_WORKERS, ServerConfig
 from engine.engine import Engine
 from engine.errors import invalid
 from engine.http.exchange import Json, read_json
+from engine.http.lora_routes import lora_routes
 from engine.request import describe, refuse_unknown
 from engine.spec import served_name
 
@@ -43,6 +44,7 @@ def admin_routes(engine: Engine, config: ServerConfig) -> APIRouter:
         engine.fleet.drain(id)
         return Json(engine.status())
 
+    router.include_router(lora_routes(engine, config))
     return router
 
 

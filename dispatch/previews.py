@@ -1,0 +1,31 @@
+"""When a running sample is shown, and by which decoder. Previews only ever use idle time."""
+
+from collections.abc import Iterator
+
+from dispatch.messages import Stage, WorkerId
+from dispatch.roster import Roster
+
+
+def previews_due(step: int, steps: int, wanted: int) -> int:
+    """They are spread evenly, and the last step has the real picture instead."""
+    return min(step * (wanted + 1) // steps, wanted) if step < steps else 0
+
+
+class Previews:
+    """A sample waits for one at most, and it shows wherever the sample has come to by then."""
+
+    def __init__(self) -> None:
+        self.waiting: dict[int, None] = {}
+        """Attempts, the longest waiting first."""
+        self.drawing: set[WorkerId] = set()
+
+    def bind(self, decoders: Roster) -> Iterator[tuple[int, WorkerId]]:
+        for index, slots in decoders.slots.items():
+            if not self.waiting:
+                return
+            decoder = WorkerId(Stage.DECODER, index)
+            if slots.open and not slots.taken and decoder not in self.drawing:
+                attempt = next(iter(self.waiting))
+                del self.waiting[attempt]
+                self.drawing.add(decoder)
+                yield attempt, decoder
