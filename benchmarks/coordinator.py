@@ -33,6 +33,7 @@ from stages import demo
 from stages.checkpoint import DECODER, Checkpoint
 from stages.findings import Abilities, Findings
 from stages.media import Picture, Rendition
+from stages.recipe import Recipe
 from stages.work import Work
 
 WORKERS_ON_A_NODE = 6
@@ -52,8 +53,8 @@ class IdleWorker:
         self._result = Picture(b"", "image/png", 1, 1) if DECODER in stages else Work({}, 0)
         return {}
 
-    async def warm_up(self, *_: Any) -> tuple[Work, Findings]:
-        return Work({}, 0), Findings(None, Abilities())
+    async def warm_up(self, *_: Any) -> tuple[dict[str, Work], Findings]:
+        return {"text": Work({}, 0)}, Findings(None, Abilities())
 
     async def limit_batches(self, tokens: int) -> int:
         return tokens
@@ -142,7 +143,8 @@ class Bench:
         demand = Submitted(JobId("", next(self._names)))
         self._admission.admit(demand, None, time.monotonic())
         job = LiveJob(Entry(demand.job, "demo", {"seed": 0}, False, "", 0), self._admission)
-        self.coordinator.submit(job, Spec(demand, "demo", {"prompt": "a cat"}, 0, Rendition()))
+        spec = Spec(demand, "demo", {"prompt": "a cat"}, 0, Rendition(), Recipe())
+        self.coordinator.submit(job, spec)
         await job.ended.wait()
         self._admission.release(job.id)
         if not job.outcome or job.outcome.status is not Status.SUCCEEDED:

@@ -15,6 +15,7 @@ from typing import Any
 
 from benchmarks.suite import ablations, machine, plots
 from benchmarks.suite.comparison import compare
+from benchmarks.suite.loras import loras
 from benchmarks.suite.setting import Setting
 from benchmarks.suite.trades import trades
 from benchmarks.workloads import WORKLOADS
@@ -33,6 +34,7 @@ PARTS: dict[str, Callable[[Setting], dict[str, Any]]] = {
     "policies": ablations.policies,
     "order": ablations.order,
     "trades": trades,
+    "loras": loras,
     "coordinator": coordinator,
 }
 

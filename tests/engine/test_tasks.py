@@ -1,0 +1,174 @@
+"""Every task and adapter over HTTP, all at once, and with their denoiser killed under them."""
+
+import io
+import os
+import signal
+from dataclasses import dataclass, field
+
+import av
+import numpy as np
+import pytest
+
+from stages import media
+from tests.adapting import as_json, left_half, picture, stock_with, write_kohya_lora, write_lora
+from tests.architectures import controlnet
+from tests.families import arguments, stock
+from tests.serving import serving, until
+
+IMAGE, MASK, EDGES = picture(1), left_half(), picture(2)
+
+
+@dataclass
+class Case:
+    """What is added to a plain request, to the stock call, and to the making of its pipeline."""
+
+    fields: dict = field(default_factory=dict)
+    keywords: dict | None = None
+    making: dict | None = None
+
+
+def cases_of_picture_tasks(stem):
+    image, mask = {"image": IMAGE, "strength": 0.9}, {"mask_image": MASK}
+    return [
+        Case(image, making={"pipeline": f"{stem}Img2ImgPipeline"}),
+        Case(image | mask, making={"pipeline": f"{stem}InpaintPipeline"}),
+    ]
+
+
+def sdxl(folder, files):
+    nets = [controlnet("sdxl", seed) for seed in (0, 1)]
+    for number, net in enumerate(nets):
+        net.save_pretrained(files / f"net{number}")
+    plain = write_lora(folder, files / "plain.safetensors", ["unet", "text_encoder"])
+    prefixes = {"unet": "lora_unet", "text_encoder_2": "lora_te2"}
+    kohya = write_kohya_lora(folder, files / "kohya.safetensors", prefixes, rank=8, seed=1)
+    karras = "DPMSolverMultistepScheduler", {"use_karras_sigmas": True}
+    cases = [
+        *cases_of_picture_tasks("StableDiffusionXL"),
+        Case(
+            {"lora": ["plain", {"name": "kohya", "scale": 0.5}]},
+            {},
+            {"loras": [(plain, 1, {}), (kohya, 0.5, {})]},
+        ),
+        Case({"scheduler": {"name": karras[0], **karras[1]}}, {}, {"scheduler": karras}),
+        Case(
+            {"controlnet": ["a", {"name": "b", "scale": 0.5}], "control_image": [EDGES, IMAGE]},
+            {"image": [EDGES, IMAGE], "controlnet_conditioning_scale": [1.0, 0.5]},
+            {"pipeline": "StableDiffusionXLControlNetPipeline", "controlnet": nets},
+        ),
+        Case(
+            {"controlnet": "b", "control_image": EDGES, "image": IMAGE, "mask_image": MASK},
+            {"control_image": EDGES, "image": IMAGE, "mask_image": MASK}
+            | {"controlnet_conditioning_scale": 1.0},
+            {"pipeline": "StableDiffusionXLControlNetInpaintPipeline", "controlnet": nets[1]},
+        ),
+    ]
+    return cases, ["--controlnet", f"a={files}/net0", "--controlnet", f"b={files}/net1"]
+
+
+def flux(folder, files):
+    net = controlnet("flux")
+    net.save_pretrained(files / "net")
+    style = write_lora(folder, files / "style.safetensors", ["transformer"])
+    cases = [
+        *cases_of_picture_tasks("Flux"),
+        Case(
+            {"lora": "style", "image": IMAGE, "strength": 1},
+            {"image": IMAGE, "strength": 1},
+            {"pipeline": "FluxImg2ImgPipeline", "loras": [(style, 1, {})]},
+        ),
+        Case(
+            {"controlnet": "edges", "control_image": EDGES},
+            {"control_image": EDGES},
+            {"pipeline": "FluxControlNetPipeline", "controlnet": net},
+        ),
+    ]
+    return cases, ["--controlnet", f"edges={files}/net"]
+
+
+def wan22(folder, files):
+    late = write_lora(folder, files / "late.safetensors", ["transformer"])
+    loras = [(late, 1, {"load_into_transformer_2": True})]
+    return [
+        Case({"guidance_scale_2": 2.0}),
+        Case({"flow_shift": 7}, {}, {"scheduler": ("UniPCMultistepScheduler", {"flow_shift": 7})}),
+        Case({"lora": {"name": "late", "target": "transformer_2"}}, {}, {"loras": loras}),
+    ], []
+
+
+def wan_ti2v(folder, files):
+    return [Case({"image": IMAGE}, making={"pipeline": "WanImageToVideoPipeline"})], []
+
+
+def another_picture(folder, files):
+    return [Case({"image": IMAGE})], []
+
+
+def another_prompt(folder, files):
+    return [Case({"prompt": "a blue square"})], []
+
+
+MODELS = {
+    "sdxl": (sdxl, 50),
+    "flux": (flux, 200),
+    "flux_kontext": (another_picture, 300),
+    "qwen_image_edit": (another_picture, 20),
+    "wan22": (wan22, 120),
+    "wan_ti2v": (wan_ti2v, 200),
+    "anima": (another_prompt, 200),
+}
+"""With enough steps for all of a model's cases to be under way together for seconds."""
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_matches_stock_beside_the_others_and_after_a_kill(checkpoint, tmp_path, name):
+    folder, (make_cases, steps) = checkpoint(name), MODELS[name]
+    cases, flags = make_cases(folder, tmp_path)
+    cases, plain = [Case(), *cases], arguments(name, num_inference_steps=steps)
+    extras = {key: plain[key] for key in plain.keys() & {"max_area", "_auto_resize"}}
+    request = {key: value for key, value in plain.items() if key not in extras}
+
+    with serving("--model", folder, "--lora-dir", tmp_path, *flags) as client:
+        ids = [
+            client.submit(**as_json(request | case.fields), pipeline_args=extras, seed=seed)
+            for seed, case in enumerate(cases)
+        ]
+
+        def under_way(job):
+            assert not job["error"], job["error"]
+            return job["progress"]["step"] >= steps // 3
+
+        until(lambda: all(under_way(client.job(job)) for job in ids))
+        os.kill(client.workers("denoiser")[0]["pid"], signal.SIGKILL)
+        expected = [oracle(folder, plain, case, seed) for seed, case in enumerate(cases)]
+
+        for job, array in zip(map(client.ended, ids), expected, strict=True):
+            assert job["status"] == "succeeded" and job["failovers"], job
+            [output] = job["outputs"]
+            assert [worker[:3] for worker in output["workers"]] == ["enc", "den", "dec"]
+            assert_is(client, output, array[0])
+
+
+def oracle(folder, plain, case, seed):
+    keywords = plain | (case.fields if case.keywords is None else case.keywords)
+    if not case.making:
+        return stock(folder, keywords, seed)
+    if case.making.get("pipeline") == "StableDiffusionXLImg2ImgPipeline":
+        del keywords["width"], keywords["height"]
+    return stock_with(folder, keywords, seed, **case.making)
+
+
+def assert_is(client, output, array):
+    assert array.std() > 0.01
+    if array.ndim == 3:
+        np.testing.assert_allclose(np.asarray(client.image(output), float), (array * 255).round(), rtol=0, atol=1)
+        return
+    # H.264 is lossy, so stock's frames go through it too.
+    ours, stocks = client.get(output["url"]).content, media.render(array, media.Rendition("mp4"))
+    assert np.abs(frames(ours) - frames(stocks.data)).mean() < 2
+    assert np.abs(frames(ours) - frames(stocks.data)[:, ::-1]).mean() > 8
+
+
+def frames(file):
+    with av.open(io.BytesIO(file)) as video:
+        return np.stack([f.to_ndarray(format="rgb24") for f in video.decode(video=0)]).astype(int)
