@@ -98,7 +98,9 @@ def _plain_arguments(
             raise invalid(field, f"{task.pipeline} does not take this{hint}")
     if "num_frames" in arguments:
         # The decoder drops those that are left over.
-        arguments["num_frames"] = 1 + _round_up(arguments["num_frames"] - 1, interface.frame_multiple)
+        arguments["num_frames"] = 1 + _round_up(
+            arguments["num_frames"] - 1, interface.frame_multiple
+        )
 
     for key in request.pipeline_args.keys() & Request.model_fields.keys():
         raise invalid(f"pipeline_args.{key}", f"give this as the request's own field {key}")
@@ -131,7 +133,7 @@ def _one_or_all(values: list[Any]) -> Any:
 
 def _default_size(task: Task, pictures: Pictures) -> Size | None:
     first = next(iter((*pictures.images, *pictures.controls)), None)
-    return task.default_size or (first and (first.width, first.height))
+    return task.default_size or ((first.width, first.height) if first else None)
 
 
 def _size_to_make(

@@ -166,7 +166,11 @@ class Worker:
 
     async def _prepare(self, assignment: Assignment) -> tuple[Mapping[str, Any], object]:
         """Open the pictures and load what the recipe needs, while the model thread steps on."""
-        model, arguments, recipe = self._thread.runner.model, assignment.arguments, assignment.recipe
+        model, arguments, recipe = (
+            self._thread.runner.model,
+            assignment.arguments,
+            assignment.recipe,
+        )
 
         def prepare() -> tuple[Mapping[str, Any], object]:
             if recipe.generator_device not in ("cpu", model.device.type):

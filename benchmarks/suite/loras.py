@@ -61,7 +61,9 @@ def loras(setting: Setting) -> dict[str, Any]:
                     requests = workload.requests(setting.count(100))
                     answers = server.run(_adapt(requests, count, turn) if adapted else requests)
                     rates[adapted].append(load.images_per_second(answers))
-                    log.info("%s, LoRAs %s: %.2f images a second", name, adapted, rates[adapted][-1])
+                    log.info(
+                        "%s, LoRAs %s: %.2f images a second", name, adapted, rates[adapted][-1]
+                    )
                     if adapted:
                         _check(pipeline, next(a for a in answers if "lora" in a.request), folder)
                 if any(worker["compiling"] for worker in server.workers()):

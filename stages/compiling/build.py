@@ -103,7 +103,9 @@ def _let_one_dnn_take_any_weights() -> None:
 
     if torch.backends.mkldnn.is_available():
         operator = torch.ops.mkldnn._linear_pointwise.default
-        lowering.lowerings[operator] = lambda *a: ir.TensorBox.create(mkldnn_ir.LinearUnary.create(*a))
+        lowering.lowerings[operator] = lambda *a: ir.TensorBox.create(
+            mkldnn_ir.LinearUnary.create(*a)
+        )
 
 
 def _gelu(x: torch.Tensor, approximate: str = "none") -> Any:

@@ -118,7 +118,10 @@ def test_a_lora_for_another_model_is_an_error_and_never_the_base_image(client, f
         ({"scheduler": "Eulr"}, "scheduler"),
         ({"scheduler": "FlowMatchEulerDiscrete"}, "scheduler"),
         ({"scheduler": {"name": "DDIM", "beta_schedule": "odd"}}, "scheduler"),
-        ({"scheduler": {"name": "DDIM", "num_train_timesteps": 10**9}}, "scheduler.num_train_timesteps"),
+        (
+            {"scheduler": {"name": "DDIM", "num_train_timesteps": 10**9}},
+            "scheduler.num_train_timesteps",
+        ),
         ({"generator_device": "cuda"}, "generator_device"),
         ({"output_format": "mp4"}, "output_format"),
     ],

@@ -161,7 +161,9 @@ def oracle(folder, plain, case, seed):
 def assert_is(client, output, array):
     assert array.std() > 0.01
     if array.ndim == 3:
-        np.testing.assert_allclose(np.asarray(client.image(output), float), (array * 255).round(), rtol=0, atol=1)
+        np.testing.assert_allclose(
+            np.asarray(client.image(output), float), (array * 255).round(), rtol=0, atol=1
+        )
         return
     # H.264 is lossy, so stock's frames go through it too.
     ours, stocks = client.get(output["url"]).content, media.render(array, media.Rendition("mp4"))

@@ -119,7 +119,9 @@ def test_a_lora_that_does_not_fit_is_an_error_and_leaves_the_model_alone(
 def test_the_cache_is_bounded_and_goes_by_content(checkpoint, tmp_path):
     folder = checkpoint("flux")
     adapters = Denoiser(folder, lora_cache_bytes=2 * 2**16).runner.model.adapters
-    files = [write_lora(folder, tmp_path / f"{n}.safetensors", ["transformer"], 1, n) for n in (0, 1, 2)]
+    files = [
+        write_lora(folder, tmp_path / f"{n}.safetensors", ["transformer"], 1, n) for n in (0, 1, 2)
+    ]
     a, b, c = (Recipe(loras=(lora(file),)) for file in files)
 
     for recipe in (a, b, Recipe(loras=(replace(a.loras[0], name="twin", scale=2),)), c):
@@ -146,7 +148,10 @@ def test_the_cache_is_bounded_and_goes_by_content(checkpoint, tmp_path):
     ],
 )
 def test_a_sample_has_the_scheduler_that_it_asks_for(checkpoint, stages, family, name, options):
-    folder, recipe = checkpoint(family), Recipe(scheduler=name, scheduler_options=(*options.items(),))
+    folder, recipe = (
+        checkpoint(family),
+        Recipe(scheduler=name, scheduler_options=(*options.items(),)),
+    )
 
     chosen, plain = make(stages, family, recipe, Recipe())
 
