@@ -13,16 +13,21 @@ def present(found: LiveJob | Row) -> Job:
 
 
 async def page(
-    ledger: Ledger, tenant: str, after: str | None, status: Status | None, limit: int
-) -> tuple[list[Job], bool]:
-    """A tenant's jobs that are older than `after`, newest first, and whether there are more."""
+    ledger: Ledger,
+    tenant: str,
+    after: str | None,
+    status: Status | None,
+    limit: int,
+    output_format: str | None = None,
+    oldest_first: bool = False,
+) -> tuple[list[LiveJob | Row], bool]:
+    """A tenant's jobs that follow `after`, newest first, and whether there are more."""
     last = await ledger.store.get(JobId(tenant, after)) if after else None
     if after and last is None:
         raise invalid("after", "there is no job with this id")
     live = {job.serial: job for job in ledger.live.values() if job.serial}
     running = [serial for serial, job in live.items() if job.status is Status.RUNNING]
     rows = await ledger.store.page(
-        tenant, last.serial if last else None, status, running, limit + 1
+        tenant, last and last.serial, status, running, limit + 1, output_format, oldest_first
     )
-    jobs = [present(live.get(row.serial, row)) for row in rows[:limit]]
-    return jobs, len(rows) > limit
+    return [live.get(row.serial, row) for row in rows[:limit]], len(rows) > limit

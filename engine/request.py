@@ -90,9 +90,9 @@ class Request(BaseModel):
     model: str | None = Field(None, max_length=1000)
     negative_prompt: str | None = Field(None, max_length=MAX_TEXT)
     num_inference_steps: int | None = Field(None, ge=1)
-    guidance_scale: float | None = None
-    guidance_scale_2: float | None = Field(None, description="for a second denoiser")
-    true_cfg_scale: float | None = None
+    guidance_scale: float | None = Field(None, ge=-100, le=100)
+    guidance_scale_2: float | None = Field(None, ge=-100, le=100, description="for transformer_2")
+    true_cfg_scale: float | None = Field(None, ge=-100, le=100)
     max_sequence_length: int | None = Field(None, ge=1, le=4096)
     strength: float | None = Field(None, ge=0, le=1)
     num_frames: int | None = Field(None, ge=1)
@@ -109,7 +109,7 @@ class Request(BaseModel):
     lora: _Choices = None
     controlnet: _Choices = None
     scheduler: _Scheduler = Field(None, description='a class name, or {"name", ...options}')
-    flow_shift: float | None = Field(None, gt=0, description="the scheduler's shift")
+    flow_shift: float | None = Field(None, ge=0.01, le=100, description="the scheduler's shift")
 
     output_format: Literal["png", "jpeg", "webp", "mp4"] | None = Field(
         None, description="without it png, or mp4 from a video model"

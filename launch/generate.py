@@ -1,5 +1,6 @@
-"""Make an image: on a server if --url is given, and otherwise with an engine of its own."""
+"""Make an image or a video: on a server if --url is given, else with an engine of its own."""
 
+import argparse
 import base64
 import json
 import os
@@ -24,14 +25,21 @@ _FIELDS = {
     "num_inference_steps": ["--steps", "--num-inference-steps"],
     "guidance_scale": ["--guidance-scale"],
     "negative_prompt": ["--negative-prompt"],
+    "strength": ["--strength"],
+    "num_frames": ["--frames", "--num-frames"],
+    "fps": ["--fps"],
 }
-_FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
+_FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".mp4": "mp4"}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("generate", __doc__)
     parser.add_argument("prompt")
-    parser.add_argument("-o", "--output", type=Path, default="out.png", metavar="FILE")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="out.png, or out.mp4")
+    picture: dict[str, Any] = {"type": _as_base64, "metavar": "FILE"}
+    parser.add_argument("--image", action="append", help="to start from, or to edit", **picture)
+    parser.add_argument("--mask", "--mask-image", help="white or transparent repaints", **picture)
+    parser.add_argument("--control-image", action="append", help="for a ControlNet", **picture)
     parser.add_argument("--url", help="a running server")
     parser.add_argument("--api-key", help="for that server; or set TRIPTYCH_API_KEY")
     for name, flags in _FIELDS.items():
@@ -42,15 +50,20 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_settings(Config)
     options = parser.parse(argv)
 
-    output: Path = options.output
+    output: Path = options.output or Path("out.png")
     if output.suffix.lower() not in _FORMATS:
         parser.error(f"--output: the name must end in {', '.join(_FORMATS)}")
     if output.is_dir() or not os.access(output.parent, os.W_OK):
         parser.error(f"--output: cannot write to {output}")
     fields = {name: getattr(options, name) for name in ("prompt", *_FIELDS)}
-    fields |= parser.pairs("--set", options.set) | {
-        "output_format": _FORMATS[output.suffix.lower()]
+    fields |= {
+        "image": options.image,
+        "mask_image": options.mask,
+        "control_image": options.control_image,
+        **parser.pairs("--set", options.set),
     }
+    if options.output:
+        fields["output_format"] = _FORMATS[output.suffix.lower()]
     try:
         Request.parse(fields, {}).settled()
         if options.url:
@@ -63,7 +76,15 @@ def main(argv: list[str] | None = None) -> None:
         fail(error)
     except KeyboardInterrupt:
         raise SystemExit(130) from None
-    save(job, output)
+    suffix = "." + job["outputs"][0]["content_type"].partition("/")[2]
+    save(job, options.output or output.with_suffix(suffix))
+
+
+def _as_base64(path: str) -> str:
+    try:
+        return base64.b64encode(Path(path).read_bytes()).decode()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"{path}: {error.strerror}") from None
 
 
 def in_process(config: Config, fields: dict[str, Any]) -> dict[str, Any]:

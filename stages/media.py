@@ -84,6 +84,12 @@ def render(array: np.ndarray, rendition: Rendition) -> Picture:
     return Picture(data, CONTENT_TYPES[rendition.format], width, height)
 
 
+def thumbnail(video: Path) -> bytes:
+    """The first frame, as WebP."""
+    with av.open(str(video)) as container:
+        return _still(next(container.decode(video=0)).to_ndarray(format="rgb24") / 255, "webp")
+
+
 def _image(frame: np.ndarray) -> Image.Image:
     levels = (frame * 255).round().astype(np.uint8)
     return Image.fromarray(levels[..., 0] if levels.shape[-1] == 1 else levels)

@@ -1,6 +1,7 @@
 """The application: its guards, its errors, and the routes that describe the server."""
 
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -13,11 +14,14 @@ from starlette.requests import ClientDisconnect
 from engine.config import ServerConfig
 from engine.engine import Engine
 from engine.errors import JobError, invalid
+from engine.http import reference
 from engine.http.admin_routes import admin_routes
+from engine.http.bodies import Intake
 from engine.http.exchange import Json, error_response
 from engine.http.guard import Guard
 from engine.http.job_routes import job_routes
 from engine.http.keys import Keys
+from engine.http.v1 import v1_routes
 from engine.store import StoreError
 
 
@@ -29,7 +33,12 @@ def create_app(engine: Engine, config: ServerConfig, keys: Keys) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
         # Only so that the reference mentions the key. `Guard` checks it.
         dependencies=[Depends(HTTPBearer(auto_error=False))] if keys.required else [],
+        responses={
+            "4XX": {"model": reference.Refusal, "description": "Refused"},
+            "5XX": {"model": reference.Refusal, "description": "Failed, or not available"},
+        },
     )
+    app.state.intake = Intake(config.max_upload_mb)
     app.add_middleware(Guard, config=config, keys=keys)
     if config.cors_origin:
         app.add_middleware(
@@ -43,22 +52,23 @@ def create_app(engine: Engine, config: ServerConfig, keys: Keys) -> FastAPI:
         app.add_exception_handler(kind, _answer_error)
     app.include_router(job_routes(engine, config))
     app.include_router(admin_routes(engine, config))
+    app.include_router(v1_routes(engine, config))
 
-    @app.get("/health")
+    @app.get("/health", response_model=reference.Health)
     async def health() -> Response:
         """200 while jobs are accepted and every stage has a warm worker."""
         if not engine.healthy:
             raise JobError("unavailable", "the model is not ready; see /status")
         return Json({"status": "ok"})
 
-    @app.get("/live")
+    @app.get("/live", response_model=reference.Health)
     async def live() -> Response:
         """200 unless the coordinator has failed, also while the model loads."""
         if engine.crashed.is_set():
             raise JobError("unavailable", "the coordinator has failed")
         return Json({"status": "ok"})
 
-    @app.get("/status")
+    @app.get("/status", response_model=dict[str, Any])
     async def status() -> Response:
         """The queue, the model, and every worker and node."""
         return Json(engine.status())

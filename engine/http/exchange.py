@@ -3,12 +3,16 @@
 import asyncio
 import json
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from fastapi import Request
+from fastapi import Depends, Request
 from fastapi.responses import JSONResponse
 
-from engine.errors import JobError, invalid
+from dispatch.messages import JobId
+from engine.config import ServerConfig
+from engine.errors import JobError
+from engine.http.bodies import parse_json, read_body
+from engine.request import JOB_ID
 
 T = TypeVar("T")
 
@@ -24,24 +28,28 @@ def error_response(error: JobError) -> Json:
     headers = {"Retry-After": str(error.retry_after)} if error.retry_after else {}
     if error.code == "unauthorized":
         headers["WWW-Authenticate"] = "Bearer"
+    if error.http_status in (409, 500):
+        # The openai package would otherwise send a cancelled or a hopeless job twice more.
+        headers["X-Should-Retry"] = "false"
     return Json({"error": error.as_json()}, error.http_status, headers)
 
 
 async def read_json(request: Request, max_mb: int) -> Any:
     """The body as JSON, whatever its content type says, since `curl -d` calls it a form."""
-    limit = max_mb * 2**20
-    too_large = JobError("too_large", f"the body can be at most {max_mb} MB (--max-body-mb)")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
-    try:
-        return json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise invalid(None, f"the body is not valid JSON: {error}") from None
+    return parse_json(await read_body(request, max_mb))
+
+
+def base_url(request: Request, config: ServerConfig) -> str:
+    return config.public_url or str(request.base_url).rstrip("/")
+
+
+async def _scoped(id: str, request: Request) -> JobId:
+    if not JOB_ID.fullmatch(id):
+        raise JobError("not_found", "no job can have this id")
+    return JobId(request.state.tenant.name, id)
+
+
+Id = Annotated[JobId, Depends(_scoped)]
 
 
 async def while_connected(request: Request, coroutine: Coroutine[Any, Any, T]) -> T:

@@ -1,6 +1,7 @@
 """A job's events as server-sent events."""
 
 import asyncio
+import base64
 import contextlib
 import json
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from engine.errors import JobError
-from engine.events import follow
+from engine.events import Preview, follow
 from engine.http.exchange import while_connected
 from engine.jobs import Job, Status
 from engine.live_job import LiveJob
@@ -19,7 +20,13 @@ from engine.live_job import LiveJob
 STALL_SECONDS = 5
 """A listener is dropped once its connection has been too full to write to for this long."""
 
+SLOW_BYTES_PER_SECOND = 50_000
+"""After a preview, it also has the time that a slow line needs for that."""
+
 LAST_WORD_SECONDS = 30
+
+Wording = Callable[[Job | Preview], str]
+"""The events that tell of an update, which may be none."""
 
 
 class EventStream(Response):
@@ -28,15 +35,14 @@ class EventStream(Response):
     def __init__(
         self,
         job: LiveJob | Job,
-        base_url: str,
-        inline: bool = False,
+        wording: Wording,
         on_leaving: Callable[[], None] = lambda: None,
     ) -> None:
         self.status_code = 200
         self.background = None
         # The second header stops nginx from holding events back.
         self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
-        self._job, self._base_url, self._inline = job, base_url, inline
+        self._job, self._wording = job, wording
         self._on_leaving = on_leaving
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,16 +52,19 @@ class EventStream(Response):
 
         async def tell() -> str:
             """Send events until there are no more, and give the last word."""
+            backlog = 0
             try:
                 async with contextlib.aclosing(follow(self._job)) as updates:
-                    async for job in updates:
-                        text = self._event(job) if job else ": heartbeat\n\n"
-                        if job and job.status.final:
+                    async for update in updates:
+                        text = self._wording(update) if update else ": heartbeat\n\n"
+                        if isinstance(update, Job) and update.status.final:
                             return text
-                        await write(text, STALL_SECONDS)
+                        if text:
+                            await write(text, STALL_SECONDS + backlog / SLOW_BYTES_PER_SECOND)
+                            backlog = len(text)
             except TimeoutError:
                 error = JobError("connection_stalled", "events were not read; connect again")
-                return _frame("error", {"error": error.as_json()})
+                return frame("error", {"error": error.as_json()})
             return ": the server is stopping, and has kept the job\n\n"
 
         try:
@@ -68,14 +77,32 @@ class EventStream(Response):
         with contextlib.suppress(TimeoutError):
             await write(last_word, LAST_WORD_SECONDS, more=False)
 
-    def _event(self, job: Job) -> str:
-        if job.status is Status.QUEUED:
-            data = {"position": job.position, "estimated_wait": job.estimated_wait}
-            return _frame("queued", {"id": job.id, **data})
-        if job.status is Status.RUNNING:
-            return _frame("progress", {"id": job.id, "step": job.step, "steps": job.steps})
-        return _frame(job.status, job.as_json(self._base_url, self._inline))
+
+def job_events(name: str, base_url: str, inline: bool = False) -> Wording:
+    def tell(update: Job | Preview) -> str:
+        if isinstance(update, Preview):
+            picture = update.picture
+            preview = {
+                "id": name,
+                "sample": update.sample,
+                "index": update.index,
+                "step": update.step,
+                "steps": update.steps,
+                "width": picture.width,
+                "height": picture.height,
+                "content_type": picture.content_type,
+                "b64_json": base64.b64encode(picture.data).decode(),
+            }
+            return frame("preview", preview)
+        if update.status is Status.QUEUED:
+            data = {"position": update.position, "estimated_wait": update.estimated_wait}
+            return frame("queued", {"id": name, **data})
+        if update.status is Status.RUNNING:
+            return frame("progress", {"id": name, "step": update.step, "steps": update.steps})
+        return frame(update.status, update.as_json(base_url, inline))
+
+    return tell
 
 
-def _frame(event: str, data: dict[str, Any]) -> str:
+def frame(event: str, data: dict[str, Any]) -> str:
     return f"event: {event}\ndata: {json.dumps(data)}\n\n"

@@ -110,20 +110,26 @@ class JobStore:
     def page(
         self,
         tenant: str,
-        before: int | None,
+        after: int | None,
         status: Status | None,
         running: Collection[int],
         limit: int,
+        output_format: str | None = None,
+        oldest_first: bool = False,
     ) -> list[Row]:
         """Newest first. Starts are not stored, so `running` gives the serials of those jobs."""
-        condition, values = "tenant = ? AND serial < ?", [tenant, before or 2**63 - 1]
+        beyond, order, start = (">", "ASC", 0) if oldest_first else ("<", "DESC", 2**63 - 1)
+        condition, values = f"tenant = ? AND serial {beyond} ?", [tenant, after or start]
+        if output_format:
+            condition += " AND json_extract(request, '$.output_format') = ?"
+            values.append(output_format)
         if status:
             condition += " AND status = ?"
             values.append(status if status.final else Status.QUEUED)
         if status and not status.final:
             condition += " AND (serial IN (SELECT value FROM json_each(?))) = ?"
             values += [json.dumps(list(running)), status is Status.RUNNING]
-        return self._select(f"{condition} ORDER BY serial DESC LIMIT ?", *values, limit)
+        return self._select(f"{condition} ORDER BY serial {order} LIMIT ?", *values, limit)
 
     @_off_the_loop
     def unfinished(self) -> list[Row]:

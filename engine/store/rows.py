@@ -76,6 +76,7 @@ class Row:
     serial: int
     entry: Entry
     job: Job
+    ended_at: float | None = None
 
 
 def encode_result(job: Job) -> str:
@@ -109,4 +110,4 @@ def decode(row: sqlite3.Row, pictures: str | None = None) -> Row:
         result["outputs"], result["warnings"] = tuple(outputs), tuple(result["warnings"])
         result["failovers"] = tuple(Failover(**failover) for failover in result["failovers"])
         result["error"] = result["error"] and JobError(**result["error"])
-    return Row(row["serial"], entry, entry.as_job(Status(row["status"]), **result))
+    return Row(row["serial"], entry, entry.as_job(Status(row["status"]), **result), row["ended_at"])

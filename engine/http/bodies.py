@@ -1,0 +1,64 @@
+"""Reading a request's body, under a limit for each and one for all of them together."""
+
+import asyncio
+import json
+from typing import Any
+
+from fastapi import Request
+
+from engine.errors import JobError, invalid
+
+SMALL_BYTES = 2**16
+"""A body of this size is always read, so that uploads cannot lock plain requests out."""
+
+MAX_JSON_PARTS = 2_000_000
+"""Parsed, a body full of `[],` would take thirty times its size."""
+
+SILENCE_SECONDS = 60
+
+
+class Intake:
+    """Counts bytes as they arrive, so a client that only promises a large body holds nothing."""
+
+    def __init__(self, max_mb: int) -> None:
+        self._max_mb = max_mb
+        self._held = 0
+
+    async def read(self, request: Request, max_mb: int) -> bytearray:
+        limit, flag = min((max_mb, "--max-body-mb"), (self._max_mb, "--max-upload-mb"))
+        too_large = f"the body can be at most {limit} MB ({flag})"
+        if int(request.headers.get("content-length", 0)) > limit * 2**20:
+            raise JobError("too_large", too_large)
+        body, chunks = bytearray(), request.stream()
+        try:
+            while chunk := await asyncio.wait_for(anext(chunks), SILENCE_SECONDS):
+                body += chunk
+                self._held += len(chunk)
+                if len(body) > limit * 2**20:
+                    raise JobError("too_large", too_large)
+                if len(body) > SMALL_BYTES and self._held > self._max_mb * 2**20:
+                    busy = f"{self._max_mb} MB are being uploaded already (--max-upload-mb)"
+                    raise JobError("queue_full", busy, retry_after=1)
+        except TimeoutError:
+            raise invalid(None, f"no more of the body came for {SILENCE_SECONDS} s") from None
+        finally:
+            self._held -= len(body)
+        return body
+
+
+async def read_body(request: Request, max_mb: int) -> bytearray:
+    intake: Intake = request.app.state.intake
+    return await intake.read(request, max_mb)
+
+
+def parse_json(text: bytes | bytearray, param: str | None = None) -> Any:
+    subject = "is" if param else "the body is"
+    if sum(text.count(mark) for mark in b",[{") > MAX_JSON_PARTS:
+        raise invalid(param, f"{subject} JSON of more than {MAX_JSON_PARTS} parts")
+    try:
+        return json.loads(text)
+    except UnicodeDecodeError as error:
+        problem = f"not JSON in UTF-8 or UTF-16, at byte {error.start}; send it as UTF-8"
+        raise invalid(param, f"{subject} {problem}") from None
+    except (ValueError, RecursionError) as error:
+        raise invalid(param, f"{subject} not valid JSON: {error}") from None

@@ -1,0 +1,102 @@
+"""What `/docs` says of bodies and answers. Routes read their own bodies, so FastAPI cannot tell."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from engine.jobs import Failover, Status
+from engine.request import Request
+
+_BINARY = {"type": "string", "format": "binary"}
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None = Field(description="the field at fault")
+    code: str
+
+
+class Refusal(BaseModel):
+    error: Error
+
+
+class Progress(BaseModel):
+    step: int
+    steps: int | None
+
+
+class Output(BaseModel):
+    seed: int
+    width: int
+    height: int
+    content_type: str
+    url: str
+    b64_json: str = Field("", description="from /generate only")
+    workers: list[str]
+
+
+class Job(BaseModel):
+    id: str
+    status: Status
+    model: str
+    created_at: float
+    position: int | None
+    estimated_wait: float | None
+    progress: Progress
+    outputs: list[Output]
+    timings: dict[str, float]
+    warnings: list[str]
+    failovers: list[Failover]
+    metadata: dict[str, Any] | None
+    error: Error | None
+
+
+class Jobs(BaseModel):
+    data: list[Job]
+    has_more: bool
+
+
+class JobDeleted(BaseModel):
+    id: str
+    deleted: Literal[True]
+
+
+class JobsDeleted(BaseModel):
+    deleted: int
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+
+
+def request_schema(*without: str, **more: dict[str, Any]) -> dict[str, Any]:
+    """That of `Request`, or of a route that takes further fields and ignores unknown ones."""
+    schema = Request.model_json_schema()
+    schema = _inlined(schema, schema.pop("$defs"))
+    kept = {name: field for name, field in schema["properties"].items() if name not in without}
+    return {**schema, "properties": kept | more, "additionalProperties": bool(more)}
+
+
+def takes(schema: dict[str, Any], *files: str) -> dict[str, Any]:
+    """For `openapi_extra`. With `files`, the body can also be a form in which those are files."""
+    content = {"application/json": {"schema": schema}}
+    if files:
+        fields = schema["properties"] | dict.fromkeys(files, _BINARY)
+        content["multipart/form-data"] = {"schema": {**schema, "properties": fields}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def gives(*content_types: str) -> dict[int | str, dict[str, Any]]:
+    """For `responses`: the answers that are not JSON."""
+    return {200: {"content": {name: {} for name in content_types}}}
+
+
+def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
+    if isinstance(schema, list):
+        return [_inlined(item, definitions) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if "$ref" in schema:
+        return _inlined(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    return {key: _inlined(value, definitions) for key, value in schema.items()}

@@ -1,0 +1,167 @@
+"""Making and editing images."""
+
+import asyncio
+import base64
+import time
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from engine import refusals
+from engine import request as schema
+from engine.config import ServerConfig
+from engine.engine import Engine
+from engine.errors import JobError, invalid
+from engine.events import Preview
+from engine.http import reference
+from engine.http.exchange import Json, base_url, while_connected
+from engine.http.stream import EventStream, Wording, frame
+from engine.http.v1.translation import SCHEMAS, Translation
+from engine.jobs import Job, Output, Status
+from stages.media import Picture
+
+_FIELDS = {
+    "response_format": {"enum": ["b64_json", "url", None]},
+    "partial_images": {"type": ["integer", "null"], "minimum": 0, "maximum": 8},
+    "output_format": {"enum": ["png", "jpeg", "webp", None]},
+    "stream": {"type": ["boolean", "null"], "description": "answer with OpenAI's events"},
+    **SCHEMAS,
+}
+_REFERENCE = {"type": "object", "properties": {"image_url": {"type": "string"}}}
+_EDIT_FIELDS = {
+    "images": {"type": "array", "items": _REFERENCE, "description": "as image"},
+    "mask": {**_REFERENCE, "description": "transparent parts are repainted, or else white ones"},
+}
+_NO_USAGE = {
+    "input_tokens": 0,
+    "input_tokens_details": {"image_tokens": 0, "text_tokens": 0},
+    "output_tokens": 0,
+    "total_tokens": 0,
+}
+"""The last event has to have this, and nothing here is counted in tokens."""
+
+
+class Image(BaseModel):
+    b64_json: str | None = None
+    url: str | None = None
+    seed: int
+
+
+class Images(BaseModel):
+    id: str = Field(description="the job's")
+    created: int
+    model: str
+    data: list[Image]
+    output_format: Literal["png", "jpeg", "webp"]
+    size: str
+    warnings: list[str]
+
+
+def image_routes(engine: Engine, config: ServerConfig) -> APIRouter:
+    router, ledger = APIRouter(), engine.ledger
+    generation = reference.request_schema("previews", "fps", **_FIELDS)
+    edit = reference.request_schema("previews", "fps", **_FIELDS, **_EDIT_FIELDS)
+    answers: dict[str, Any] = {
+        "response_model": Images,
+        "responses": reference.gives("text/event-stream"),
+    }
+
+    async def make(request: Request, sent: Translation, events: str) -> Response:
+        tenant, url = request.state.tenant, base_url(request, config)
+        response_format = sent.pop("response_format") or "b64_json"
+        if response_format not in ("b64_json", "url"):
+            raise invalid("response_format", "must be b64_json or url")
+        asked = parse_for_images(sent, engine, config)
+        with sent.in_clients_words():
+            if asked.stream:
+                live = await ledger.submit(asked, tenant, url, False, sent.warnings)
+                return EventStream(live, _events(events, sent), lambda: ledger.hang_up(live))
+            run = engine.run(asked, tenant, url, warnings=sent.warnings)
+            job = await while_connected(request, run)
+        links = url if response_format == "url" else None
+        return await asyncio.to_thread(lambda: Json(_images(job, links)))
+
+    @router.post("/images/generations", openapi_extra=reference.takes(generation), **answers)
+    async def generate_images(request: Request) -> Response:
+        """Unknown fields are ignored, and named in `warnings`. Hanging up cancels the job."""
+        return await make(request, await Translation.read(request, config), "image_generation")
+
+    @router.post("/images/edits", openapi_extra=reference.takes(edit, "image", "mask"), **answers)
+    async def edit_images(request: Request) -> Response:
+        """Image to image, inpainting with `mask`, or the model's own kind of editing."""
+        sent = await Translation.read(request, config)
+        if not sent.fields.get("image"):
+            raise invalid("image", "field required")
+        return await make(request, sent, "image_edit")
+
+    return router
+
+
+def parse_for_images(sent: Translation, engine: Engine, config: ServerConfig) -> schema.Request:
+    interface = engine.ledger.interface
+    if interface is None:
+        raise refusals.closed()
+    # Load generators send these whatever the model is. Of a video model, an image is one frame.
+    sent.ignore("fps", "since the answer is an image")
+    defaults = {**config.default, **({"num_frames": 1} if interface.video else {})}
+    if sent.fields.get("num_frames") in (1, "1"):
+        sent.pop("num_frames")
+    if defaults.get("output_format", "mp4") == "mp4":
+        defaults["output_format"] = "png"
+    asked = sent.parse(defaults)
+    if asked.output_format == "mp4":
+        raise invalid("output_format", "must be png, jpeg or webp; videos are at /v1/videos")
+    return asked if asked.stream else asked.model_copy(update={"previews": 0})
+
+
+def _images(job: Job, links: str | None) -> dict[str, Any]:
+    def image(output: Output) -> dict[str, Any]:
+        # Never both: Open WebUI fetches a URL if there is one, and refuses a private address.
+        key = "b64_json" if links is None else "url"
+        return {key: output.as_json(links or "", links is None)[key], "seed": output.seed}
+
+    return {
+        "id": job.id,
+        "created": int(job.created_at),
+        "model": job.model,
+        "data": [image(output) for output in job.outputs],
+        **_form_of(job.outputs[0]),
+        "warnings": list(job.warnings),
+    }
+
+
+def _form_of(picture: Picture | Output) -> dict[str, str]:
+    return {
+        "output_format": picture.content_type.removeprefix("image/"),
+        "size": f"{picture.width}x{picture.height}",
+    }
+
+
+def _events(prefix: str, sent: Translation) -> Wording:
+    def event(name: str, picture: Picture | Output, **more: Any) -> str:
+        data = {
+            "type": f"{prefix}.{name}",
+            "b64_json": base64.b64encode(picture.data).decode(),
+            "created_at": int(time.time()),
+            "background": "auto",
+            "quality": "auto",
+        }
+        return frame(f"{prefix}.{name}", {**data, **_form_of(picture), **more})
+
+    def tell(update: Job | Preview) -> str:
+        if isinstance(update, Preview):
+            place = {"partial_image_index": update.index, "output_index": update.sample}
+            return event("partial_image", update.picture, **place)
+        if update.status is Status.SUCCEEDED:
+            whole = {"id": update.id, "usage": _NO_USAGE, "warnings": update.warnings}
+            return "".join(
+                event("completed", output, output_index=index, seed=output.seed, **whole)
+                for index, output in enumerate(update.outputs)
+            )
+        if update.status.final:
+            error = update.error or JobError("cancelled", "the job was cancelled")
+            return frame("error", {"type": "error", "error": sent.reword(error).as_json()})
+        return ""
+
+    return tell

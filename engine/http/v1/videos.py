@@ -1,0 +1,188 @@
+"""Videos. Each is a job that runs whether or not its client stays connected."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import FileResponse
+from pydantic import BaseModel, Field
+
+from dispatch.messages import JobId
+from engine import history, refusals
+from engine import request as schema
+from engine.config import ServerConfig
+from engine.engine import Engine
+from engine.errors import JobError, invalid
+from engine.http import reference
+from engine.http.exchange import Id, Json, base_url
+from engine.http.v1.translation import SCHEMAS, Translation
+from engine.jobs import Status
+from engine.live_job import LiveJob
+from engine.spec import DEFAULT_FPS
+from engine.store import Row
+from stages.media import thumbnail
+
+_FIELDS = {
+    "seconds": {"type": ["string", "number", "null"], "description": "num_frames / fps"},
+    "input_reference": {
+        "type": ["object", "string", "null"],
+        "properties": {"image_url": {"type": "string"}},
+        "description": "as image",
+    },
+    **SCHEMAS,
+}
+_STATUS = {Status.QUEUED: "queued", Status.RUNNING: "in_progress", Status.SUCCEEDED: "completed"}
+
+
+class Video(BaseModel):
+    id: str = Field(description="also that of its job")
+    object: Literal["video"]
+    model: str
+    status: Literal["queued", "in_progress", "completed", "failed"]
+    progress: int
+    prompt: str
+    size: str
+    seconds: str
+    seed: int
+    created_at: int
+    completed_at: int | None
+    expires_at: int | None
+    error: reference.Error | None
+    urls: list[str] = Field(description="one for each of `n`; they need no key")
+    warnings: list[str]
+
+
+class Videos(BaseModel):
+    object: Literal["list"]
+    data: list[Video]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class VideoDeleted(BaseModel):
+    id: str
+    object: Literal["video.deleted"]
+    deleted: Literal[True]
+
+
+def video_routes(engine: Engine, config: ServerConfig) -> APIRouter:
+    router, ledger = APIRouter(), engine.ledger
+    fields = reference.request_schema("stream", "output_format", **_FIELDS)
+
+    async def find(job: JobId) -> LiveJob | Row:
+        found = await ledger.find(job)
+        if found.entry.request.get("output_format") != "mp4":
+            raise JobError("not_found", "there is no video with this id")
+        return found
+
+    def video(request: Request, found: LiveJob | Row) -> dict[str, Any]:
+        job, asked, interface = history.present(found), found.entry.request, ledger.interface
+        width, height = (interface and interface.default_size) or (None, None)
+        width, height = asked.get("width", width), asked.get("height", height)
+        if job.outputs:
+            width, height = job.outputs[0].width, job.outputs[0].height
+        frames = asked.get("num_frames") or (interface and interface.default_frames) or 0
+        percent = min(100 * job.step // (job.steps or 1), 99)
+        ended = found.ended_at if isinstance(found, Row) else None
+        error = job.error
+        if job.status is Status.CANCELLED:
+            error = JobError("cancelled", "the job was cancelled")
+        url = base_url(request, config)
+        return {
+            "id": job.id,
+            "object": "video",
+            "model": job.model,
+            "status": _STATUS.get(job.status, "failed"),
+            "progress": 100 if job.outputs else percent,
+            "prompt": asked["prompt"],
+            "size": f"{width}x{height}" if width and height else "auto",
+            "seconds": f"{frames / asked.get('fps', DEFAULT_FPS):g}",
+            "seed": asked["seed"],
+            "created_at": int(job.created_at),
+            "completed_at": ended and int(ended),
+            "expires_at": ended and int(ended + config.keep_hours * 3600),
+            "error": error and error.as_json(),
+            "urls": [output.as_json(url, inline=False)["url"] for output in job.outputs],
+            "warnings": list(job.warnings),
+        }
+
+    @router.post(
+        "/videos", response_model=Video, openapi_extra=reference.takes(fields, "input_reference")
+    )
+    async def create_video(request: Request) -> Response:
+        """Queue a video. Once this has answered, it survives a restart."""
+        sent = await Translation.read(request, config)
+        if ledger.interface is None:
+            raise refusals.closed()
+        if not ledger.interface.video:
+            raise invalid("model", f"{ledger.interface.pipeline} makes images, not videos")
+        asked, url = _parse(sent, config.default), base_url(request, config)
+        with sent.in_clients_words():
+            live = await ledger.submit(asked, request.state.tenant, url, True, sent.warnings)
+        return Json(video(request, live))
+
+    @router.get("/videos", response_model=Videos)
+    async def list_videos(
+        request: Request,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 20,
+        after: Annotated[str | None, Query(description="the last id of the page before")] = None,
+        order: Literal["desc", "asc"] = "desc",
+    ) -> Response:
+        tenant = request.state.tenant.name
+        page, more = await history.page(ledger, tenant, after, None, limit, "mp4", order == "asc")
+        data = [video(request, found) for found in page]
+        ids = [each["id"] for each in data] or [None]
+        ends = {"first_id": ids[0], "last_id": ids[-1]}
+        return Json({"object": "list", "data": data, **ends, "has_more": more})
+
+    @router.get("/videos/{id}", response_model=Video)
+    async def read_video(request: Request, job: Id) -> Response:
+        return Json(video(request, await find(job)))
+
+    @router.delete("/videos/{id}", response_model=VideoDeleted)
+    async def delete_video(job: Id) -> Response:
+        """Cancel it, and remove it with its files."""
+        await find(job)
+        await ledger.delete(job)
+        return Json({"id": job.name, "object": "video.deleted", "deleted": True})
+
+    @router.get(
+        "/videos/{id}/content",
+        response_class=Response,
+        responses=reference.gives("video/mp4", "image/webp"),
+    )
+    async def download_video(job: Id, variant: Literal["video", "thumbnail"] = "video") -> Response:
+        """The first output, or its first frame. It is a 404 until the video is completed."""
+        found = history.present(await find(job))
+        path = found.outputs and ledger.store.folder.output(found.outputs[0].file)
+        if not path or not path.is_file():
+            status = _STATUS.get(found.status, "failed")
+            raise JobError("not_found", f"there is no file, and the video's status is {status}")
+        if variant == "video":
+            return FileResponse(path, media_type="video/mp4")
+        return Response(await asyncio.to_thread(thumbnail, path), media_type="image/webp")
+
+    return router
+
+
+def _parse(sent: Translation, defaults: Mapping[str, Any]) -> schema.Request:
+    sent.ignore("stream", "since a video's events are at /jobs/{id}/events")
+    if "num_frames" in sent.fields:
+        sent.ignore("seconds", "since num_frames is given too")
+    seconds = sent.pop("seconds")
+    asked = sent.parse({**defaults, "output_format": "mp4"})
+    if asked.output_format != "mp4":
+        raise invalid("output_format", "must be mp4; images are at /v1/images")
+    if seconds is None:
+        return asked
+    try:
+        frames = float(str(seconds).removesuffix("s")) * (asked.fps or DEFAULT_FPS)
+    except ValueError:
+        frames = math.nan
+    if not 0 < frames < math.inf:
+        raise invalid("seconds", 'must be a positive number, like "4"')
+    sent.set("num_frames", max(round(frames), 1), "seconds")
+    return asked.model_copy(update={"num_frames": sent.fields["num_frames"]})
