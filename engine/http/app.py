@@ -16,7 +16,7 @@ from engine.engine import Engine
 from engine.errors import JobError, invalid
 from engine.http import reference
 from engine.http.admin_routes import admin_routes
-from engine.http.bodies import Intake
+from engine.http.bodies import Bodies
 from engine.http.exchange import Json, error_response
 from engine.http.guard import Guard
 from engine.http.job_routes import job_routes
@@ -38,7 +38,7 @@ def create_app(engine: Engine, config: ServerConfig, keys: Keys) -> FastAPI:
             "5XX": {"model": reference.Refusal, "description": "Failed, or not available"},
         },
     )
-    app.state.intake = Intake(config.max_upload_mb)
+    app.state.bodies = Bodies(config.max_upload_mb)
     app.add_middleware(Guard, config=config, keys=keys)
     if config.cors_origin:
         app.add_middleware(

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import Request
@@ -17,7 +18,7 @@ MAX_JSON_PARTS = 2_000_000
 SILENCE_SECONDS = 60
 
 
-class Intake:
+class Bodies:
     """Counts bytes as they arrive, so a client that only promises a large body holds nothing."""
 
     def __init__(self, max_mb: int) -> None:
@@ -31,7 +32,7 @@ class Intake:
             raise JobError("too_large", too_large)
         body, chunks = bytearray(), request.stream()
         try:
-            while chunk := await asyncio.wait_for(anext(chunks), SILENCE_SECONDS):
+            while chunk := await _next(chunks):
                 body += chunk
                 self._held += len(chunk)
                 if len(body) > limit * 2**20:
@@ -39,16 +40,22 @@ class Intake:
                 if len(body) > SMALL_BYTES and self._held > self._max_mb * 2**20:
                     busy = f"{self._max_mb} MB are being uploaded already (--max-upload-mb)"
                     raise JobError("queue_full", busy, retry_after=1)
-        except TimeoutError:
-            raise invalid(None, f"no more of the body came for {SILENCE_SECONDS} s") from None
         finally:
             self._held -= len(body)
         return body
 
 
+async def _next(chunks: AsyncIterator[bytes]) -> bytes:
+    try:
+        async with asyncio.timeout(SILENCE_SECONDS):
+            return await anext(chunks)
+    except TimeoutError:
+        raise invalid(None, f"no more of the body came for {SILENCE_SECONDS} s") from None
+
+
 async def read_body(request: Request, max_mb: int) -> bytearray:
-    intake: Intake = request.app.state.intake
-    return await intake.read(request, max_mb)
+    bodies: Bodies = request.app.state.bodies
+    return await bodies.read(request, max_mb)
 
 
 def parse_json(text: bytes | bytearray, param: str | None = None) -> Any:

@@ -102,3 +102,19 @@ def test_a_store_of_version_1_opens_whole_and_its_queued_job_runs(tmp_path):
         [output] = client.ended("queued")["outputs"]
         assert (output["seed"], output["width"], output["height"]) == (7, 48, 32)
         client.assert_stock(output, CHECKPOINT, {**request, "width": 48, "height": 32})
+
+
+def test_pictures_are_kept_for_a_restart_and_for_nothing_else(tmp_path):
+    request = {"prompt": "a cat", "image": ["A" * 100_000], "mask_image": "B"}
+    ended, deleted, waiting = (Entry(JobId("", n), "demo", request, True, "", 0) for n in "abc")
+    with opened(tmp_path) as store:
+        serials = [asyncio.run(store.add(entry)) for entry in (ended, deleted, waiting)]
+        asyncio.run(store.finish(serials[0], ended, ended.as_job(Status.CANCELLED)))
+        asyncio.run(store.delete(serials[1]))
+
+    with opened(tmp_path) as store:
+        assert [row.entry for row in asyncio.run(store.unfinished())] == [waiting]
+        listed = asyncio.run(store.page("", None, None, [], 100))
+        assert [row.entry.request for row in listed] == [{"prompt": "a cat"}] * 2
+    with closing(sqlite3.connect(tmp_path / "jobs.sqlite3")) as database:
+        assert database.execute("SELECT serial FROM pictures").fetchall() == [(serials[2],)]

@@ -102,16 +102,15 @@ def parse_for_images(sent: Translation, engine: Engine, config: ServerConfig) ->
     interface = engine.ledger.interface
     if interface is None:
         raise refusals.closed()
-    # Load generators send these whatever the model is. Of a video model, an image is one frame.
     sent.ignore("fps", "since the answer is an image")
     defaults = {**config.default, **({"num_frames": 1} if interface.video else {})}
-    if sent.fields.get("num_frames") in (1, "1"):
-        sent.pop("num_frames")
     if defaults.get("output_format", "mp4") == "mp4":
         defaults["output_format"] = "png"
     asked = sent.parse(defaults)
     if asked.output_format == "mp4":
         raise invalid("output_format", "must be png, jpeg or webp; videos are at /v1/videos")
+    if (asked.num_frames or 1) > 1:
+        raise sent.reword(invalid("num_frames", "must be 1; videos are at /v1/videos"))
     return asked if asked.stream else asked.model_copy(update={"previews": 0})
 
 
