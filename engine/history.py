@@ -25,9 +25,10 @@ async def page(
     last = await ledger.store.get(JobId(tenant, after)) if after else None
     if after and last is None:
         raise invalid("after", "there is no job with this id")
+    start = last.serial if last else None
     live = {job.serial: job for job in ledger.live.values() if job.serial}
     running = [serial for serial, job in live.items() if job.status is Status.RUNNING]
     rows = await ledger.store.page(
-        tenant, last and last.serial, status, running, limit + 1, output_format, oldest_first
+        tenant, start, status, running, limit + 1, output_format, oldest_first
     )
     return [live.get(row.serial, row) for row in rows[:limit]], len(rows) > limit

@@ -71,7 +71,9 @@ def test_the_openai_package_makes_downloads_and_deletes_a_video(api, client, ass
     assert (created.progress, video.progress) == (0, 100)
     data = api.videos.download_content(video.id).read()
     assert_stock(data, 4, frames=8, fps=8, num_frames=9, width=48)
-    still = Image.open(io.BytesIO(api.videos.download_content(video.id, variant="thumbnail").read()))
+    still = Image.open(
+        io.BytesIO(api.videos.download_content(video.id, variant="thumbnail").read())
+    )
     assert distance(still, played(data)[0][0]) < 5
 
     deleted = api.videos.delete(video.id)

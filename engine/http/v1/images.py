@@ -21,7 +21,7 @@ from engine.http.v1.translation import SCHEMAS, Translation
 from engine.jobs import Job, Output, Status
 from stages.media import Picture
 
-_FIELDS = {
+_FIELDS: dict[str, Any] = {
     "response_format": {"enum": ["b64_json", "url", None]},
     "partial_images": {"type": ["integer", "null"], "minimum": 0, "maximum": 8},
     "output_format": {"enum": ["png", "jpeg", "webp", None]},
@@ -29,7 +29,7 @@ _FIELDS = {
     **SCHEMAS,
 }
 _REFERENCE = {"type": "object", "properties": {"image_url": {"type": "string"}}}
-_EDIT_FIELDS = {
+_EDIT_FIELDS: dict[str, Any] = {
     "images": {"type": "array", "items": _REFERENCE, "description": "as image"},
     "mask": {**_REFERENCE, "description": "transparent parts are repainted, or else white ones"},
 }

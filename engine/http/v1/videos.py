@@ -24,7 +24,7 @@ from engine.spec import DEFAULT_FPS
 from engine.store import Row
 from stages.media import thumbnail
 
-_FIELDS = {
+_FIELDS: dict[str, Any] = {
     "seconds": {"type": ["string", "number", "null"], "description": "num_frames / fps"},
     "input_reference": {
         "type": ["object", "string", "null"],
