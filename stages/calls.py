@@ -45,12 +45,16 @@ class Call:
         values = (*inputs[0], *inputs[1].values())
         self.rows = next((len(value) for value in values if _has_rows(value)), 0)
         self.leaves, self._tree = pytree.tree_flatten(inputs, lambda v: _is_row_list(v, self.rows))
+        self.carriers: list[Any] = []
+        """Objects in which the module may keep things from one call to the next."""
         self.roles = [self._role(leaf) for leaf in self.leaves]
 
     def _role(self, leaf: Any) -> Role:
         if isinstance(leaf, list):
             return Role.LIST
         if not isinstance(leaf, torch.Tensor):
+            if not isinstance(leaf, _PLAIN) and holds_state(leaf):
+                self.carriers.append(leaf)
             return Role.SHARED
         if leaf.ndim and len(leaf) == self.rows:
             return Role.ROWS
@@ -71,7 +75,7 @@ class Call:
         return self.structure, self.state.adapters, outlines
 
     @property
-    def shapes(self) -> Hashable:
+    def shapes(self) -> tuple[str, Hashable]:
         """What decides the shape of the answer. Equal in every process."""
         parts = (tensors(leaf) if isinstance(leaf, list) else [leaf] for leaf in self.leaves)
         found = (item for part in parts for item in part if isinstance(item, torch.Tensor))
@@ -173,6 +177,12 @@ def agree(left: Any, right: Any, tolerance: float) -> bool:
 def is_transparent(value: Any) -> bool:
     """Whether it holds no object in which tensors could hide, as they do in a key-value cache."""
     return all(isinstance(leaf, (torch.Tensor, *_PLAIN)) for leaf in pytree.tree_leaves(value))
+
+
+def holds_state(value: Any) -> bool:
+    """Whether it is a plain object with attributes, as a key-value cache is."""
+    inert = isinstance(value, torch.Tensor | Enum) or callable(value)
+    return not inert and hasattr(value, "__dict__")
 
 
 def rounds_coarsely(value: Any) -> bool:

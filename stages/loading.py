@@ -1,6 +1,7 @@
 """Loading a pipeline with the weights of some stages only."""
 
 import importlib
+import json
 from collections.abc import Collection
 from typing import Any
 
@@ -15,8 +16,8 @@ from diffusers.pipelines.pipeline_loading_utils import (
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 from safetensors import safe_open
 
-from stages.checkpoint import DECODER, DENOISER, STAGES, Checkpoint, stage_of, weight_files
-from stages.errors import CheckpointError, one_line
+from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, stage_of, weight_files
+from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.layout import lay_out_for_processor
 from stages.options import QUANTIZATIONS, Options
 
@@ -39,17 +40,20 @@ def load_pipeline(
 ) -> Any:
     """The stock pipeline, in which other stages' components are there but weigh nothing."""
 
-    def dtype(name: str) -> torch.dtype:
-        chosen: torch.dtype = getattr(torch, options.dtype_of(name, automatic_dtype(device)))
-        return chosen
+    def module(name: str) -> Any:
+        dtype = getattr(torch, options.dtype_of(name, automatic_dtype(device)))
+        if stage_of(name) in stages:
+            return _load(checkpoint, name, dtype, device, options)
+        codes = stage_of(name) == DECODER and hasattr(_class_of(checkpoint, name), "encode")
+        if codes and ENCODER in stages:
+            return encoding_half(name, _load(checkpoint, name, dtype, device, options))
+        return _hollow(checkpoint, name, dtype, device)
 
     modules = {
-        name: _load(checkpoint, name, dtype(name), device, options)
-        if stage in stages
-        else _hollow(checkpoint, name, dtype(name))
-        for stage in STAGES
-        for name in checkpoint.weighted(stage)
+        name: module(name) for name, part in checkpoint.components.items() if part.parameters
     }
+    if checkpoint.modular:
+        return _modular_pipeline(checkpoint, modules)
     # Through its own class: `DiffusionPipeline` would load an optional component anew.
     pipeline = _pipeline_class(checkpoint).from_pretrained(
         checkpoint.folder,
@@ -61,12 +65,27 @@ def load_pipeline(
     return pipeline
 
 
+def _modular_pipeline(checkpoint: Checkpoint, modules: dict[str, Any]) -> Any:
+    """Not with `load_components`, which follows stale paths and carries on after a failure."""
+    pipeline = diffusers.ModularPipeline.from_pretrained(
+        str(checkpoint.folder), trust_remote_code=checkpoint.trust_remote_code
+    )
+    others = {
+        name: _class_of(checkpoint, name).from_pretrained(part.folder)
+        for name, part in checkpoint.components.items()
+        if name not in modules
+    }
+    pipeline.register_components(**modules, **others)
+    return pipeline
+
+
 def _load(
     checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device, options: Options
 ) -> Any:
-    denoises = stage_of(name) == DENOISER
+    component, denoises = checkpoint.components[name], stage_of(name) == DENOISER
     module = _class_of(checkpoint, name).from_pretrained(
-        checkpoint.folder / name,
+        component.folder,
+        variant=component.variant,
         dtype=dtype,
         device_map=None if device.type == "cpu" else {"": device},
         use_safetensors=True,
@@ -98,9 +117,10 @@ def _set_attention_backend(module: Any, name: str, backend: str) -> None:
         raise CheckpointError(f"--attention-backend: {one_line(error)}") from None
 
 
-def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
+def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device) -> Any:
     """The component on the meta device, where its class, config and dtype still answer."""
-    cls, folder = _class_of(checkpoint, name), checkpoint.folder / name
+    component = checkpoint.components[name]
+    cls, folder = _class_of(checkpoint, name), component.folder
     with init_empty_weights(include_buffers=False):
         if issubclass(cls, ModelMixin):
             module = cls.from_config(cls.load_config(folder))
@@ -108,14 +128,38 @@ def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
             module = cls(cls.config_class.from_pretrained(folder))
     torch.nn.Module.to(module, dtype=dtype)
     if stage_of(name) != DECODER:
-        return torch.nn.Module.to(module, device="meta").eval()
+        return hollow_out(name, torch.nn.Module.to(module, device="meta")).eval()
     # A VAE keeps its few buffers, because pipelines read its latent statistics outside `decode`.
     buffers = dict(module.named_buffers())
-    for file in weight_files(folder):
+    for file in weight_files(folder, component.variant):
         with safe_open(file, "pt") as weights:
             for key in buffers.keys() & set(weights.keys()):
                 buffers[key].copy_(weights.get_tensor(key))
-    return module.eval()
+    for buffer in buffers.values():
+        buffer.data = buffer.to(device)
+    return hollow_out(name, module).eval()
+
+
+def encoding_half(name: str, autoencoder: Any) -> Any:
+    """Every autoencoder in diffusers calls its other half `decoder`. One that does not is kept."""
+    if isinstance(decoder := getattr(autoencoder, "decoder", None), torch.nn.Module):
+        hollow_out(f"{name}.decoder", decoder)
+    return autoencoder
+
+
+def hollow_out(name: str, module: torch.nn.Module) -> Any:
+    """Drop the weights, and make each layer say so: given none, some return unset memory."""
+
+    def refuse(*_: Any) -> None:
+        raise CannotSplit(f"it uses another stage's weights: those of {name}")
+
+    for layer in module.modules():
+        weights = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
+        for key, weight in weights.items():
+            layer._parameters[key] = torch.nn.Parameter(weight.to("meta"), requires_grad=False)
+        if weights:
+            layer.register_forward_pre_hook(refuse)
+    return module
 
 
 def _pipeline_class(checkpoint: Checkpoint) -> Any:
@@ -131,7 +175,7 @@ def _pipeline_class(checkpoint: Checkpoint) -> Any:
 
 def _class_of(checkpoint: Checkpoint, name: str) -> Any:
     component = checkpoint.components[name]
-    return get_class_obj_and_candidates(
+    cls = get_class_obj_and_candidates(
         component.library,
         component.class_name,
         ALL_IMPORTABLE_CLASSES,
@@ -141,3 +185,9 @@ def _class_of(checkpoint: Checkpoint, name: str) -> Any:
         cache_dir=str(checkpoint.folder),
         trust_remote_code=checkpoint.trust_remote_code,
     )[0]
+    if not component.parameters or issubclass(cls, torch.nn.Module):
+        return cls
+    # A modular index may say `AutoModel`, which leaves the class to the component's own config.
+    config = json.loads((component.folder / "config.json").read_bytes())
+    named = config.get("_class_name") or config["architectures"][0]
+    return getattr(importlib.import_module(component.library), named)

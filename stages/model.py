@@ -13,6 +13,7 @@ from stages.compiling.blocks import Compiler
 from stages.controlnets import load_controlnet
 from stages.loading import automatic_dtype, choose_device, load_pipeline
 from stages.model_state import ModelStates
+from stages.modular import ModularSeams
 from stages.options import Options, parse_step_cache
 from stages.prompt_cache import PromptCache
 from stages.recipe import Recipe
@@ -25,7 +26,8 @@ class Model:
         self.stages = frozenset(stages)
         self.options = options
         self.device = choose_device(options.device)
-        self.seams = Seams(load_pipeline(checkpoint, stages, self.device, options), self.device)
+        pipeline = load_pipeline(checkpoint, stages, self.device, options)
+        self.seams = (ModularSeams if checkpoint.modular else Seams)(pipeline, self.device)
         modules = self.seams.modules
         self.adapters = Adapters(self.seams.pipeline, modules, options.lora_cache_bytes)
         denoisers = {n: m for n, m in modules.items() if stage_of(n) == DENOISER in self.stages}

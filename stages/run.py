@@ -16,53 +16,33 @@ answers zeros, `scheduler.step` answers the saved output, and at step k the sche
 generator are put back. Only the pipeline's glue runs again, so its local variables come out as
 they were. Decoding is a fast-forward to the last step, after which the stock tail runs.
 
-A pipeline that keeps other state between steps breaks this, and `stages.trial` finds that out.
+The encoding calls are `encode_prompt` and its like, any other call of an encoder, and `vae.encode`.
+`stages.records` keeps their results, and `stages.trail` keeps the cursor, also for several
+schedulers and for a key-value cache. A pipeline that keeps state between steps anywhere else breaks
+this, and `stages.trial` finds that out.
 """
 
-import copy
 import re
-import sys
 import traceback
-from collections.abc import Collection, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
 from greenlet import GreenletExit, getcurrent, greenlet
-from torch.utils import _pytree as pytree
 
 from stages import tiling
-from stages.calls import Call, cloned
+from stages.calls import Call
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.errors import CannotSplit, one_line
-from stages.estimate import as_if_last
 from stages.model import Model
-from stages.packing import pack, unpack
 from stages.records import Recorder
 from stages.seams import Crossing, Seam, on_crossing
 from stages.stacks import launch
+from stages.trail import Trail
 from stages.work import Cursor, Work
 
 UNSHARED = object()
-
-
-@dataclass(frozen=True)
-class _Blank:
-    """The outline of a tensor that a denoiser returned."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-
-
-@dataclass(frozen=True)
-class _Moment:
-    """The state just after a step. It refers to tensors, which are copied only for a cursor."""
-
-    output: Any
-    components: dict[str, dict[str, Any]]
-    randomness: torch.Tensor
-    answers: dict[Hashable, Any]
-    step_cache: list[dict[str, Any]] | None
 
 
 class Run:
@@ -88,7 +68,6 @@ class Run:
         self.error: Exception | None = None
         self.result: Any = None
         """The pipeline's output, or the arguments of the call at which the run stopped."""
-        self.step = 0
         self.tokens: int | None = None
         """The size of the first denoiser call, and None while the run has not come that far."""
         self.rank: tuple[float, ...] = ()
@@ -101,22 +80,25 @@ class Run:
         self._generator = torch.Generator(work.recipe.generator_device)
         self._seams = model.seams_for(work.recipe)
         self._pipeline, self._stateful = self._seams.copy_for_sample()
-        self._recorder = Recorder(model, self._seams, work.records, self._pipeline, self._generator)
-        self._last_step: Crossing | None = None
-        self._moment: _Moment | None = None
-        self._answers: dict[Hashable, Any] = {}
+        self._recorder = Recorder(model, self._seams, work, self._pipeline, self._generator)
         self._finished = False
         self._tiled = False
         self._state = model.states.for_new_sample(model.adapters.choose(work.recipe))
+        self._trail = Trail(self._stateful, self._generator, self._state.cache, model.device)
         self._greenlet = greenlet(self._main)
+
+    @property
+    def step(self) -> int:
+        return self._trail.step
 
     @property
     def steps(self) -> int:
         """How many steps the pipeline means to take."""
-        planned = getattr(self._stateful.get("scheduler"), "timesteps", None)
-        return vars(self._pipeline).get("_num_timesteps") or (
-            0 if planned is None else len(planned)
-        )
+        if stated := vars(self._pipeline).get("_num_timesteps"):
+            return int(stated)
+        scheduler = self._stateful.get("scheduler")
+        planned = getattr(scheduler, "timesteps", None)
+        return 0 if planned is None else len(planned) - (getattr(scheduler, "begin_index", 0) or 0)
 
     @property
     def warnings(self) -> list[str]:
@@ -143,28 +125,19 @@ class Run:
 
     def work(self) -> Work:
         """The sample as of its last step, for another run to continue."""
-        cursor = self._work.cursor
-        if self._moment and self.step >= self._work.step:
-            moment = replace(self._moment, step_cache=None) if self._finished else self._moment
-            cursor = Cursor(self.step, self._finished, pack(moment, self._model.device))
+        cursor = self._trail.cursor(self._finished) or self._work.cursor
         return replace(self._work, records=tuple(self._recorder.records), cursor=cursor)
 
     def estimate(self) -> Cursor | None:
         """A cursor past every step, whose latents are the picture that the last one aimed at."""
-        if not (self._moment and self._last_step):
-            return None
-        output = as_if_last(self._last_step, self._moment.output)
-        moment = replace(self._moment, output=output, components={}, step_cache=None)
-        return Cursor(sys.maxsize, True, pack(moment, self._model.device))
+        return self._trail.estimate()
 
     def _main(self) -> None:
         on_crossing.set(self._answer)
         try:
             self._generator.manual_seed(self._work.seed)
             if self._work.cursor:
-                self._moment = unpack(self._work.cursor.state, self._model.device)
-                assert self._moment
-                self._answers = self._moment.answers
+                self._trail.follow(self._work.cursor)
             self.result = self._seams.call(self._pipeline, self._work.arguments, self._generator)
             self._finished = True
             if DECODER not in self._stages and not self.step:
@@ -190,10 +163,13 @@ class Run:
                 return self._recorder.answer(crossing, ENCODER in self._stages)
             case Seam.DENOISE:
                 return self._denoise(crossing)
-            case Seam.STEP if crossing.owner is self._stateful["scheduler"]:
-                return self._take_step(crossing)
+            # Steps before the first denoiser call are a prior's, and part of encoding.
+            case Seam.STEP if self.tokens:
+                return self._trail.take_step(crossing, noting=not self.whole)
+            case Seam.PLAN:
+                self._trail.begin_leg(crossing.owner)
             case Seam.DECODE if DECODER not in self._stages:
-                if not self.step or crossing.source.endswith(".encode"):
+                if not self.step:
                     raise CannotSplit(f"it calls {crossing.source} before denoising is over")
                 self._finished = True
                 self._stop(crossing)
@@ -226,8 +202,9 @@ class Run:
     def _denoise(self, crossing: Crossing) -> Any:
         call = Call(crossing.source, (crossing.args, crossing.kwargs), self._model.states.read())
         self.tokens = self.tokens or call.tokens
-        if self.step < self._work.step:
-            return pytree.tree_map_only(_Blank, self._zeros, self._answers[call.shapes])
+        self._trail.note_call(call)
+        if self._trail.behind:
+            return self._trail.blank_answer(call)
         self.call = call
         if DENOISER not in self._stages:
             if DECODER in self._stages and self._work.finished:
@@ -237,47 +214,9 @@ class Run:
         output = self._greenlet.parent.switch()
         if output is UNSHARED:
             return crossing.proceed()
-        if (shapes := call.shapes) not in self._answers:
-            self._answers[shapes] = pytree.tree_map_only(
-                torch.Tensor, lambda tensor: _Blank(tuple(tensor.shape), tensor.dtype), output
-            )
-        return output
-
-    def _take_step(self, crossing: Crossing) -> Any:
-        if self.step < self._work.step:
-            assert self._moment
-            self.step += 1
-            if self.step == self._work.step:
-                for name, state in self._moment.components.items():
-                    vars(self._stateful[name]).update(_copy_containers(state))
-                self._generator.set_state(self._moment.randomness.cpu())
-                if self._state.cache and self._moment.step_cache:
-                    self._state.cache.restore(self._moment.step_cache)
-            return cloned(self._moment.output)
-
-        output = crossing.proceed()
-        self.step += 1
-        if not self.whole:
-            self._last_step = crossing
-            states = {name: _copy_containers(vars(part)) for name, part in self._stateful.items()}
-            randomness = self._generator.get_state()
-            cached = self._state.cache.snapshot() if self._state.cache else None
-            # A clone, because some pipelines write into the latents that a step gave them.
-            self._moment = _Moment(cloned(output), states, randomness, self._answers, cached)
+        self._trail.note_answer(call, output)
         return output
 
     def _stop(self, crossing: Crossing) -> None:
         self.result = (crossing.args, crossing.kwargs)
         raise GreenletExit
-
-    def _zeros(self, blank: _Blank) -> torch.Tensor:
-        return torch.zeros(blank.shape, dtype=blank.dtype, device=self._model.device)
-
-
-def _copy_containers(state: dict[str, Any]) -> dict[str, Any]:
-    """Schedulers replace their tensors, but change their lists in place. Configs never change."""
-    return {
-        name: copy.copy(value) if isinstance(value, list | dict | set) else value
-        for name, value in state.items()
-        if name != "_internal_dict"
-    }

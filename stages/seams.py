@@ -1,12 +1,14 @@
 """Where a pipeline is cut: the calls that are diverted, and how one sample's copy is made.
 
-This is the only module that knows how a `DiffusionPipeline` is put together.
+This is the only module that knows how a `DiffusionPipeline` is put together. `stages.modular` says
+what differs in a `ModularPipeline`.
 """
 
 import contextlib
 import copy
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,16 +16,20 @@ from enum import Enum, auto
 from typing import Any
 
 import torch
-from diffusers import ConfigMixin
-from transformers import PreTrainedTokenizerBase
+from diffusers import ConfigMixin, DiffusionPipeline, ModelMixin
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stages.checkpoint import DENOISER, ENCODER, stage_of
+
+_ENCODING = re.compile(r"_?encode_(?!\w*vae)\w*(prompt|text|image)\w*")
+"""Methods that are recorded as a whole. Any other is entered, and its modules' calls recorded."""
 
 
 class Seam(Enum):
     ENCODE = auto()
     TOKENIZE = auto()
     DENOISE = auto()
+    PLAN = auto()
     STEP = auto()
     DECODE = auto()
 
@@ -65,18 +71,16 @@ class Seams:
         self.tokenizers = {n: p for n, p in parts.items() if isinstance(p, PreTrainedTokenizerBase)}
         for name, tokenizer in self.tokenizers.items():
             _divert(tokenizer, name, {"__call__": Seam.TOKENIZE})
-        self._stateful = [
-            n for n, p in parts.items() if isinstance(p, ConfigMixin) and n not in self.modules
-        ]
         self._take(pipeline)
 
     def add_module(self, name: str, module: torch.nn.Module) -> None:
         if stage_of(name) == ENCODER:
-            methods = {"__call__": Seam.ENCODE}
+            methods = dict.fromkeys(("__call__", "generate", *_own_methods(module)), Seam.ENCODE)
         elif stage_of(name) == DENOISER:
             methods = {"__call__": Seam.DENOISE}
         else:
-            methods = dict.fromkeys(("__call__", "encode", "decode"), Seam.DECODE)
+            methods = dict.fromkeys(("__call__", "decode"), Seam.DECODE)
+            methods |= dict.fromkeys(("encode", "_encode"), Seam.ENCODE)
         _divert(module, name, methods, device=self._fixed)
         self.modules[name] = module
 
@@ -88,17 +92,38 @@ class Seams:
 
     def _take(self, pipeline: Any) -> None:
         self.pipeline = pipeline
-        self.parameters = inspect.signature(pipeline.__call__).parameters
-        methods = {"encode_prompt": Seam.ENCODE, "_encode_prompt": Seam.ENCODE}
-        _divert(pipeline, "pipeline", methods, device=self._fixed, _execution_device=self._fixed)
-        if "scheduler" in self._stateful:
-            _divert(pipeline.scheduler, "scheduler", {"step": Seam.STEP})
+        self.parts = {name: part for name, part in pipeline.components.items() if part is not None}
+        self.parameters = self._find_parameters()
+        self._divert_encoding()
+        subclass(pipeline, device=self._fixed, _execution_device=self._fixed)
+        self._inner = [n for n, v in vars(pipeline).items() if isinstance(v, DiffusionPipeline)]
+        self._stateful = []
+        for name, part in self.parts.items():
+            if isinstance(part, torch.nn.Module):
+                # One that is not diverted yet only wraps others, as several ControlNets are.
+                subclass(part, device=self._fixed)
+            elif isinstance(part, ConfigMixin):
+                self._stateful.append(name)
+                if is_scheduler(part):
+                    _divert(part, name, {"set_timesteps": Seam.PLAN, "step": Seam.STEP})
+
+    def _find_parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.pipeline.__call__).parameters
+
+    def _divert_encoding(self) -> None:
+        methods = dict.fromkeys(filter(_ENCODING.fullmatch, dir(type(self.pipeline))), Seam.ENCODE)
+        _divert(self.pipeline, "pipeline", methods)
 
     def copy_for_sample(self) -> tuple[Any, dict[str, Any]]:
         """A pipeline that shares only weights with any other, and its own stateful components."""
         pipeline = copy.copy(self.pipeline)
-        stateful = {name: copy.deepcopy(getattr(pipeline, name)) for name in self._stateful}
+        stateful = {name: copy.deepcopy(self.parts[name]) for name in self._stateful}
         vars(pipeline).update(stateful)
+        # A combined pipeline hands its components on to others, and calls those.
+        for name in self._inner:
+            own = {id(self.parts[key]): part for key, part in stateful.items()}
+            inner = vars(pipeline)[name] = copy.copy(vars(pipeline)[name])
+            vars(inner).update({k: own[id(v)] for k, v in vars(inner).items() if id(v) in own})
         return pipeline, stateful
 
     def call(self, pipeline: Any, arguments: Mapping[str, Any], generator: torch.Generator) -> Any:
@@ -125,20 +150,35 @@ class Seams:
 
     def settings(self, pipeline: Any) -> dict[str, Any]:
         """The attributes that a sample's call has so far set on its copy, such as its guidance."""
-        template = vars(self.pipeline)
+        template, copied = vars(self.pipeline), (*self._stateful, *self._inner)
         return {
             name: value
             for name, value in vars(pipeline).items()
-            if name not in self._stateful and (name not in template or template[name] is not value)
+            if name not in copied and (name not in template or template[name] is not value)
         }
 
 
-def _divert(owner: Any, name: str, methods: Mapping[str, Seam], **overrides: Any) -> None:
+def is_scheduler(component: Any) -> bool:
+    return callable(getattr(type(component), "step", None))
+
+
+def subclass(owner: Any, **overrides: Any) -> None:
     """Give `owner` a subclass of the same name, so that `isinstance` and signatures still hold."""
     cls = type(owner)
-    if "_diverted" in vars(cls):
-        return
-    overrides["_diverted"] = True
+    done = getattr(cls, "_overridden", frozenset())
+    if overrides := {name: value for name, value in overrides.items() if name not in done}:
+        extras = {"__module__": cls.__module__, "_overridden": done | overrides.keys()}
+        object.__setattr__(owner, "__class__", type(cls.__name__, (cls,), overrides | extras))
+
+
+def _own_methods(module: torch.nn.Module) -> list[str]:
+    """What its class offers besides `forward`, such as `get_text_features`."""
+    names = (name for name in vars(type(module)) if not name.startswith("_"))
+    return [n for n in names if not hasattr(PreTrainedModel, n) and not hasattr(ModelMixin, n)]
+
+
+def _divert(owner: Any, name: str, methods: Mapping[str, Seam], **overrides: Any) -> None:
+    cls = type(owner)
 
     def diverted(method_name: str, seam: Seam) -> Callable[..., Any]:
         method = getattr(cls, method_name)
@@ -156,5 +196,4 @@ def _divert(owner: Any, name: str, methods: Mapping[str, Seam], **overrides: Any
     for method_name, seam in methods.items():
         if inspect.isfunction(inspect.getattr_static(cls, method_name, None)):
             overrides[method_name] = diverted(method_name, seam)
-    subclass = type(cls.__name__, (cls,), {"__module__": cls.__module__, **overrides})
-    object.__setattr__(owner, "__class__", subclass)
+    subclass(owner, **overrides)

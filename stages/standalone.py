@@ -13,6 +13,7 @@ from stages.errors import CannotSplit
 from stages.findings import Abilities
 from stages.model import Model
 from stages.options import Options
+from stages.recipe import Recipe
 from stages.runner import Runner
 from stages.work import Work
 
@@ -43,9 +44,10 @@ class _Stage:
 class Encoder(_Stage):
     name = ENCODER
 
-    def encode(self, arguments: Mapping[str, Any], seed: int) -> Work:
+    def encode(self, arguments: Mapping[str, Any], seed: int, recipe: Recipe | None = None) -> Work:
         """Encode a request. `arguments` are keywords of the pipeline's `__call__`."""
-        return self.runner.complete([Work(dict(arguments), seed)])[0].work()
+        work = Work(dict(arguments), seed, recipe=recipe or Recipe())
+        return self.runner.complete([work])[0].work()
 
 
 class Denoiser(_Stage):

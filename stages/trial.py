@@ -8,10 +8,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from stages.calls import agree, tensors
-from stages.checkpoint import DECODER
+from stages.checkpoint import DECODER, DENOISER
 from stages.errors import CannotSplit, one_line
 from stages.findings import Abilities, size_arguments
 from stages.interface import small_side
+from stages.records import StaleRecord
 from stages.run import Run
 from stages.runner import Runner
 from stages.work import Work
@@ -30,6 +31,9 @@ def shrink(runner: Runner, work: Work, stages: frozenset[str] | None = None) -> 
         small = replace(work, arguments={**work.arguments, **accepted}, cursor=None)
         try:
             return small, runner.complete([small], stages)[0]
+        except StaleRecord:
+            # A picture was encoded at its own size, and the encoder is elsewhere.
+            continue
         except CannotSplit:
             raise
         except Exception:
@@ -61,7 +65,8 @@ def find_abilities(runner: Runner, work: Work) -> tuple[Abilities, Work]:
         return runner.complete([halfway.work()], stages)
 
     def interleaved() -> list[Run]:
-        return runner.complete([work, replace(work, seed=work.seed + 1)], stages, joining=False)
+        other = work if why_not_share(runner, work) else replace(work, seed=work.seed + 1)
+        return runner.complete([work, other], stages, joining=False)
 
     finished = straight.work()
     if reason := fault(lambda: runner.complete([finished], stages), "skipping to its last step"):
@@ -71,6 +76,15 @@ def find_abilities(runner: Runner, work: Work) -> tuple[Abilities, Work]:
         why_not_interleave=fault(interleaved, "taking turns with another sample"),
     )
     return abilities, finished
+
+
+def why_not_share(runner: Runner, work: Work) -> str | None:
+    """Why samples with other seeds cannot use this encoding, as when it comes from a prior."""
+    try:
+        runner.complete([replace(work, seed=work.seed + 1, cursor=None)], {DENOISER}, steps=0)
+    except StaleRecord as error:
+        return str(error)
+    return None
 
 
 @torch.no_grad()

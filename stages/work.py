@@ -1,6 +1,6 @@
 """What moves between stages. It holds NumPy bytes and no tensors, so it crosses Ray uncopied."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,11 +28,17 @@ class Record:
     source: str
     result: Packed
     warnings: tuple[str, ...] = ()
+    outline: Hashable = ()
+    """The sizes of the call's inputs."""
+    seed: int | None = None
+    """The seed that it was made with, if that could matter."""
+    glimpse: Packed | None = None
+    """Part of the call's inputs. Another seed can use the record if it comes to the same ones."""
 
 
 @dataclass(frozen=True, eq=False)
 class Cursor:
-    """Everything needed to continue after `step` calls of `scheduler.step`."""
+    """Everything needed to continue after so many steps."""
 
     step: int
     finished: bool

@@ -51,7 +51,11 @@ def test_each_stage_holds_its_own_weights_and_no_others(family, checkpoint, stag
         if isinstance(part, torch.nn.Module)
     }
 
-    assert encoder.weights == {n: size for n, size in sizes.items() if n.startswith("text_")}
+    vae = stock_pipeline(checkpoint(family)).vae
+    half = sizes["vae"] - sum(weight.nbytes for weight in vae.decoder.parameters())
+
+    texts = {n: size for n, size in sizes.items() if n.startswith("text_")}
+    assert encoder.weights == {**texts, "vae": half}
     assert denoiser.weights == {
         n: size for n, size in sizes.items() if n in ("unet", "transformer")
     }
