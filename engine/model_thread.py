@@ -20,6 +20,7 @@ from stages.checkpoint import DECODER
 from stages.errors import BadRequest, one_line
 from stages.faults import poisons_device
 from stages.heartbeat import Heartbeat, is_compiling
+from stages.records import StaleRecord
 from stages.run import Run
 from stages.runner import Runner
 from stages.stacks import under_root
@@ -191,6 +192,9 @@ class ModelThread:
             else:
                 # Every hand-out brings the arguments along, with the pictures still small.
                 payload, warnings = replace(run.work(), arguments={}), []
+        except StaleRecord:
+            # It was encoded with another sample's seed, and now gets an encoding of its own.
+            return None, Header(tensors_lost=True)
         except Exception as error:
             if poisons_device(error):
                 raise
