@@ -9,6 +9,7 @@ from openai import types
 from PIL import Image
 
 from launch import generate
+from stages.media import Rendition, render
 from tests.families import arguments, stock
 from tests.fuzzing import fuzz
 from tests.openai_client import openai_client
@@ -37,14 +38,15 @@ def api(client):
 
 @pytest.fixture
 def assert_stock(checkpoint):
-    """H.264 is lossy, so the frames are to be far nearer to their own seed than to another."""
+    """H.264 loses much of a random model's noise, so the stock frames go through it as well."""
 
     def assert_stock(data, seed, frames=5, fps=16, **changes):
-        expected = stock(checkpoint("wan"), STOCK | changes, seed)[0]
-        other = stock(checkpoint("wan"), STOCK | changes, seed + 1)[0]
+        own, other = (stock(checkpoint("wan"), STOCK | changes, s)[0] for s in (seed, seed + 1))
+        rendition = Rendition("mp4", frames=frames, fps=fps)
+        own, other = (played(render(array, rendition).data)[0] for array in (own, other))
         shown, kind = played(data)
         assert kind == ("h264", "yuv420p", fps)
-        assert distance(shown, expected[:frames] * 255) < distance(shown, other[:frames] * 255) / 2
+        assert len(shown) == frames and distance(shown, own) < distance(shown, other) / 2
 
     return assert_stock
 
@@ -122,8 +124,8 @@ def test_a_video_has_no_content_while_it_runs_or_once_it_is_cancelled(api, clien
         ({"seconds": "12"}, "seconds", "--max-frames"),
         ({"seconds": "long"}, "seconds", "number"),
         ({"seconds": "0"}, "seconds", "positive"),
-        ({"input_reference": ("a.png", b"text")}, "input_reference", "PNG"),
-        ({"input_reference": {"image_url": "cat.png"}}, "input_reference", "never read"),
+        ({"input_reference": ("a.png", b"text")}, "input_reference", "input_reference: "),
+        ({"extra_body": {"input_reference": {"file_id": "a"}}}, "input_reference", "data URL"),
         ({"extra_body": {"output_format": "png"}}, "output_format", "mp4"),
     ],
 )
