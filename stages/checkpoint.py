@@ -1,25 +1,19 @@
 """Finding a checkpoint and reading what is in it, without loading a weight."""
 
-import json
-import math
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
-from stages.errors import CheckpointError, one_line
-from stages.variants import choose_variant, variant_of
+from stages import hub
+from stages.errors import CheckpointError
+from stages.index import Entry, Index, has_index
+from stages.single_file import SingleFile, is_single_file
+from stages.weight_files import checked_weights, count_parameters, variant_of
+from stages.weight_files import weight_files as weight_files
 
 ENCODER, DENOISER, DECODER = STAGES = ("encoder", "denoiser", "decoder")
-
-INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 
 
 def stage_of(component: str) -> str:
@@ -53,6 +47,8 @@ class Checkpoint:
     hub_id: str | None = None
     modular: bool = False
     """Whether `pipeline` is a `ModularPipeline`, for want of a standard one."""
+    single_file: SingleFile | None = None
+    """What `folder` was converted from."""
 
     @classmethod
     def find(
@@ -60,53 +56,61 @@ class Checkpoint:
         model: str | os.PathLike[str],
         revision: str | None = None,
         trust_remote_code: bool = False,
+        base: str | os.PathLike[str] | None = None,
     ) -> "Checkpoint":
-        """Open a folder, or download a hub id. A folder is used without touching the network."""
-        name = os.fspath(model)
-        folder, hub_id = Path(name).expanduser(), None
-        if not folder.exists() and _HUB_ID.fullmatch(name):
-            folder, hub_id = _download(name, revision, trust_remote_code), name
-        if not _has_index(folder):
-            problem = "is not a folder with a model_index.json" if folder.exists() else "not found"
-            raise CheckpointError(
-                f"model {name!r} {problem}; give a diffusers folder, or a hub id like owner/name"
-            )
-        folder = folder.resolve()
-        modular = _is_modular(folder)
-        file = folder / (MODULAR_INDEX if modular else INDEX)
-        try:
-            index = json.loads(file.read_bytes())
-            named = index["_class_name"]
-            module, pipeline = (None, named) if isinstance(named, str) else named
-        except (ValueError, TypeError, KeyError) as error:
-            raise CheckpointError(f"{file} is damaged: {error!r}") from None
+        """Open a folder, download a hub id, or convert a single file with the help of `base`.
 
-        entries = {k: v for k, v in index.items() if not k.startswith("_") and isinstance(v, list)}
-        found = {key: _component(folder, key, entry) for key, entry in entries.items()}
-        components = {key: component for key, component in found.items() if component}
-        own_code = module or any(
-            (component.folder / f"{component.library}.py").exists()
-            for component in components.values()
-        )
-        if own_code and not trust_remote_code:
+        A folder that has all its components is used without touching the network.
+        """
+        name = os.fspath(model)
+        folder, snapshot, file = Path(name).expanduser(), None, None
+        if is_single_file(name):
+            file, folder = SingleFile.convert(name, revision, os.fspath(base) if base else None)
+        elif base:
+            raise CheckpointError(f"--base-model is for a .safetensors file, and {name!r} is none")
+        elif not folder.exists() and hub.is_hub_id(name):
+            snapshot = hub.Snapshot.of(name, revision)
+            folder = snapshot.folder
+        if not has_index(folder):
+            problem = "has no model_index.json" if folder.exists() or snapshot else "not found"
+            advice = "; give a diffusers folder, a .safetensors file, or a hub id like owner/name"
+            advice = (snapshot.suggest_files() if snapshot else "") or advice
+            raise CheckpointError(f"model {name!r} {problem}{advice}")
+
+        folder = folder.resolve()
+        index = Index.read(folder)
+        places = {key: _place(entry, snapshot, folder) for key, entry in index.entries.items()}
+        if not trust_remote_code and _has_code(folder, index, places):
             raise CheckpointError(
                 f"model {name!r} comes with code of its own; pass --trust-remote-code to run it"
             )
-        return cls(folder, pipeline, module, components, trust_remote_code, hub_id, modular)
+        components = {key: _component(entry, *places[key]) for key, entry in index.entries.items()}
+        hub_id = snapshot.repo if snapshot else None
+        pipeline, module, modular = index.pipeline, index.module, index.modular
+        return cls(folder, pipeline, module, components, trust_remote_code, hub_id, modular, file)
 
     def on_this_machine(self) -> "Checkpoint":
         """The same model, on a machine that may be another than the one that found it."""
-        if _has_index(self.folder):
-            found = Checkpoint.find(self.folder, None, self.trust_remote_code)
-        elif self.hub_id:
-            # The hub's cache names a folder after its commit.
-            found = Checkpoint.find(self.hub_id, self.folder.name, self.trust_remote_code)
-        else:
-            raise CheckpointError(
-                f"this machine has no model at {self.folder}; copy it there, or serve a hub id"
-            )
-        if (found.pipeline, found.components) != (self.pipeline, self.components):
-            raise CheckpointError(f"this machine has another model at {found.folder}")
+        trusted = self.trust_remote_code
+        try:
+            found = Checkpoint.find(self.folder, None, trusted)
+        except CheckpointError:
+            if self.hub_id:
+                found = Checkpoint.find(self.hub_id, self.folder.name, trusted)
+            elif (file := self.single_file) and is_single_file(file.name):
+                found = Checkpoint.find(file.name, file.revision, trusted, file.base)
+            elif has_index(self.folder):
+                raise
+            else:
+                raise CheckpointError(
+                    f"this machine has no model at {file.name if file else self.folder}; copy it "
+                    "there, or serve a hub id"
+                ) from None
+        # A converted folder is named after the file's content.
+        other_file = self.single_file and found.folder.name != self.folder.name
+        if other_file or (found.pipeline, found.components) != (self.pipeline, self.components):
+            where = found.single_file.name if found.single_file else found.folder
+            raise CheckpointError(f"this machine has another model at {where}")
         return found
 
     def weighted(self, stage: str) -> list[str]:
@@ -123,76 +127,31 @@ class Checkpoint:
         return None
 
 
-def _has_index(folder: Path) -> bool:
-    return (folder / INDEX).is_file() or (folder / MODULAR_INDEX).is_file()
+_Place = tuple[Path, hub.Snapshot | None]
+"""A component's folder, and where to download it from."""
 
 
-def _is_modular(folder: Path) -> bool:
-    if not (folder / MODULAR_INDEX).is_file():
-        return False
-    try:
-        return "Modular" in json.loads((folder / INDEX).read_bytes())["_class_name"]
-    except (OSError, ValueError, TypeError, KeyError):
-        return True
+def _place(entry: Entry, snapshot: hub.Snapshot | None, folder: Path) -> _Place:
+    if entry.elsewhere:
+        snapshot, folder = None, Path(entry.elsewhere)
+        if not folder.exists() and hub.is_hub_id(entry.elsewhere):
+            snapshot = hub.Snapshot.of(entry.elsewhere, entry.revision)
+            folder = snapshot.folder
+    return folder.absolute() / entry.subfolder, snapshot
 
 
-def _component(root: Path, key: str, entry: list[Any]) -> Component | None:
-    """An entry is a library and a class. In a modular index, where to load it from comes third."""
-    named, folder, asked = entry, root / key, None
-    if len(entry) == 3 and isinstance(spec := entry[2], dict):
-        source = spec.get("pretrained_model_name_or_path") or spec.get("repo")
-        if not source:
-            return None
-        named, asked = spec.get("type_hint") or entry[:2], spec.get("variant")
-        # A saved index holds the path that it was saved to, which a copy has left behind.
-        subfolder = spec.get("subfolder") or ""
-        folder = root / (subfolder or key)
-        if not folder.is_dir():
-            folder = Path(source, subfolder)
-    if len(named) != 2 or not all(isinstance(part, str) for part in named):
-        return None
-    parameters = _count_parameters(folder, asked)
-    variant = choose_variant(folder.iterdir(), asked)
-    return Component(named[0], named[1], parameters, variant, folder)
+def _has_code(folder: Path, index: Index, places: Mapping[str, _Place]) -> bool:
+    files = [places[key][0] / f"{entry.library}.py" for key, entry in index.entries.items()]
+    if index.modular:
+        files.append(folder / "modular_config.json")
+    return bool(index.module) or any(file.exists() for file in files)
 
 
-def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
-    """The files that are loaded: `variant` if there, else the plain ones, else fp16 or the only."""
-    files = sorted(folder.glob("*.safetensors"))
-    chosen = choose_variant(files, variant)
-    return [file for file in files if variant_of(file) == chosen]
-
-
-def _count_parameters(folder: Path, variant: str | None) -> int:
+def _component(entry: Entry, folder: Path, snapshot: hub.Snapshot | None) -> Component:
+    if snapshot:
+        snapshot.add({entry.subfolder: entry.variant})
     if not folder.is_dir():
-        raise CheckpointError(f"{folder} is missing, though model_index.json lists it")
-    files = weight_files(folder, variant)
-    if not files and (folder / "config.json").exists():
-        pickled = any(file.suffix in _PICKLES for file in folder.iterdir())
-        advice = "; its pickled weights could run code, so convert them" if pickled else ""
-        raise CheckpointError(f"{folder} has no safetensors weights{advice}")
-    total = 0
-    for file in files:
-        try:
-            with safe_open(file, "numpy") as weights:
-                names = weights.keys()
-                total += sum(math.prod(weights.get_slice(name).get_shape()) for name in names)
-        except (SafetensorError, OSError) as error:
-            raise CheckpointError(f"{file} is damaged or incomplete: {error}") from None
-    return total
-
-
-def _download(name: str, revision: str | None, trust_remote_code: bool) -> Path:
-    from diffusers import DiffusionPipeline
-
-    try:
-        return Path(
-            DiffusionPipeline.download(
-                name, revision=revision, use_safetensors=True, trust_remote_code=trust_remote_code
-            )
-        )
-    except Exception as error:
-        raise CheckpointError(
-            f"model {name!r} is not a folder here, and the hub did not give it (a gated model "
-            f"needs HF_TOKEN): {one_line(error.__cause__ or error)}"
-        ) from error
+        raise CheckpointError(f"{folder} is missing, though the model's index lists it")
+    files = checked_weights(folder, entry.variant)
+    variant = variant_of(files[0]) if files else None
+    return Component(entry.library, entry.class_name, count_parameters(files), variant, folder)

@@ -1,10 +1,12 @@
 import functools
+import gc
 import os
 
 import pytest
 import torch
 
 from tests import families, odd_pipelines
+from tests.mock_hub import mock_hub
 
 # Tests run side by side, and threads that compete for a core are far slower than one.
 torch.set_num_threads(1)
@@ -29,3 +31,17 @@ def checkpoint(tmp_path_factory):
         return families.build(name, folder)
 
     return build
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with mock_hub(tmp_path / "huggingface", monkeypatch) as server:
+        yield server
+
+
+@pytest.fixture
+def quick_collections():
+    """A check collects garbage after each stage, and would go through every imported module."""
+    gc.freeze()
+    yield
+    gc.unfreeze()

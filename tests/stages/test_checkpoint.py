@@ -1,10 +1,11 @@
+import importlib.util
 import shutil
 
 import pytest
 import torch
 
-from stages import Decoder, Denoiser
-from stages.checkpoint import Checkpoint
+from stages import Decoder, Denoiser, Encoder
+from stages.checkpoint import Checkpoint, weight_files
 from stages.errors import CheckpointError
 from stages.options import Options
 
@@ -70,22 +71,76 @@ def test_another_machines_copy_must_be_there_and_be_the_same_model(folder, check
         found.on_this_machine()
 
 
-def test_another_machine_downloads_the_commit_that_the_server_found(folder, tmp_path, monkeypatch):
-    asked, here, there = [], tmp_path / "here" / ("a" * 40), folder
-    folders = iter([shutil.copytree(there, here), there])
-    monkeypatch.setattr(
-        "stages.checkpoint._download", lambda *names: asked.append(names[:2]) or next(folders)
-    )
-    found = Checkpoint.find("owner/name", "main")
-    shutil.rmtree(here)
-
-    assert found.on_this_machine().folder == there
-    assert asked == [("owner/name", "main"), ("owner/name", "a" * 40)]
-
-
 @pytest.mark.parametrize("dtype", ["auto", "vae=float32", "auto,vae=float32,unet=auto"])
 def test_an_encoder_on_a_cpu_takes_the_denoisers_automatic_dtype(dtype):
     options = Options(dtype=dtype).with_dtype("bfloat16")
 
     assert {options.dtype_of(name, "float32") for name in ("text_encoder", "unet")} == {"bfloat16"}
     assert options.dtype_of("vae", "float32") == ("float32" if "vae" in dtype else "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("present", "loaded"),
+    [
+        (["m", "m.fp16", "m.non_ema"], ["m"]),
+        (["m.non_ema", "m.fp16-1-of-2", "m.fp16-2-of-2"], ["m.fp16-1-of-2", "m.fp16-2-of-2"]),
+        (["m-1-of-2", "m-2-of-2", "m-1-of-1.fp16"], ["m-1-of-2", "m-2-of-2"]),
+        (["m.ema"], ["m.ema"]),
+        (["m.ema", "m.non_ema"], []),
+    ],
+)
+def test_the_plain_weights_are_loaded_or_else_the_obvious_variant(tmp_path, present, loaded):
+    for name in present:
+        (tmp_path / f"{name}.safetensors").touch()
+
+    assert [file.stem for file in weight_files(tmp_path)] == loaded
+
+
+def test_a_clone_without_git_lfs_says_so(folder):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n"
+    (folder / "text_encoder" / "model.safetensors").write_text(pointer)
+
+    with pytest.raises(CheckpointError, match=r"text_encoder/model.safetensors.*git lfs pull"):
+        Checkpoint.find(folder)
+
+
+def test_a_missing_shard_is_named(folder):
+    (folder / "vae" / "diffusion_pytorch_model.safetensors").rename(
+        folder / "vae" / "diffusion_pytorch_model-00002-of-00002.safetensors"
+    )
+
+    with pytest.raises(CheckpointError, match=r"model-00001-of-00002.safetensors is missing"):
+        Checkpoint.find(folder)
+
+
+def test_a_copy_of_a_modular_checkpoint_uses_its_own_components(checkpoint, tmp_path):
+    copy = shutil.copytree(checkpoint("anima"), tmp_path / "copy")
+
+    found = Checkpoint.find(copy)
+
+    assert found.modular and found.weighted("encoder") == ["text_conditioner", "text_encoder"]
+    assert {part.folder.parent for part in found.components.values()} == {copy}
+
+
+def test_a_checkpoint_with_both_indexes_uses_its_standard_pipeline(folder, checkpoint):
+    shutil.copy(checkpoint("anima") / "modular_model_index.json", folder)
+
+    found = Checkpoint.find(folder)
+
+    assert (found.pipeline, found.modular) == ("StableDiffusionPipeline", False)
+
+
+@pytest.mark.parametrize(
+    ("package", "file", "before", "after"),
+    [
+        ("sentencepiece", "model_index.json", "StableDiffusionPipeline", "KolorsPipeline"),
+        ("torchvision", "model_index.json", "CLIPTokenizer", "Qwen2VLVideoProcessor"),
+    ],
+)
+def test_a_missing_package_is_named(folder, package, file, before, after):
+    if importlib.util.find_spec(package):
+        pytest.skip(f"{package} is installed")
+    (folder / file).write_text((folder / file).read_text().replace(before, after))
+
+    with pytest.raises(CheckpointError, match=f"pip install {package}`$"):
+        Encoder(folder)

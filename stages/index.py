@@ -1,0 +1,84 @@
+"""A checkpoint's list of its components, in the standard form or the modular one."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stages.errors import CheckpointError
+
+STANDARD, MODULAR = "model_index.json", "modular_model_index.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    library: str
+    class_name: str
+    subfolder: str
+    elsewhere: str | None = None
+    """The folder or hub id that has the subfolder, if it is not beside the index."""
+    revision: str | None = None
+    variant: str | None = None
+
+
+@dataclass(frozen=True)
+class Index:
+    pipeline: str
+    module: str | None
+    entries: Mapping[str, Entry]
+    modular: bool
+
+    @classmethod
+    def read(cls, folder: Path) -> "Index":
+        modular = _is_modular(folder)
+        file = folder / (MODULAR if modular else STANDARD)
+        try:
+            index = json.loads(file.read_bytes())
+            named = index["_class_name"]
+            module, pipeline = (None, named) if isinstance(named, str) else named
+            lists = {k: v for k, v in index.items() if isinstance(v, list) and k[:1] != "_"}
+            entries = _modular_entries(folder, lists) if modular else _standard_entries(lists)
+        except (ValueError, TypeError, KeyError) as error:
+            raise CheckpointError(f"{file} is damaged: {error!r}") from None
+        return cls(pipeline, module, entries, modular)
+
+
+def has_index(folder: Path) -> bool:
+    return (folder / STANDARD).is_file() or (folder / MODULAR).is_file()
+
+
+def _is_modular(folder: Path) -> bool:
+    """Many checkpoints have both forms, and their standard pipeline is the one that people know."""
+    if not (folder / MODULAR).is_file():
+        return False
+    try:
+        return "Modular" in json.loads((folder / STANDARD).read_bytes())["_class_name"]
+    except (OSError, ValueError, TypeError, KeyError):
+        return True
+
+
+def _standard_entries(lists: Mapping[str, list[Any]]) -> dict[str, Entry]:
+    return {key: Entry(value[0], value[1], key) for key, value in lists.items() if _is_class(value)}
+
+
+def _modular_entries(folder: Path, lists: Mapping[str, list[Any]]) -> dict[str, Entry]:
+    specs = {k: v[2] for k, v in lists.items() if len(v) == 3 and isinstance(v[2], dict)}
+    sources = {k: s.get("pretrained_model_name_or_path") or s.get("repo") for k, s in specs.items()}
+    entries = {}
+    for key, spec in specs.items():
+        # The hint can be a base class or an Auto class. The pair before it is what was saved.
+        named = lists[key][:2] if _is_class(lists[key][:2]) else spec.get("type_hint") or []
+        if not (sources[key] and _is_class(named)):
+            continue
+        # An index names the place that it was saved to, which a copy has left behind.
+        subfolder = spec.get("subfolder") or ""
+        beside = subfolder or key
+        here = (folder / beside).is_dir() and sources.get(beside, sources[key]) == sources[key]
+        place = (beside, None, None) if here else (subfolder, sources[key], spec.get("revision"))
+        entries[key] = Entry(named[0], named[1], *place, spec.get("variant"))
+    return entries
+
+
+def _is_class(value: list[Any]) -> bool:
+    return len(value) == 2 and all(isinstance(part, str) for part in value)
