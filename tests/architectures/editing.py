@@ -42,9 +42,9 @@ def qwen_image_edit():
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(text) for name, text in special.items()}
     return diffusers.QwenImageEditPipeline(
         scheduler=parts.flow_scheduler(),
-        vae=parts.qwen_vae(halvings=4, width=4),
+        vae=parts.amplified(parts.qwen_vae(4, width=4, dim_mult=[1] * 5, num_res_blocks=0)),
         text_encoder=parts.qwen_vl(**ids),
         tokenizer=tokenizer,
         processor=processor,
-        transformer=parts.qwen_transformer(),
+        transformer=parts.amplified(parts.qwen_transformer()),
     )

@@ -151,7 +151,7 @@ def krea2():
     )
 
 
-@architecture("Anima", max_sequence_length=24)
+@architecture("Anima")
 def anima():
     pipeline = diffusers.AnimaModularPipeline()
     pipeline.update_components(
@@ -309,7 +309,7 @@ def aura_flow():
 def hidream():
     return diffusers.HiDreamImagePipeline(
         scheduler=flow_scheduler(),
-        vae=vae((4, 8), 4, shift_factor=0.1),
+        vae=vae((4, 4), 4, shift_factor=0.1, mid_block_add_attention=False),
         text_encoder=clip(16, 1, projected=True),
         tokenizer=clip_tokenizer(),
         text_encoder_2=clip(16, 1, projected=True),
@@ -344,7 +344,7 @@ def cogview3():
     )
 
 
-@architecture("CogView4", max_sequence_length=48)
+@architecture("CogView4")
 def cogview4():
     return diffusers.CogView4Pipeline(
         tokenizer=byte_tokenizer(bos_token="<|endoftext|>", add_bos_token=True),
@@ -417,8 +417,9 @@ def hunyuan_image():
         tokenizer_2=t5_tokenizer(),
         transformer=parts.amplified(
             diffusers.HunyuanImageTransformer2DModel(
-                **parts.HUNYUAN_TRANSFORMER,
-                num_single_layers=1,
+                # One head and one block, since every prompt is padded to a thousand tokens.
+                **parts.HUNYUAN_TRANSFORMER | {"num_attention_heads": 1, "num_refiner_layers": 0},
+                num_single_layers=0,
                 patch_size=(2, 2),
                 text_embed_2_dim=32,
                 rope_axes_dim=(6, 6),

@@ -94,12 +94,12 @@ def picture(width, height, seed=0):
     return Image.fromarray(patches).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def amplified(denoiser):
-    """Some denoisers start with weights so small that the prompt makes no difference."""
-    for weight in denoiser.parameters():
-        if weight.ndim > 1:
+def amplified(model):
+    """Some models start with weights so small that the prompt makes no difference."""
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and not name.endswith("gamma"):
             torch.nn.init.normal_(weight, std=1.5 * weight[0].numel() ** -0.5)
-    return denoiser
+    return model
 
 
 def flow_scheduler(**config):
@@ -139,15 +139,14 @@ def umt5():
     return transformers.UMT5EncoderModel(config)
 
 
-def qwen_vae(halvings=1, width=8):
+def qwen_vae(halvings=1, width=8, **config):
     return diffusers.AutoencoderKLQwenImage(
         base_dim=width,
         z_dim=4,
-        dim_mult=[1] * halvings + [2],
-        num_res_blocks=1,
         temperal_downsample=[False] * halvings,
         latents_mean=[0.1] * 4,
         latents_std=[1.2] * 4,
+        **{"dim_mult": [1] * halvings + [2], "num_res_blocks": 1, **config},
     )
 
 
