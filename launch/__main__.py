@@ -5,7 +5,11 @@ import importlib
 import sys
 from importlib.metadata import version
 
-COMMANDS = {"serve": "start the pools and the HTTP server", "generate": "make an image"}
+COMMANDS = {
+    "serve": "start the pools and the HTTP server",
+    "generate": "make an image or a video",
+    "check": "say whether a model splits, resumes and batches",
+}
 
 
 def main() -> None:

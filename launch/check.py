@@ -1,0 +1,87 @@
+"""Say whether a model splits, resumes and batches, and how far its pixels are from stock's."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+from typing import TYPE_CHECKING, Any
+
+from engine import Config, StartError
+from engine.preflight import find_checkpoint
+from launch.flags import Parser, fail
+from stages.errors import CheckpointError, one_line
+from stages.options import Options
+
+if TYPE_CHECKING:
+    from stages.check import Report
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = Parser("check", __doc__)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="a keyword of the pipeline"
+    )
+    parser.add_settings(Config)
+    options = parser.parse(argv)
+    arguments = {key: _value(text) for key, text in parser.pairs("--set", options.set).items()}
+    config = parser.settings(Config, options)
+    try:
+        # Pipelines print, and the standard output is the report's.
+        with contextlib.redirect_stdout(sys.stderr):
+            report = run_check(config, arguments)
+    except (StartError, CheckpointError) as error:
+        fail(error)
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    except Exception as error:
+        fail(f"the model cannot be served: {type(error).__name__}: {one_line(error)}")
+    print(json.dumps(dataclasses.asdict(report), indent=2) if options.json else describe(report))
+    if report.wrong:
+        fail(f"the pixels are not stock's when the model runs {' or '.join(report.wrong)}")
+
+
+def run_check(config: Config, arguments: dict[str, Any]) -> "Report":
+    checkpoint = find_checkpoint(config)
+    # Only now, so that a mistake does not wait for torch.
+    import diffusers
+    import transformers
+
+    from stages.check import check
+
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_progress_bar()
+    settings = Options(config.device, config.dtype, attention_backend=config.attention_backend)
+    return check(checkpoint, settings, arguments)
+
+
+def describe(report: "Report") -> str:
+    def verdict(way: str, why_not: str | None, yes: str = "yes") -> str:
+        return f"no: {why_not}" if why_not else f"{yes}, {error(way)}"
+
+    def error(way: str) -> str:
+        return f"{report.errors[way]:.2g} of 255 from stock"
+
+    batches = "yes" if report.batches_any_prompts else "if prompts have the same number of tokens"
+    rows = {
+        "splits": verdict("split", report.why_not_split),
+        "resumes": verdict("resumed", report.why_not_resume),
+        "batches": verdict("batched", report.why_not_batch, batches),
+    }
+    if report.why_not_split:
+        rows["whole"] = error("whole")
+    for stage, parts in report.weights.items():
+        rows[stage] = f"{sum(parts.values()) / 1e6:,.1f} MB  {', '.join(parts)}"
+    lines = [f"  {name:<9} {text}" for name, text in rows.items()]
+    return "\n".join([f"{report.pipeline} makes {report.makes}s", *lines])
+
+
+def _value(text: Any) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, TypeError):
+        return text
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""`triptych check`."""
+
+import json
+import subprocess
+import sys
+import weakref
+
+import pytest
+
+from launch.check import main
+from stages import check, media
+from stages.demo import CHECKPOINT
+from stages.model import Model
+
+pytestmark = pytest.mark.usefixtures("quick_collections")
+
+
+def checked(capsys, folder, *flags):
+    main(["--model", str(folder), "--trust-remote-code", *flags])
+    return capsys.readouterr().out
+
+
+def test_the_command_prints_a_report_as_json():
+    command = [sys.executable, "-m", "launch", "check", "--json", "--set", "width=32"]
+
+    report = json.loads(subprocess.check_output(command))
+
+    assert report["errors"].keys() == {"split", "resumed", "batched"} and not report["wrong"]
+    unet = (CHECKPOINT / "unet" / "diffusion_pytorch_model.safetensors").stat().st_size
+    assert report["weights"]["denoiser"]["unet"] >= 0.9 * unet
+
+
+@pytest.mark.parametrize(
+    ("oddity", "line"),
+    [
+        ("plain", "batches   yes, "),
+        ("momentum", "resumes   no: continuing from a middle step changes the result"),
+        ("shared_state", "batches   no: taking turns with another sample"),
+        ("decodes_in_the_loop", "batches   no: it runs whole\n  whole "),
+    ],
+)
+def test_a_model_that_can_be_served_somehow_passes_and_says_how(checkpoint, capsys, oddity, line):
+    assert line in checked(capsys, checkpoint(oddity))
+
+
+def test_pixels_that_are_not_stocks_fail_the_check(checkpoint, capsys, monkeypatch):
+    pixels = media.pixels
+    monkeypatch.setattr(media, "pixels", lambda output: pixels(output) + 2 / 255)
+
+    with pytest.raises(SystemExit, match="not stock's when the model runs split or resumed"):
+        checked(capsys, checkpoint("plain"))
+    assert "splits    yes, 2 of 255 from stock" in capsys.readouterr().out
+
+
+def test_a_model_that_cannot_be_served_gets_one_line(checkpoint, capsys):
+    with pytest.raises(SystemExit, match=r"^error: model '/no/such' not found"):
+        checked(capsys, "/no/such")
+    with pytest.raises(SystemExit, match=r"^error: the model cannot be served: .*'colour'$"):
+        checked(capsys, checkpoint("plain"), "--set", "colour=red")
+
+
+@pytest.mark.parametrize("oddity", ["plain", "decodes_in_the_loop"])
+def test_no_stage_is_in_memory_with_another_or_with_stock(checkpoint, capsys, monkeypatch, oddity):
+    loaded, alive = [], []
+
+    def watched(cls):
+        def load(*arguments):
+            alive.append(sum(reference() is not None for reference in loaded))
+            model = cls(*arguments)
+            loaded.extend([weakref.ref(model.seams.modules["unet"])] if cls is Model else [])
+            return model
+
+        return load
+
+    monkeypatch.setattr(check, "Model", watched(Model))
+    monkeypatch.setattr(check, "Stock", watched(check.Stock))
+
+    checked(capsys, checkpoint(oddity))
+
+    assert len(alive) >= 4 and not any(alive)
