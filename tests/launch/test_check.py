@@ -1,6 +1,8 @@
 """`triptych check`."""
 
+import importlib.util
 import json
+import shutil
 import subprocess
 import sys
 import weakref
@@ -78,3 +80,29 @@ def test_no_stage_is_in_memory_with_another_or_with_stock(checkpoint, capsys, mo
     checked(capsys, checkpoint(oddity))
 
     assert len(alive) >= 4 and not any(alive)
+
+
+@pytest.mark.parametrize(
+    ("package", "name", "before", "after"),
+    [
+        ("sentencepiece", "sd", "StableDiffusionPipeline", "KolorsPipeline"),
+        ("torchvision", "qwen_image_edit", "PaddleOCRVLProcessor", "Qwen2VLProcessor"),
+    ],
+)
+def test_a_missing_package_is_named(checkpoint, tmp_path, capsys, package, name, before, after):
+    if importlib.util.find_spec(package):
+        pytest.skip(f"{package} is installed")
+    index = shutil.copytree(checkpoint(name), tmp_path / "model") / "model_index.json"
+    index.write_text(index.read_text().replace(before, after))
+
+    with pytest.raises(SystemExit, match=f"^error: .*run `pip install {package}`$"):
+        checked(capsys, index.parent)
+
+
+def test_a_package_that_is_missed_only_while_generating_is_named(checkpoint, capsys, monkeypatch):
+    folder = checkpoint("wan_i2v")
+    monkeypatch.delattr("diffusers.pipelines.wan.pipeline_wan_i2v.ftfy", raising=False)
+    monkeypatch.setitem(sys.modules, "ftfy", None)
+
+    with pytest.raises(SystemExit, match="run `pip install ftfy`"):
+        checked(capsys, folder)

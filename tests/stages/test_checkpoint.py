@@ -1,10 +1,9 @@
-import importlib.util
 import shutil
 
 import pytest
 import torch
 
-from stages import Decoder, Denoiser, Encoder
+from stages import Decoder, Denoiser
 from stages.checkpoint import Checkpoint, weight_files
 from stages.errors import CheckpointError
 from stages.options import Options
@@ -128,19 +127,3 @@ def test_a_checkpoint_with_both_indexes_uses_its_standard_pipeline(folder, check
     found = Checkpoint.find(folder)
 
     assert (found.pipeline, found.modular) == ("StableDiffusionPipeline", False)
-
-
-@pytest.mark.parametrize(
-    ("package", "file", "before", "after"),
-    [
-        ("sentencepiece", "model_index.json", "StableDiffusionPipeline", "KolorsPipeline"),
-        ("torchvision", "model_index.json", "CLIPTokenizer", "Qwen2VLVideoProcessor"),
-    ],
-)
-def test_a_missing_package_is_named(folder, package, file, before, after):
-    if importlib.util.find_spec(package):
-        pytest.skip(f"{package} is installed")
-    (folder / file).write_text((folder / file).read_text().replace(before, after))
-
-    with pytest.raises(CheckpointError, match=f"pip install {package}`$"):
-        Encoder(folder)
