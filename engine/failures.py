@@ -16,17 +16,16 @@ def explain(error: Exception, run: Run, work: Work) -> JobError:
         return JobError("out_of_memory", f"out of memory; try a smaller size: {message}")
     if isinstance(error, BadRequest):
         return invalid(error.field, error.problem)
-    began = run.tokens is not None
-    if not began and isinstance(error, ValueError | TypeError):
-        # The pipeline refused its arguments, and usually says which.
-        named = (word for word in re.findall(r"\w+", message) if word in work.arguments)
-        if (field := next(named, None)) or not work.recipe.scheduler:
-            return JobError("invalid_request", message, field)
-    described = f"{type(error).__name__}: {message}"
-    # The model's own scheduler, and a picture of its own, were tried at the start.
+    began, described = run.tokens is not None, f"{type(error).__name__}: {message}"
+    # A pipeline that refuses its arguments usually says which.
+    refused = not began and isinstance(error, ValueError | TypeError)
+    named = (word for word in re.findall(r"\w+", message) if word in work.arguments)
+    if refused and (field := next(named, None)):
+        return JobError("invalid_request", message, field)
+    # The model's own scheduler, and a plain picture, were tried at the start.
     if work.recipe.scheduler and not run.step:
         return invalid("scheduler", f"does not suit this model or these arguments: {described}")
     if not began and (field := next((f for f in PICTURE_FIELDS if f in work.arguments), None)):
         advice = "it may be too small, or strength may leave no step of num_inference_steps"
         return invalid(field, f"the pipeline could not start from it; {advice} ({described})")
-    return JobError("generation_failed", described)
+    return invalid(None, message) if refused else JobError("generation_failed", described)

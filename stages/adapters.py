@@ -8,10 +8,12 @@ puts them in their layers' places for one sample's calls. Other samples never me
 
 import copy
 import functools
+import tempfile
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -24,6 +26,7 @@ from stages.recipe import Lora, Recipe, digest_of
 
 SMALLEST_BYTES = 2**16
 """What a stack counts for at least, so that those with no layers here are bounded too."""
+_FILE = "lora.safetensors"
 
 
 class _Place(NamedTuple):
@@ -139,13 +142,10 @@ class Adapters:
         for name in dir(type(pipeline)):
             if name.startswith("load_lora_into_"):
                 vars(pipeline)[name] = functools.partial(load_part, getattr(pipeline, name))
-        pipeline.load_lora_weights(
-            str(lora.path.parent),
-            weight_name=lora.path.name,
-            adapter_name=adapter,
-            use_safetensors=True,
-            local_files_only=True,
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            # Diffusers takes a file with any other suffix, even in capitals, for a pickle.
+            Path(folder, _FILE).symlink_to(lora.path.absolute())
+            pipeline.load_lora_weights(folder, weight_name=_FILE, adapter_name=adapter)
         if digest_of(lora.path) != lora.digest:
             raise ValueError("its file has changed since the job was accepted")
         if not addressed or not all(_is_hollow(t) or _wears(t, adapter) for t in addressed):
