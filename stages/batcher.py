@@ -6,29 +6,24 @@ import statistics
 import time
 import traceback
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
-from stages.calls import (
-    Call,
-    Splitter,
-    agree,
-    cloned,
-    is_transparent,
-    join,
-    rounds_coarsely,
-    tensors,
-)
+from stages.calls import Call, cloned
 from stages.checkpoint import DECODER, DENOISER
 from stages.errors import one_line
 from stages.faults import is_out_of_memory, poisons_device
+from stages.joining import Plan, check_padding, find_plan
 from stages.model import Model
 from stages.options import DECODE_TOKENS
+from stages.padding import Padding
 from stages.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 WORTHWHILE_GAIN = 1.03
 """A larger batch must raise throughput by this much, since it makes every step slower."""
@@ -46,8 +41,11 @@ class Batcher:
         self._other_tokens = {DECODER: DECODE_TOKENS}
         """What `batch_tokens` is to the denoiser, by stage."""
         self._model = model
-        self._splitters: dict[Hashable, Splitter | None] = {}
+        self._plans: dict[Hashable, Plan | None] = {}
         """By call structure, and None where joining was found to be wrong."""
+        self._paddings: dict[str, Padding] = {}
+        self._padded: dict[Hashable, Plan | None] = {}
+        """The same, for calls whose prompts differ in length."""
 
     @property
     def single(self) -> bool:
@@ -67,7 +65,16 @@ class Batcher:
             for index, call in enumerate(waiting)
             if call.module == oldest.module and call.signature == oldest.signature
         ]
-        return alike[:limit] if len(alike) > 1 and self.joins_rightly(oldest) else [0]
+        if len(alike) < min(limit, len(waiting)):
+            padded = self._alike_when_padded(waiting)
+            if len(padded) > len(alike):
+                return padded[:limit]
+        if len(alike) < 2 or not (plan := self._plan(oldest)):
+            return [0]
+        if plan.once:
+            wanted = oldest.contents(plan.once)
+            alike = [index for index in alike if waiting[index].contents(plan.once) == wanted]
+        return alike[:limit]
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         """Each call's output, or the exception that it raises when run alone.
@@ -97,28 +104,9 @@ class Batcher:
             self._limit_to(calls[0], half)
         return outputs
 
-    def joins_rightly(self, call: Call) -> bool:
-        if call.structure not in self._splitters:
-            try:
-                self._splitters[call.structure] = self._verify(call, call.stranger())
-            except FloatingPointError:
-                return False
-            except Exception as error:
-                if poisons_device(error):
-                    raise
-                if not is_out_of_memory(error):
-                    self._splitters[call.structure] = None
-                    log.warning("calls of %s will run singly: %s", call.module, one_line(error))
-        if call.structure in self._splitters:
-            return self._splitters[call.structure] is not None
-        # Memory ran out, which says nothing about smaller calls of this structure.
-        if not isinstance(self.run([call])[0], Exception):
-            self._limit_to(call, 1)
-        return False
-
     def measure(self, call: Call) -> int:
         """How many tokens the device gains from: double a batch until that stops paying."""
-        if not self.joins_rightly(call):
+        if not self._plan(call):
             return call.tokens
         count, alone = 1, min(self._seconds_each(call, 1) for _ in range(3))
         while count < 256:
@@ -146,37 +134,80 @@ class Batcher:
             self._other_tokens[call.stage] = tokens
         log.warning("a batch ran out of memory, so none will have over %d tokens", tokens)
 
-    def _verify(self, a: Call, b: Call) -> Splitter:
-        alone = [self._call([a]), self._call([b])]
-        if not all(tensor.isfinite().all() for tensor in tensors(alone[0])):
-            raise FloatingPointError("one sample's NaN says nothing about joining")
-        if not is_transparent(alone):
-            raise ValueError("its result holds an object that cannot be taken apart")
-        output = self._call([a, b])
-        splitter = Splitter.learn(alone[0], output)
-        joined = splitter.split(output, 2)
-        coarse = rounds_coarsely((a.leaves, alone))
-        if not agree(joined, alone, 0.05 if coarse else 1e-4):
-            raise ValueError("a joined call gives another result")
-        # Half precision leaves room for a wrong batch above. But batches of one size use the same
-        # kernels, so a sample's result must hardly depend on its place or on its neighbour.
-        tight = 2e-3 if coarse else 1e-5
-        if not agree(joined, splitter.split(self._call([b, a]), 2)[::-1], tight):
-            raise ValueError("a joined call's result depends on its order")
-        if not agree(joined[0], splitter.split(self._call([a, a]), 2)[0], tight):
-            raise ValueError("a joined call's result depends on its neighbour")
-        return splitter
+    def _plan(self, call: Call) -> Plan | None:
+        problem = "calls of %s will run singly: %s"
+        return self._try_once(self._plans, call, lambda: find_plan(self._call, call), problem)
+
+    def _alike_when_padded(self, waiting: Sequence[Call]) -> list[int]:
+        oldest = waiting[0]
+        if oldest.stage != DENOISER:
+            return []
+        if not (padding := self._paddings.get(oldest.module)):
+            module = self._model.seams.modules[oldest.module]
+            padding = self._paddings[oldest.module] = Padding(module)
+        if not padding.suits(oldest):
+            return []
+        wanted = padding.signature(oldest)
+        alike = {
+            index: call
+            for index, call in enumerate(waiting)
+            if call.module == oldest.module and padding.signature(call) == wanted
+        }
+        if all(call.signature == oldest.signature for call in alike.values()):
+            return []
+        first = padding.level([oldest])[0]
+        if not (plan := self._plan(first)):
+            return []
+
+        def check() -> Plan:
+            check_padding(self._call, plan, padding, oldest)
+            return plan
+
+        problem = "calls of %s are joined only where their prompts are equally long: %s"
+        if not self._try_once(self._padded, first, check, problem):
+            return []
+        wanted = first.contents(plan.once)
+        return [
+            index
+            for index, call in alike.items()
+            if not plan.once or padding.level([call])[0].contents(plan.once) == wanted
+        ]
+
+    def _try_once(
+        self, known: dict[Hashable, T | None], call: Call, attempt: Callable[[], T], problem: str
+    ) -> T | None:
+        """What `attempt` finds out about calls of this structure, or None if it raises."""
+        if call.structure not in known:
+            try:
+                known[call.structure] = attempt()
+            except FloatingPointError:
+                return None
+            except Exception as error:
+                if poisons_device(error):
+                    raise
+                if not is_out_of_memory(error):
+                    known[call.structure] = None
+                    log.warning(problem, call.module, one_line(error))
+        if call.structure in known:
+            return known[call.structure]
+        # Memory ran out, which says nothing about smaller calls of this structure.
+        if not isinstance(self.run([call])[0], Exception):
+            self._limit_to(call, 1)
+        return None
 
     def _forward(self, calls: Sequence[Call]) -> list[Any]:
-        if len(calls) == 1:
-            return [self._call(calls)]
-        splitter = self._splitters[calls[0].structure]
-        assert splitter
-        return splitter.split(self._call(calls), len(calls))
-
-    def _call(self, calls: Sequence[Call]) -> Any:
         first = calls[0]
-        args, kwargs = first.inputs if len(calls) == 1 else join(calls)
+        if len(calls) == 1:
+            return [self._call(first, first.inputs)]
+        plan = self._plans.get(first.structure)
+        if self._padded and not (plan and all(c.signature == first.signature for c in calls)):
+            calls = self._paddings[first.module].level(calls)
+            plan = self._padded[calls[0].structure]
+        assert plan
+        return plan.run(self._call, calls)
+
+    def _call(self, first: Call, inputs: tuple[Any, dict[str, Any]]) -> Any:
+        args, kwargs = inputs
         name, _, method = first.module.partition(".")
         function = getattr(self._model.seams.modules[name], method or "__call__")
         timed = self.in_model if first.stage == DENOISER else contextlib.nullcontext()

@@ -3,11 +3,11 @@
 Joining interleaves rows: calls `[a0, a1]` and `[b0, b1]` become `[a0, b0, a1, b1]`. That is the
 layout of a stock batch, with all unconditional rows before all conditional ones, so it also suits
 a model that splits its batch inside, as PAG does. Which values hold rows is a guess from their
-lengths, and `stages.batcher` tests the guess before relying on it.
+lengths, and `stages.joining` tests the guess before relying on it.
 """
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -36,6 +36,9 @@ class Role(Enum):
 
 
 class Call:
+    without_prompt: Hashable = None
+    """Kept here for `stages.padding`."""
+
     def __init__(self, module: str, inputs: tuple[Any, dict[str, Any]], state: ModelState) -> None:
         self.module = module
         """A component, with the method if it is not `__call__`: `vae.decode`."""
@@ -93,21 +96,39 @@ class Call:
                         total += batch.numel() // batch.shape[-1 if batch.ndim == 3 else 1]
         return max(total, 1)
 
-    def stranger(self) -> "Call":
+    def contents(self, indices: Iterable[int]) -> Hashable:
+        return tuple(_outline(self.leaves[index], True) for index in indices)
+
+    def arguments_with_rows(self) -> list[set[int]]:
+        """For each argument that has any, the indices of its leaves that seem to hold rows."""
+        found, start = [], 0
+        for argument in (tree for group in self._tree.children() for tree in group.children()):
+            own = range(start, start := start + argument.num_leaves)
+            found.append({index for index in own if self.roles[index] is not Role.SHARED})
+        return [indices for indices in found if indices]
+
+    def with_leaves(self, leaves: Iterable[Any]) -> "Call":
+        return Call(self.module, pytree.tree_unflatten(list(leaves), self._tree), self.state)
+
+    def stranger(self, kept: Collection[int] = ()) -> "Call":
         """A call of the same signature with another prompt, latents, mask and timestep."""
-        leaves = [
-            leaf if role is Role.SHARED else pytree.tree_map_only(torch.Tensor, _disturb, leaf)
-            for leaf, role in zip(self.leaves, self.roles, strict=True)
-        ]
-        return Call(self.module, pytree.tree_unflatten(leaves, self._tree), self.state)
+        return self.with_leaves(
+            leaf
+            if role is Role.SHARED or index in kept
+            else pytree.tree_map_only(torch.Tensor, _disturb, leaf)
+            for index, (leaf, role) in enumerate(zip(self.leaves, self.roles, strict=True))
+        )
 
 
-def join(calls: Sequence[Call]) -> tuple[Any, dict[str, Any]]:
-    """The inputs of one call that stands for all of these, which share a signature."""
+def join(calls: Sequence[Call], once: Collection[int] = ()) -> tuple[Any, dict[str, Any]]:
+    """The inputs of one call that stands for all of these, which share a signature.
+
+    They must also be equal in the leaves that are passed `once`.
+    """
     first = calls[0]
-    leaves = []
+    leaves: list[Any] = []
     for role, *values in zip(first.roles, *(call.leaves for call in calls), strict=True):
-        if role is Role.SHARED:
+        if role is Role.SHARED or len(leaves) in once:
             leaves.append(values[0])
         elif role is Role.LIST:
             leaves.append([item for row in zip(*values, strict=True) for item in row])

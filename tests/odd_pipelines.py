@@ -5,10 +5,22 @@ import shutil
 from pathlib import Path
 
 SOURCE = """
+import copy
+import types
+
 import torch
 from diffusers import DiffusionPipeline
 
 shared = []
+
+
+def remember(unet, args, kwargs, output):
+    # Makes a UNet keep state in an argument that it otherwise ignores.
+    memory = kwargs["class_labels"]
+    if isinstance(memory, torch.Tensor):
+        output.sample = memory.mul_(0.5).add_(output.sample).clone()
+    elif memory is not None:
+        output.sample = memory.sum = 0.5 * memory.sum + output.sample
 
 
 class OddPipeline(DiffusionPipeline):
@@ -18,6 +30,7 @@ class OddPipeline(DiffusionPipeline):
             vae=vae, text_encoder=text_encoder, tokenizer=tokenizer, unet=unet, scheduler=scheduler
         )
         self.vae_scale_factor = 2
+        unet.register_forward_hook(remember, with_kwargs=True)
 
     def embed(self, prompt):
         tokens = self.tokenizer(prompt, padding="max_length", truncation=True, return_tensors="pt")
@@ -30,10 +43,11 @@ class OddPipeline(DiffusionPipeline):
         embeds = self.embed(prompt)
         latents = torch.randn(1, 4, 16, 16, generator=generator)
         self.scheduler.set_timesteps(num_inference_steps)
-        history = 0
+        history, memory = 0, None
+        {start}
         for i, t in enumerate(self.scheduler.timesteps):
             {before}
-            noise = self.unet(latents, t, embeds).sample
+            noise = self.unet(latents, t, embeds, class_labels=memory).sample
             {after}
             latents = self.scheduler.step(noise, t, latents).prev_sample
         {end}
@@ -53,6 +67,24 @@ ODDITIES = {
     "borrows_a_layer": {
         "end": "latents = latents + self.text_encoder.get_input_embeddings().weight.mean().item()"
     },
+    "encodes_noise": {
+        "start": "latents = self.vae.encode(latents[:, 1:].tile(2, 2)).latent_dist.mode()"
+    },
+    "two_schedulers": {
+        "start": "twin, side = copy.deepcopy(self.scheduler), latents.flip(-1)",
+        "after": "side = twin.step(noise, t, side).prev_sample; noise = noise + side / 9",
+        "end": "latents = torch.cat([latents, side], -1)",
+    },
+    "piece_by_piece": {
+        "end": """first, latents = latents, torch.randn(1, 4, 16, 16, generator=generator)
+        self.scheduler.set_timesteps(5)
+        for t in self.scheduler.timesteps:
+            noise = self.unet(latents + first / 9, t, embeds, class_labels=None).sample
+            latents = self.scheduler.step(noise, t, latents).prev_sample
+        latents = torch.cat([first, latents], -1)"""
+    },
+    "keeps_a_cache": {"start": "memory = types.SimpleNamespace(sum=0)"},
+    "writes_into_its_input": {"start": "memory = torch.zeros_like(latents)"},
     "obeys_the_prompt": {
         "before": "prompt == 'raise' and i == 3 and 1 / 0",
         "after": "prompt == 'greedy' and i == 3 and torch.empty(2**50)",
@@ -63,7 +95,7 @@ ODDITIES = {
 
 def build(oddity, sd_folder, folder):
     shutil.copytree(sd_folder, folder, dirs_exist_ok=True)
-    lines = {"before": "", "after": "", "end": "", **ODDITIES[oddity]}
+    lines = {"start": "", "before": "", "after": "", "end": "", **ODDITIES[oddity]}
     (folder / f"{oddity}.py").write_text(SOURCE.format(**lines))
     index = json.loads((folder / "model_index.json").read_text())
     kept = {name: index[name] for name in ("vae", "text_encoder", "tokenizer", "unet", "scheduler")}

@@ -98,6 +98,70 @@ def test_a_batch_as_long_as_the_channel_count_is_taken_apart_rightly(checkpoint)
     assert set(denoiser.runner.batcher.batch_sizes) == {4}
 
 
+def of_three_lengths(family):
+    prompts = "a cat", "a photo of a red circle on blue", "a big cat " * 4
+    return [arguments(family, prompt=prompt, num_inference_steps=4) for prompt in prompts]
+
+
+@pytest.mark.parametrize("family", ["qwen_image", "z_image"])
+def test_prompts_of_different_lengths_share_every_pass(checkpoint, family):
+    folder, requests = checkpoint(family), of_three_lengths(family)
+    denoiser = Denoiser(folder, batch_tokens=10**6)
+
+    assert_all_match(folder, requests, denoise(folder, requests, denoiser))
+    assert set(denoiser.runner.batcher.batch_sizes) == {3}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("heeds_mask", [True, False])
+def test_prompts_are_padded_only_where_the_mask_works(checkpoint, caplog, dtype, heeds_mask):
+    folder = checkpoint("qwen_image")
+    encoder = Encoder(folder, dtype=dtype)
+    denoiser = Denoiser(folder, dtype=dtype, batch_tokens=10**6)
+    if not heeds_mask:
+        denoiser.runner.model.seams.modules["transformer"].register_forward_pre_hook(
+            lambda _, args, inputs: (args, {**inputs, "encoder_hidden_states_mask": None}),
+            with_kwargs=True,
+        )
+    requests = [{**request, "true_cfg_scale": 1} for request in of_three_lengths("qwen_image")]
+
+    denoiser.denoise([encoder.encode(request, 0) for request in requests])
+
+    assert max(denoiser.runner.batcher.batch_sizes) == (3 if heeds_mask else 1)
+    assert ("prompts are equally long" in caplog.text) != heeds_mask
+
+
+def test_a_padded_batch_that_does_not_fit_is_halved(checkpoint):
+    folder, requests = checkpoint("qwen_image"), of_three_lengths("qwen_image")
+    denoiser = Denoiser(folder, batch_tokens=10**6)
+
+    def two_at_most(_, args, inputs):
+        if len(inputs["hidden_states"]) > 2:
+            raise torch.OutOfMemoryError("no room")
+
+    transformer = denoiser.runner.model.seams.modules["transformer"]
+    transformer.register_forward_pre_hook(two_at_most, with_kwargs=True)
+
+    assert_all_match(folder, requests, denoise(folder, requests, denoiser))
+    assert max(denoiser.runner.batcher.batch_sizes) == 2
+
+
+def test_an_argument_that_a_model_takes_only_once_must_be_equal_in_a_batch(checkpoint):
+    folder = checkpoint("flux")
+    denoiser = Denoiser(folder, batch_tokens=10**6)
+
+    def spread(_, args, inputs):
+        guidance = inputs["guidance"].view(1).repeat(len(inputs["hidden_states"]))
+        return args, {**inputs, "guidance": guidance}
+
+    transformer = denoiser.runner.model.seams.modules["transformer"]
+    transformer.register_forward_pre_hook(spread, with_kwargs=True)
+    requests = [arguments("flux", guidance_scale=scale) for scale in (2, 7, 2)]
+
+    assert_all_match(folder, requests, denoise(folder, requests, denoiser))
+    assert denoiser.runner.batcher.batch_sizes == {2: 12, 1: 12}
+
+
 def test_equal_shapes_with_different_positions_are_not_joined(checkpoint):
     folder = checkpoint("flux")
     requests = [arguments("flux", width=64, height=16), arguments("flux", width=16, height=64)]

@@ -1,10 +1,13 @@
 """What the cut does with pipelines and requests that are out of the ordinary."""
 
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
+from dataclasses import replace
 
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -16,7 +19,8 @@ from stages.model import Model
 from stages.options import Options
 from stages.packing import pack, unpack
 from stages.runner import Runner
-from tests.families import FAMILIES, arguments, assert_matches, stock
+from tests.adapting import picture
+from tests.families import FAMILIES, arguments, assert_matches, stock, stock_pipeline
 
 REQUEST = {"prompt": "a photo of a cat"}
 TRUSTED = {"trust_remote_code": True}
@@ -30,11 +34,19 @@ def through_the_stages(folder, denoiser):
 
 @pytest.mark.parametrize(
     ("oddity", "resumes", "interleaves"),
-    [("plain", True, True), ("momentum", False, True), ("shared_state", True, False)],
+    [
+        ("plain", True, True),
+        ("two_schedulers", True, True),
+        ("piece_by_piece", True, True),
+        ("keeps_a_cache", True, True),
+        ("writes_into_its_input", False, True),
+        ("momentum", False, True),
+        ("shared_state", True, False),
+    ],
 )
 def test_what_a_pipeline_cannot_do_is_found_and_avoided(checkpoint, oddity, resumes, interleaves):
     folder = checkpoint(oddity)
-    denoiser = Denoiser(folder, **TRUSTED)
+    denoiser = Denoiser(folder, batch_tokens=10**6, **TRUSTED)
 
     arrays = through_the_stages(folder, denoiser)
 
@@ -61,6 +73,63 @@ def test_a_pipeline_that_cannot_be_cut_says_why_and_still_runs_whole(checkpoint,
     whole = Runner(Model(Checkpoint.find(folder, **TRUSTED), STAGES, Options()), whole=True)
     [run] = whole.complete([Work(REQUEST, 4)])
     assert_matches(run.result[0], stock(folder, REQUEST, 4))
+
+
+def test_a_sample_continues_in_its_second_loop_and_counts_steps_and_not_schedulers(checkpoint):
+    for oddity, pause, steps in ("piece_by_piece", 14, 17), ("two_schedulers", 11, 12):
+        folder = checkpoint(oddity)
+        runner = Denoiser(folder, **TRUSTED).runner
+        [run] = runner.complete([Encoder(folder, **TRUSTED).encode(REQUEST, 0)], steps=pause)
+
+        [run] = runner.complete([run.work()])
+
+        assert run.step == steps
+        assert_matches(Decoder(folder, **TRUSTED).decode(run.work()), stock(folder, REQUEST, 0))
+
+
+def test_a_key_value_cache_that_the_first_step_returns_travels_with_the_cursor(
+    checkpoint, tmp_path
+):
+    components = stock_pipeline(checkpoint("flux2")).components
+    diffusers.Flux2KleinKVPipeline(**components).save_pretrained(tmp_path)
+    request = arguments("flux2", image=picture(0, (64, 64)), num_inference_steps=9)
+    runner = Denoiser(tmp_path).runner
+    [run] = runner.complete([Encoder(tmp_path).encode(request, 0)], steps=7)
+
+    [run] = runner.complete([pickle.loads(pickle.dumps(run.work()))])
+
+    assert_matches(Decoder(tmp_path).decode(run.work()), stock(tmp_path, request, 0))
+
+
+def test_an_estimate_is_decoded_before_the_second_denoiser_has_had_its_turn(checkpoint):
+    folder = checkpoint("wan22")
+    work, runner = Encoder(folder).encode(arguments("wan22"), 0), Denoiser(folder).runner
+    calls = []
+    runner.model.seams.modules["transformer_2"].register_forward_hook(lambda *_: calls.append(1))
+    [early] = runner.complete([work], steps=1)
+    assert not calls
+    [late] = runner.complete([early.work()])
+    assert calls
+
+    decoder, expected = Decoder(folder), stock(folder, arguments("wan22"), 0)
+    assert decoder.decode(replace(work, cursor=early.estimate())).shape == expected.shape
+    assert_matches(decoder.decode(late.work()), expected)
+
+
+def test_an_estimate_that_would_need_a_later_loop_is_refused(checkpoint):
+    folder = checkpoint("piece_by_piece")
+    work = Encoder(folder, **TRUSTED).encode(REQUEST, 0)
+    [run] = Denoiser(folder, **TRUSTED).runner.complete([work], steps=2)
+
+    with pytest.raises(CannotSplit, match="no earlier step used"):
+        Decoder(folder, **TRUSTED).decode(replace(work, cursor=run.estimate()))
+
+
+def test_a_layer_without_weights_refuses_to_run(checkpoint):
+    vae = Encoder(checkpoint("sd")).runner.model.seams.modules["vae"]
+
+    with pytest.raises(CannotSplit, match=r"weights: those of vae\.decoder"):
+        vae.decoder(torch.zeros(1, 4, 8, 8))
 
 
 def test_nan_is_an_error_and_not_a_black_image(checkpoint):

@@ -1,0 +1,102 @@
+"""Finding out, by trying, how calls of one structure can be joined."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from stages.calls import (
+    Call,
+    Splitter,
+    agree,
+    cloned,
+    is_transparent,
+    join,
+    rounds_coarsely,
+    tensors,
+)
+from stages.faults import is_out_of_memory, poisons_device
+from stages.padding import Padding
+
+Forward = Callable[[Call, tuple[Any, dict[str, Any]]], Any]
+"""Runs that call's module, in that call's state, on these inputs."""
+
+MOST_GUESSES = 40
+
+
+@dataclass(frozen=True)
+class Plan:
+    splitter: Splitter
+    once: frozenset[int]
+    """Leaves that look like rows, but which the module spreads over its batch by itself."""
+
+    def run(self, forward: Forward, calls: Sequence[Call]) -> list[Any]:
+        return self.splitter.split(forward(calls[0], join(calls, self.once)), len(calls))
+
+
+def find_plan(forward: Forward, call: Call) -> Plan:
+    """Raises the reason why such calls cannot be joined."""
+    if call.carriers:
+        raise ValueError("it is given an object in which it may keep a sample's state")
+    a, alone = call, [_alone(forward, call)]
+    if not is_transparent(alone):
+        raise ValueError("its result holds an object that cannot be taken apart")
+    once, b, output = _first_that_runs(forward, a)
+    alone.append(forward(b, b.inputs))
+    plan = Plan(Splitter.learn(alone[0], output), once)
+    joined = plan.splitter.split(output, 2)
+    coarse = rounds_coarsely((a.leaves, alone))
+    if not agree(joined, alone, 0.05 if coarse else 1e-4):
+        raise ValueError("a joined call gives another result")
+    # Half precision leaves room for a wrong batch above. But batches of one size use the same
+    # kernels, so a sample's result must hardly depend on its place or on its neighbour.
+    tight = 2e-3 if coarse else 1e-5
+    if not agree(joined, plan.run(forward, [b, a])[::-1], tight):
+        raise ValueError("a joined call's result depends on its order")
+    if not agree(joined[0], plan.run(forward, [a, a])[0], tight):
+        raise ValueError("a joined call's result depends on its neighbour")
+    return plan
+
+
+def check_padding(forward: Forward, plan: Plan, padding: Padding, call: Call) -> None:
+    """Raises unless a short prompt and a long one give together what each gives alone."""
+    pair = [call, padding.at_another_length(call.stranger(plan.once))]
+    alone = [_alone(forward, one) for one in pair]
+    joined = plan.run(forward, padding.level(pair))
+    coarse = rounds_coarsely((call.leaves, alone))
+    if not agree(joined, alone, 0.02 if coarse else 1e-4):
+        raise ValueError("a padded prompt gives another result")
+    if not agree(joined, plan.run(forward, padding.level(pair, 3.0)), 2e-3 if coarse else 1e-5):
+        raise ValueError("its mask does not hide the padding")
+
+
+def _alone(forward: Forward, call: Call) -> Any:
+    """On a copy, since the sample has yet to make this call."""
+    inputs = cloned(call.inputs)
+    output = forward(call, inputs)
+    if not all(tensor.isfinite().all() for tensor in tensors(output)):
+        raise FloatingPointError("one sample's NaN says nothing about joining")
+    same = pytree.tree_structure(inputs) == pytree.tree_structure(call.inputs)
+    if not same or not all(map(torch.equal, tensors(inputs), tensors(call.inputs))):
+        raise ValueError("it writes into its inputs, which a joined call only has copies of")
+    return output
+
+
+def _first_that_runs(forward: Forward, call: Call) -> tuple[frozenset[int], Call, Any]:
+    """In a batch of one, everything has one row. So pass one or two arguments once, if need be."""
+    doubtful = call.arguments_with_rows()[:0:-1]
+    guesses = (group for size in range(3) for group in itertools.combinations(doubtful, size))
+    reason = None
+    for group in itertools.islice(guesses, MOST_GUESSES):
+        once = frozenset[int]().union(*group)
+        other = call.stranger(once)
+        try:
+            return once, other, forward(call, join([call, other], once))
+        except Exception as error:
+            if poisons_device(error) or is_out_of_memory(error):
+                raise
+            reason = reason or str(error)
+    raise ValueError(reason)
