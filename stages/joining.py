@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ MOST_GUESSES = 40
 class Plan:
     splitter: Splitter
     once: frozenset[int]
-    """Leaves that look like rows, but which the module spreads over its batch by itself."""
+    """Leaves that look like rows, but which the module takes for its whole batch."""
 
     def run(self, forward: Forward, calls: Sequence[Call]) -> list[Any]:
         return self.splitter.split(forward(calls[0], join(calls, self.once)), len(calls))
@@ -41,22 +41,40 @@ def find_plan(forward: Forward, call: Call) -> Plan:
     """Raises the reason why such calls cannot be joined."""
     if call.carriers:
         raise ValueError("it is given an object in which it may keep a sample's state")
-    a, alone = call, [_alone(forward, call)]
+    a, alone = call, _alone(forward, call)
     if not is_transparent(alone):
         raise ValueError("its result holds an object that cannot be taken apart")
-    once, b, output = _first_that_runs(forward, a)
-    alone.append(forward(b, b.inputs))
-    plan = Plan(Splitter.learn(alone[0], output), once)
-    joined = plan.splitter.split(output, 2)
+    once, doubled = _first_that_runs(forward, a)
+    plan = Plan(Splitter.learn(alone, doubled), once)
     coarse = rounds_coarsely((a.leaves, alone))
-    if not agree(joined, alone, 0.05 if coarse else 1e-4):
+
+    def beside(b: Call) -> list[Any] | None:
+        """What the two give together, if that is what they give alone."""
+        try:
+            joined, expected = plan.run(forward, [a, b]), [alone, forward(b, b.inputs)]
+        except Exception as error:
+            _raise_if_grave(error)
+            return None
+        return joined if agree(joined, expected, 0.05 if coarse else 1e-4) else None
+
+    twice = plan.splitter.split(doubled, 2)
+    if not agree(twice, [alone, alone], 0.05 if coarse else 1e-4):
+        raise ValueError("a joined call gives another result")
+    if not (joined := beside(b := a.stranger(plan.once))):
+        # A model may read only the first row of some input, such as its position ids.
+        everything = set(range(len(a.leaves)))
+        for indices in a.arguments_with_rows()[1:]:
+            if not _is_timestep(a, indices) and not beside(a.stranger(everything - indices)):
+                plan = replace(plan, once=plan.once | indices)
+        joined = beside(b := a.stranger(plan.once))
+    if not joined:
         raise ValueError("a joined call gives another result")
     # Half precision leaves room for a wrong batch above. But batches of one size use the same
     # kernels, so a sample's result must hardly depend on its place or on its neighbour.
     tight = 2e-3 if coarse else 1e-5
     if not agree(joined, plan.run(forward, [b, a])[::-1], tight):
         raise ValueError("a joined call's result depends on its order")
-    if not agree(joined[0], plan.run(forward, [a, a])[0], tight):
+    if not agree(joined[0], twice[0], tight):
         raise ValueError("a joined call's result depends on its neighbour")
     return plan
 
@@ -85,18 +103,27 @@ def _alone(forward: Forward, call: Call) -> Any:
     return output
 
 
-def _first_that_runs(forward: Forward, call: Call) -> tuple[frozenset[int], Call, Any]:
+def _first_that_runs(forward: Forward, call: Call) -> tuple[frozenset[int], Any]:
     """In a batch of one, everything has one row. So pass one or two arguments once, if need be."""
     doubtful = call.arguments_with_rows()[:0:-1]
     guesses = (group for size in range(3) for group in itertools.combinations(doubtful, size))
     reason = None
     for group in itertools.islice(guesses, MOST_GUESSES):
         once = frozenset[int]().union(*group)
-        other = call.stranger(once)
         try:
-            return once, other, forward(call, join([call, other], once))
+            return once, forward(call, join([call, call], once))
         except Exception as error:
-            if poisons_device(error) or is_out_of_memory(error):
-                raise
+            _raise_if_grave(error)
             reason = reason or str(error)
     raise ValueError(reason)
+
+
+def _is_timestep(call: Call, indices: set[int]) -> bool:
+    """Or as good as one. Samples that had to be equal in those would hardly ever meet."""
+    values = tensors([call.leaves[index] for index in indices])
+    return any(value.ndim <= 1 and value.is_floating_point() for value in values)
+
+
+def _raise_if_grave(error: Exception) -> None:
+    if poisons_device(error) or is_out_of_memory(error):
+        raise error

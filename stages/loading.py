@@ -16,6 +16,7 @@ from diffusers.pipelines.pipeline_loading_utils import (
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 from safetensors import safe_open
 
+from stages import packages
 from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, stage_of, weight_files
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.layout import lay_out_for_processor
@@ -35,6 +36,7 @@ def automatic_dtype(device: torch.device) -> str:
     return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
 
 
+@packages.explained()
 def load_pipeline(
     checkpoint: Checkpoint, stages: Collection[str], device: torch.device, options: Options
 ) -> Any:
@@ -127,16 +129,21 @@ def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch
         else:
             module = cls(cls.config_class.from_pretrained(folder))
     torch.nn.Module.to(module, dtype=dtype)
-    if stage_of(name) != DECODER:
+    if stage_of(name) == DENOISER:
         return hollow_out(name, torch.nn.Module.to(module, device="meta")).eval()
-    # A VAE keeps its few buffers, because pipelines read its latent statistics outside `decode`.
+    # The others keep their few buffers: pipelines read a VAE's latent statistics, for one.
     buffers = dict(module.named_buffers())
-    for file in weight_files(folder, component.variant):
+    unread = buffers.keys() & module.state_dict().keys()
+    for file in weight_files(folder, component.variant) if unread else ():
         with safe_open(file, "pt") as weights:
-            for key in buffers.keys() & set(weights.keys()):
+            for key in unread.intersection(weights.keys()):
                 buffers[key].copy_(weights.get_tensor(key))
-    for buffer in buffers.values():
-        buffer.data = buffer.to(device)
+                unread.remove(key)
+    for key, buffer in buffers.items():
+        # One that is saved under another name must not pass for loaded.
+        lost = key in unread and stage_of(name) == ENCODER
+        layer, _, own = key.rpartition(".")
+        module.get_submodule(layer)._buffers[own] = buffer.to("meta" if lost else device)
     return hollow_out(name, module).eval()
 
 

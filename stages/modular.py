@@ -57,9 +57,9 @@ class ModularSeams(Seams):
     def _divert_encoding(self) -> None:
         encoders = {name for name in self.modules if stage_of(name) == ENCODER}
         for path, block in _leaves("blocks", self.pipeline._blocks):
-            block.set_progress_bar_config(disable=True)
-            loops = isinstance(block, LoopSequentialPipelineBlocks)
-            if not loops and encoders.intersection(block.component_names):
+            if isinstance(block, LoopSequentialPipelineBlocks):
+                block.set_progress_bar_config(disable=True)
+            elif encoders.intersection(block.component_names):
                 _divert_block(path, block)
 
 

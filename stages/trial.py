@@ -25,8 +25,9 @@ def shrink(runner: Runner, work: Work, stages: frozenset[str] | None = None) -> 
     """The cheapest version of `work` that the pipeline accepts, and its completed run."""
     seams = runner.model.seams_for(work.recipe)
     short, side = {"num_inference_steps": STEPS}, small_side(seams)
-    sized = size_arguments(seams.parameters, side, side)
-    for changes in ({**short, **sized, "num_frames": 9}, short):
+    limits = {**size_arguments(seams.parameters, side, side), "num_frames": 9}
+    sized = {name: min(most, work.arguments.get(name) or most) for name, most in limits.items()}
+    for changes in (short | sized, short):
         accepted = {name: value for name, value in changes.items() if name in seams.parameters}
         small = replace(work, arguments={**work.arguments, **accepted}, cursor=None)
         try:

@@ -75,7 +75,8 @@ def test_it_takes_another_scheduler(folder, stages):
 
 def test_a_repeated_prompt_comes_from_the_cache_and_a_long_one_leaves_a_warning(stages):
     encoder = stages[0]
-    cache, request = encoder.runner.model.prompt_cache, arguments("anima", prompt="a cat " * 50)
+    cache = encoder.runner.model.prompt_cache
+    request = arguments("anima", prompt="a cat " * 50, max_sequence_length=24)
     encoder.encode(request, 0)
     before = cache.hits
 
