@@ -124,6 +124,6 @@ def job_routes(engine: Engine, config: ServerConfig) -> APIRouter:
         path = ledger.store.folder.output(name)
         if path is None or not path.is_file():
             raise JobError("not_found", "there is no such file")
-        return FileResponse(path, media_type=CONTENT_TYPES[path.suffix[1:]])
+        return FileResponse(path, media_type=CONTENT_TYPES.get(path.suffix[1:]))
 
     return router

@@ -251,6 +251,18 @@ def test_a_form_that_is_ambiguous_or_broken_is_refused():
     assert "boundary" in refusal(sent, content=b"a", headers=headers).message
 
 
+def test_a_field_given_under_two_names_leaves_a_warning_if_they_differ():
+    translation = Translation({"prompt": "a cat", "n": 1, "num_outputs_per_prompt": 2})
+
+    assert translation.parse({}) == parse(n=2)
+    assert translation.warnings == ["n: ignored, since num_outputs_per_prompt is given too"]
+
+
+def test_nan_is_refused_under_the_clients_name():
+    translation = Translation({"prompt": "", "diffusers_kwargs": {"guidance_scale": float("nan")}})
+    assert refusal(translation.parse, {}).param == "diffusers_kwargs.guidance_scale"
+
+
 def test_a_flood_of_unknown_fields_leaves_few_warnings():
     translation = Translation({"prompt": "a cat", **{f"field_{i}": 1 for i in range(1000)}})
 

@@ -65,7 +65,7 @@ class Translation:
         name = sent_as or field
         if field in PICTURE_FIELDS:
             value = _picture(name, value)
-        if self.fields.get(field, value) != value:
+        if field in self.fields and self.fields[field] != value:
             self.warnings.append(f"{self._names[field]}: ignored, since {name} is given too")
         self.fields[field], self._names[field] = value, name
 
