@@ -307,12 +307,14 @@ def aura_flow():
 
 @architecture("HiDream-I1", max_sequence_length=24)
 def hidream():
+    config = clip(16, 1).config
+    config.max_position_embeddings = 128
     return diffusers.HiDreamImagePipeline(
         scheduler=flow_scheduler(),
         vae=vae((4, 4), 4, shift_factor=0.1, mid_block_add_attention=False),
-        text_encoder=clip(16, 1, projected=True),
+        text_encoder=transformers.CLIPTextModelWithProjection(config),
         tokenizer=clip_tokenizer(),
-        text_encoder_2=clip(16, 1, projected=True),
+        text_encoder_2=transformers.CLIPTextModelWithProjection(config),
         tokenizer_2=clip_tokenizer(),
         text_encoder_3=t5(32, 1),
         tokenizer_3=t5_tokenizer(),

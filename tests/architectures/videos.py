@@ -165,7 +165,7 @@ def mochi():
     )
 
 
-@architecture("Latte", video_length=4, clean_caption=False)
+@architecture("Latte", width=16, height=16, clean_caption=False)
 def latte():
     return diffusers.LattePipeline(
         tokenizer=t5_tokenizer(),
@@ -183,7 +183,6 @@ def latte():
             caption_channels=32,
             norm_type="ada_norm_single",
             norm_elementwise_affine=False,
-            video_length=4,
         ),
         scheduler=diffusers.DDIMScheduler(),
     )

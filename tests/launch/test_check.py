@@ -94,6 +94,9 @@ def test_a_missing_package_is_named(checkpoint, tmp_path, capsys, package, name,
         pytest.skip(f"{package} is installed")
     index = shutil.copytree(checkpoint(name), tmp_path / "model") / "model_index.json"
     index.write_text(index.read_text().replace(before, after))
+    for processor in index.parent.glob("processor"):
+        config = {"video_processor_type": "Qwen2VLVideoProcessor"}
+        (processor / "video_preprocessor_config.json").write_text(json.dumps(config))
 
     with pytest.raises(SystemExit, match=f"^error: .*run `pip install {package}`$"):
         checked(capsys, index.parent)
