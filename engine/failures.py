@@ -3,11 +3,13 @@
 import re
 
 from engine.errors import JobError, invalid
-from engine.request import PICTURE_FIELDS
+from engine.request import PICTURE_FIELDS, Request
 from stages.errors import BadRequest, one_line
 from stages.faults import is_out_of_memory
 from stages.run import Run
 from stages.work import Work
+
+_OWN_ARGUMENTS = {*Request.model_fields, "max_area", "controlnet_conditioning_scale"}
 
 
 def explain(error: Exception, run: Run, work: Work) -> JobError:
@@ -25,6 +27,8 @@ def explain(error: Exception, run: Run, work: Work) -> JobError:
     # The model's own scheduler, and a plain picture, were tried at the start.
     if work.recipe.scheduler and not run.step:
         return invalid("scheduler", f"does not suit this model or these arguments: {described}")
+    if not run.step and work.arguments.keys() - _OWN_ARGUMENTS:
+        return invalid("pipeline_args", f"the pipeline could not start with these: {described}")
     if not began and (field := next((f for f in PICTURE_FIELDS if f in work.arguments), None)):
         advice = "it may be too small, or strength may leave no step of num_inference_steps"
         return invalid(field, f"the pipeline could not start from it; {advice} ({described})")

@@ -96,6 +96,10 @@ def _plain_arguments(
             takers = (other for other in interface.tasks.values() if field in other.parameters)
             hint = " for a request with these pictures" if next(takers, None) else ""
             raise invalid(field, f"{task.pipeline} does not take this{hint}")
+    steps, strength = request.num_inference_steps, task.default_strength
+    if steps and strength and steps * strength < 1:
+        # The default would leave no step at all, at which stock diffusers raises.
+        arguments.setdefault("strength", min(1, 1.001 / steps))
     if "num_frames" in arguments:
         # The decoder drops those that are left over.
         arguments["num_frames"] = 1 + _round_up(

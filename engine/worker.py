@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 from dispatch.messages import Pulse, WorkerId
 from engine.errors import invalid
 from engine.protocol import Assignment, DevicePoisoned, Header, Identity, Input, Progress, Vitals
-from stages import media
+from stages import media, packages
 from stages.checkpoint import Checkpoint
 from stages.errors import BadRequest
 from stages.findings import Abilities, Findings
@@ -87,7 +87,8 @@ class Worker:
             from stages.runner import Runner
 
             _quieten_libraries()
-            model = Model(self._checkpoint, stages, options)
+            with packages.explained():
+                model = Model(self._checkpoint, stages, options)
             self._thread.serve(Runner(model, whole))
             gc.freeze()
             gc.enable()
@@ -100,8 +101,8 @@ class Worker:
     ) -> tuple[Mapping[str, Work], Findings]:
         from stages.warm_up import warm_up
 
-        runner = self._thread.runner
-        works, found = await self._on_model_thread(lambda: warm_up(runner, works, known, first))
+        runner, explained = self._thread.runner, packages.explained()(warm_up)
+        works, found = await self._on_model_thread(lambda: explained(runner, works, known, first))
         self._small = next(iter(works.values()))
         return works, found
 

@@ -29,6 +29,7 @@ class Task:
     """Width and height. None if it follows the picture, or could not be seen."""
     default_steps: int | None = None
     default_frames: int | None = None
+    default_strength: float | None = None
 
 
 @dataclass(frozen=True)

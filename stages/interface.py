@@ -124,9 +124,9 @@ def _keywords(parameters: Mapping[str, Parameter], task: str) -> dict[str, str]:
 
 
 def _describe(seams: Seams, task: str, work: Work) -> Task:
-    def default(name: str) -> int | None:
+    def default(name: str) -> Any:
         value = getattr(seams.parameters.get(name), "default", None)
-        return value if isinstance(value, int) else None
+        return value if isinstance(value, int | float) else None
 
     plain = _plain(seams.parameters)
     sized = "width" in plain and "height" in plain
@@ -140,6 +140,7 @@ def _describe(seams: Seams, task: str, work: Work) -> Task:
         default_size=size,
         default_steps=default("num_inference_steps"),
         default_frames=default("num_frames"),
+        default_strength=default("strength"),
     )
 
 

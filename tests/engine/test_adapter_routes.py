@@ -115,6 +115,7 @@ def test_a_lora_for_another_model_is_an_error_and_never_the_base_image(client, f
         ({"image": picture(0, (1, 1))}, "image"),
         ({"image": picture(0, (64, 64)), "strength": 0.01}, "image"),
         ({"strength": 0.5}, "strength"),
+        ({"pipeline_args": {"clip_skip": 99}}, "pipeline_args"),
         ({"scheduler": "Eulr"}, "scheduler"),
         ({"scheduler": "FlowMatchEulerDiscrete"}, "scheduler"),
         ({"scheduler": {"name": "DDIM", "beta_schedule": "odd"}}, "scheduler"),
@@ -132,8 +133,10 @@ def test_a_choice_that_does_not_suit_the_model_names_its_field(client, fields, p
     assert_error(answer, 400, "invalid_request", param)
 
 
-def test_a_picture_is_fitted_to_the_size_that_is_asked_for(client):
+@pytest.mark.parametrize("steps", [1, 8])
+def test_a_picture_is_fitted_to_the_size_that_is_asked_for(client, steps):
     fields = {**REQUEST, "image": as_json(picture(0, (200, 120))), "size": "50x30"}
+    fields["num_inference_steps"] = steps
 
     assert client.image(client.generate(**fields)["outputs"][0]).size == (50, 30)
 
