@@ -250,4 +250,4 @@ def _quieten_libraries() -> None:
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity_error()
         library.utils.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", module="diffusers")
+    warnings.filterwarnings("ignore", module="diffusers|peft")

@@ -109,11 +109,11 @@ def another_prompt(folder, files):
 
 
 MODELS = {
-    "sdxl": (sdxl, 50),
-    "flux": (flux, 200),
-    "flux_kontext": (another_picture, 300),
+    "sdxl": (sdxl, 32),
+    "flux": (flux, 150),
+    "flux_kontext": (another_picture, 400),
     "qwen_image_edit": (another_picture, 20),
-    "wan22": (wan22, 120),
+    "wan22": (wan22, 100),
     "wan_ti2v": (wan_ti2v, 200),
     "anima": (another_prompt, 200),
 }
@@ -129,16 +129,21 @@ def test_each_matches_stock_beside_the_others_and_after_a_kill(checkpoint, tmp_p
     request = {key: value for key, value in plain.items() if key not in extras}
 
     with serving("--model", folder, "--lora-dir", tmp_path, *flags) as client:
-        ids = [
-            client.submit(**as_json(request | case.fields), pipeline_args=extras, seed=seed)
-            for seed, case in enumerate(cases)
-        ]
 
-        def under_way(job):
-            assert not job["error"], job["error"]
-            return job["progress"]["step"] >= steps // 3
+        def submit_all(**changes):
+            bodies = (as_json(request | case.fields | changes) for case in cases)
+            return [client.submit(**b, pipeline_args=extras, seed=n) for n, b in enumerate(bodies)]
 
-        until(lambda: all(under_way(client.job(job)) for job in ids))
+        # With their prompts cached and their LoRAs loaded, they then all start together.
+        for job in submit_all(num_inference_steps=4):
+            assert not client.ended(job)["error"]
+        ids = submit_all()
+
+        def under_way():
+            reached = [client.job(job)["progress"]["step"] for job in ids]
+            return min(reached) > 0 and max(reached) >= steps // 4
+
+        until(under_way)
         os.kill(client.workers("denoiser")[0]["pid"], signal.SIGKILL)
         expected = [oracle(folder, plain, case, seed) for seed, case in enumerate(cases)]
 
