@@ -2,21 +2,24 @@
 
 import io
 
+import diffusers
 import numpy as np
 import openai
 import pytest
+import torch
 from openai import types
 from PIL import Image
 
 from launch import generate
 from stages.media import Rendition, render
-from tests.families import arguments, stock
+from tests.families import arguments, stock, stock_pipeline
 from tests.fuzzing import fuzz
 from tests.openai_client import openai_client
-from tests.pictures import decoded, distance, played
+from tests.pictures import decoded, distance, photo, played, saved
 from tests.serving import ENDLESS_STEPS, FUSED, assert_error, serving, until
 
-STOCK = arguments("wan", num_inference_steps=3)
+FAMILY = "wan_ti2v"
+STOCK = arguments(FAMILY, num_inference_steps=3, width=32, height=32)
 PROMPT = STOCK["prompt"]
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 
@@ -24,8 +27,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 @pytest.fixture(scope="module")
 def client(checkpoint):
     defaults = [("--default", f"{key}={value}") for key, value in STOCK.items() if key != "prompt"]
-    flags = ["--model", f"wan={checkpoint('wan')}", "--max-steps", ENDLESS_STEPS]
-    flags += ["--max-pixels", 48 * 48, "--max-frames", 16]
+    flags = ["--model", f"wan={checkpoint(FAMILY)}", "--max-steps", ENDLESS_STEPS]
+    flags += ["--max-pixels", 64 * 64, "--max-frames", 16]
     with serving(*FUSED, *flags, *sum(defaults, ())) as client:
         yield client
 
@@ -41,9 +44,18 @@ def assert_stock(checkpoint):
     """H.264 loses much of a random model's noise, so the stock frames go through it as well."""
 
     def assert_stock(data, seed, frames=5, fps=16, **changes):
-        own, other = (stock(checkpoint("wan"), STOCK | changes, s)[0] for s in (seed, seed + 1))
-        rendition = Rendition("mp4", frames=frames, fps=fps)
-        own, other = (played(render(array, rendition).data)[0] for array in (own, other))
+        pipeline = stock_pipeline(checkpoint(FAMILY))
+        if "image" in changes:
+            pipeline = diffusers.WanImageToVideoPipeline(
+                **pipeline.components, expand_timesteps=True
+            )
+
+        def made(seed):
+            generator = torch.Generator("cpu").manual_seed(seed)
+            [array] = pipeline(**STOCK | changes, generator=generator).frames
+            return played(render(array, Rendition("mp4", frames=frames, fps=fps)).data)[0]
+
+        own, other = made(seed), made(seed + 1)
         shown, kind = played(data)
         assert kind == ("h264", "yuv420p", fps)
         assert len(shown) == frames and distance(shown, own) < distance(shown, other) / 2
@@ -62,17 +74,17 @@ def assert_valid(video):
 
 def test_the_openai_package_makes_downloads_and_deletes_a_video(api, client, assert_stock):
     raw = api.videos.with_raw_response.create(
-        prompt=PROMPT, model="sora-2", seconds="1", size="48x32", extra_body={"fps": 8, "seed": 4}
+        prompt=PROMPT, model="sora-2", seconds="1", size="64x32", extra_body={"fps": 8, "seed": 4}
     )
     created, video = raw.parse(), finished(api, raw.parse())
 
     assert (raw.status_code, created.status, video.status) == (200, "queued", "completed")
     for each in (created, video):
         assert_valid(each)
-        assert (each.size, each.seconds, each.prompt, each.model) == ("48x32", "1", PROMPT, "wan")
+        assert (each.size, each.seconds, each.prompt, each.model) == ("64x32", "1", PROMPT, "wan")
     assert (created.progress, video.progress) == (0, 100)
     data = api.videos.download_content(video.id).read()
-    assert_stock(data, 4, frames=8, fps=8, num_frames=9, width=48)
+    assert_stock(data, 4, frames=8, fps=8, num_frames=9, width=64)
     still = Image.open(
         io.BytesIO(api.videos.download_content(video.id, variant="thumbnail").read())
     )
@@ -83,6 +95,14 @@ def test_the_openai_package_makes_downloads_and_deletes_a_video(api, client, ass
     assert_error(client.get(video.urls[0]), 404, "not_found")
     with pytest.raises(openai.NotFoundError):
         api.videos.retrieve(video.id)
+
+
+def test_a_video_starts_from_its_reference(api, assert_stock):
+    file = ("first", saved(photo(32, 32)), "application/octet-stream")
+
+    video = finished(api, api.videos.create(prompt=PROMPT, input_reference=file))
+
+    assert_stock(api.videos.download_content(video.id).read(), video.seed, image=photo(32, 32))
 
 
 @pytest.mark.parametrize("body", ["json", "data"])
@@ -124,7 +144,7 @@ def test_a_video_has_no_content_while_it_runs_or_once_it_is_cancelled(api, clien
         ({"seconds": "12"}, "seconds", "--max-frames"),
         ({"seconds": "long"}, "seconds", "number"),
         ({"seconds": "0"}, "seconds", "positive"),
-        ({"input_reference": ("a.png", b"text")}, "input_reference", "input_reference: "),
+        ({"input_reference": ("a.png", b"text")}, "input_reference", "PNG"),
         ({"extra_body": {"input_reference": {"file_id": "a"}}}, "input_reference", "data URL"),
         ({"extra_body": {"output_format": "png"}}, "output_format", "mp4"),
     ],
@@ -138,7 +158,7 @@ def test_an_error_names_the_field_as_the_client_did(api, fields, param, says):
 def test_an_image_from_a_video_model_is_one_frame(api, checkpoint):
     [image] = api.images.generate(prompt=PROMPT).data
 
-    [[frame]] = stock(checkpoint("wan"), {**STOCK, "num_frames": 1}, image.seed) * 255
+    [[frame]] = stock(checkpoint(FAMILY), {**STOCK, "num_frames": 1}, image.seed) * 255
     np.testing.assert_allclose(decoded(image.b64_json), frame.round(), rtol=0, atol=1)
 
 
