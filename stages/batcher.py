@@ -71,9 +71,9 @@ class Batcher:
                 return padded[:limit]
         if len(alike) < 2 or not (plan := self._plan(oldest)):
             return [0]
-        if plan.once:
-            wanted = oldest.contents(plan.once)
-            alike = [index for index in alike if waiting[index].contents(plan.once) == wanted]
+        if plan.equal:
+            wanted = oldest.contents(plan.equal)
+            alike = [index for index in alike if waiting[index].contents(plan.equal) == wanted]
         return alike[:limit]
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
@@ -166,11 +166,11 @@ class Batcher:
         problem = "calls of %s are joined only where their prompts are equally long: %s"
         if not self._try_once(self._padded, first, check, problem):
             return []
-        wanted = first.contents(plan.once)
+        wanted = first.contents(plan.equal)
         return [
             index
             for index, call in alike.items()
-            if not plan.once or padding.level([call])[0].contents(plan.once) == wanted
+            if not plan.equal or padding.level([call])[0].contents(plan.equal) == wanted
         ]
 
     def _try_once(

@@ -27,6 +27,8 @@ _digests = WeakIdKeyDictionary()
 class Role(Enum):
     ROWS = auto()
     """A tensor with one row per batch entry."""
+    FOLDED = auto()
+    """A tensor with several rows per batch entry, such as one for each frame."""
     SCALAR = auto()
     """One number for all rows, like a UNet's timestep. It is repeated into rows."""
     LIST = auto()
@@ -61,6 +63,8 @@ class Call:
             return Role.SHARED
         if leaf.ndim and len(leaf) == self.rows:
             return Role.ROWS
+        if leaf.ndim >= 3 and len(leaf) > self.rows > 1 and not len(leaf) % self.rows:
+            return Role.FOLDED
         return Role.SCALAR if leaf.ndim <= 1 and leaf.numel() == 1 else Role.SHARED
 
     @cached_property
@@ -132,6 +136,9 @@ def join(calls: Sequence[Call], once: Collection[int] = ()) -> tuple[Any, dict[s
             leaves.append(values[0])
         elif role is Role.LIST:
             leaves.append([item for row in zip(*values, strict=True) for item in row])
+        elif role is Role.FOLDED:
+            entries = [value.unflatten(0, (first.rows, -1)) for value in values]
+            leaves.append(torch.stack(entries, dim=1).flatten(0, 2))
         else:
             rows = [v.expand(first.rows) for v in values] if role is Role.SCALAR else values
             leaves.append(torch.stack(rows, dim=1).flatten(0, 1))

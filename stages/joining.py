@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from stages.calls import (
     Call,
+    Role,
     Splitter,
     agree,
     cloned,
@@ -32,6 +32,8 @@ class Plan:
     splitter: Splitter
     once: frozenset[int]
     """Leaves that look like rows, but which the module takes for its whole batch."""
+    equal: frozenset[int]
+    """Those, and others in which joined calls must not differ."""
 
     def run(self, forward: Forward, calls: Sequence[Call]) -> list[Any]:
         return self.splitter.split(forward(calls[0], join(calls, self.once)), len(calls))
@@ -44,9 +46,9 @@ def find_plan(forward: Forward, call: Call) -> Plan:
     a, alone = call, _alone(forward, call)
     if not is_transparent(alone):
         raise ValueError("its result holds an object that cannot be taken apart")
-    once, doubled = _first_that_runs(forward, a)
-    plan = Plan(Splitter.learn(alone, doubled), once)
     coarse = rounds_coarsely((a.leaves, alone))
+    loose = 0.05 if coarse else 1e-4
+    plan, twice = _first_that_works(forward, a, alone, loose)
 
     def beside(b: Call) -> list[Any] | None:
         """What the two give together, if that is what they give alone."""
@@ -55,18 +57,15 @@ def find_plan(forward: Forward, call: Call) -> Plan:
         except Exception as error:
             _raise_if_grave(error)
             return None
-        return joined if agree(joined, expected, 0.05 if coarse else 1e-4) else None
+        return joined if agree(joined, expected, loose) else None
 
-    twice = plan.splitter.split(doubled, 2)
-    if not agree(twice, [alone, alone], 0.05 if coarse else 1e-4):
-        raise ValueError("a joined call gives another result")
-    if not (joined := beside(b := a.stranger(plan.once))):
+    if not (joined := beside(b := a.stranger(plan.equal))):
         # A model may read only the first row of some input, such as its position ids.
         everything = set(range(len(a.leaves)))
         for indices in a.arguments_with_rows()[1:]:
             if not _is_timestep(a, indices) and not beside(a.stranger(everything - indices)):
-                plan = replace(plan, once=plan.once | indices)
-        joined = beside(b := a.stranger(plan.once))
+                plan = replace(plan, equal=plan.equal | indices)
+        joined = beside(b := a.stranger(plan.equal))
     if not joined:
         raise ValueError("a joined call gives another result")
     # Half precision leaves room for a wrong batch above. But batches of one size use the same
@@ -81,7 +80,7 @@ def find_plan(forward: Forward, call: Call) -> Plan:
 
 def check_padding(forward: Forward, plan: Plan, padding: Padding, call: Call) -> None:
     """Raises unless a short prompt and a long one give together what each gives alone."""
-    pair = [call, padding.at_another_length(call.stranger(plan.once))]
+    pair = [call, padding.at_another_length(call.stranger(plan.equal))]
     alone = [_alone(forward, one) for one in pair]
     joined = plan.run(forward, padding.level(pair))
     coarse = rounds_coarsely((call.leaves, alone))
@@ -94,27 +93,43 @@ def check_padding(forward: Forward, plan: Plan, padding: Padding, call: Call) ->
 def _alone(forward: Forward, call: Call) -> Any:
     """On a copy, since the sample has yet to make this call."""
     inputs = cloned(call.inputs)
+    given = tensors(inputs)
     output = forward(call, inputs)
     if not all(tensor.isfinite().all() for tensor in tensors(output)):
         raise FloatingPointError("one sample's NaN says nothing about joining")
-    same = pytree.tree_structure(inputs) == pytree.tree_structure(call.inputs)
-    if not same or not all(map(torch.equal, tensors(inputs), tensors(call.inputs))):
+    added = set(map(id, tensors(inputs))) - set(map(id, given))
+    if added or not all(map(torch.equal, given, tensors(call.inputs))):
         raise ValueError("it writes into its inputs, which a joined call only has copies of")
     return output
 
 
-def _first_that_runs(forward: Forward, call: Call) -> tuple[frozenset[int], Any]:
-    """In a batch of one, everything has one row. So pass one or two arguments once, if need be."""
+def _first_that_works(
+    forward: Forward, call: Call, alone: Any, tolerance: float
+) -> tuple[Plan, list[Any]]:
+    """A plan by which the call can be joined with itself, and what that gives.
+
+    In a batch of one, everything has one row. So one or two arguments are passed once, if need be.
+    """
+    folded = frozenset(index for index, role in enumerate(call.roles) if role is Role.FOLDED)
     doubtful = call.arguments_with_rows()[:0:-1]
-    guesses = (group for size in range(3) for group in itertools.combinations(doubtful, size))
+    groups = (group for size in range(3) for group in itertools.combinations(doubtful, size))
+    guesses = dict.fromkeys([folded, *(frozenset[int]().union(*group) for group in groups)])
     reason = None
-    for group in itertools.islice(guesses, MOST_GUESSES):
-        once = frozenset[int]().union(*group)
+    for once in itertools.islice(guesses, MOST_GUESSES):
         try:
-            return once, forward(call, join([call, call], once))
+            output = forward(call, join([call, call], once))
+            plan = Plan(Splitter.learn(alone, output), once, once)
+            twice = plan.splitter.split(output, 2)
         except Exception as error:
             _raise_if_grave(error)
             reason = reason or str(error)
+            continue
+        if agree(twice, [alone, alone], tolerance):
+            return plan, twice
+        reason = "a joined call gives another result"
+        # A guess that raises does so early, but each one that does not costs a whole pass.
+        if not once or once != folded:
+            break
     raise ValueError(reason)
 
 

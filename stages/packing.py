@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 
+from stages.errors import CannotSplit, one_line
 from stages.work import Packed
 
 
@@ -38,7 +39,10 @@ def pack(value: Any, device: torch.device) -> Packed:
             return place
 
     file = io.BytesIO()
-    Packer(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    try:
+        Packer(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise CannotSplit(f"it keeps something that cannot be sent: {one_line(error)}") from None
     # The class above is garbage that only the collector frees, and it must hold no tensors.
     seen.clear()
     return Packed(file.getvalue(), tuple(buffers))

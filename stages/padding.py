@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from stages.calls import Call, Role
 
 _PROMPT = "encoder_hidden_states"
-_MASKS = ("encoder_hidden_states_mask", "encoder_attention_mask", "attention_mask")
+_MASKS = ("encoder_hidden_states_mask", "encoder_attention_mask", "encoder_mask", "attention_mask")
 """Diffusers' names, in every family."""
 
 

@@ -76,6 +76,9 @@ class Seams:
     def add_module(self, name: str, module: torch.nn.Module) -> None:
         if stage_of(name) == ENCODER:
             methods = dict.fromkeys(("__call__", "generate", *_own_methods(module)), Seam.ENCODE)
+            # Some pipelines call a part of an encoder, such as its vision tower.
+            for own, part in module.named_children():
+                _divert(part, f"{name}.{own}", {"__call__": Seam.ENCODE})
         elif stage_of(name) == DENOISER:
             methods = {"__call__": Seam.DENOISE}
         else:
@@ -158,6 +161,16 @@ class Seams:
         }
 
 
+class _Equal(type):
+    """For a subclass that equals its base, since some pipelines compare their scheduler's type."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+
 def is_scheduler(component: Any) -> bool:
     return callable(getattr(type(component), "step", None))
 
@@ -168,7 +181,8 @@ def subclass(owner: Any, **overrides: Any) -> None:
     done = getattr(cls, "_overridden", frozenset())
     if overrides := {name: value for name, value in overrides.items() if name not in done}:
         extras = {"__module__": cls.__module__, "_overridden": done | overrides.keys()}
-        object.__setattr__(owner, "__class__", type(cls.__name__, (cls,), overrides | extras))
+        kind = _Equal if is_scheduler(owner) and type(cls) is type else type
+        object.__setattr__(owner, "__class__", kind(cls.__name__, (cls,), overrides | extras))
 
 
 def _own_methods(module: torch.nn.Module) -> list[str]:

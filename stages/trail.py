@@ -9,7 +9,7 @@ makes a video piece by piece has them in a row. Only a leg's last output is kept
 import copy
 import sys
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -82,7 +82,10 @@ class Trail:
         """None before the first step, and while fast-forwarding."""
         if self.behind or not self._moment.legs:
             return None
-        moment = replace(self._moment, carried=[], step_cache=None) if finished else self._moment
+        moment = self._moment
+        if finished:
+            legs = {index: leg._replace(scheduler={}) for index, leg in moment.legs.items()}
+            moment = _Moment(legs, moment.answers, moment.components)
         return Cursor(self.step, finished, pack(moment, self._device))
 
     def estimate(self) -> Cursor | None:

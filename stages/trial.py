@@ -1,6 +1,7 @@
 """Trying the cut on a small request, so that no pipeline is ever cut silently wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -27,18 +28,18 @@ def shrink(runner: Runner, work: Work, stages: frozenset[str] | None = None) -> 
     short, side = {"num_inference_steps": STEPS}, small_side(seams)
     limits = {**size_arguments(seams.parameters, side, side), "num_frames": 9}
     sized = {name: min(most, work.arguments.get(name) or most) for name, most in limits.items()}
+    versions = []
     for changes in (short | sized, short):
         accepted = {name: value for name, value in changes.items() if name in seams.parameters}
-        small = replace(work, arguments={**work.arguments, **accepted}, cursor=None)
-        try:
-            return small, runner.complete([small], stages)[0]
-        except StaleRecord:
-            # A picture was encoded at its own size, and the encoder is elsewhere.
-            continue
-        except CannotSplit:
-            raise
-        except Exception:
-            continue
+        version = replace(work, arguments={**work.arguments, **accepted}, cursor=None)
+        with _unless_refused():
+            versions.append((runner.complete([version], stages, steps=0)[0].tokens, version))
+    # A pipeline's own size can be the smaller one.
+    for _, version in sorted(versions, key=lambda pair: pair[0] or 0):
+        with _unless_refused():
+            [run] = runner.complete([version], stages)
+            if all(tensor.isfinite().all() for tensor in _handed_on(run)):
+                return version, run
     work = replace(work, cursor=None)
     return work, runner.complete([work], stages)[0]
 
@@ -107,6 +108,17 @@ def start_compiling(runner: Runner, work: Work, abilities: Abilities) -> None:
         runner.complete([replace(work, cursor=None)] * count, steps=1)
 
 
+@contextmanager
+def _unless_refused() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # A stale record only says that a picture was encoded at its own size.
+        if isinstance(error, CannotSplit) and not isinstance(error, StaleRecord):
+            raise
+
+
 def _handed_on(run: Run) -> list[torch.Tensor]:
     """The VAE's input, or the pictures of a pipeline that has no VAE."""
-    return tensors(pytree.tree_map_only(np.ndarray, torch.from_numpy, run.result))
+    leaves = pytree.tree_leaves(run.result)
+    return tensors(pytree.tree_map_only(np.ndarray, torch.from_numpy, leaves))

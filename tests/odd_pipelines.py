@@ -83,6 +83,7 @@ ODDITIES = {
             latents = self.scheduler.step(noise, t, latents).prev_sample
         latents = torch.cat([first, latents], -1)"""
     },
+    "unsendable_scheduler": {"start": "self.scheduler.sampler = lambda: None"},
     "keeps_a_cache": {"start": "memory = types.SimpleNamespace(sum=0)"},
     "writes_into_its_input": {"start": "memory = torch.zeros_like(latents)"},
     "obeys_the_prompt": {

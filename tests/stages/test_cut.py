@@ -179,6 +179,23 @@ def test_a_run_that_has_ended_frees_its_tensors_without_the_garbage_collector(ch
         gc.enable()
 
 
+def test_a_scheduler_whose_state_cannot_be_sent_still_hands_on_to_the_decoder(checkpoint):
+    folder = checkpoint("unsendable_scheduler")
+    denoiser, work = Denoiser(folder, **TRUSTED), Encoder(folder, **TRUSTED).encode(REQUEST, 0)
+
+    [work] = denoiser.denoise([work])
+
+    assert "cannot be sent" in denoiser.abilities.why_not_resume
+    assert_matches(Decoder(folder, **TRUSTED).decode(work), stock(folder, REQUEST, 0))
+
+
+def test_a_scheduler_still_compares_as_its_own_type(checkpoint):
+    scheduler = Encoder(checkpoint("flux")).runner.model.seams.pipeline.scheduler
+
+    assert type(scheduler) in {diffusers.FlowMatchEulerDiscreteScheduler}
+    assert type(scheduler) != diffusers.DDIMScheduler  # noqa: E721
+
+
 def test_packing_keeps_dtype_layout_and_values():
     cpu = torch.device("cpu")
     tensors = [
