@@ -432,7 +432,7 @@ def hunyuan_image():
     )
 
 
-@architecture("Kandinsky 3")
+@architecture("Kandinsky 3", width=64, height=64)
 def kandinsky3():
     return diffusers.Kandinsky3Pipeline(
         tokenizer=t5_tokenizer(),

@@ -3,12 +3,12 @@
 import importlib.util
 import json
 import shutil
-import subprocess
 import sys
 import weakref
 
 import pytest
 
+from launch.__main__ import main as triptych
 from launch.check import main
 from stages import check, media
 from stages.demo import CHECKPOINT
@@ -22,11 +22,13 @@ def checked(capsys, folder, *flags):
     return capsys.readouterr().out
 
 
-def test_the_command_prints_a_report_as_json():
-    command = [sys.executable, "-m", "launch", "check", "--json", "--set", "width=32"]
+def test_the_command_prints_a_report_as_json(capsys, monkeypatch):
+    small = ["--set", "width=16", "--set", "height=16"]
+    monkeypatch.setattr(sys, "argv", ["triptych", "check", "--json", *small])
 
-    report = json.loads(subprocess.check_output(command))
+    triptych()
 
+    report = json.loads(capsys.readouterr().out)
     assert report["errors"].keys() == {"split", "resumed", "batched"} and not report["wrong"]
     unet = (CHECKPOINT / "unet" / "diffusion_pytorch_model.safetensors").stat().st_size
     assert report["weights"]["denoiser"]["unet"] >= 0.9 * unet
