@@ -100,7 +100,9 @@ def _read(file: Path) -> list[tuple[bytes, Caller]]:
     callers: dict[bytes, Caller] = {}
     for name, table in tenants.items():
         caller = Caller(
-            Tenant(f"tenant:{name}", table.max_priority, table.max_queued, table.models)
+            Tenant(
+                f"tenant:{name}", table.max_priority, table.max_queued, table.models, table.adapters
+            )
         )
         for key in table.keys:
             hashed = re.fullmatch(r"sha256:([0-9a-fA-F]{64})", key)

@@ -61,15 +61,22 @@ def test_nine_in_ten_demo_prompts_come_out_right_in_varied_places(client):
 
 def test_six_processes_each_hold_their_own_stages_weights(client):
     parts = stock_pipeline(CHECKPOINT).components
-    held = {"encoder": "text_encoder", "denoiser": "unet", "decoder": "vae"}
+    half = {
+        name: weight for name, weight in parts["vae"].named_parameters() if "decoder" not in name
+    }
+    held = {
+        "encoder": {"text_encoder": parts["text_encoder"].parameters(), "vae": half.values()},
+        "denoiser": {"unet": [*parts["unet"].parameters()]},
+        "decoder": {"vae": parts["vae"].parameters()},
+    }
     workers = client.workers()
 
     assert [w["stage"] for w in workers] == ["encoder", *["denoiser"] * 4, "decoder"]
     assert len({w["pid"] for w in workers} - {client.server.process.pid}) == 6
     for worker in workers:
-        name = held[worker["stage"]]
-        assert (worker["state"], worker["components"]) == ("ready", [name])
-        assert worker["weight_bytes"] == sum(p.nbytes for p in parts[name].parameters())
+        own = held[worker["stage"]]
+        assert (worker["state"], worker["components"]) == ("ready", list(own))
+        assert worker["weight_bytes"] == sum(p.nbytes for part in own.values() for p in part)
 
 
 def test_four_samples_use_all_four_denoisers_and_consecutive_seeds(client):

@@ -132,7 +132,7 @@ def test_each_matches_stock_beside_the_others_and_after_a_kill(checkpoint, tmp_p
 
         def submit_all(**changes):
             bodies = (as_json(request | case.fields | changes) for case in cases)
-            return [client.submit(**b, pipeline_args=extras, seed=n) for n, b in enumerate(bodies)]
+            return [client.submit(**b, pipeline_args=extras, seed=1) for b in bodies]
 
         # With their prompts cached and their LoRAs loaded, they then all start together.
         for job in submit_all(num_inference_steps=4):
@@ -145,13 +145,13 @@ def test_each_matches_stock_beside_the_others_and_after_a_kill(checkpoint, tmp_p
 
         until(under_way)
         os.kill(client.workers("denoiser")[0]["pid"], signal.SIGKILL)
-        expected = [oracle(folder, plain, case, seed) for seed, case in enumerate(cases)]
+        expected = [oracle(folder, plain, case, 1)[0] for case in cases]
 
         for job, array in zip(map(client.ended, ids), expected, strict=True):
             assert job["status"] == "succeeded" and job["failovers"], job
             [output] = job["outputs"]
             assert [worker[:3] for worker in output["workers"]] == ["enc", "den", "dec"]
-            assert_is(client, output, array[0])
+            assert_is(client, output, array, expected[-1 if array is expected[0] else 0])
 
 
 def oracle(folder, plain, case, seed):
@@ -163,17 +163,17 @@ def oracle(folder, plain, case, seed):
     return stock_with(folder, keywords, seed, **case.making)
 
 
-def assert_is(client, output, array):
-    assert array.std() > 0.01
+def assert_is(client, output, array, another_cases):
+    assert np.abs(array - another_cases).max() > 2 / 255
     if array.ndim == 3:
-        np.testing.assert_allclose(
-            np.asarray(client.image(output), float), (array * 255).round(), rtol=0, atol=1
-        )
+        levels = np.asarray(client.image(output), float)
+        np.testing.assert_allclose(levels, (array * 255).round(), rtol=0, atol=1)
         return
     # H.264 is lossy, so stock's frames go through it too.
-    ours, stocks = client.get(output["url"]).content, media.render(array, media.Rendition("mp4"))
-    assert np.abs(frames(ours) - frames(stocks.data)).mean() < 2
-    assert np.abs(frames(ours) - frames(stocks.data)[:, ::-1]).mean() > 8
+    ours = frames(client.get(output["url"]).content)
+    stocks = (frames(media.render(a, media.Rendition("mp4")).data) for a in (array, another_cases))
+    error, other_error = (np.abs(ours - theirs).mean() for theirs in stocks)
+    assert error < min(2, other_error / 2)
 
 
 def frames(file):
