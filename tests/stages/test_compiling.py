@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from benchmarks.faults import until
-from stages import Denoiser, Encoder
+from stages import Decoder, Denoiser, Encoder
 from stages.compiling.builder import Builder
 from stages.compiling.cache import KernelCache
 from stages.compiling.orders import CannotCompile, Skeleton
-from tests.families import arguments
+from stages.recipe import Lora, Recipe, digest_of
+from tests.adapting import stock_with, write_lora
+from tests.families import arguments, assert_matches, stock
 from tests.serving import FUSED, serving
 from tests.stages.test_batching import assert_all_match, denoise
 
@@ -60,6 +62,24 @@ def test_a_block_whose_attention_the_pipeline_swapped_runs_as_it_is(checkpoint, 
 
     assert_all_match(folder, requests, denoise(folder, requests, denoiser))
     assert compiler.compiled_calls and compiler.error is None
+
+
+def test_a_lora_gives_the_stock_image_and_compiles_nothing(
+    checkpoint, kernels, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(subprocess, "Popen", None)
+    folder = checkpoint("pag")
+    denoiser, compiler = compiling(folder, kernels)
+    settle(denoiser, folder, [PLAIN])
+    file = write_lora(folder, tmp_path / "a.safetensors", ["unet"])
+    recipe = Recipe(loras=(Lora("a", file, digest_of(file)),))
+    works = [Encoder(folder).encode(PLAIN, 0, chosen) for chosen in (recipe, Recipe())]
+
+    adapted, plain = map(Decoder(folder).decode, denoiser.denoise(works))
+
+    assert_matches(adapted, stock_with(folder, PLAIN, 0, loras=[(file, 1, {})]))
+    assert_matches(plain, stock(folder, PLAIN, 0))
+    assert compiler.compiled_calls and compiler.error is None and not compiler.busy
 
 
 def test_a_kernel_that_is_slightly_wrong_is_never_used(checkpoint, kernels, monkeypatch):
