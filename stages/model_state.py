@@ -42,7 +42,8 @@ class ModelStates:
             for layer in module.modules()
             if hasattr(layer, "processor") and hasattr(layer, "set_processor")
         ]
-        self._decoders = [module for name, module in modules.items() if stage_of(name) == DECODER]
+        decoders = (module for name, module in modules.items() if stage_of(name) == DECODER)
+        self._decoders = [module for module in decoders if list(module.parameters())]
         self._decoder_weights = [next(module.parameters()) for module in self._decoders]
         self.initial = self.read()
 

@@ -1,7 +1,6 @@
 """Recording what a sample's encoders return, and replaying it where they are absent."""
 
 import inspect
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -152,7 +151,7 @@ class Recorder:
         self._warnings.append(f"the prompt was cut short: {cause} allows {limit} tokens")
 
 
-def _outline(leaves: list[Any]) -> Hashable:
+def _outline(leaves: list[Any]) -> tuple[Any, ...]:
     """The sizes among a call's inputs, which may also be given as numbers."""
     return tuple(
         leaf.size if isinstance(leaf, Image) else tuple(getattr(leaf, "shape", (leaf,)))

@@ -99,6 +99,8 @@ class Seams:
         self.parameters = self._find_parameters()
         self._divert_encoding()
         subclass(pipeline, device=self._fixed, _execution_device=self._fixed)
+        if hasattr(pipeline, "_get_execution_device"):
+            subclass(pipeline, _get_execution_device=self._fixed.fget)
         self._inner = [n for n, v in vars(pipeline).items() if isinstance(v, DiffusionPipeline)]
         self._stateful = []
         for name, part in self.parts.items():
@@ -178,7 +180,7 @@ def is_scheduler(component: Any) -> bool:
 def subclass(owner: Any, **overrides: Any) -> None:
     """Give `owner` a subclass of the same name, so that `isinstance` and signatures still hold."""
     cls = type(owner)
-    done = getattr(cls, "_overridden", frozenset())
+    done: frozenset[str] = getattr(cls, "_overridden", frozenset())
     if overrides := {name: value for name, value in overrides.items() if name not in done}:
         extras = {"__module__": cls.__module__, "_overridden": done | overrides.keys()}
         kind = _Equal if is_scheduler(owner) and type(cls) is type else type

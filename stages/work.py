@@ -1,6 +1,6 @@
 """What moves between stages. It holds NumPy bytes and no tensors, so it crosses Ray uncopied."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,7 +28,7 @@ class Record:
     source: str
     result: Packed
     warnings: tuple[str, ...] = ()
-    outline: Hashable = ()
+    outline: tuple[Any, ...] = ()
     """The sizes of the call's inputs."""
     seed: int | None = None
     """The seed that it was made with, if that could matter."""

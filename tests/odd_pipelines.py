@@ -84,6 +84,7 @@ ODDITIES = {
         latents = torch.cat([first, latents], -1)"""
     },
     "unsendable_scheduler": {"start": "self.scheduler.sampler = lambda: None"},
+    "calls_part_of_an_encoder": {"start": "embeds = self.text_encoder.final_layer_norm(embeds**2)"},
     "keeps_a_cache": {"start": "memory = types.SimpleNamespace(sum=0)"},
     "writes_into_its_input": {"start": "memory = torch.zeros_like(latents)"},
     "obeys_the_prompt": {

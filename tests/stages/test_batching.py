@@ -5,6 +5,7 @@ import torch
 
 from stages import Decoder, Denoiser, Encoder, calls
 from stages import batcher as batcher_module
+from stages.joining import find_plan
 from tests.families import arguments, assert_matches, stock
 
 
@@ -160,6 +161,40 @@ def test_an_argument_that_a_model_takes_only_once_must_be_equal_in_a_batch(check
 
     assert_all_match(folder, requests, denoise(folder, requests, denoiser))
     assert denoiser.runner.batcher.batch_sizes == {2: 12, 1: 12}
+
+
+def test_a_model_that_reads_one_row_of_its_positions_is_joined_only_where_they_are_equal(
+    checkpoint,
+):
+    folder = checkpoint("flux2")
+    sizes = (64, 16), (16, 64), (64, 16)
+    requests = [arguments("flux2", width=w, height=h, num_inference_steps=3) for w, h in sizes]
+    denoiser = Denoiser(folder, batch_tokens=10**6)
+
+    assert_all_match(folder, requests, denoise(folder, requests, denoiser))
+    assert set(denoiser.runner.batcher.batch_sizes) == {1, 2}
+
+
+@pytest.mark.parametrize("per_frame", [True, False], ids=["frames", "a table of that length"])
+def test_an_input_with_a_multiple_of_the_rows_is_joined_as_the_model_reads_it(
+    checkpoint, per_frame
+):
+    def forward(_, inputs):
+        latents, extra = inputs[0]
+        return latents + (extra.view(-1, 3, 5, 4).sum(1) if per_frame else extra[:2].sum(0))
+
+    state = Denoiser(checkpoint("sd")).runner.model.states.initial
+    a, b = (
+        calls.Call("unet", ((torch.randn(2, 5, 4), torch.randn(6, 5, 4)), {}), state)
+        for _ in range(2)
+    )
+
+    plan = find_plan(forward, a)
+
+    assert plan.equal == (set() if per_frame else {1})
+    other = b if per_frame else b.with_leaves([b.leaves[0], a.leaves[1]])
+    alone = [forward(call, call.inputs) for call in (a, other)]
+    torch.testing.assert_close(plan.run(forward, [a, other]), alone)
 
 
 def test_equal_shapes_with_different_positions_are_not_joined(checkpoint):

@@ -36,6 +36,7 @@ def through_the_stages(folder, denoiser):
     ("oddity", "resumes", "interleaves"),
     [
         ("plain", True, True),
+        ("calls_part_of_an_encoder", True, True),
         ("two_schedulers", True, True),
         ("piece_by_piece", True, True),
         ("keeps_a_cache", True, True),
