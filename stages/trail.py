@@ -3,7 +3,8 @@
 A *step* is some denoiser calls and the `scheduler.step` calls that follow them. A *leg* is what
 one scheduler does from one `set_timesteps` to the next. Most pipelines have one leg. One that
 makes sound beside video, or gives each frame a scheduler, has several side by side, and one that
-makes a video piece by piece has them in a row. Only a leg's last output is kept.
+makes a video piece by piece has them in a row. A scheduler that is called twice in a step has
+two. Only a leg's last output is kept.
 """
 
 import copy
@@ -68,11 +69,12 @@ class Trail:
         self._cache = cache
         self._device = device
         self._moment = _Moment()
-        self._leg_of: dict[Any, int] = {}
+        self._leg_of: dict[tuple[Any, int], int] = {}
+        """By scheduler, and by how often it has been called in this step."""
+        self._called: list[Any] = []
         self._lengths: list[int] = []
-        self._last_calls: dict[Any, Crossing] = {}
+        self._last_calls: dict[int, Crossing] = {}
         self._carried: dict[int, Any] = {}
-        self._denoised = False
 
     def follow(self, cursor: Cursor) -> None:
         self._moment = unpack(cursor.state, self._device)
@@ -96,17 +98,16 @@ class Trail:
             index: leg._replace(length=sys.maxsize, scheduler={})
             for index, leg in self._moment.legs.items()
         }
-        for scheduler, call in self._last_calls.items():
-            index = self._leg_of[scheduler]
+        for index, call in self._last_calls.items():
             legs[index] = legs[index]._replace(output=as_if_last(call, legs[index].output))
         return Cursor(sys.maxsize, True, pack(_Moment(legs, self._moment.answers), self._device))
 
     def begin_leg(self, scheduler: Any) -> None:
-        self._leg_of.pop(scheduler, None)
-        self._last_calls.pop(scheduler, None)
+        for key in [key for key in self._leg_of if key[0] is scheduler]:
+            self._last_calls.pop(self._leg_of.pop(key), None)
 
     def note_call(self, call: Call) -> None:
-        self._denoised = True
+        self._called.clear()
         for carrier in call.carriers:
             self._carried[id(carrier)] = carrier
 
@@ -128,8 +129,9 @@ class Trail:
 
     def take_step(self, crossing: Crossing, noting: bool) -> Any:
         scheduler = crossing.owner
-        if (index := self._leg_of.get(scheduler)) is None:
-            index = self._leg_of[scheduler] = len(self._lengths)
+        key = scheduler, self._called.count(scheduler)
+        if (index := self._leg_of.get(key)) is None:
+            index = self._leg_of[key] = len(self._lengths)
             self._lengths.append(0)
         self._lengths[index] += 1
         if self.behind:
@@ -138,13 +140,13 @@ class Trail:
             output = crossing.proceed()
             if noting:
                 self._note(crossing, index, output)
-        self.step += self._denoised
-        self._denoised = False
+        self.step += not self._called
+        self._called.append(scheduler)
         return output
 
     def _note(self, crossing: Crossing, index: int, output: Any) -> None:
         moment, state = self._moment, _copy_containers(vars(crossing.owner))
-        self._last_calls[crossing.owner] = crossing
+        self._last_calls[index] = crossing
         # A clone, because some pipelines write into the latents that a step gave them.
         randomness = self._generator.get_state()
         moment.legs[index] = _Leg(self._lengths[index], cloned(output), state, randomness)

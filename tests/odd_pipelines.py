@@ -85,6 +85,13 @@ ODDITIES = {
     },
     "unsendable_scheduler": {"start": "self.scheduler.sampler = lambda: None"},
     "calls_part_of_an_encoder": {"start": "embeds = self.text_encoder.final_layer_norm(embeds**2)"},
+    "steps_twice": {
+        "after": """before = copy.deepcopy(vars(self.scheduler))
+            both = self.scheduler.step(noise.tile(2, 1, 1, 1), t, latents).prev_sample
+            vars(self.scheduler).update(before)
+            first, second = both.chunk(2)
+            noise = noise + (first + second) / 9"""
+    },
     "keeps_a_cache": {"start": "memory = types.SimpleNamespace(sum=0)"},
     "writes_into_its_input": {"start": "memory = torch.zeros_like(latents)"},
     "obeys_the_prompt": {

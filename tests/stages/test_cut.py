@@ -37,6 +37,7 @@ def through_the_stages(folder, denoiser):
     [
         ("plain", True, True),
         ("calls_part_of_an_encoder", True, True),
+        ("steps_twice", True, True),
         ("two_schedulers", True, True),
         ("piece_by_piece", True, True),
         ("keeps_a_cache", True, True),
