@@ -8,6 +8,7 @@ puts them in their layers' places for one sample's calls. Other samples never me
 
 import copy
 import functools
+import shutil
 import tempfile
 import threading
 from collections import OrderedDict
@@ -143,11 +144,11 @@ class Adapters:
             if name.startswith("load_lora_into_"):
                 vars(pipeline)[name] = functools.partial(load_part, getattr(pipeline, name))
         with tempfile.TemporaryDirectory() as folder:
-            # Diffusers takes a file with any other suffix, even in capitals, for a pickle.
-            Path(folder, _FILE).symlink_to(lora.path.absolute())
+            # A copy, because the weights stay mapped from it, and users overwrite their files.
+            # Diffusers would also take one with its suffix in capitals for a pickle.
+            if digest_of(shutil.copyfile(lora.path, Path(folder, _FILE))) != lora.digest:
+                raise ValueError("its file has changed since the job was accepted")
             pipeline.load_lora_weights(folder, weight_name=_FILE, adapter_name=adapter)
-        if digest_of(lora.path) != lora.digest:
-            raise ValueError("its file has changed since the job was accepted")
         if not addressed or not all(_is_hollow(t) or _wears(t, adapter) for t in addressed):
             raise ValueError(f"its keys match no layer of {lora.target or 'this model'}")
 

@@ -45,6 +45,7 @@ def test_a_file_that_is_put_into_the_folder_can_be_named_at_once(client, files):
 
     shutil.copy(files / "two.safetensors", files / "dir" / "My Style v1.5.SAFETENSORS")
     assert_has_lora(client, "My Style v1.5", files / "two.safetensors")
+    assert_has_lora(client, "own", files / "one.safetensors")
     until(lambda: client.workers("denoiser")[0]["loras"] == 2)
 
 

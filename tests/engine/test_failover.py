@@ -121,13 +121,13 @@ def test_a_long_step_and_a_compilation_are_no_stalls(client, arm, assert_stock):
     assert pids(client) == before
 
 
-def test_a_cursor_that_cannot_be_saved_costs_no_worker(client, arm):
+def test_a_cursor_that_cannot_be_saved_costs_no_worker(client, arm, assert_stock):
     before = pids(client)
     arm("unet", "die", 10**6)  # which only slows it down
 
-    answer = client.post("/generate", json={**LONG, "prompt": "unpicklable"})
+    request = {**LONG, "prompt": "unpicklable"}
 
-    assert "pickle" in assert_error(answer, 500, "generation_failed")
+    assert_stock(client.generate(**request), request)
     assert pids(client) == before
 
 
