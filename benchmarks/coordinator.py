@@ -11,7 +11,7 @@ import itertools
 import json
 import statistics
 import time
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,10 +23,11 @@ from dispatch.placement import Node, Seat
 from engine.cluster import private_ray
 from engine.config import Config
 from engine.coordinator import Coordinator
+from engine.deployment import Deployment
 from engine.jobs import Status
 from engine.live_job import LiveJob
 from engine.nodes import Nodes
-from engine.protocol import Assignment, Header, Identity
+from engine.protocol import Assignment, Blueprint, Header, Identity
 from engine.spec import Spec
 from engine.store import Entry
 from stages import demo
@@ -49,8 +50,9 @@ class IdleWorker:
     async def identify(self, *_: Any) -> Identity:
         return Identity("cpu", 2**40, "float32")
 
-    async def load(self, stages: Collection[str], *_: Any) -> dict[str, int]:
-        self._result = Picture(b"", "image/png", 1, 1) if DECODER in stages else Work({}, 0)
+    async def load(self, blueprint: Blueprint) -> dict[str, int]:
+        decodes = DECODER in blueprint.stages
+        self._result = Picture(b"", "image/png", 1, 1) if decodes else Work({}, 0)
         return {}
 
     async def warm_up(self, *_: Any) -> tuple[dict[str, Work], Findings]:
@@ -87,7 +89,10 @@ class SimulatedNodes(Nodes):
         methods = inspect.getmembers(IdleWorker(), inspect.ismethod)
         return SimpleNamespace(**{name: SimpleNamespace(remote=_as_ray(m)) for name, m in methods})
 
-    async def release(self, *_: Any) -> None:
+    async def end(self, *_: Any) -> None:
+        pass
+
+    async def keep_gpus(self, *_: Any) -> None:
         pass
 
     def close(self) -> None:
@@ -120,13 +125,16 @@ class Bench:
         sixth = workers // 6
         pools = {"encoders": sixth, "denoisers": workers - 2 * sixth, "decoders": sixth}
         config = Config.model_validate({**pools, "batch_tokens": 1024, "dispatch_policy": policy})
-        checkpoint = Checkpoint.find(demo.CHECKPOINT)
+        self._model = Deployment(config.served[0], Checkpoint.find(demo.CHECKPOINT))
         self.workers = workers
-        self.coordinator = Coordinator(
-            config, checkpoint, None, lambda _: None, _crash, None, nodes
-        )
+        self.coordinator = Coordinator(config, lambda *_: None, _crash, None, nodes)
         self._admission = Admission(10**9, 10**9, config.order)
         self._names = map(str, itertools.count())
+
+    async def start(self) -> None:
+        await self.coordinator.start()
+        self.coordinator.add(self._model)
+        await self.coordinator.fleet.open(self._model)
 
     async def samples_per_second(self, samples: int, at_once: int) -> float:
         left = iter(range(samples))
@@ -140,10 +148,10 @@ class Bench:
         return samples / (time.perf_counter() - began)
 
     async def _run_one(self) -> None:
-        demand = Submitted(JobId("", next(self._names)))
+        demand = Submitted(JobId("", next(self._names)), model="demo")
         self._admission.admit(demand, None, time.monotonic())
         job = LiveJob(Entry(demand.job, "demo", {"seed": 0}, False, "", 0), self._admission)
-        spec = Spec(demand, "demo", {"prompt": "a cat"}, 0, Rendition(), Recipe())
+        spec = Spec(demand, {"prompt": "a cat"}, 0, Rendition(), Recipe())
         self.coordinator.submit(job, spec)
         await job.ended.wait()
         self._admission.release(job.id)
@@ -159,7 +167,7 @@ async def simulated(sizes: list[int], samples: int, policy: str) -> dict[str, An
     """Microseconds a sample, by load and by the number of workers, which take turns."""
     benches = [Bench(n, SimulatedNodes(-(-n // WORKERS_ON_A_NODE)), policy) for n in sizes]
     for bench in benches:
-        await bench.coordinator.start()
+        await bench.start()
     figures = {}
     for load, each in JOBS_FOR_EACH_WORKER.items():
         rounds = [
@@ -180,7 +188,7 @@ async def simulated(sizes: list[int], samples: int, policy: str) -> dict[str, An
 async def on_ray(samples: int) -> list[int]:
     """Samples a second in each round, with six actors on this machine's cores."""
     bench = Bench(6, Nodes(IdleWorker), "max_free_slots")
-    await bench.coordinator.start()
+    await bench.start()
     rates = [round(await bench.samples_per_second(samples, 72)) for _ in range(4)]
     await bench.coordinator.close()
     return rates[1:]

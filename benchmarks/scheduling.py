@@ -24,7 +24,8 @@ class Backlog:
         self._admission = Admission(waiting + 1000, 10**9, order)
         self._admission.accepting = True
         self._admission.set_serving(True, 0)
-        self._scheduler = Scheduler(PoolDispatcher(1, 4, 1, "max_free_slots"), order=order)
+        self._scheduler, pools = Scheduler(order), [m.PoolId(stage) for stage in Stage]
+        self._scheduler.add_model("", pools, PoolDispatcher(1, 4, 1, "max_free_slots"))
         self._clock = itertools.count(step=0.01)
         self._random = random.Random(0)
         self._handed_out: deque[m.HandOut] = deque()
@@ -45,7 +46,7 @@ class Backlog:
         now, tenant = next(self._clock), Tenant(str(self._random.randrange(10)))
         work = self._random.choice([4, 30, 50])
         job = m.Submitted(m.JobId(tenant.name, str(now)), work=work)
-        if refusal := self._admission.refusal(job, tenant, "model", now):
+        if refusal := self._admission.refusal(job, tenant, now):
             raise RuntimeError(refusal)
         self._admission.admit(job, lease=10**9, now=now)
         self._admission.position(job.job)

@@ -25,10 +25,12 @@ class Tenant:
     models: frozenset[str] | None = None
     adapters: frozenset[str] | None = None
 
+    def may_use(self, model: str) -> bool:
+        return self.models is None or model in self.models
+
 
 class Refusal(Enum):
     CLOSED = auto()
-    MODEL = auto()
     PRIORITY = auto()
     DUPLICATE = auto()
     CANCELLED = auto()
@@ -45,6 +47,35 @@ class Expiry(Enum):
 class _Waiting:
     place: Place
     lease: float | None
+    clock: "_Clock"
+
+
+class _Clock:
+    """Stands still while nothing could be served, and holds the deadlines that go by it."""
+
+    def __init__(self) -> None:
+        self.deadlines = {Expiry.LEASE: Deadlines(), Expiry.QUEUE: Deadlines()}
+        self._down_since: float | None = 0.0
+        self._downtime = 0.0
+
+    @property
+    def running(self) -> bool:
+        return self._down_since is None
+
+    @property
+    def next_expiry(self) -> float:
+        earliest = min(deadlines.earliest for deadlines in self.deadlines.values())
+        return earliest + self._downtime if self.running else math.inf
+
+    def read(self, now: float) -> float:
+        return (now if self._down_since is None else self._down_since) - self._downtime
+
+    def set_running(self, running: bool, now: float) -> None:
+        if running and self._down_since is not None:
+            self._downtime += now - self._down_since
+            self._down_since = None
+        elif not running and self._down_since is None:
+            self._down_since = now
 
 
 class Admission:
@@ -60,11 +91,10 @@ class Admission:
         self._line: FairQueue[JobId] = FairQueue()
         self._per_tenant: Counter[str] = Counter()
         self._early_cancels: defaultdict[str, OrderedDict[str, float]] = defaultdict(OrderedDict)
-        self._wait_deadlines = Deadlines()
-        self._leases = Deadlines()
+        self._clocks: defaultdict[str, _Clock] = defaultdict(_Clock)
+        """By model."""
+        self._any_clock = _Clock()
         self._serial = itertools.count()
-        self._down_since: float | None = 0.0
-        self._downtime = 0.0
         self._gaps: deque[float] = deque(maxlen=64)
         self._gap_began = 0.0
 
@@ -72,11 +102,10 @@ class Admission:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def refusal(self, job: Submitted, tenant: Tenant, model: str, now: float) -> Refusal | None:
+    def refusal(self, job: Submitted, tenant: Tenant, now: float) -> Refusal | None:
         cancelled_at = self._early_cancels[tenant.name].get(job.job.name, -math.inf)
         checks = {
             Refusal.CLOSED: not self.accepting,
-            Refusal.MODEL: tenant.models is not None and model not in tenant.models,
             Refusal.PRIORITY: tenant.max_priority is not None
             and job.priority > tenant.max_priority,
             Refusal.DUPLICATE: job.job in self._known,
@@ -90,24 +119,25 @@ class Admission:
     def admit(self, job: Submitted, lease: float | None, now: float) -> None:
         """Take a job that has no `refusal`, or one that was admitted before a restart."""
         if not self._waiting:
-            self._gap_began = self._uptime(now)
+            self._gap_began = self._any_clock.read(now)
         key = (self._order.key(now, job.work), next(self._serial))
         place = Place(job.priority, job.job.tenant, key)
         self._known.add(job.job)
-        self._waiting[job.job] = _Waiting(place, lease)
+        clock = self._clocks[job.model]
+        self._waiting[job.job] = _Waiting(place, lease, clock)
         self._line.add(place, job.job)
         self._per_tenant[job.job.tenant] += 1
-        self._wait_deadlines.set(job.job, self._uptime(now) + self._max_wait)
+        clock.deadlines[Expiry.QUEUE].set(job.job, clock.read(now) + self._max_wait)
         self.renew(job.job, now)
 
     def renew(self, job: JobId, now: float) -> None:
-        if job in self._waiting and (lease := self._waiting[job].lease):
-            self._leases.set(job, self._uptime(now) + lease)
+        if (waiting := self._waiting.get(job)) and waiting.lease:
+            waiting.clock.deadlines[Expiry.LEASE].set(job, waiting.clock.read(now) + waiting.lease)
 
     def start(self, job: JobId, now: float) -> None:
         if job in self._waiting:
-            self._gaps.append(self._uptime(now) - self._gap_began)
-            self._gap_began = self._uptime(now)
+            self._gaps.append(self._any_clock.read(now) - self._gap_began)
+            self._gap_began = self._any_clock.read(now)
             self.leave(job, served=True)
 
     def leave(self, job: JobId, served: bool = False) -> None:
@@ -115,8 +145,8 @@ class Admission:
         if waiting := self._waiting.pop(job, None):
             self._line.remove(waiting.place, served)
             self._per_tenant[job.tenant] -= 1
-            self._wait_deadlines.clear(job)
-            self._leases.clear(job)
+            for deadlines in waiting.clock.deadlines.values():
+                deadlines.clear(job)
 
     def release(self, job: JobId) -> None:
         self.leave(job)
@@ -132,29 +162,25 @@ class Admission:
     def forget_early_cancel(self, job: JobId) -> None:
         self._early_cancels[job.tenant].pop(job.name, None)
 
-    def set_serving(self, serving: bool, now: float) -> None:
-        """No job expires for the time in which nothing could have served it."""
-        if serving and self._down_since is not None:
-            self._downtime += now - self._down_since
-            self._down_since = None
-        elif not serving and self._down_since is None:
-            self._down_since = now
+    def set_serving(self, serving: bool, now: float, model: str = "") -> None:
+        """No job expires for the time in which nothing could have served its model."""
+        self._clocks[model].set_running(serving, now)
+        self._any_clock.set_running(any(clock.running for clock in self._clocks.values()), now)
 
     def expire(self, now: float) -> list[tuple[JobId, Expiry]]:
         """The jobs whose time is up. They leave the queue."""
         expired = []
-        for reason, deadlines in (Expiry.LEASE, self._leases), (Expiry.QUEUE, self._wait_deadlines):
-            for job in deadlines.passed(self._uptime(now)):
-                self.leave(job)
-                expired.append((job, reason))
+        for clock in self._clocks.values():
+            for reason, deadlines in clock.deadlines.items():
+                for job in deadlines.passed(clock.read(now)):
+                    self.leave(job)
+                    expired.append((job, reason))
         return expired
 
     @property
     def next_expiry(self) -> float:
         """When `expire` is next worth calling; infinity for never, as things stand."""
-        if self._down_since is not None:
-            return math.inf
-        return min(self._leases.earliest, self._wait_deadlines.earliest) + self._downtime
+        return min((clock.next_expiry for clock in self._clocks.values()), default=math.inf)
 
     def position(self, job: JobId) -> int | None:
         return self._line.position(self._waiting[job].place) if job in self._waiting else None
@@ -167,6 +193,3 @@ class Admission:
     @property
     def retry_after(self) -> int:
         return max(1, math.ceil(self.seconds_per_job or 0))
-
-    def _uptime(self, now: float) -> float:
-        return (now if self._down_since is None else self._down_since) - self._downtime

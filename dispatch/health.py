@@ -1,10 +1,11 @@
 """Whether a worker is alive and getting on, and how soon one that is not is replaced."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dispatch import messages as m
-from dispatch.messages import Cause, Stage, WorkerId
+from dispatch.messages import Cause, PoolId, WorkerId
 
 PROBE_SECONDS = 3.0
 MISSES_WHEN_READY = 3
@@ -48,8 +49,8 @@ class Health:
         self._stall_timeout = stall_timeout
         self._watches: dict[WorkerId, _Watch] = {}
         self._backoffs: dict[WorkerId, float] = {}
-        self._slowest_step = dict.fromkeys(Stage, 0.0)
-        self._largest_done = dict.fromkeys(Stage, SMALL_PIXELS)
+        self._slowest_step: defaultdict[PoolId, float] = defaultdict(float)
+        self._largest_done: defaultdict[PoolId, int] = defaultdict(lambda: SMALL_PIXELS)
         self._ticked_at = 0.0
 
     def __contains__(self, worker: WorkerId) -> bool:
@@ -65,7 +66,7 @@ class Health:
     def credit(self, worker: WorkerId, pixels: int) -> None:
         """The worker finished a sample of this size."""
         self._backoffs.pop(worker, None)
-        self._largest_done[worker.stage] = max(self._largest_done[worker.stage], pixels)
+        self._largest_done[worker.pool] = max(self._largest_done[worker.pool], pixels)
 
     def tick(self, now: float) -> Iterator[m.Probe | m.Suspect | m.WorkerLost]:
         elapsed, self._ticked_at = now - self._ticked_at, now
@@ -88,12 +89,12 @@ class Health:
 
     def stall(self, pulse: m.Pulse, pixels: int) -> m.WorkerLost | None:
         """Take a worker's pulse. `pixels` is the size of the largest sample that it holds."""
-        watch, stage = self._watches[pulse.worker], pulse.worker.stage
+        watch, pool = self._watches[pulse.worker], pulse.worker.pool
         watch.asked = False
-        self._slowest_step[stage] = max(self._slowest_step[stage], pulse.slowest_step)
+        self._slowest_step[pool] = max(self._slowest_step[pool], pulse.slowest_step)
         if not pulse.busy or pulse.beats != watch.beats:
             watch.beats, watch.quiet = pulse.beats, 0.0
-        limit = self._stall_timeout or self._automatic_timeout(stage, pixels)
+        limit = self._stall_timeout or self._automatic_timeout(pool, pixels)
         if watch.quiet < limit:
             return None
         detail = f"its model did not move for {limit:g} s (--stall-timeout)"
@@ -109,7 +110,7 @@ class Health:
         delay = self._backoffs[loss.worker] = min(max(2 * previous, 1.0), LONGEST_BACKOFF)
         return m.Retire(loss, delay)
 
-    def _automatic_timeout(self, stage: Stage, pixels: int) -> float:
+    def _automatic_timeout(self, pool: PoolId, pixels: int) -> float:
         """A GPU runs behind its host, so a whole step can pass between two beats."""
-        growth = min(max(pixels / self._largest_done[stage], 1), MOST_FOR_A_NEW_SIZE)
-        return round(growth * max(STALL_SECONDS, STALL_STEPS * self._slowest_step[stage]))
+        growth = min(max(pixels / self._largest_done[pool], 1), MOST_FOR_A_NEW_SIZE)
+        return round(growth * max(STALL_SECONDS, STALL_STEPS * self._slowest_step[pool]))

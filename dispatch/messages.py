@@ -11,10 +11,20 @@ class Stage(StrEnum):
     DECODER = "decoder"
 
 
+class PoolId(NamedTuple):
+    stage: Stage
+    name: str = ""
+
+
 @dataclass(frozen=True)
 class WorkerId:
     stage: Stage
     index: int
+    pool_name: str = ""
+
+    @property
+    def pool(self) -> PoolId:
+        return PoolId(self.stage, self.pool_name)
 
     def __str__(self) -> str:
         return f"{self.stage}-{self.index}"
@@ -54,6 +64,7 @@ class Submitted:
     adapters: str | None = None
     """A worker that has these loaded is preferred."""
     previews: int = 0
+    model: str = ""
 
 
 @dataclass(frozen=True)
@@ -275,9 +286,10 @@ class Retire:
 
 @dataclass(frozen=True)
 class Serving:
-    """Given when this changes: whether every stage has a worker that takes work."""
+    """Given when this changes: whether each of a model's pools has a worker that takes work."""
 
     serving: bool
+    model: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,17 @@
 """Which node and device each worker gets."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dispatch.messages import Stage, WorkerId
+from dispatch.messages import PoolId, Stage, WorkerId
 
 FIRST_SHUN_SECONDS = 15.0
 LONGEST_SHUN_SECONDS = 240.0
+SHARE_FOR_SEVERAL = 0.75
+"""Of a device's memory, for the weights of several models. The rest is for their activations."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,11 @@ class Node:
 
 @dataclass(frozen=True)
 class Needs:
-    """What each worker of a stage takes of its node."""
+    """What each worker of a pool takes of its node."""
 
     gpu: bool = False
     resources: Mapping[str, float] = field(default_factory=dict)
+    weight_bytes: float = 0
 
 
 class Seat(NamedTuple):
@@ -44,108 +48,202 @@ class Seating:
     Two workers mind each other equally, so each move lowers the sum over all, and moving ends.
     """
 
-    def __init__(self, needs: Mapping[Stage, Needs]) -> None:
+    def __init__(self, needs: Mapping[PoolId, Needs], budget: float | None = None) -> None:
+        """`budget` is the most bytes of weights on one device."""
         self.needs = dict(needs)
         self.nodes: dict[str, Node] = {}
+        self.memory: dict[tuple[str, bool], float] = {}
+        """By node, and whether it is a GPU's. Only a worker that sits there can tell."""
         self.seats: dict[WorkerId, Seat] = {}
-        self._shunned: dict[tuple[str, Stage], tuple[float, float]] = {}
+        self.leaving: set[WorkerId] = set()
+        """Their room can be given away, though not yet used."""
+        self._budget = budget
+        self._shunned: dict[tuple[str, PoolId], tuple[float, float]] = {}
         """Until when, and for how long."""
 
-    def take(self, worker: WorkerId, now: float) -> Seat | None:
-        """Seat a worker, anew if it had a seat. A shunned node is the last resort."""
+    def take(self, worker: WorkerId, now: float, rivals: Collection[PoolId] = ()) -> Seat | None:
+        """Seat a worker, anew if it had a seat, and on no GPU that `rivals` have.
+
+        A shunned node is the last resort.
+        """
         before = self.seats.pop(worker, None)
         neighbours = self._by_node()
 
         def drawbacks(seat: Seat) -> tuple[object, ...]:
-            shunned_until = max(self._shunned.get((seat.node, worker.stage), (now,))[0], now)
+            shunned_until = max(self._shunned.get((seat.node, worker.pool), (now,))[0], now)
             crowding = self._crowding(worker, seat, neighbours)
             return shunned_until, crowding, seat != before, -self.nodes[seat.node].cores
 
-        if seat := min(self._vacancies(worker.stage, neighbours), key=drawbacks, default=None):
+        vacancies = self._vacancies(worker.pool, neighbours, rivals)
+        if seat := min(vacancies, key=drawbacks, default=None):
             self.seats[worker] = seat
         return seat
 
-    def better_seat(self, now: float) -> tuple[Stage, Seat] | None:
+    def vacate(self, worker: WorkerId) -> None:
+        self.seats.pop(worker, None)
+        self.leaving.discard(worker)
+
+    def make_room(
+        self, worker: WorkerId, candidates: Sequence[WorkerId], rivals: Collection[PoolId] = ()
+    ) -> tuple[Seat, list[WorkerId]] | None:
+        """A seat, and those who must leave for it: as few and as early in the list as will do."""
+        neighbours, gone = self._by_node(), defaultdict[str, list[WorkerId]](list)
+
+        def vacancies(node: str, absent: Collection[WorkerId]) -> list[Seat]:
+            staying = [other for other in neighbours[node] if other not in absent]
+            return list(self._vacancies_on(self.nodes[node], worker.pool, staying, rivals))
+
+        for candidate in candidates:
+            absent = gone[node := self.seats[candidate].node]
+            absent.append(candidate)
+            if vacancies(node, absent):
+                for other in reversed(absent[:-1]):
+                    if vacancies(node, set(absent) - {other}):
+                        absent.remove(other)
+                return vacancies(node, absent)[0], absent
+        return None
+
+    def better_seat(self, now: float) -> tuple[PoolId, Seat] | None:
         """A seat for a new worker, in which it would be better off than one of its pool is."""
         neighbours = self._by_node()
-        for stage in sorted(self.needs, key=lambda stage: stage is not Stage.DENOISER):
-            pool = [worker for worker in self.seats if worker.stage is stage]
-            if not pool:
+        for pool in sorted(self.needs, key=lambda pool: pool.stage is not Stage.DENOISER):
+            workers = [worker for worker in self.seats if worker.pool == pool]
+            if not workers:
                 continue
-            worst = self.most_crowded(pool)
+            worst = self.most_crowded(workers)
             least, best = self._crowding(worst, self.seats[worst], neighbours), None
-            for seat in self._vacancies(stage, neighbours):
-                shunned = self._shunned.get((seat.node, stage), (now,))[0] > now
+            for seat in self._vacancies(pool, neighbours):
+                shunned = self._shunned.get((seat.node, pool), (now,))[0] > now
                 if not shunned and (crowding := self._crowding(worst, seat, neighbours)) < least:
                     least, best = crowding, seat
             if best:
-                return stage, best
+                return pool, best
         return None
 
     def most_crowded(self, workers: Collection[WorkerId]) -> WorkerId:
         neighbours = self._by_node()
         return max(workers, key=lambda w: (self._crowding(w, self.seats[w], neighbours), w.index))
 
-    def shun(self, node: str, stage: Stage, now: float) -> None:
+    def shun(self, node: str, pool: PoolId, now: float) -> None:
         """Avoid a node on which a worker could not start, for twice as long each time."""
-        _, seconds = self._shunned.get((node, stage), (now, FIRST_SHUN_SECONDS / 2))
+        _, seconds = self._shunned.get((node, pool), (now, FIRST_SHUN_SECONDS / 2))
         seconds = min(2 * seconds, LONGEST_SHUN_SECONDS)
-        self._shunned[node, stage] = now + seconds, seconds
+        self._shunned[node, pool] = now + seconds, seconds
 
-    def trust(self, node: str, stage: Stage) -> None:
-        self._shunned.pop((node, stage), None)
+    def trust(self, node: str, pool: PoolId) -> None:
+        self._shunned.pop((node, pool), None)
 
     def has_untried_seat(self, worker: WorkerId) -> bool:
-        vacancies = self._vacancies(worker.stage, self._by_node())
-        return any((seat.node, worker.stage) not in self._shunned for seat in vacancies)
+        vacancies = self._vacancies(worker.pool, self._by_node([worker]))
+        return any((seat.node, worker.pool) not in self._shunned for seat in vacancies)
+
+    def has_vacancy(self, pool: PoolId, absent: Collection[WorkerId] = ()) -> bool:
+        return any(self._vacancies(pool, self._by_node(absent)))
+
+    def tenants(self, seat: Seat) -> list[WorkerId]:
+        return [worker for worker, taken in self.seats.items() if taken == seat]
+
+    def is_overfull(self, seat: Seat) -> bool:
+        pools = [worker.pool for worker in self.tenants(seat)]
+        return self._weight(pools) > self._limit(seat, pools)
+
+    def demand(self, waiting: Collection[WorkerId]) -> list[dict[str, float]]:
+        """What a cluster must have for these workers beside the seated, in Ray's resources."""
+        if not waiting:
+            return []
+        # Those who share a GPU ask for it once.
+        seated = {w if seat.gpu is None else seat: w for w, seat in self.seats.items()}
+        needs = (self.needs[worker.pool] for worker in (*seated.values(), *waiting))
+        return [
+            {**({"GPU": 1} if n.gpu else {"CPU": 1, "memory": n.weight_bytes}), **n.resources}
+            for n in needs
+        ]
 
     def explain_no_seat(self, worker: WorkerId) -> str:
-        needs = self.needs[worker.stage]
+        if misfit := self.explain_misfit(worker):
+            return misfit
+        if self.has_vacancy(worker.pool):
+            return f"no GPU is free for {worker}"
+        needs = self.needs[worker.pool]
         wants = [f"{key}={amount:g}" for key, amount in needs.resources.items()]
         if wants := ["a GPU", *wants] if needs.gpu else wants:
             flags = f"--device and --{worker.stage}-resources"
             return f"no node has {' and '.join(wants)} for {worker}; see {flags}"
         return f"no node has the cores and memory for {worker}"
 
-    def explain_misfit(
-        self,
-        seat: Seat,
-        weight_bytes: Mapping[Stage, int],
-        memory: int,
-        absent: Collection[WorkerId] = (),
-    ) -> str | None:
-        """Say so if the device of this seat cannot hold the weights of all who sit there."""
-        tenants = [w for w, taken in self.seats.items() if taken == seat and w not in absent]
-        needed = sum(weight_bytes[worker.stage] for worker in tenants)
-        if needed <= memory:
+    def explain_misfit(self, worker: WorkerId, absent: Collection[WorkerId] = ()) -> str | None:
+        """Say so if it is for the weights alone that no device will do, and name the nearest."""
+        neighbours, misfits = self._by_node(absent), []
+        for node in self.nodes.values():
+            for seat, sharers in self._devices(node, worker.pool, neighbours[node.id]):
+                pools = [other.pool for other in (*sharers, worker)]
+                misfits.append((self._weight(pools), self._limit(seat, pools), seat, sharers))
+        if not misfits or any(needed <= limit for needed, limit, _, _ in misfits):
             return None
+        needed, limit, seat, sharers = min(misfits, key=lambda misfit: misfit[0] - misfit[1])
+        device = f"their {'machine' if seat.gpu is None else 'GPU'} has room for"
+        bound = "--memory-budget is" if limit == self._budget else device
         return (
-            f"the weights of {', '.join(map(str, tenants))} need {needed / 1e9:.1f} GB, but their "
-            f"{'machine' if seat.gpu is None else 'GPU'} has {memory / 1e9:.1f} GB; "
-            "use fewer workers, more GPUs or a smaller dtype"
+            f"the weights of {', '.join(map(str, (*sharers, worker)))} need {needed / 1e9:.3g} GB, "
+            f"but {bound} {limit / 1e9:.3g} GB; use fewer workers, more GPUs or a smaller dtype"
         )
 
-    def _by_node(self) -> Mapping[str, list[WorkerId]]:
-        neighbours = defaultdict(list)
+    def _weight(self, pools: Collection[PoolId]) -> float:
+        return sum(self.needs[pool].weight_bytes for pool in pools)
+
+    def _limit(self, seat: Seat, pools: Collection[PoolId]) -> float:
+        memory = self.memory.get((seat.node, seat.gpu is not None), math.inf)
+        if self._budget is not None:
+            return min(self._budget, memory)
+        if len(set(pools)) == len({pool.stage for pool in pools}):
+            return memory
+        # A second model waits until the first has found out how large the device is.
+        return 0 if memory == math.inf else SHARE_FOR_SEVERAL * memory
+
+    def _by_node(self, absent: Collection[WorkerId] = ()) -> Mapping[str, list[WorkerId]]:
+        neighbours, gone = defaultdict(list), {*absent, *self.leaving}
         for worker, seat in self.seats.items():
-            neighbours[seat.node].append(worker)
+            if not gone or worker not in gone:
+                neighbours[seat.node].append(worker)
         return neighbours
 
-    def _vacancies(self, stage: Stage, neighbours: Mapping[str, list[WorkerId]]) -> Iterator[Seat]:
-        needs = self.needs[stage]
+    def _vacancies(
+        self,
+        pool: PoolId,
+        neighbours: Mapping[str, list[WorkerId]],
+        rivals: Collection[PoolId] = (),
+    ) -> Iterator[Seat]:
         for node in self.nodes.values():
-            all_needs = [needs, *(self.needs[worker.stage] for worker in neighbours[node.id])]
-            fits = all(
-                round(sum(n.resources.get(key, 0) for n in all_needs), 6)
-                <= node.resources.get(key, 0)
-                for key in needs.resources
-            )
-            if fits and (node.cores or needs.resources) and len(all_needs) <= node.room:
-                taken = (self.seats[worker].gpu for worker in neighbours[node.id])
-                in_use = sorted({gpu for gpu in taken if gpu is not None})
-                unused = (gpu for gpu in range(node.gpus) if gpu not in in_use)
-                gpus = [*in_use, *unused][: max(node.gpus, len(in_use))]
-                yield from (Seat(node.id, gpu) for gpu in (gpus if needs.gpu else [None]))
+            yield from self._vacancies_on(node, pool, neighbours[node.id], rivals)
+
+    def _vacancies_on(
+        self, node: Node, pool: PoolId, present: list[WorkerId], rivals: Collection[PoolId]
+    ) -> Iterator[Seat]:
+        for seat, sharers in self._devices(node, pool, present):
+            pools = [sharer.pool for sharer in sharers]
+            contested = seat.gpu is not None and any(other in rivals for other in pools)
+            if not contested and self._weight([pool, *pools]) <= self._limit(seat, [pool, *pools]):
+                yield seat
+
+    def _devices(
+        self, node: Node, pool: PoolId, present: list[WorkerId]
+    ) -> Iterator[tuple[Seat, list[WorkerId]]]:
+        """Those of the right kind, each with its tenants, if the node itself has room."""
+        needs = self.needs[pool]
+        all_needs = [needs, *(self.needs[worker.pool] for worker in present)]
+        fits = all(
+            round(sum(n.resources.get(key, 0) for n in all_needs), 6) <= node.resources.get(key, 0)
+            for key in needs.resources
+        )
+        if fits and (node.cores or needs.resources) and len(all_needs) <= node.room:
+            tenants = defaultdict(list)
+            for worker in present:
+                tenants[self.seats[worker].gpu].append(worker)
+            in_use = sorted(gpu for gpu in tenants if gpu is not None)
+            unused = (gpu for gpu in range(node.gpus) if gpu not in tenants)
+            gpus = [*in_use, *unused][: max(node.gpus, len(in_use))]
+            for gpu in gpus if needs.gpu else [None]:
+                yield Seat(node.id, gpu), tenants[gpu]
 
     def _crowding(
         self, worker: WorkerId, seat: Seat, neighbours: Mapping[str, list[WorkerId]]
@@ -154,6 +252,6 @@ class Seating:
         others = [other for other in neighbours[seat.node] if other != worker]
         sharers = [o for o in others if seat.gpu is not None and self.seats[o] == seat]
         denoisers = [[worker.stage, other.stage].count(Stage.DENOISER) for other in sharers]
-        replicas = sum(other.stage is worker.stage for other in others)
+        replicas = sum(other.pool == worker.pool for other in others)
         cores = self.nodes[seat.node].cores or 1
         return *map(denoisers.count, (2, 1, 0)), replicas / cores, len(others) / cores

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dispatch.messages import Stage, WorkerId
+from dispatch.messages import PoolId, WorkerId
 from dispatch.roster import Roster
 
 
@@ -19,11 +19,11 @@ class Previews:
         """Attempts, the longest waiting first."""
         self.drawing: set[WorkerId] = set()
 
-    def bind(self, decoders: Roster) -> Iterator[tuple[int, WorkerId]]:
+    def bind(self, pool: PoolId, decoders: Roster) -> Iterator[tuple[int, WorkerId]]:
         for index, slots in decoders.slots.items():
             if not self.waiting:
                 return
-            decoder = WorkerId(Stage.DECODER, index)
+            decoder = WorkerId(pool.stage, index, pool.name)
             if slots.open and not slots.taken and decoder not in self.drawing:
                 attempt = next(iter(self.waiting))
                 del self.waiting[attempt]

@@ -1,4 +1,4 @@
-"""The scheduler: one central queue per stage, bound late to free slots."""
+"""The scheduler: central queues for each model and stage, bound late to free slots."""
 
 import itertools
 from collections import Counter
@@ -11,48 +11,56 @@ from typing import Any
 from dispatch import messages as m
 from dispatch.dispatcher import PoolDispatcher
 from dispatch.health import Health
-from dispatch.messages import Cause, Decision, Ending, Stage
+from dispatch.loads import Load, load_of
+from dispatch.messages import Cause, Decision, Ending, PoolId, Stage
 from dispatch.policies import Outlook
 from dispatch.preemption import choose_victims
-from dispatch.previews import Previews, previews_due
-from dispatch.queues import FairQueue, Order, Place
-from dispatch.roster import Roster
+from dispatch.previews import previews_due
+from dispatch.queues import Order
+from dispatch.routes import Pool, Route
 from dispatch.slots import Slots
 from dispatch.tasks import MAX_KILLS, MAX_RESTARTS, Job, Task
 
-OVERTAKING_LOOK_AHEADS = 4
-
 
 class Scheduler:
-    """Turns events into decisions, and does nothing else.
+    """Turns events into decisions, and does nothing else."""
 
-    `route` lists the stages that have a pool of their own; the denoisers do the rest.
-    """
-
-    def __init__(
-        self,
-        dispatcher: PoolDispatcher,
-        route: Sequence[Stage] = tuple(Stage),
-        order: Order = Order.OLDEST,
-        stall_timeout: float | None = None,
-    ) -> None:
-        self.serving = False
-        self._dispatcher = dispatcher
-        self._route = tuple(route)
+    def __init__(self, order: Order = Order.OLDEST, stall_timeout: float | None = None) -> None:
         self._order = order
         self._health = Health(stall_timeout)
-        self._queues: dict[Stage, FairQueue[Task]] = {stage: FairQueue() for stage in Stage}
-        self._pools = {stage: Roster() for stage in Stage}
+        self._routes: dict[str, Route] = {}
+        self._pools: dict[PoolId, Pool] = {}
+        self._stirred: dict[Stage, dict[Pool, None]] = {stage: {} for stage in reversed(Stage)}
+        """The pools that the present event has touched. No other can have anything new to do."""
         self._jobs: dict[m.JobId, Job] = {}
         self._running: dict[int, Task] = {}
+        self._holders: dict[int, Route] = {}
+        """By attempt, because an aborted one can outlive its model."""
         self._leaving: set[int] = set()
         """Attempts that were told to abort or pause."""
-        self._standings: Counter[float] = Counter()
-        """How many samples on the denoisers have each standing."""
-        self._encoding: Counter[int] = Counter()
-        """How many jobs on the encoders have each priority."""
-        self._previews = Previews()
         self._serial = itertools.count(1)
+        self._now = 0.0
+
+    def add_model(self, model: str, pools: Sequence[PoolId], dispatcher: PoolDispatcher) -> None:
+        """A pool that another model has already keeps its policy."""
+        for name in pools:
+            self._pools.setdefault(name, Pool(name, dispatcher.policy(name.stage)))
+        route = Route(model, {name.stage: self._pools[name] for name in pools}, self._order)
+        self._routes[model] = route
+        for pool in route.pools.values():
+            pool.routes[model] = route
+
+    def remove_model(self, model: str) -> None:
+        """Once it has no jobs."""
+        for pool in self._routes.pop(model).pools.values():
+            del pool.routes[model]
+            self._forget_if_unused(pool)
+
+    def serving(self, model: str = "") -> bool:
+        return self._routes[model].serving
+
+    def loads(self) -> dict[PoolId, Load]:
+        return {name: load_of(pool) for name, pool in self._pools.items()}
 
     def active(self, worker: m.WorkerId) -> int:
         return len(slots.taken) if (slots := self._slots(worker)) else 0
@@ -66,17 +74,33 @@ class Scheduler:
         return "suspect" if slots.suspect else "draining" if slots.draining else "ready"
 
     def handle(self, event: m.Event, now: float) -> list[Decision]:
-        for queue in self._queues.values():
-            queue.age(now)
+        self._now = now
         decisions = [*self._absorb(event, now), *self._announce(), *self._bind(now)]
-        return [*decisions, *self._preempt(), *self._show()]
+        decisions += [*self._preempt(), *self._show()]
+        for pools in self._stirred.values():
+            pools.clear()
+        return decisions
+
+    def _stir(self, route: Route) -> Route:
+        route.age(self._now)
+        for stage, pool in route.pools.items():
+            self._stirred[stage][pool] = None
+        return route
+
+    def _route(self, job: Job) -> Route:
+        """Of a job that has not ended."""
+        return self._stir(self._routes[job.submitted.model])
 
     def _absorb(self, event: m.Event, now: float) -> Iterator[Decision]:
         """An event about a job, worker or attempt that is over is late, and is dropped."""
         match event:
             case m.Submitted(job_id, samples):
                 job = self._jobs[job_id] = Job(event, now, next(self._serial), samples)
-                self._enqueue(Task(job, tuple(range(samples)), self._route[0]))
+                route = self._route(job)
+                route.jobs[job] = None
+                for stage, pool in route.pools.items():
+                    pool.offered += job.work_in(stage) * (1 if stage is Stage.ENCODER else samples)
+                self._enqueue(Task(job, tuple(range(samples)), route.stages[0]))
             case m.Cancelled(job_id):
                 if job_id in self._jobs:
                     yield from self._end(self._jobs[job_id], Ending.CANCELLED)
@@ -86,11 +110,12 @@ class Scheduler:
                 self._health.watch(worker)
             case m.WorkerReady(worker, slots, batch_tokens, can_pause):
                 self._health.watch(worker, ready_at=now)
-                pool, policy = self._pools[worker.stage], self._dispatcher.policy(worker.stage)
-                pool.add(worker.index, Slots(slots, batch_tokens, can_pause))
-                policy.resize(max(policy.num_instances, worker.index + 1))
+                pool = self._pool(worker)
+                pool.roster.add(worker.index, Slots(slots, batch_tokens, can_pause))
+                pool.policy.resize(max(pool.policy.num_instances, worker.index + 1))
             case m.Previewed(worker):
-                self._previews.drawing.discard(worker)
+                if worker.pool in self._pools:
+                    self._pool(worker).previews.drawing.discard(worker)
             case m.WorkerLost() | m.Drain() | m.Pulse() if event.worker not in self._health:
                 pass
             case m.WorkerLost():
@@ -105,10 +130,23 @@ class Scheduler:
     # Workers
 
     def _slots(self, worker: m.WorkerId) -> Slots | None:
-        return self._pools[worker.stage].slots.get(worker.index)
+        pool = self._pools.get(worker.pool)
+        return pool.roster.slots.get(worker.index) if pool else None
+
+    def _pool(self, worker: m.WorkerId) -> Pool:
+        """For changing it. A change to the denoisers also moves their model's look-ahead."""
+        pool = self._pools[worker.pool]
+        self._stirred[worker.stage][pool] = None
+        for route in pool.routes.values() if worker.stage is Stage.DENOISER else ():
+            self._stir(route)
+        return pool
+
+    def _forget_if_unused(self, pool: Pool) -> None:
+        if not pool.routes and not pool.roster.slots:
+            del self._pools[pool.id]
 
     def _changing(self, worker: m.WorkerId) -> AbstractContextManager[Slots]:
-        return self._pools[worker.stage].changing(worker.index)
+        return self._pool(worker).roster.changing(worker.index)
 
     def _tick(self, now: float) -> Iterator[Decision]:
         for finding in self._health.tick(now):
@@ -144,7 +182,10 @@ class Scheduler:
     def _retire(self, loss: m.WorkerLost, now: float) -> Iterator[Decision]:
         slots = self._slots(loss.worker)
         held = [self._release(attempt) for attempt in list(slots.taken if slots else ())]
-        self._pools[loss.worker.stage].remove(loss.worker.index)
+        if slots:
+            pool = self._pool(loss.worker)
+            pool.roster.remove(loss.worker.index)
+            self._forget_if_unused(pool)
         yield self._health.retire(loss, now)
         for task, hand_out in held:
             if task.job.ended:
@@ -157,9 +198,13 @@ class Scheduler:
                 self._enqueue(replace(task, rescued=True))
 
     def _announce(self) -> Iterator[Decision]:
-        if all(self._pools[stage].open for stage in self._route) != self.serving:
-            self.serving = not self.serving
-            yield m.Serving(self.serving)
+        stirred = (pool for pools in self._stirred.values() for pool in pools)
+        for pool in (pool for pool in stirred if pool.open != bool(pool.roster.open)):
+            pool.open = not pool.open
+            for route in pool.routes.values():
+                if all(other.roster.open for other in route.pools.values()) != route.serving:
+                    route.serving = not route.serving
+                    yield m.Serving(route.serving, route.model)
 
     # Samples
 
@@ -168,7 +213,7 @@ class Scheduler:
     ) -> Iterator[Decision]:
         assert task.hand_out
         worker = task.hand_out.worker
-        slots = self._pools[worker.stage].slots[worker.index]
+        slots = self._pool(worker).roster.slots[worker.index]
         self._health.hear(worker)
         if slots.suspect:
             with self._changing(worker):
@@ -198,7 +243,9 @@ class Scheduler:
         yield from self._start(task.job)
         due = previews_due(event.step, event.steps, task.job.submitted.previews)
         if due > task.previews and not task.job.ended:
-            task.previews, self._previews.waiting[event.attempt] = due, None
+            task.previews = due
+            if decoders := self._route(task.job).pools.get(Stage.DECODER):
+                decoders.previews.waiting[event.attempt] = None
         worth_saving = slots.can_pause and not ending and event.attempt not in self._leaving
         if worth_saving and task.save_is_due(len(slots.taken), now):
             task.saved_at = None
@@ -231,15 +278,16 @@ class Scheduler:
             case m.TensorsLost() if job.restarts[task.samples[0]] < MAX_RESTARTS:
                 job.restarts[task.samples[0]] += 1
                 yield m.Supersede(hand_out, "its tensors were lost", from_seed=True)
-                self._enqueue(Task(job, task.samples, self._route[0], task.tokens, rescued=True))
+                first = self._route(job).stages[0]
+                self._enqueue(Task(job, task.samples, first, task.tokens, rescued=True))
             case m.TensorsLost():
                 yield from self._end(job, Ending.KEPT_LOSING_TENSORS)
             case _:
                 yield from self._end(job, Ending.FAILED)
 
     def _pass_on(self, task: Task, tokens: int | None) -> Iterator[Decision]:
-        job = task.job
-        if later := self._route[self._route.index(task.stage) + 1 :]:
+        job, stages = task.job, self._route(task.job).stages
+        if later := stages[stages.index(task.stage) + 1 :]:
             self._enqueue(Task(job, task.samples, later[0], tokens, task.rescued))
         else:
             job.unfinished -= 1
@@ -249,15 +297,15 @@ class Scheduler:
     def _end(
         self, job: Job, ending: Ending, loss: m.WorkerLost | None = None
     ) -> Iterator[Decision]:
-        job.ended = True
-        del self._jobs[job.submitted.job]
+        job.ended, route = True, self._route(job)
+        del self._jobs[job.submitted.job], route.jobs[job]
         for task in job.tasks:
             if task.hand_out:
                 self._leaving.add(task.hand_out.attempt)
-                self._previews.waiting.pop(task.hand_out.attempt, None)
+                route.drop_preview(task.hand_out.attempt)
                 yield m.Abort(task.hand_out)
             else:
-                self._queues[task.stage].remove(self._place(task))
+                route.remove(task)
         job.tasks.clear()
         yield m.End(job.submitted.job, ending, loss)
 
@@ -268,17 +316,19 @@ class Scheduler:
         return m.Pause(hand_out)
 
     def _release(self, attempt: int) -> tuple[Task, m.HandOut]:
-        task = self._running.pop(attempt)
+        task, route = self._running.pop(attempt), self._stir(self._holders.pop(attempt))
         assert task.hand_out
         with self._changing(task.hand_out.worker) as slots:
             del slots.taken[attempt]
-        self._dispatcher.policy(task.stage).record_completion(task.hand_out.worker.index)
+        pool = route.pools[task.stage]
+        pool.policy.record_completion(task.hand_out.worker.index)
+        pool.used_at = self._now
         self._leaving.discard(attempt)
-        self._previews.waiting.pop(attempt, None)
+        route.drop_preview(attempt)
         if task.stage is Stage.DENOISER:
-            _uncount(self._standings, task.standing)
+            _uncount(route.standings, task.standing)
         elif task.stage is Stage.ENCODER:
-            _uncount(self._encoding, task.priority)
+            _uncount(route.encoding, task.priority)
         if not task.job.ended:
             task.job.tasks.remove(task)
         return task, task.hand_out
@@ -291,13 +341,7 @@ class Scheduler:
         for samples in groups:
             part = replace(task, samples=samples, hand_out=None, had_company=False)
             task.job.tasks.append(part)
-            self._queues[task.stage].add(self._place(part), part)
-
-    def _place(self, task: Task) -> Place:
-        job = task.job
-        key = self._order.key(job.time, job.submitted.work * task.share_left)
-        tenant = None if task.rescued else job.submitted.job.tenant
-        return Place(task.priority, tenant, (key, job.serial, task.samples[0]))
+            self._route(task.job).add(part)
 
     def _bind(self, now: float) -> Iterator[Decision]:
         """Hand out work, last stage first, because that makes room for the stage before it.
@@ -305,35 +349,38 @@ class Scheduler:
         Each queue is served strictly in order. Letting small samples pass a large one that fits
         nowhere yet would keep the workers from ever emptying enough for it.
         """
-        for stage in reversed(self._route):
-            queue, pool = self._queues[stage], self._pools[stage]
-            policy = self._dispatcher.policy(stage)
-            while queue and pool.has_room and (task := next(self._upcoming(stage), None)):
-                free = task.adapters and pool.holders(task.adapters, task.size)
-                free = free or pool.free_slots(task.size)
-                index = policy.select_with_capacity(free, partial(self._outlook, task))
-                if index is None:
-                    break
-                # A sample that got its turn through age must not be displaced by those it passed.
-                task.standing, task.saved_at = self._claim(task, queue.top_priority, now), now
-                queue.remove(self._place(task), served=True)
-                yield self._hand_out(task, m.WorkerId(stage, index), now)
+        for stage, pools in self._stirred.items():
+            for pool in pools:
+                roster = pool.roster
+                while roster.has_room and (found := pool.next_task(now)):
+                    route, task = found
+                    free = task.adapters and roster.holders(task.adapters, task.size)
+                    free = free or roster.free_slots(task.size)
+                    outlook = partial(self._outlook, pool, task)
+                    if (index := pool.policy.select_with_capacity(free, outlook)) is None:
+                        break
+                    # One that got its turn through age must not be displaced by those it passed.
+                    task.standing = self._claim(task, route.queues[stage].top_priority, now)
+                    task.saved_at = now
+                    self._stir(route).remove(task, served=True)
+                    yield self._hand_out(route, task, m.WorkerId(stage, index, pool.id.name), now)
 
     def _claim(self, task: Task, priority: int, running_at: float | None = None) -> float:
         shortest = self._order is Order.SHORTEST
         return task.claim(priority) + (task.shortness(running_at) if shortest else 0)
 
-    def _outlook(self, task: Task, index: int) -> Outlook:
-        slots = self._pools[task.stage].slots[index]
+    def _outlook(self, pool: Pool, task: Task, index: int) -> Outlook:
+        slots = pool.roster.slots[index]
         there = [self._running[attempt] for attempt in slots.taken]
         joined = sum(other.work for other in there if task.batches_with(other))
         return Outlook(task.work, joined, sum(t.work for t in there) - joined, slots.pace.speed)
 
-    def _hand_out(self, task: Task, worker: m.WorkerId, now: float) -> m.HandOut:
+    def _hand_out(self, route: Route, task: Task, worker: m.WorkerId, now: float) -> m.HandOut:
         attempt, job = next(self._serial), task.job.submitted.job
         shortest = self._order is Order.SHORTEST
-        rank = (-task.standing, self._place(task).key[0]) if shortest else ()
+        rank = (-task.standing, route.place(task).key[0]) if shortest else ()
         task.hand_out = m.HandOut(attempt, worker, job, task.samples, task.past.memory_kills, rank)
+        self._holders[attempt] = route
         with self._changing(worker) as slots:
             if not slots.taken:
                 slots.pace.wake(now)
@@ -343,49 +390,36 @@ class Scheduler:
         for held in slots.taken:
             self._running[held].had_company |= len(slots.taken) > 1
         if worker.stage is Stage.DENOISER:
-            self._standings[task.standing] += 1
+            route.standings[task.standing] += 1
         elif worker.stage is Stage.ENCODER:
-            self._encoding[task.priority] += 1
+            route.encoding[task.priority] += 1
         return task.hand_out
 
-    def _upcoming(self, stage: Stage) -> Iterator[Task]:
-        """A stage is held back once enough of its results wait to fill every denoiser slot."""
-        queue = self._queues[stage]
-        if stage is self._route[-1] or not queue:
-            return queue.upcoming()
-        look_ahead = max(1, self._pools[Stage.DENOISER].total)
-        if stage is Stage.DENOISER:
-            return queue.upcoming(lambda _: len(self._queues[Stage.DECODER]) < look_ahead)
-        # Each priority has a look-ahead of its own, as only an encoded sample can displace another.
-        encoded, encoding = self._queues[Stage.DENOISER], self._encoding
-        if self._order is Order.SHORTEST:
-            # What would pass those that are encoded is not to wait here until they have left.
-            first, most = next(queue.upcoming()), OVERTAKING_LOOK_AHEADS * look_ahead
-            if encoded.count(first.priority) < most and encoded.would_lead(self._place(first)):
-                return iter([first])
-        return queue.upcoming(lambda level: encoded.count(level) + encoding[level] < look_ahead)
-
     def _show(self) -> Iterator[Decision]:
-        for attempt, decoder in self._previews.bind(self._pools[Stage.DECODER]):
-            hand_out = self._running[attempt].hand_out
-            assert hand_out
-            yield m.Preview(hand_out, decoder, next(self._serial))
+        for pool in self._stirred[Stage.DECODER]:
+            for attempt, decoder in pool.previews.bind(pool.id, pool.roster):
+                hand_out = self._running[attempt].hand_out
+                assert hand_out
+                yield m.Preview(hand_out, decoder, next(self._serial))
 
     def _preempt(self) -> Iterator[Decision]:
-        queue, workers = self._queues[Stage.DENOISER], self._pools[Stage.DENOISER].slots.values()
-        first = next(queue.upcoming(), None)
-        if not first or not self._standings:
-            return
-        if min(self._standings) >= self._claim(first, queue.top_priority):
-            return
+        for pool in self._stirred[Stage.DENOISER]:
+            for route in pool.queued:
+                yield from map(self._pause, self._victims(route, pool))
+
+    def _victims(self, route: Route, pool: Pool) -> list[int]:
+        queue, workers = route.queues[Stage.DENOISER], pool.roster.slots.values()
+        first = next(queue.upcoming())
+        if not route.standings or min(route.standings) >= self._claim(first, queue.top_priority):
+            return []
         standings = {
             attempt: self._running[attempt].standing
             for slots in workers
             for attempt, size in slots.taken.items()
             if slots.can_pause and size != 0
         }
-        waiting = ((self._claim(t, t.priority), t.size) for t in self._upcoming(Stage.DENOISER))
-        yield from map(self._pause, choose_victims(waiting, workers, standings, self._leaving))
+        waiting = ((self._claim(t, t.priority), t.size) for t in route.upcoming(Stage.DENOISER))
+        return choose_victims(waiting, workers, standings, self._leaving)
 
 
 def _uncount(counts: Counter[Any], key: object) -> None:

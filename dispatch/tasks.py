@@ -49,6 +49,12 @@ class Job:
     pasts: defaultdict[tuple[Stage, int], Past] = field(default_factory=lambda: defaultdict(Past))
     restarts: Counter[int] = field(default_factory=Counter)
 
+    def work_in(self, stage: Stage) -> float:
+        """Of one hand-out, in a unit that holds for this stage only."""
+        if stage is Stage.DENOISER:
+            return self.submitted.work / self.submitted.samples
+        return 1 if stage is Stage.ENCODER else self.submitted.pixels or 1
+
 
 @dataclass(eq=False)
 class Task:
@@ -96,11 +102,8 @@ class Task:
 
     @property
     def work(self) -> float:
-        """What is left of it in this stage, in a unit that holds for this stage only."""
-        submitted = self.job.submitted
-        if self.stage is Stage.DENOISER:
-            return submitted.work / submitted.samples * self.share_left
-        return 1 if self.stage is Stage.ENCODER else submitted.pixels or 1
+        """What is left of it in this stage."""
+        return self.job.work_in(self.stage) * self.share_left
 
     def batches_with(self, other: "Task") -> bool:
         same_size = self.job.submitted.pixels == other.job.submitted.pixels

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from engine.config import Config
 from engine.errors import invalid
+from engine.model_config import ModelSettings
 from engine.pipeline_args import check_arguments
 from engine.request import PICTURE_FIELDS, Request, suggest
 from stages.findings import TASK_INPUTS, Interface, Task
@@ -30,7 +30,7 @@ def choose_task(request: Request, interface: Interface) -> Task:
 
 
 def choose_recipe(
-    request: Request, task: Task, loras: Sequence[Lora], interface: Interface, config: Config
+    request: Request, task: Task, loras: Sequence[Lora], interface: Interface, config: ModelSettings
 ) -> Recipe:
     scheduler, options = _scheduler(request, interface, config)
     return Recipe(
@@ -44,7 +44,7 @@ def choose_recipe(
 
 
 def _scheduler(
-    request: Request, interface: Interface, config: Config
+    request: Request, interface: Interface, config: ModelSettings
 ) -> tuple[str | None, Mapping[str, Any]]:
     if request.scheduler is None and request.flow_shift is None:
         return None, {}
@@ -66,7 +66,7 @@ def _scheduler(
     return name, options
 
 
-def _controlnets(request: Request, task: Task, config: Config) -> tuple[str, ...]:
+def _controlnets(request: Request, task: Task, config: ModelSettings) -> tuple[str, ...]:
     known, chosen = dict(config.named("controlnet")), request.controlnet or []
     for choice in chosen:
         if choice.name not in known or not task.needs_controlnet:

@@ -2,82 +2,49 @@
 
 import os
 import re
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
+from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 
-from dispatch import Stage, create_dispatch_policy
 from dispatch.queues import Order
+from dispatch.sizing import Rules
+from engine.errors import JobError, invalid
+from engine.model_config import ModelConfig, ModelSettings
+from engine.request import describe, refuse_unknown
 from stages import demo
-from stages.options import Options, check_quantization, parse_dtype, parse_step_cache
 
-MAX_WORKERS = 1024
-"""In one pool."""
+MODEL_NAME = re.compile(r"[\w.-]{1,200}")
+_OF_THE_FIRST_MODEL = {"base_model", "revision", "controlnet"}
+_NOT_FOR_ADMINS = {"trust_remote_code", "compile_dir"}
+"""Either would let whoever has the admin key run code."""
 
-Resources = dict[str, Annotated[float, Field(ge=0)]]
 
+class Config(ModelSettings):
+    """A model's settings here are for every model that has none of its own in `models`."""
 
-class Config(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    model: str | None = Field(
-        None, min_length=1, description="[NAME=]FOLDER_OR_HUB_ID; without it, a built-in toy"
+    model: tuple[str, ...] = Field(
+        (), description="[NAME=]FOLDER_OR_HUB_ID, the first as the default; without it, a toy"
     )
-    base_model: str | None = Field(
-        None, min_length=1, description="the folder or hub id that completes a single-file model"
+    models: dict[str, dict[str, Any]] = Field(
+        {}, description='NAME={"SETTING": VALUE}, or a [models.NAME] table in the file'
     )
-    revision: str | None = Field(None, description="a branch, tag or commit on the hub")
-    trust_remote_code: bool = Field(False, description="run code that comes with the model")
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
-    dtype: str = Field(
-        "auto",
-        description="float32, bfloat16 or float16, with exceptions as in bfloat16,vae=float32",
+    idle_timeout: float = Field(300, gt=0, description="seconds until an idle elastic worker stops")
+    reserve: int = Field(0, ge=0, description="denoisers of the busiest model that stay longer")
+    reserve_timeout: float = Field(3600, gt=0, description="seconds until those stop")
+    no_prewarm: bool = Field(False, description="start a sleeping pool only once work waits for it")
+    standby: int | None = Field(
+        None, ge=0, description="most spare processes; without it 3, and on a cluster none"
     )
-    compile: bool = Field(False, description="compile the denoiser's blocks, in the background")
-    compile_dir: Path | None = Field(
-        None, description="where compiled code is kept; without it, in the user's cache folder"
+    memory_budget: float | None = Field(
+        None, gt=0, description="most GB of weights on one device; without it, from its memory"
     )
-    attention_backend: str | None = Field(
-        None, min_length=1, description="one of diffusers' attention backends, like flash"
-    )
-    quantize: str | None = Field(
-        None, description="int8 or float8 weights for the denoiser, which changes pixels"
-    )
-    step_cache: str | None = Field(
-        None, description="first_block[:THRESHOLD] or taylorseer[:INTERVAL], which changes pixels"
-    )
-
-    lora: tuple[str, ...] = Field((), description="NAME=PATH of a LoRA that requests can name")
-    lora_dir: Path | None = Field(None, description="a folder of LoRAs, named after their files")
-    lora_cache_mb: int = Field(2048, ge=0, description="LoRAs kept loaded by each worker")
-    controlnet: tuple[str, ...] = Field((), description="NAME=FOLDER_OR_HUB_ID of a ControlNet")
-
-    encoders: int = Field(
-        1, ge=0, le=MAX_WORKERS, description="encoder workers; 0 encodes on the denoisers"
-    )
-    denoisers: int = Field(1, ge=1, le=MAX_WORKERS, description="denoiser workers")
-    decoders: int = Field(
-        1, ge=0, le=MAX_WORKERS, description="decoder workers; 0 decodes on the denoisers"
-    )
-    dispatch_policy: str = Field(
-        "max_free_slots", description="round_robin, max_free_slots or least_work"
-    )
-    encoder_policy: str | None = Field(None, description="another policy for the encoders")
-    denoiser_policy: str | None = Field(None, description="another policy for the denoisers")
-    decoder_policy: str | None = Field(None, description="another policy for the decoders")
-    max_batch_size: int = Field(8, ge=1, description="most samples on one worker")
-    batch_tokens: int | None = Field(
-        None, ge=1, description="most tokens in one batch; without it, measured at start"
-    )
-    prompt_cache_mb: int = Field(512, ge=0, description="prompt encodings kept by each encoder")
 
     ray_address: str | None = Field(
         None, description="HOST:PORT of a Ray head, or auto; without it, a private Ray is started"
     )
-    encoder_resources: Resources = Field({}, description="NAME=AMOUNT that an encoder's node has")
-    denoiser_resources: Resources = Field({}, description="the same for a denoiser")
-    decoder_resources: Resources = Field({}, description="the same for a decoder")
     stall_timeout: float | None = Field(
         None,
         gt=0,
@@ -88,19 +55,12 @@ class Config(BaseModel):
         3600, gt=0, description="seconds that a worker gets to download, to load and to warm up"
     )
 
-    default: dict[str, Any] = Field({}, description="KEY=VALUE: a default for a request field")
     max_queue: int = Field(256, ge=1, description="most jobs that wait for their first step")
     max_wait: float = Field(
         3600, gt=0, description="seconds that a job may wait for its first step"
     )
     order: Order = Field(
         Order.OLDEST, description="among equal priorities: oldest or shortest first"
-    )
-    max_steps: int = Field(1000, ge=1, description="most steps in a request")
-    max_pixels: int = Field(4096 * 4096, ge=1, description="most pixels in an image")
-    max_frames: int = Field(1024, ge=1, description="most frames in a video")
-    max_input_pixels: int = Field(
-        2**27, ge=1, description="most pixels in a request's pictures together"
     )
     max_upload_mb: int = Field(
         1024, ge=1, description="most held of bodies being read, and of waiting jobs' pictures"
@@ -115,6 +75,23 @@ class Config(BaseModel):
     webhook_secret: SecretStr | None = Field(
         None, description="whsec_ and base64; without it, one is made in the state folder"
     )
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        several = [value] if isinstance(value, str | os.PathLike) else value or ()
+        if not isinstance(several, list | tuple):
+            return several
+        if "" in several:
+            raise ValueError("must not be empty")
+        return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in several]
+
+    @model_validator(mode="after")
+    def _every_model_is_sound(self) -> Self:
+        for name, count in Counter(model.name for model in self.served).items():
+            if count > 1:
+                raise ValueError(f"two models are called {name!r}; give them as NAME=PATH")
+        return self
 
     @field_validator("webhook_secret")
     @classmethod
@@ -131,20 +108,6 @@ class Config(BaseModel):
             raise ValueError("must be a host, or host:port, with no scheme or path")
         return hosts
 
-    @field_validator("lora", "controlnet", mode="before")
-    @classmethod
-    def _table_as_pairs(cls, value: Any) -> Any:
-        return [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else value
-
-    @field_validator("lora", "controlnet")
-    @classmethod
-    def _named_once(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
-        if not all(re.fullmatch(r"[^=/]+=.+", pair) for pair in pairs):
-            raise ValueError("must be NAME=PATH")
-        if len({pair.partition("=")[0] for pair in pairs}) < len(pairs):
-            raise ValueError("a name is given twice")
-        return pairs
-
     @field_validator("ray_address")
     @classmethod
     def _a_heads_address(cls, address: str | None) -> str | None:
@@ -152,87 +115,49 @@ class Config(BaseModel):
             raise ValueError("must be auto, or the head's HOST:PORT, whose port is usually 6379")
         return address
 
-    @field_validator("encoder_resources", "denoiser_resources", "decoder_resources")
-    @classmethod
-    def _one_gpu_at_most(cls, resources: dict[str, float]) -> dict[str, float]:
-        resources = {
-            k.upper() if k.lower() in ("cpu", "gpu") else k: v for k, v in resources.items()
-        }
-        if resources.get("GPU", 0) not in (0, 1):
-            raise ValueError("the amount of GPU must be 1, or 0 to run on the CPU")
-        return resources
+    @property
+    def served(self) -> list[ModelConfig]:
+        sources = [_name_and_source(text) for text in self.model]
+        sources += [(name, "") for name in self.models if name not in dict(sources)]
+        served: list[ModelConfig] = []
+        for name, source in sources or [("demo", str(demo.CHECKPOINT))]:
+            own = {**self.models.get(name, {}), **({"model": source} if source else {})}
+            try:
+                served.append(self._model(name, own, _OF_THE_FIRST_MODEL if served else set()))
+            except JobError as error:
+                raise ValueError(f"models.{name}.{error}") from None
+        return served
 
-    @field_validator("model", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-    @field_validator("dispatch_policy", "encoder_policy", "denoiser_policy", "decoder_policy")
-    @classmethod
-    def _known_policy(cls, name: str | None) -> str | None:
-        if name is not None:
-            create_dispatch_policy(name, 1)
-        return name
-
-    @field_validator("dtype")
-    @classmethod
-    def _known_dtype(cls, text: str) -> str:
-        parse_dtype(text)
-        return text
-
-    @field_validator("quantize")
-    @classmethod
-    def _known_quantization(cls, name: str | None) -> str | None:
-        if name is None or name.lower() == "none":
-            return None
-        check_quantization(name.lower())
-        return name.lower()
-
-    @field_validator("step_cache")
-    @classmethod
-    def _known_step_cache(cls, text: str | None) -> str | None:
-        if text is None or text.lower() == "none":
-            return None
-        parse_step_cache(text)
-        return text
+    def added_model(self, name: str, settings: Mapping[str, Any]) -> ModelConfig:
+        """Raises `JobError`."""
+        if not MODEL_NAME.fullmatch(name):
+            raise invalid("name", "must be up to 200 letters, digits and . _ -")
+        for key in _NOT_FOR_ADMINS.intersection(map(_spelled, settings)):
+            raise invalid(key, "can only be given when the server starts")
+        return self._model(name, settings, {*_OF_THE_FIRST_MODEL, "trust_remote_code"})
 
     @property
-    def named_model(self) -> tuple[str, str]:
-        """The name that the model is served under, and where it is."""
-        if self.model is None:
-            return "demo", str(demo.CHECKPOINT)
-        if named := re.fullmatch(r"([\w.-]+)=(.+)", self.model):
-            return named[1], named[2]
-        folder = Path(self.model).expanduser()
-        return Path(os.path.abspath(folder)).name if folder.exists() else self.model, self.model
-
-    def named(self, setting: Literal["lora", "controlnet"]) -> list[tuple[str, str]]:
-        return [pair.partition("=")[::2] for pair in getattr(self, setting)]
+    def rules(self) -> Rules:
+        return Rules(self.idle_timeout, self.reserve, self.reserve_timeout, not self.no_prewarm)
 
     @property
-    def pool_sizes(self) -> dict[Stage, int]:
-        return dict(zip(Stage, (self.encoders, self.denoisers, self.decoders), strict=True))
+    def standby_processes(self) -> int:
+        """On a cluster they would keep Ray's autoscaler from giving nodes back."""
+        return (0 if self.ray_address else 3) if self.standby is None else self.standby
 
-    def resources(self, stage: Stage) -> dict[str, float]:
-        wanted: dict[str, float] = getattr(self, f"{stage}_resources")
-        return wanted
-
-    @property
-    def options(self) -> Options:
-        return Options(
-            device=self.device,
-            dtype=self.dtype,
-            max_batch_size=self.max_batch_size,
-            batch_tokens=self.batch_tokens,
-            prompt_cache_bytes=self.prompt_cache_mb * 2**20,
-            lora_cache_bytes=self.lora_cache_mb * 2**20,
-            controlnets=tuple((name, _anchored(at)) for name, at in self.named("controlnet")),
-            compile=self.compile,
-            compile_dir=self.compile_dir and self.compile_dir.expanduser().absolute(),
-            attention_backend=self.attention_backend,
-            quantize=self.quantize,
-            step_cache=self.step_cache,
-        )
+    def _model(self, name: str, table: Mapping[str, Any], not_shared: set[str]) -> ModelConfig:
+        own = {_spelled(key): value for key, value in table.items()}
+        if not (source := own.pop("model", None)) or not isinstance(source, str | os.PathLike):
+            raise invalid("model", "must be given, as a folder or a hub id")
+        refuse_unknown(own, ModelSettings)
+        if self.default and isinstance(own.get("default"), dict):
+            own["default"] = self.default | own["default"]
+        given = (self.model_fields_set & ModelSettings.model_fields.keys()) - not_shared
+        settings = {key: getattr(self, key) for key in given} | own
+        try:
+            return ModelConfig(name=name, source=os.fspath(source), **settings)
+        except ValidationError as error:
+            raise invalid(*describe(error)) from None
 
 
 class ServerConfig(Config):
@@ -270,10 +195,16 @@ class ServerConfig(Config):
         return origins
 
 
-def _anchored(source: str) -> str:
-    """A folder's whole path, for workers that start elsewhere. A hub id stays as it is."""
-    folder = Path(source).expanduser()
-    return str(folder.absolute()) if folder.exists() else source
+def _spelled(key: str) -> str:
+    return key.lower().replace("-", "_")
+
+
+def _name_and_source(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if source and MODEL_NAME.fullmatch(name):
+        return name, source
+    folder = Path(text).expanduser()
+    return Path(os.path.abspath(folder)).name if folder.exists() else text, text
 
 
 def check_key(key: str) -> str:

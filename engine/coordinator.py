@@ -18,6 +18,7 @@ from dispatch.health import PROBE_SECONDS
 from dispatch.scheduler import Scheduler
 from engine import previews, refusals
 from engine.config import Config
+from engine.deployment import Deployment
 from engine.errors import JobError
 from engine.fleet import Fleet
 from engine.jobs import Status
@@ -28,7 +29,6 @@ from engine.protocol import Assignment, Header, Progress
 from engine.spec import Spec
 from engine.tasks import Tasks
 from engine.trace import Trace
-from stages.checkpoint import Checkpoint
 from stages.errors import one_line
 
 log = logging.getLogger(__name__)
@@ -36,32 +36,18 @@ _NO_HEADER = Header()
 
 
 class Coordinator:
-    """`why_whole` is None for a pipeline that is to be cut."""
-
     def __init__(
         self,
         config: Config,
-        checkpoint: Checkpoint,
-        why_whole: str | None,
-        on_serving: Callable[[bool], None],
+        on_serving: Callable[[bool, str], None],
         on_crash: Callable[[BaseException], None],
         trace: Trace | None = None,
         nodes: Nodes | None = None,
     ) -> None:
-        dispatcher = PoolDispatcher(
-            num_encoders=max(1, config.encoders),
-            num_denoisers=config.denoisers,
-            num_decoders=max(1, config.decoders),
-            policy_name=config.dispatch_policy,
-            encoder_policy=config.encoder_policy,
-            denoiser_policy=config.denoiser_policy,
-            decoder_policy=config.decoder_policy,
-        )
+        self.scheduler = scheduler = Scheduler(config.order, config.stall_timeout)
         self.fleet = Fleet(
-            config, checkpoint, why_whole, self._tell, self._note, on_crash, nodes or Nodes()
+            config, self._tell, scheduler.loads, self._note, on_crash, nodes or Nodes()
         )
-        route = tuple(self.fleet.pools)
-        self.scheduler = Scheduler(dispatcher, route, config.order, config.stall_timeout)
         self._on_serving = on_serving
         self._tasks = Tasks(self.fleet.fail)
         self._jobs: dict[m.JobId, tuple[LiveJob, Spec]] = {}
@@ -69,17 +55,41 @@ class Coordinator:
         self._trace = trace
         self._stopped = False
 
-    @property
-    def serving(self) -> bool:
-        return self.scheduler.serving and not self._stopped
+    def can_serve(self, model: Deployment) -> bool:
+        return not self._stopped and self.fleet.can_serve(
+            model, lambda worker: self.scheduler.state(worker) == "ready"
+        )
 
     async def start(self) -> None:
         self._tasks.spawn(self._keep_ticking())
         await self.fleet.start()
 
+    def add(self, model: Deployment) -> None:
+        """`fleet.open` then starts and tries it."""
+        config = model.config
+        dispatcher = PoolDispatcher(
+            # Policies grow with their pools.
+            num_encoders=1,
+            num_denoisers=1,
+            num_decoders=1,
+            policy_name=config.dispatch_policy,
+            encoder_policy=config.encoder_policy,
+            denoiser_policy=config.denoiser_policy,
+            decoder_policy=config.decoder_policy,
+        )
+        self.fleet.add(model)
+        self.scheduler.add_model(model.name, list(model.route.values()), dispatcher)
+
+    def remove(self, model: Deployment) -> None:
+        """Once it has no jobs."""
+        self.scheduler.remove_model(model.name)
+        self.fleet.remove(model)
+        self._on_serving(False, model.name)
+
     def submit(self, job: LiveJob, spec: Spec) -> None:
         self._jobs[job.id] = job, spec
         self._tell(spec.demand)
+        self._wake(spec)
 
     def withdraw(self, job: m.JobId) -> None:
         """Stop working on a job, and leave it to the caller to say how it ended."""
@@ -141,15 +151,22 @@ class Coordinator:
                 log.warning("%s missed a probe, and gets no work until it answers", worker)
             case m.Retire(loss, delay):
                 self.fleet.retire(loss, delay)
-            case m.Serving(serving):
-                self._on_serving(serving)
+            case m.Serving(serving, model):
+                self._on_serving(serving, model)
+
+    def _wake(self, spec: Spec) -> None:
+        if not self.scheduler.serving(spec.demand.model):
+            self.fleet.wake(self.fleet.models[spec.demand.model])
 
     def _hand_out(self, hand_out: m.HandOut) -> None:
         (job, spec), member = self._jobs[hand_out.job], self.fleet.member(hand_out.worker)
         index = hand_out.samples[0]
         sample, seed = job.samples[index], spec.seed + index
+        model = self.fleet.models[spec.demand.model]
         assignment = Assignment(
             hand_out.attempt,
+            model.id,
+            member.blueprint(model),
             spec.arguments,
             spec.recipe,
             seed,
@@ -159,6 +176,7 @@ class Coordinator:
             member.threads,
             hand_out.memory_kills,
             spec.demand.previews,
+            not model.abilities.why_not_interleave,
         )
         payload, header = member.actor.run.remote(assignment, [sample.payload, sample.cursor])
         job.hand_out(hand_out)
@@ -191,7 +209,11 @@ class Coordinator:
             self._tell(m.Paused(attempt), payload, header)
         else:
             member.completed += 1
+            if going := self._jobs.get(hand_out.job):
+                member.models.add(self.fleet.models[going[1].demand.model].id)
             self._tell(m.Finished(attempt, header.tokens), payload, header)
+        if going := self._jobs.get(hand_out.job):
+            self._wake(going[1])
 
     async def _save(self, member: Member, attempt: int) -> None:
         cursor, header_ref = member.actor.save.remote(attempt)
@@ -206,7 +228,8 @@ class Coordinator:
     async def _preview(
         self, preview: m.Preview, denoiser: Member, decoder: Member, job: LiveJob, spec: Spec
     ) -> None:
-        await previews.draw(preview, denoiser, decoder, job, spec)
+        if model := self.fleet.models.get(spec.demand.model):
+            await previews.draw(preview, denoiser, decoder, job, spec, model)
         self._tell(m.Previewed(preview.decoder))
 
     async def _probe(self, member: Member) -> None:

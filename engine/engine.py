@@ -1,6 +1,7 @@
 """The server without HTTP."""
 
 import asyncio
+import itertools
 import logging
 import tempfile
 import threading
@@ -13,22 +14,23 @@ from typing import Any, Self, TypeVar
 
 from dispatch.admission import Tenant
 from engine import refusals, status
+from engine.catalog import Catalog, Served, State
 from engine.cluster import joined_ray, private_ray
 from engine.config import Config
 from engine.coordinator import Coordinator
-from engine.errors import JobError, RayLost
+from engine.errors import JobError, RayLost, StartError
 from engine.events import follow
 from engine.fleet import Fleet
+from engine.hosting import Hosting, give_up
 from engine.jobs import Job, Status
 from engine.ledger import Ledger
-from engine.preflight import check_controlnets, check_defaults, find_checkpoint
+from engine.preflight import check_defaults, find_checkpoint
 from engine.request import Request
 from engine.store import JobStore
 from engine.store.folder import StateFolder
 from engine.tasks import Tasks
 from engine.trace import Trace
 from stages.checkpoint import Checkpoint
-from stages.errors import CannotSplit
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -62,7 +64,7 @@ class Engine:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def __enter__(self) -> Self:
-        """Return when every worker is warm, or raise `StartError`."""
+        """Return when every model serves or has failed. Raise `StartError` if none serves."""
         with ExitStack() as stack:
             stack.enter_context(self.opened())
             stack.enter_context(self.running())
@@ -77,22 +79,28 @@ class Engine:
 
         `on_progress(step, steps)` is called on the engine's thread, and must be quick.
         """
-        request = Request.parse({"prompt": prompt, **fields}, self.config.default)
+        request = self._parse({"prompt": prompt, **fields})
         return self.wait(self.run(request, on_progress=on_progress))
 
     async def generate_async(
         self, prompt: str, *, on_progress: OnProgress | None = None, **fields: Any
     ) -> Job:
         """Like `generate`. Cancelling the task cancels the job."""
-        request = Request.parse({"prompt": prompt, **fields}, self.config.default)
+        request = self._parse({"prompt": prompt, **fields})
         return await asyncio.wrap_future(self._schedule(self.run(request, on_progress=on_progress)))
 
     @property
     def healthy(self) -> bool:
-        """Whether jobs are accepted, and every stage has a worker that is ready."""
-        return bool(
-            self._coordinator and self._coordinator.serving and self.ledger.admission.accepting
+        """Whether jobs are accepted, and some model has a worker or can wake one for each stage."""
+        coordinator = self._coordinator
+        ready = (model.deployment for model in self.catalog if model.state is State.READY)
+        return bool(coordinator and self.ledger.admission.accepting) and any(
+            coordinator and model and coordinator.can_serve(model) for model in ready
         )
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.ledger.catalog
 
     @property
     def fleet(self) -> Fleet:
@@ -101,9 +109,16 @@ class Engine:
             raise refusals.closed()
         return self._coordinator.fleet
 
+    @property
+    def hosting(self) -> Hosting:
+        """Like `fleet`."""
+        if not self.ledger.admission.accepting:
+            raise refusals.closed()
+        return self._hosting
+
     def status(self) -> dict[str, Any]:
         def report() -> dict[str, Any]:
-            return status.report(self.config, self.ledger.admission, self._coordinator)
+            return status.report(self.catalog, self.ledger.admission, self._coordinator)
 
         async def report_there() -> dict[str, Any]:
             return report()
@@ -121,7 +136,8 @@ class Engine:
     def opened(self) -> Iterator[None]:
         """The first half of starting: the store and the event loop. Stored jobs can be read."""
         config = self.config
-        check_defaults(config)
+        for model in config.served:
+            check_defaults(model)
         with ExitStack() as stack:
             path = config.state_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
             folder = stack.enter_context(closing(StateFolder(path)))
@@ -138,11 +154,11 @@ class Engine:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The second half: Ray and the workers. Jobs are accepted."""
-        checkpoint, address = find_checkpoint(self.config), self.config.ray_address
+        checkpoints, address = self._find_checkpoints(), self.config.ray_address
         log.info(f"joining Ray at {address}" if address else "starting Ray")
         with joined_ray(address) if address else private_ray():
             try:
-                self.wait(self._start(checkpoint))
+                self.wait(self._start(checkpoints))
                 yield
             finally:
                 self.wait(self._stop())
@@ -180,27 +196,32 @@ class Engine:
             raise job.error or JobError("cancelled", "the job was cancelled")
         return job
 
-    async def _start(self, checkpoint: Checkpoint) -> None:
-        try:
-            coordinator = await self._coordinate(checkpoint, checkpoint.why_not_split())
-        except CannotSplit as reason:
-            coordinator = await self._coordinate(checkpoint, str(reason))
-        interface = coordinator.fleet.onboarding.findings.interface
-        assert interface
-        check_defaults(self.config, interface)
-        check_controlnets(self.config, interface)
-        await self.ledger.open(coordinator, interface)
+    def _parse(self, fields: dict[str, Any]) -> Request:
+        if self._loop is None:
+            raise refusals.closed()
+        return self.catalog.parse(fields)
 
-    async def _coordinate(self, checkpoint: Checkpoint, why_whole: str | None) -> Coordinator:
-        if self._coordinator:
-            await self._coordinator.close()
-        if why_whole:
-            log.warning("the pipeline cannot be cut, so each denoiser runs it whole: %s", why_whole)
-        self._coordinator = Coordinator(
-            self.config, checkpoint, why_whole, self.ledger.set_serving, self._crash, self._trace
-        )
-        await self._coordinator.start()
-        return self._coordinator
+    def _find_checkpoints(self) -> dict[Served, Checkpoint]:
+        """Before Ray is started, so that a mistake is told at once."""
+        found = {}
+        for model in (model for model in self.catalog if model.state is State.LOADING):
+            try:
+                found[model] = find_checkpoint(model.config)
+            except StartError as error:
+                give_up(model, error, self.catalog)
+        if not found:
+            raise StartError(self.catalog.default.error)
+        return found
+
+    async def _start(self, checkpoints: dict[Served, Checkpoint]) -> None:
+        coordinator = Coordinator(self.config, self.ledger.set_serving, self._crash, self._trace)
+        self._coordinator = coordinator
+        self._hosting = Hosting(self.catalog, self.ledger, coordinator, self._tasks)
+        await coordinator.start()
+        self.ledger.open(coordinator)
+        await asyncio.gather(*itertools.starmap(self._hosting.load, checkpoints.items()))
+        if not any(model.state is State.READY for model in self.catalog):
+            raise StartError(self.catalog.default.error)
 
     async def _stop(self) -> None:
         await self.ledger.drain(self.config.grace, self._hurry)

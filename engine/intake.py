@@ -7,30 +7,33 @@ from typing import Any
 
 from dispatch.admission import Tenant
 from dispatch.messages import JobId
+from engine.catalog import Served
 from engine.choices import choose_task
-from engine.config import Config
 from engine.errors import JobError
-from engine.loras import Loras
 from engine.pictures import read_pictures
 from engine.request import Request
 from engine.spec import Spec, specify
-from stages.findings import Interface
 
 
 class Intake:
-    def __init__(self, config: Config, loras: Loras) -> None:
-        self._config = config
-        self._loras = loras
+    def __init__(self) -> None:
         # Few, because each may hold a decoded picture. A large LoRA's digest must not delay those.
         self._picture_threads = ThreadPoolExecutor(2, "pictures")
 
-    async def specify(self, request: Request, job: JobId, interface: Interface) -> Spec:
-        loras = [await asyncio.to_thread(self._loras.find, c.name) for c in request.lora or ()]
+    async def specify(self, request: Request, job: JobId, model: Served) -> Spec:
+        interface, config = model.interface, model.config
+        assert interface
+        loras = [await asyncio.to_thread(model.loras.find, c.name) for c in request.lora or ()]
         if not choose_task(request, interface).keywords:
-            return specify(request, job, interface, self._config, loras=loras)
-        reading = self._picture_threads.submit(read_pictures, request, self._config)
+            return specify(request, job, interface, config, loras=loras)
+        reading = self._picture_threads.submit(read_pictures, request, config)
         pictures = await asyncio.wrap_future(reading)
-        return specify(request, job, interface, self._config, pictures, loras)
+        return specify(request, job, interface, config, pictures, loras)
+
+
+def check_model(model: Served, tenant: Tenant) -> None:
+    if not tenant.may_use(model.name):
+        raise JobError("forbidden", "model: this key may not use this model", "model")
 
 
 def check_adapters(request: Request, tenant: Tenant) -> None:

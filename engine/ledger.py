@@ -11,19 +11,18 @@ from dataclasses import replace
 from dispatch.admission import Admission, Tenant
 from dispatch.messages import JobId, Stage, Submitted
 from engine import refusals
+from engine.catalog import Catalog, Served, State
 from engine.config import Config
 from engine.coordinator import Coordinator
 from engine.errors import JobError
-from engine.intake import Intake, check_adapters, picture_bytes
+from engine.intake import Intake, check_adapters, check_model, picture_bytes
 from engine.jobs import Status
 from engine.live_job import LiveJob
-from engine.loras import Loras
 from engine.request import Request
-from engine.spec import Spec, served_name
+from engine.spec import Spec
 from engine.store import Entry, JobStore, Row, StoreError
 from engine.tasks import Tasks
 from engine.webhooks import Webhooks
-from stages.findings import Interface
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +36,15 @@ class Ledger:
         self.admission = Admission(config.max_queue, config.max_wait, config.order)
         self.store = store
         self.live: dict[JobId, LiveJob] = {}
-        self.loras = Loras(config, store.folder.path)
-        self._intake = Intake(config, self.loras)
+        self.catalog = Catalog(config, store.folder.path)
+        self._intake = Intake()
         self._config = config
         self._tasks = tasks
         secret = config.webhook_secret and config.webhook_secret.get_secret_value()
         self._webhooks = Webhooks(config.webhook_host, secret or None, store.folder.path)
         self._storing: dict[JobId, asyncio.Event] = {}
-        self._engine: tuple[Coordinator, Interface] | None = None
+        self._coordinator: Coordinator | None = None
+        self._closing = False
         self._checking = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -61,30 +61,42 @@ class Ledger:
         self._tasks.spawn(self._keep_pruning())
 
     @property
-    def interface(self) -> Interface | None:
-        return self._engine[1] if self._engine else None
-
-    @property
     def loras_in_use(self) -> set[str]:
         return {lora.digest for job in self.live.values() for lora in job.loras}
 
-    async def open(self, coordinator: Coordinator, interface: Interface) -> None:
-        self._engine = coordinator, interface
-        restored = [job for job in self.live.values() if not job.outcome]
+    def open(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        for job in self.live.values():
+            if not self.catalog.get(job.entry.model):
+                job.end(Status.FAILED, refusals.model_gone(job.entry.model))
+
+    async def resume(self, model: Served) -> None:
+        """Take up the model's stored jobs, and then new ones."""
+        restored = self._unfinished(model)
         for job in restored:
             try:
-                # By its name, because the default model may now be another.
-                request = Request.parse({**job.entry.request, "model": job.entry.model}, {})
-                spec = await self._intake.specify(request, job.id, interface)
+                spec = await self._intake.specify(
+                    Request.parse(job.entry.request, {}), job.id, model
+                )
             except JobError as error:
                 job.end(Status.FAILED, error)
-            if not job.outcome:
+            if self._coordinator and not self._closing and not job.outcome:
                 job.loras = spec.recipe.loras
-                self._admit(spec, request.lease_seconds)
-                coordinator.submit(job, spec)
+                self._admit(spec, job.entry.request.get("lease_seconds"))
+                self._coordinator.submit(job, spec)
         if restored:
             log.info("resuming %d stored jobs", len(restored))
-        self.admission.accepting = True
+        model.state, self.admission.accepting = State.READY, not self._closing
+
+    async def finish(self, model: Served) -> None:
+        """Wait for the jobs of a model that takes no new ones."""
+        for job in self._unfinished(model):
+            if not model.deployment:
+                job.end(Status.FAILED, refusals.model_gone(model.name))
+            await job.ended.wait()
+
+    def _unfinished(self, model: Served) -> list[LiveJob]:
+        return [j for j in self.live.values() if j.entry.model == model.name and not j.outcome]
 
     async def submit(
         self,
@@ -96,26 +108,30 @@ class Ledger:
     ) -> LiveJob:
         """Return once the job is stored, or raise why it is refused."""
         request = request.settled()
-        if not self._engine:
+        if not self.admission.accepting:
             raise refusals.closed()
+        model = self.catalog.find(request.model)
+        check_model(model, tenant)
+        model.require_ready()
         if request.webhook_url is not None:
             self._webhooks.check(request.webhook_url)
         job_id = JobId(tenant.name, str(request.request_id))
-        stored, (coordinator, interface) = request.model_dump(exclude_defaults=True), self._engine
+        stored = request.model_dump(exclude_defaults=True)
         check_adapters(request, tenant)
         if size := picture_bytes(stored):
             # A full queue is to say so before any picture is decoded.
-            self._refuse(Submitted(job_id, priority=request.priority), tenant, request)
+            self._refuse(Submitted(job_id, priority=request.priority, model=model.name), tenant)
         with self._holding(size):
-            spec = await self._intake.specify(request, job_id, interface)
-        self._refuse(spec.demand, tenant, request)
+            spec = await self._intake.specify(request, job_id, model)
+        model.require_ready()
+        self._refuse(spec.demand, tenant)
         warnings = *warnings, *spec.rendition.warnings
-        if request.previews and Stage.DECODER not in coordinator.fleet.pools:
+        if request.previews and model.deployment and Stage.DECODER not in model.deployment.route:
             warnings = *warnings, "there are no previews, as the decoders have no pool of their own"
 
         # Someone who waits for the answer in one piece has a connection, which serves as a lease.
         self._admit(spec, request.lease_seconds if detached or request.stream else None)
-        entry = Entry(job_id, spec.model, stored, detached, base_url, time.time())
+        entry = Entry(job_id, model.name, stored, detached, base_url, time.time())
         job = self.live[job_id] = LiveJob(entry, self.admission, warnings)
         job.loras = spec.recipe.loras
         storing = self._storing[job_id] = asyncio.Event()
@@ -166,14 +182,15 @@ class Ledger:
     def renew(self, job_id: JobId) -> None:
         self.admission.renew(job_id, time.monotonic())
 
-    def set_serving(self, serving: bool) -> None:
-        self.admission.set_serving(serving, time.monotonic())
+    def set_serving(self, serving: bool, model: str) -> None:
+        self.admission.set_serving(serving, time.monotonic(), model)
         self._set_timer()
 
     async def drain(self, grace: float, hurry: asyncio.Event) -> None:
         """Stop admitting, give running jobs time to finish, and keep the rest for later."""
-        self.admission.accepting = False
-        self.set_serving(False)
+        self.admission.accepting, self._closing = False, True
+        for model in self.catalog:
+            self.set_serving(False, model.name)
         self._set_aside([job for job in self.live.values() if job.status is Status.QUEUED])
         running = [job for job in self.live.values() if job.status is Status.RUNNING]
         if running and not hurry.is_set():
@@ -183,7 +200,7 @@ class Ledger:
             for wait in waits:
                 wait.cancel()
         self._set_aside(list(self.live.values()))
-        self._engine = None
+        self._coordinator = None
         for job in list(self.live.values()):
             if job.outcome:
                 await job.saving_tried.wait()
@@ -194,12 +211,11 @@ class Ledger:
         for job in reversed(jobs):
             if not job.entry.detached:
                 job.end(Status.FAILED, refusals.closed())
-            if self._engine:
-                self._engine[0].withdraw(job.id)
+            if self._coordinator:
+                self._coordinator.withdraw(job.id)
 
-    def _refuse(self, demand: Submitted, tenant: Tenant, request: Request) -> None:
-        model = served_name(request.model, self._config)
-        if refusal := self.admission.refusal(demand, tenant, model, time.monotonic()):
+    def _refuse(self, demand: Submitted, tenant: Tenant) -> None:
+        if refusal := self.admission.refusal(demand, tenant, time.monotonic()):
             raise refusals.explain(refusal, tenant, self.admission)
 
     @contextlib.contextmanager
@@ -223,8 +239,8 @@ class Ledger:
     def _stop(self, job: LiveJob, status: Status, error: JobError | None = None) -> None:
         if not job.outcome:
             job.end(status, error)
-            if self._engine:
-                self._engine[0].withdraw(job.id)
+            if self._coordinator:
+                self._coordinator.withdraw(job.id)
 
     async def _see_in(self, job: LiveJob, spec: Spec) -> None:
         refusal = refusals.duplicate()
@@ -235,11 +251,12 @@ class Ledger:
         self._storing.pop(job.id).set()
         if job.serial is None:
             job.outcome = job.entry.as_job(Status.FAILED, error=refusal)
+            job.ended.set()
             job.saving_tried.set()
             self._forget(job)
             return
-        if self._engine and self.admission.accepting and not job.outcome:
-            self._engine[0].submit(job, spec)
+        if self._coordinator and self.admission.accepting and not job.outcome:
+            self._coordinator.submit(job, spec)
         await self._see_out(job)
 
     async def _see_out(self, job: LiveJob) -> None:

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from engine.config import Config
 from engine.errors import JobError, StartError, invalid
+from engine.model_config import ModelConfig
 from engine.request import suggest
-from engine.store.folder import write_durably
+from engine.store.folder import read_versioned, write_durably
 from stages.recipe import Lora, digest_of
 
 INDEX_VERSION = 1
@@ -29,8 +29,8 @@ SUFFIX = ".safetensors"
 class Loras:
     """Of equal names, an added one goes before a flag's, and that before the folder's."""
 
-    def __init__(self, config: Config, state: Path) -> None:
-        model = hashlib.sha256(config.named_model[0].encode()).hexdigest()[:16]
+    def __init__(self, config: ModelConfig, state: Path) -> None:
+        model = hashlib.sha256(config.name.encode()).hexdigest()[:16]
         self._folder = state / "loras" / model
         self._index = self._folder / "index.json"
         self._directory = config.lora_dir and config.lora_dir.expanduser().absolute()
@@ -38,7 +38,7 @@ class Loras:
         if self._directory and not self._directory.is_dir():
             raise StartError(f"--lora-dir: {config.lora_dir} is not a folder")
         self._flagged = {name: _flagged_file(name, path) for name, path in config.named("lora")}
-        self._added = self._read_index()
+        self._added = read_versioned(self._index, INDEX_VERSION, "loras")
         for partial in self._folder.glob("*.part"):
             partial.unlink()
 
@@ -93,17 +93,6 @@ class Loras:
     def _write_index(self, added: dict[str, str]) -> None:
         write_durably(self._index, json.dumps({"version": INDEX_VERSION, "loras": added}).encode())
         self._added = added
-
-    def _read_index(self) -> dict[str, str]:
-        if not self._index.exists():
-            return {}
-        try:
-            index = json.loads(self._index.read_bytes())
-            if index["version"] > INDEX_VERSION:
-                raise StartError(f"{self._index} was written by a newer Triptych; upgrade to it")
-            return dict(index["loras"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise StartError(f"{self._index} is damaged: {error!r}") from None
 
 
 def check_name(name: str) -> None:

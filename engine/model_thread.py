@@ -14,15 +14,17 @@ from dispatch.previews import previews_due
 from engine.errors import JobError
 from engine.failures import explain
 from engine.inbox import Inbox
-from engine.protocol import Assignment, DevicePoisoned, Header, Progress, Vitals
-from stages import media
+from engine.protocol import Assignment, Blueprint, DevicePoisoned, Header, Progress, Vitals
+from stages import media, packages
 from stages.checkpoint import DECODER
 from stages.errors import BadRequest, one_line
 from stages.faults import poisons_device
 from stages.heartbeat import Heartbeat, is_compiling
+from stages.model import Model, weights_of
 from stages.records import StaleRecord
 from stages.run import Run
 from stages.runner import Runner
+from stages.shelf import Shelf
 from stages.stacks import under_root
 from stages.work import Cursor, Work
 
@@ -37,10 +39,9 @@ ABORTED = Header(JobError("cancelled", "the job was cancelled"))
 
 @dataclass
 class _Sample:
-    attempt: int
+    assignment: Assignment
     work: Work
-    rank: tuple[float, ...]
-    previews: int
+    runner: Runner
     result: Future[Result] = field(default_factory=Future)
     began: float = 0.0
     reported: int = 0
@@ -50,7 +51,8 @@ class _Sample:
         """The scheduler acts on the first step, on the last, and when a preview falls due."""
         if self.reported == self.work.step or run.step >= run.steps - 1:
             return True
-        due = (previews_due(step, run.steps, self.previews) for step in (self.reported, run.step))
+        wanted = self.assignment.previews
+        due = (previews_due(step, run.steps, wanted) for step in (self.reported, run.step))
         return next(due) < next(due)
 
 
@@ -58,7 +60,9 @@ class ModelThread:
     """Steps its samples, and does what it is asked between any two forward passes."""
 
     def __init__(self, report: Callable[[list[Progress] | DevicePoisoned], None]) -> None:
-        self.runner: Runner
+        self.runners: dict[str, Runner] = {}
+        self._shelf = Shelf()
+        self._loading = False
         self._report = report
         self._reported_at = 0.0
         self._inbox = Inbox()
@@ -72,32 +76,57 @@ class ModelThread:
         )
         self._thread.start()
 
-    def serve(self, runner: Runner) -> None:
-        self.runner = runner
-        self._heartbeat.listen(runner.model.seams.modules.values())
+    @property
+    def runner(self) -> Runner:
+        """A denoiser's only one."""
+        [runner] = self.runners.values()
+        return runner
+
+    def load(self, blueprint: Blueprint) -> None:
+        """Only on this thread, as other models' modules must be at rest."""
+        if blueprint.id in self.runners:
+            return
+        self._loading = True
+        try:
+            with packages.explained():
+                parts = blueprint.checkpoint, blueprint.stages, blueprint.options
+                model = Model(*parts, self._shelf, blueprint.digests)
+        finally:
+            self._loading = False
+        self._heartbeat.listen(model.seams.modules.values())
+        # A new table, since probes read it from another thread.
+        self.runners = {**self.runners, blueprint.id: Runner(model, blueprint.whole)}
+
+    def forget(self, model: str) -> None:
+        self.runners = {name: runner for name, runner in self.runners.items() if name != model}
+
+    def weights(self) -> dict[str, int]:
+        return weights_of(runner.model for runner in self.runners.values())
 
     def pulse(self, worker: WorkerId) -> Pulse:
-        busy = bool(self._unanswered) and not is_compiling(self._thread)
+        busy = bool(self._unanswered) and not (self._loading or is_compiling(self._thread))
         tokens = self.runner.batcher.batch_tokens if worker.stage is Stage.DENOISER else None
-        adapters = frozenset(self.runner.model.adapters.held)
+        adapters = frozenset(self._adapters())
         return Pulse(worker, self._heartbeat.count, busy, self._slowest_step, tokens, adapters)
 
     def vitals(self) -> Vitals:
-        now, in_model = time.monotonic(), self.runner.batcher.in_model.seconds
+        runners = self.runners.values()
+        now, in_model = time.monotonic(), sum(r.batcher.in_model.seconds for r in runners)
         (then, before), self._last_vitals = self._last_vitals, (now, in_model)
         share = round((in_model - before) / (now - then), 3)
-        held, compiler = self.runner.model.adapters.held, self.runner.model.compiler
+        held, compiler = self._adapters(), next((r.model.compiler for r in runners), None)
         compiling = (compiler.busy, compiler.compiled_calls, compiler.error) if compiler else ()
         return replace(Vitals(share, *compiling), loras=len(held), lora_bytes=sum(held.values()))
+
+    def _adapters(self) -> dict[str, int]:
+        return {k: n for r in self.runners.values() for k, n in r.model.adapters.held.items()}
 
     def call(self, function: Callable[[], T]) -> Future[T]:
         return self._inbox.call(function)
 
     def begin(self, assignment: Assignment, work: Work) -> Future[Result]:
         """The result is work for the next stage, or an array of pixels after the last."""
-        sample = _Sample(
-            assignment.attempt, work, assignment.rank, assignment.previews, reported=work.step
-        )
+        sample = _Sample(assignment, work, self.runners[assignment.model], reported=work.step)
         if not self._unanswered:
             self._heartbeat.beat()
         self._unanswered.add(sample.result)
@@ -129,7 +158,8 @@ class ModelThread:
             while True:
                 while not self._samples or not self._inbox.empty():
                     self._inbox.get()()
-                self._settle(self._timed(self.runner.advance))
+                oldest = next(iter(self._samples.values()))
+                self._settle(self._timed(oldest.runner.advance))
         except BaseException as error:
             if poisons_device(error):
                 return self._report(DevicePoisoned(one_line(error)))
@@ -146,13 +176,14 @@ class ModelThread:
 
     def _begin(self, sample: _Sample) -> None:
         sample.began = time.perf_counter()
-        run = self._timed(lambda: self.runner.start(sample.work, rank=sample.rank, sharing=True))
+        rank, sharing = sample.assignment.rank, sample.assignment.sharing
+        run = self._timed(lambda: sample.runner.start(sample.work, rank=rank, sharing=sharing))
         self._samples[run] = sample
         self._settle([run])
 
     def _abort(self, attempt: int) -> None:
         for run in self._runs_of(attempt):
-            self.runner.drop(run)
+            self._samples[run].runner.drop(run)
             self._samples.pop(run).result.set_result((None, ABORTED))
 
     def _pause(self, attempt: int) -> None:
@@ -161,20 +192,23 @@ class ModelThread:
             self._settle([run])
 
     def _runs_of(self, attempt: int) -> list[Run]:
-        return [run for run, sample in self._samples.items() if sample.attempt == attempt]
+        return [run for run, s in self._samples.items() if s.assignment.attempt == attempt]
 
     def _settle(self, moved: list[Run]) -> None:
         for run in moved:
             sample = self._samples[run]
             paused = sample.pausing and not run.ended and run.step > sample.work.step
             if paused or run.ended:
-                self.runner.drop(run)
+                sample.runner.drop(run)
                 self._samples.pop(run).result.set_result(self._conclude(run, sample, paused))
         news = {run: s for run, s in self._samples.items() if run.step > s.reported}
         urgent = any(sample.has_urgent_news(run) for run, sample in news.items())
         if urgent or (news and time.monotonic() - self._reported_at > REPORT_SECONDS):
             self._report(
-                [Progress(s.attempt, r.step, r.steps, r.tokens or 1) for r, s in news.items()]
+                [
+                    Progress(s.assignment.attempt, r.step, r.steps, r.tokens or 1)
+                    for r, s in news.items()
+                ]
             )
             self._reported_at = time.monotonic()
             for run, sample in news.items():
@@ -185,7 +219,7 @@ class ModelThread:
             if run.error:
                 raise run.error
             payload: Any
-            if DECODER in self.runner.model.stages and not paused:
+            if DECODER in sample.runner.model.stages and not paused:
                 (payload, *others), warnings = media.pixels(run.result), media.warnings(run.result)
                 if others and isinstance(sample.work.arguments.get("image"), list):
                     raise BadRequest("image", "this model takes only one")

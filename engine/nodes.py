@@ -1,6 +1,7 @@
 """Ray's nodes: which there are, and getting a process on one of them."""
 
 import asyncio
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 import ray
 from ray._private.state import available_resources_per_node
+from ray.autoscaler.sdk import request_resources
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import (
@@ -37,6 +39,7 @@ class Nodes:
         self._actor: Any = ray.remote(num_cpus=0)(worker_class)
         self._inbox = Inbox()
         self._gpus: dict[Seat, PlacementGroup] = {}
+        self._demanded: list[dict[str, float]] = []
         self._lost = self._closed = False
         threading.Thread(target=self._serve, name="nodes", daemon=True).start()
 
@@ -46,9 +49,20 @@ class Nodes:
     async def spawn(self, seat: Seat) -> Any:
         return await self._ask(lambda: self._spawn(seat))
 
-    async def release(self, actors: Collection[Any], still_taken: Collection[Seat]) -> None:
-        """End these processes, and give back every GPU on which nobody sits."""
-        await self._ask(lambda: self._release(actors, still_taken))
+    async def end(self, actors: Collection[Any]) -> None:
+        await self._ask(lambda: [ray.kill(actor) for actor in actors])
+
+    async def keep_gpus(self, taken: Collection[Seat]) -> None:
+        """Give back every other."""
+        await self._ask(lambda: self._give_back(self._gpus.keys() - set(taken)))
+
+    async def demand(self, bundles: list[dict[str, float]]) -> None:
+        """Ask Ray's autoscaler for a cluster that holds these. It replaces the last request."""
+        if bundles != self._demanded:
+            self._demanded = bundles
+            # Ray takes only whole amounts, and one is enough for a mark like `small`.
+            whole = [{key: math.ceil(amount) for key, amount in b.items()} for b in bundles]
+            await self._ask(lambda: request_resources(bundles=whole))
 
     def close(self) -> None:
         self._inbox.put(lambda: setattr(self, "_closed", True))
@@ -91,10 +105,8 @@ class Nodes:
         bundle = PlacementGroupSchedulingStrategy(self._gpus[seat], 0)
         return self._actor.options(num_gpus=0.001, scheduling_strategy=bundle).remote()
 
-    def _release(self, actors: Collection[Any], still_taken: Collection[Seat]) -> None:
-        for actor in actors:
-            ray.kill(actor)
-        for seat in self._gpus.keys() - set(still_taken):
+    def _give_back(self, seats: Collection[Seat]) -> None:
+        for seat in seats:
             remove_placement_group(self._gpus.pop(seat))
 
 

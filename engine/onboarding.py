@@ -1,156 +1,189 @@
-"""Taking a worker's process from empty to warm."""
+"""Taking a worker's process from empty to warm, and a new model through its trials."""
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Awaitable, Collection, Mapping
-from dataclasses import replace
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
-from dispatch.messages import Stage, WorkerId
+from ray.exceptions import RayTaskError
+
+from dispatch.messages import PoolId, Stage
 from dispatch.placement import Seat, Seating
-from engine.config import Config
+from engine.deployment import Deployment
 from engine.errors import StartError
 from engine.pool import Member, Pool
-from engine.protocol import Vitals
+from engine.protocol import DevicePoisoned, Vitals
 from engine.tasks import Changes
-from stages.checkpoint import Checkpoint
-from stages.findings import Abilities, Findings
+from stages.errors import CannotSplit, one_line
+from stages.findings import Abilities
 from stages.options import DECODE_TOKENS
-from stages.work import Work
 
 log = logging.getLogger(__name__)
 
 
 class Onboarding:
-    """What the first workers find out about the model, later ones need not find out again."""
+    """What a model's trial finds out, no later worker needs to find out again."""
 
     def __init__(
-        self,
-        config: Config,
-        checkpoint: Checkpoint,
-        whole: bool,
-        pools: Mapping[Stage, Pool],
-        seating: Seating,
-        changes: Changes,
+        self, pools: Mapping[PoolId, Pool], seating: Seating, changes: Changes, timeout: float
     ) -> None:
-        self.findings = Findings()
-        self._config = config
-        self._checkpoint = checkpoint
-        self._whole = whole
         self._pools = pools
         self._seating = seating
         self._changes = changes
-        self._automatic_dtype: str | None = None
-        self._memory: dict[tuple[str, bool], int] = {}
-        """By node, and whether it is a GPU's."""
-        self._trial_work: dict[Stage, Mapping[str, Work]] = {next(iter(pools)): {}}
-        """Held by value, because it must outlast every node."""
-        self._tried: set[Stage] = set()
-        self._batch_tokens: dict[Seat, int] = {}
+        self._timeout = timeout
         self._measuring: defaultdict[Seat, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    @property
-    def abilities(self) -> Abilities:
-        return self.findings.abilities or Abilities()
-
-    async def bring_up(self, member: Member, seat: Seat) -> None:
-        """Raises a `StartError` or Ray's error, with the worker's own reason."""
-        actor, device = member.actor, "cpu" if seat.gpu is None else self._config.device
-        member.pid = await actor.pid.remote()
-        found = actor.identify.remote(self._checkpoint, device)
-        member.identity = identity = await self._in_time(found, "finding the model")
-        self._memory[seat.node, seat.gpu is not None] = identity.memory
-        # An encoder on a CPU must give a denoiser on a GPU the dtype that it expects.
-        if member.id.stage is Stage.DENOISER and not self._automatic_dtype:
-            self._automatic_dtype = identity.automatic_dtype
-            self._changes.announce()
-        await self._changes.until(lambda: self._automatic_dtype)
-        # Two that fit only singly, as after a node's loss, must not keep each other from starting.
-        in_backoff = [other.id for other in self._neighbours(seat) if not other.actor]
-        if misfit := self.explain_misfit(self._seating, seat, in_backoff):
-            raise StartError(misfit)
-
-        assert self._automatic_dtype
-        options = replace(self._config.options.with_dtype(self._automatic_dtype), device=device)
-        loaded = actor.load.remote({str(stage) for stage in member.stages}, options, self._whole)
-        member.weights = await self._in_time(loaded, "loading")
-        log.info("%s loaded %s", member.id, ", ".join(member.weights) or "no weights")
-        await self._warm_up(member, seat)
-        if member.id.stage is Stage.ENCODER or not self.abilities.why_not_interleave:
-            member.slots = self._config.max_batch_size
-            if member.id.stage is Stage.DENOISER:
-                await self._size(member, seat)
-            elif member.id.stage is Stage.DECODER:
-                member.batch_tokens = DECODE_TOKENS
-        if member.id.stage is Stage.DENOISER and self._config.compile:
-            await self._in_time(actor.start_compiling.remote(self.abilities), "warming up")
-            member.vitals = Vitals(compiling=True)
-
-    def explain_misfit(
-        self, seating: Seating, seat: Seat, absent: Collection[WorkerId] = ()
-    ) -> str | None:
-        """None also while the seat's memory is not known."""
-        memory = self._memory.get((seat.node, seat.gpu is not None))
-        if memory is None or self._automatic_dtype is None:
-            return None
-        weight_bytes = {
-            stage: sum(
-                self._checkpoint.components[name].parameters
-                * self._config.options.bytes_per_weight(name, self._automatic_dtype)
-                for held in pool.stages
-                for name in self._checkpoint.weighted(held)
-            )
-            for stage, pool in self._pools.items()
-        }
-        return seating.explain_misfit(seat, weight_bytes, memory, absent)
-
-    async def _warm_up(self, member: Member, seat: Seat) -> None:
-        stage, route = member.id.stage, list(self._pools)
-        await self._changes.until(lambda: stage in self._trial_work)
-        warming = [m for m in self._neighbours(seat) if m.id.stage is stage or m.ready]
-        member.set_threads(max(1, int(self._seating.nodes[seat.node].cores) // len(warming)))
-        first = stage not in self._tried
-        tried = member.actor.warm_up.remote(self._trial_work[stage], self.findings, first)
-        works, found = await self._in_time(tried, "warming up")
-        if stage not in self._tried:
-            self._tried.add(stage)
-            if found.abilities and not self.findings.abilities and not self._whole:
-                _log_limits(found.abilities)
-            self.findings = found
-            for later in route[route.index(stage) + 1 :][:1]:
-                self._trial_work[later] = works
-        member.warm = True
+    async def bring_up(self, member: Member, seat: Seat) -> bool:
+        """False if the device turns out too small. Raises a `StartError` or Ray's error."""
+        pool, seating = self._pools[member.id.pool], self._seating
+        member.on_gpu = seat.gpu is not None
+        member.pid = await member.actor.pid.remote()
+        device = pool.models[0].config.device if member.on_gpu else "cpu"
+        identity = await self._in_time(member, member.actor.identify.remote(device), "starting")
+        member.identity, seating.memory[seat.node, member.on_gpu] = identity, identity.memory
+        for model in pool.models if pool.id.stage is Stage.DENOISER else ():
+            model.automatic_dtype = model.automatic_dtype or identity.automatic_dtype
+        await self._changes.until(
+            lambda: not (seating.is_overfull(seat) and seating.leaving & {*seating.tenants(seat)})
+        )
+        if seating.is_overfull(seat):
+            return False
+        member.cleared = True
         self._changes.announce()
 
-    async def _size(self, member: Member, seat: Seat) -> None:
-        tokens = self._config.batch_tokens
-        if tokens is None and self._config.max_batch_size > 1:
-            async with self._measuring[seat]:
-                if seat not in self._batch_tokens:
-                    # The timings mean little while a neighbour loads.
-                    await self._changes.until(
-                        lambda: all(m.warm or not m.actor for m in self._neighbours(seat))
+        await self._changes.until(lambda: any(model.automatic_dtype for model in pool.models))
+        await self._load_any(member, pool)
+        stage = pool.id.stage
+        tried = await self._changes.until(lambda: [m for m in pool.models if stage in m.tried])
+        if not member.warm:
+            model = min(tried, key=lambda model: model.id not in member.models)
+            await self._warm_up(member, model, first=False)
+        if stage is Stage.DENOISER:
+            await self._prepare_denoiser(member, pool.models[0], seat)
+        else:
+            member.slots = max(model.config.max_batch_size for model in pool.models)
+            member.batch_tokens = DECODE_TOKENS if stage is Stage.DECODER else None
+        return True
+
+    async def try_out(self, model: Deployment) -> None:
+        """Hand small requests from stage to stage, on whichever workers there come to be."""
+        model.trial_work[next(iter(model.route))] = {}
+        await self._changes.until(lambda: model.automatic_dtype)
+        for name in model.route.values():
+            await self._try_in(self._pools[name], model)
+
+    async def _try_in(self, pool: Pool, model: Deployment) -> None:
+        while pool.id.stage not in model.tried and not model.opened.done():
+            member = await self._changes.until(
+                lambda: next((w for w in pool.staying if w.cleared and not w.trying), None)
+            )
+            member.trying = model
+            member.converse(self._try_on, pool, model)
+            await self._changes.until(lambda: all(w.trying is not model for w in pool.staying))
+
+    async def _try_on(self, member: Member, pool: Pool, model: Deployment) -> None:
+        try:
+            await self._warm_up(member, model, first=True)
+        except CannotSplit as reason:
+            model.refuse(CannotSplit(getattr(reason, "cause", reason)))
+        except RayTaskError as error:
+            # A worker that has only this model is replaced, and may have better luck elsewhere.
+            if len(pool.models) == 1 or isinstance(error.cause, DevicePoisoned):
+                raise
+            model.refuse(StartError(f"{member.id} could not load it: {one_line(error.cause)}"))
+        member.trying = None
+        self._changes.announce()
+
+    async def _load_any(self, member: Member, pool: Pool) -> None:
+        """The weights that the pool's models share. Their own parts come with their first work."""
+        known = [model for model in pool.models if model.automatic_dtype]
+        for model in (models := sorted(known, key=lambda model: not model.opened.done())):
+            member.guest = model
+            try:
+                await self._load(member, model)
+            except RayTaskError:
+                if model is models[-1]:
+                    raise
+            else:
+                log.info("%s loaded %s", member.id, ", ".join(member.weights) or "no weights")
+                return
+
+    async def _load(self, member: Member, model: Deployment) -> None:
+        if blueprint := member.blueprint(model):
+            loaded = member.actor.load.remote(blueprint)
+            member.weights = await self._in_time(member, loaded, "loading", not member.trying)
+            member.models.add(model.id)
+
+    async def _warm_up(self, member: Member, model: Deployment, first: bool) -> None:
+        stage, route = member.id.stage, list(model.route)
+        await self._load(member, model)
+        if not member.ready:
+            seat = self._seating.seats[member.id]
+            warming = [w for w in self._neighbours(seat) if w.id.stage is stage or w.ready]
+            member.set_threads(max(1, int(self._seating.nodes[seat.node].cores) // len(warming)))
+        call = member.actor.warm_up.remote(
+            model.id, model.trial_work[stage], model.findings, first
+        )
+        works, found = await self._in_time(member, call, "warming up", not first)
+        member.warm = True
+        if first:
+            if found.abilities and not model.findings.abilities and not model.why_whole:
+                _log_limits(found.abilities)
+            model.findings = found
+            model.trial_work |= dict.fromkeys(route[route.index(stage) + 1 :][:1], works)
+            model.tried.add(stage)
+
+    async def _prepare_denoiser(self, member: Member, model: Deployment, seat: Seat) -> None:
+        config = model.config
+        if not model.abilities.why_not_interleave:
+            member.slots, tokens = config.max_batch_size, config.batch_tokens
+            if tokens is None and config.max_batch_size > 1:
+                tokens = await self._measure(member, model, seat)
+            member.batch_tokens = await member.actor.limit_batches.remote(tokens)
+        if config.compile:
+            started = member.actor.start_compiling.remote(model.abilities)
+            await self._in_time(member, started, "warming up")
+            member.vitals = Vitals(compiling=True)
+
+    async def _measure(self, member: Member, model: Deployment, seat: Seat) -> int:
+        device = seat.node, member.on_gpu
+        async with self._measuring[seat]:
+            if device not in model.batch_tokens:
+                # The timings mean little while a neighbour loads.
+                await self._changes.until(
+                    lambda: (
+                        len(model.tried) == len(model.route)
+                        and not any(other.calls for other in self._neighbours(seat))
                     )
-                    log.info("%s is measuring how large a batch pays", member.id)
-                    measured = member.actor.measure.remote()
-                    self._batch_tokens[seat] = await self._in_time(measured, "measuring")
-            tokens = self._batch_tokens[seat]
-        member.batch_tokens = await member.actor.limit_batches.remote(tokens)
+                )
+            if device not in model.batch_tokens:
+                log.info("%s is measuring how large a batch pays", member.id)
+                call = member.actor.measure.remote()
+                model.batch_tokens[device] = await self._in_time(member, call, "measuring", False)
+        return model.batch_tokens[device]
 
     def _neighbours(self, seat: Seat) -> list[Member]:
         here = (worker for worker, other in self._seating.seats.items() if other.node == seat.node)
-        return [self._pools[worker.stage].members[worker.index] for worker in here]
+        return [self._pools[worker.pool].members[worker.index] for worker in here]
 
-    async def _in_time(self, call: Awaitable[Any], doing: str) -> Any:
-        seconds = self._config.start_timeout
+    async def _in_time(
+        self, member: Member, call: Awaitable[Any], doing: str, every_time: bool = True
+    ) -> Any:
+        """Only what is done `every_time` counts as the pool's start-up time."""
+        began, member.calls = time.monotonic(), member.calls + 1
         try:
-            async with asyncio.timeout(seconds) as limit:
+            async with asyncio.timeout(self._timeout) as limit:
                 return await call
         except TimeoutError:
             if not limit.expired():
                 raise
-        raise StartError(f"it was still {doing} after {seconds:g} s (--start-timeout)")
+        finally:
+            member.calls -= 1
+            member.start_seconds += every_time * (time.monotonic() - began)
+            self._changes.announce()
+        raise StartError(f"it was still {doing} after {self._timeout:g} s (--start-timeout)")
 
 
 def _log_limits(abilities: Abilities) -> None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from PIL import Image, UnidentifiedImageError
 
-from engine.config import Config
 from engine.errors import JobError, invalid
+from engine.model_config import ModelSettings
 from engine.request import Request
 from stages.pictures import FORMATS, Upload, measure
 
@@ -21,7 +21,7 @@ class Pictures:
     controls: tuple[Upload, ...] = ()
 
 
-def read_pictures(request: Request, config: Config) -> Pictures:
+def read_pictures(request: Request, config: ModelSettings) -> Pictures:
     """Blocks for as long as decoding takes. Raises `JobError`."""
     texts = {
         "image": request.image or [],

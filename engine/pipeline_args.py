@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from engine.config import Config
 from engine.errors import invalid
+from engine.model_config import ModelSettings
 from engine.request import MAX_TEXT, suggest
 from stages.findings import Parameters
 
@@ -25,7 +25,7 @@ _NAMES_A_FILE = re.compile(
 
 
 def check_arguments(
-    field: str, given: Mapping[str, Any], parameters: Parameters, owner: str, config: Config
+    field: str, given: Mapping[str, Any], parameters: Parameters, owner: str, config: ModelSettings
 ) -> None:
     allowed = [name for name in parameters if not _ENGINES_OWN.fullmatch(name)]
     for key, value in given.items():
@@ -45,7 +45,7 @@ def check_arguments(
             raise invalid(param, problem)
 
 
-def _problems(name: str, value: Any, config: Config) -> Iterator[str]:
+def _problems(name: str, value: Any, config: ModelSettings) -> Iterator[str]:
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _problems(f"{name}_{key}", item, config)
@@ -66,7 +66,7 @@ def _problems(name: str, value: Any, config: Config) -> Iterator[str]:
             yield f"must be at most {limit}{flag}"
 
 
-def _limit(name: str, config: Config) -> tuple[int, str]:
+def _limit(name: str, config: ModelSettings) -> tuple[int, str]:
     words = set(name.lower().split("_"))
     if words & {"area", "pixels"}:
         return config.max_pixels, " (--max-pixels)"

@@ -1,15 +1,17 @@
-"""A pool: the workers of one stage."""
+"""A pool: the workers of one stage, for one model or for several that have it in common."""
 
-import itertools
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError, RayTaskError
 
-from dispatch.messages import Cause, HandOut, Stage, WorkerId, WorkerLost
+from dispatch.messages import Cause, HandOut, PoolId, Stage, WorkerId, WorkerLost
+from dispatch.placement import Needs, Seating
+from dispatch.sizing import Size
+from engine.deployment import Deployment
 from engine.errors import RayLost, StartError
-from engine.protocol import DevicePoisoned, Identity, Vitals
+from engine.protocol import Blueprint, DevicePoisoned, Identity, Vitals
 from engine.tasks import Tasks
 from stages.errors import one_line
 
@@ -30,10 +32,22 @@ class Member:
     pid: int | None = None
     identity: Identity | None = None
     weights: dict[str, int] = field(default_factory=dict)
+    on_gpu: bool = False
+    cleared: bool = False
+    """Its device has room for its weights."""
+    guest: Deployment | None = None
+    """The model that it loaded first."""
+    trying: Deployment | None = None
+    """The model whose trial it is running."""
+    models: set[str] = field(default_factory=set)
+    """Those that it is known to have loaded."""
+    calls: int = 0
+    """How many calls that load or warm it are under way."""
+    start_seconds: float = 0.0
     warm: bool = False
     ready: bool = False
-    dismissed: bool = False
-    """It is not to be replaced."""
+    dismissed: str | None = None
+    """Why it is not to be replaced."""
     slots: int = 1
     batch_tokens: int | None = None
     threads: int | None = None
@@ -45,6 +59,14 @@ class Member:
     @property
     def device(self) -> str | None:
         return self.identity.device if self.identity else None
+
+    def blueprint(self, model: Deployment) -> Blueprint | None:
+        """None once it is not needed any more."""
+        return None if model.id in self.models else model.blueprint(self.id.stage, self.on_gpu)
+
+    def forget(self, model: Deployment) -> None:
+        self.models.discard(model.id)
+        self.actor.forget.remote(model.id)
 
     def set_threads(self, count: int) -> None:
         if count != self.threads:
@@ -86,17 +108,39 @@ class Member:
 
 @dataclass
 class Pool:
-    stage: Stage
-    stages: frozenset[Stage]
-    """The stages whose weights its workers hold."""
-    size: int
+    id: PoolId
+    key: Hashable
+    """What its models have in common."""
+    models: list[Deployment] = field(default_factory=list)
     members: dict[int, Member] = field(default_factory=dict)
+    resized: Size | None = None
+    settled: bool = False
+    """It has had a worker. If it then loses its GPUs, it does not move to a CPU."""
 
     @property
     def staying(self) -> list[Member]:
-        """More than `size` while a worker is being moved to a better seat."""
         return [member for member in self.members.values() if not member.dismissed]
 
-    def unused_ids(self, count: int) -> list[WorkerId]:
-        unused = (WorkerId(self.stage, i) for i in itertools.count() if i not in self.members)
-        return list(itertools.islice(unused, max(count, 0)))
+    def size(self, alone: bool) -> Size:
+        """The largest that any of its models asks for. If none does, it yields to other models."""
+        stage, configs = self.id.stage, [model.config for model in self.models]
+        asked = [c.pool_sizes[stage] for c in configs if f"{stage}s" in c.model_fields_set]
+        if self.resized or not asked:
+            return self.resized or (Size(1, 1) if alone else Size(0, 1, lingers=True))
+        return Size(max(size.least for size in asked), max(size.most for size in asked))
+
+    def needs(self, seating: Seating) -> Needs:
+        """Unless it is told, a pool runs on GPUs if the nodes that suit it have any."""
+        stage, config = self.id.stage, self.models[0].config
+        resources = dict(config.resources(stage))
+        told = resources.pop("GPU", {"cpu": 0, "cuda": 1}.get(config.device))
+        offered = any(
+            (node.cores or resources) and all(key in node.resources for key in ("GPU", *resources))
+            for node in seating.nodes.values()
+        )
+        gpu = seating.needs[self.id].gpu if self.settled else offered if told is None else told
+        weights: dict[Hashable, float] = {}
+        for model in self.models:
+            denoisers = seating.needs.get(model.route[Stage.DENOISER], Needs(bool(gpu)))
+            weights |= model.weight_bytes(stage, "bfloat16" if denoisers.gpu else "float32")
+        return Needs(bool(gpu), resources, sum(weights.values()))

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from dispatch.messages import JobId
-from engine.config import Config
 from engine.errors import JobError, StartError
+from engine.model_config import ModelConfig
 from engine.request import Request
 from engine.spec import specify
 from stages.checkpoint import Checkpoint
@@ -13,10 +13,10 @@ from stages.findings import Interface
 from stages.options import parse_dtype
 
 
-def find_checkpoint(config: Config) -> Checkpoint:
+def find_checkpoint(config: ModelConfig) -> Checkpoint:
     try:
         checkpoint = Checkpoint.find(
-            config.named_model[1], config.revision, config.trust_remote_code, base=config.base_model
+            config.source, config.revision, config.trust_remote_code, base=config.base_model
         )
     except CheckpointError as error:
         raise StartError(str(error)) from error
@@ -25,14 +25,14 @@ def find_checkpoint(config: Config) -> Checkpoint:
     return checkpoint
 
 
-def check_controlnets(config: Config, interface: Interface) -> None:
+def check_controlnets(config: ModelConfig, interface: Interface) -> None:
     if config.controlnet and not any(task.needs_controlnet for task in interface.tasks.values()):
         reason = interface.why_not.get("control", "diffusers has no pipeline for that")
         name = config.named("controlnet")[0][0]
         raise StartError(f"--controlnet {name} does not run with {interface.pipeline}: {reason}")
 
 
-def check_defaults(config: Config, interface: Interface | None = None) -> None:
+def check_defaults(config: ModelConfig, interface: Interface | None = None) -> None:
     """As far as that goes before the model is loaded, and fully once its interface is known."""
     try:
         request = Request.parse({"prompt": ""}, config.default).settled()

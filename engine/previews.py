@@ -7,6 +7,7 @@ from dataclasses import replace
 from ray.exceptions import RayError
 
 from dispatch import messages as m
+from engine.deployment import Deployment
 from engine.live_job import LiveJob
 from engine.pool import Member
 from engine.protocol import Assignment
@@ -14,7 +15,12 @@ from engine.spec import Spec
 
 
 async def draw(
-    preview: m.Preview, denoiser: Member, decoder: Member, job: LiveJob, spec: Spec
+    preview: m.Preview,
+    denoiser: Member,
+    decoder: Member,
+    job: LiveJob,
+    spec: Spec,
+    model: Deployment,
 ) -> None:
     """Whatever goes wrong, it costs only the preview. Lost workers are noticed elsewhere."""
     [index], video = preview.hand_out.samples, spec.rendition.format == "mp4"
@@ -25,6 +31,8 @@ async def draw(
             return
         assignment = Assignment(
             preview.attempt,
+            model.id,
+            decoder.blueprint(model),
             spec.arguments,
             spec.recipe,
             spec.seed + index,
@@ -32,6 +40,7 @@ async def draw(
             source_bytes=taken.size,
             rank=(math.inf,),
             threads=1,
+            sharing=not model.abilities.why_not_interleave,
         )
         picture, header_ref = decoder.actor.run.remote(assignment, [work, None])
         header = await header_ref

@@ -7,7 +7,9 @@ from typing import Any
 from PIL import Image
 
 from engine.errors import JobError
+from stages.checkpoint import Checkpoint
 from stages.media import Rendition
+from stages.options import Options
 from stages.pictures import Upload
 from stages.recipe import Recipe
 
@@ -25,6 +27,18 @@ class Identity:
 
 
 @dataclass(frozen=True)
+class Blueprint:
+    """All that a worker needs to load its part of a model."""
+
+    id: str
+    checkpoint: Checkpoint
+    stages: frozenset[str]
+    options: Options
+    whole: bool
+    digests: Mapping[str, str]
+
+
+@dataclass(frozen=True)
 class Input:
     """A picture among a pipeline's arguments. It travels as its file, which is far smaller."""
 
@@ -39,6 +53,9 @@ class Input:
 @dataclass(frozen=True)
 class Assignment:
     attempt: int
+    model: str
+    blueprint: Blueprint | None
+    """For a worker of a shared pool that may not have met the model yet."""
     arguments: Mapping[str, Any]
     recipe: Recipe
     seed: int
@@ -50,6 +67,8 @@ class Assignment:
     """For the worker from now on. None leaves them as they are."""
     memory_kills: int = 0
     previews: int = 0
+    sharing: bool = True
+    """Whether it may take turns with other samples while it is encoded or decoded."""
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,6 @@ def explain(refusal: Refusal, tenant: Tenant, admission: Admission) -> JobError:
     match refusal:
         case Refusal.CLOSED:
             return closed()
-        case Refusal.MODEL:
-            return JobError("forbidden", "model: this key may not use this model", "model")
         case Refusal.PRIORITY:
             message = f"priority: must be at most {tenant.max_priority} for this key"
             return JobError("forbidden", message, "priority")
@@ -28,6 +26,10 @@ def explain(refusal: Refusal, tenant: Tenant, admission: Admission) -> JobError:
 
 def closed() -> JobError:
     return JobError("unavailable", "the server is starting or stopping")
+
+
+def model_gone(name: str) -> JobError:
+    return JobError("model_not_found", f"model: {name!r} is not served any more", "model")
 
 
 def duplicate() -> JobError:

@@ -1,14 +1,13 @@
 """From a request to the arguments of the served pipeline."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dispatch.messages import JobId, Submitted
 from engine.choices import choose_recipe, choose_task
-from engine.config import Config
-from engine.errors import JobError, invalid
+from engine.errors import invalid
+from engine.model_config import ModelConfig
 from engine.pictures import Pictures
 from engine.pipeline_args import check_arguments
 from engine.protocol import Input
@@ -29,7 +28,6 @@ PASSED_ON = (
     "num_frames",
 )
 DEFAULT_FPS = 16
-_DEFAULT_MODEL = re.compile(r"default|dall-e-\d|(gpt-image|chatgpt-image|sora)-[\w.-]+")
 _NO_PICTURES = Pictures()
 
 Size = tuple[int, int]
@@ -40,7 +38,6 @@ class Spec:
     """A job as it will run."""
 
     demand: Submitted
-    model: str
     arguments: Mapping[str, Any]
     seed: int
     rendition: Rendition
@@ -51,12 +48,12 @@ def specify(
     request: Request,
     job: JobId,
     interface: Interface,
-    config: Config,
+    config: ModelConfig,
     pictures: Pictures = _NO_PICTURES,
     loras: Sequence[Lora] = (),
 ) -> Spec:
     assert request.seed is not None, "the request must be settled"
-    name, task = served_name(request.model, config), choose_task(request, interface)
+    task = choose_task(request, interface)
     recipe = choose_recipe(request, task, loras, interface, config)
     size = _size_to_make(request, task, pictures, interface.size_multiple, config.max_pixels)
     arguments = _plain_arguments(request, task, interface, config)
@@ -69,20 +66,20 @@ def specify(
     pixels = width * height * arguments.get("num_frames", task.default_frames or 1)
     work = request.n * pixels * (request.num_inference_steps or task.default_steps or 1)
     demand = Submitted(
-        job, request.n, request.priority, work, pixels, recipe.adapters, request.previews
+        job,
+        request.n,
+        request.priority,
+        work,
+        pixels,
+        recipe.adapters,
+        request.previews,
+        config.name,
     )
-    return Spec(demand, name, arguments, request.seed, _rendition(request, interface), recipe)
-
-
-def served_name(asked: str | None, config: Config) -> str:
-    name, source = config.named_model
-    if asked not in (None, name, source) and not _DEFAULT_MODEL.fullmatch(asked):
-        raise JobError("model_not_found", f"model: this server has only {name!r}", "model")
-    return name
+    return Spec(demand, arguments, request.seed, _rendition(request, interface), recipe)
 
 
 def _plain_arguments(
-    request: Request, task: Task, interface: Interface, config: Config
+    request: Request, task: Task, interface: Interface, config: ModelConfig
 ) -> dict[str, Any]:
     if (request.num_inference_steps or 0) > config.max_steps:
         raise invalid("num_inference_steps", f"must be at most {config.max_steps} (--max-steps)")

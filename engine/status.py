@@ -4,38 +4,37 @@ from dataclasses import asdict
 from typing import Any
 
 from dispatch.admission import Admission
-from engine.config import Config
+from engine.catalog import Catalog, Served
 from engine.coordinator import Coordinator
 from engine.fleet import Fleet
 from engine.pool import Member
 
 
-def report(config: Config, admission: Admission, coordinator: Coordinator | None) -> dict[str, Any]:
-    name, source = config.named_model
-    model: dict[str, Any] = {"name": name, "source": source}
-    workers, nodes = [], []
-    if coordinator:
-        fleet = coordinator.fleet
-        model |= _model(fleet)
-        workers = [_worker(member, name, coordinator) for member in fleet.members]
-        nodes = [
-            {
-                "id": node.id,
-                "address": node.address,
-                "resources": node.resources,
-                "error": fleet.node_errors.get(node.id),
-            }
-            for node in fleet.seating.nodes.values()
-        ]
-    queue = {"waiting": admission.waiting, "capacity": config.max_queue}
-    return {"queue": queue, "models": [model], "workers": workers, "nodes": nodes}
+def report(
+    catalog: Catalog, admission: Admission, coordinator: Coordinator | None
+) -> dict[str, Any]:
+    fleet = coordinator.fleet if coordinator else None
+    return {
+        "queue": {"waiting": admission.waiting, "capacity": admission.max_queue},
+        "models": [_model(model, fleet) for model in catalog],
+        "workers": [_worker(w, coordinator) for w in coordinator.fleet.members]
+        if coordinator
+        else [],
+        "standby": fleet.standby.ready if fleet else 0,
+        "nodes": _nodes(fleet) if fleet else [],
+    }
 
 
-def _model(fleet: Fleet) -> dict[str, Any]:
-    pools = {"pools": {f"{stage}s": pool.size for stage, pool in fleet.pools.items()}}
-    if not (interface := fleet.onboarding.findings.interface):
-        return pools
-    return pools | {
+def _model(model: Served, fleet: Fleet | None) -> dict[str, Any]:
+    report: dict[str, Any] = {"name": model.name, "source": model.config.source}
+    report |= {"state": model.state, "error": model.error}
+    if not (fleet and (deployment := model.deployment)):
+        return report
+    sizes = {f"{s}s": fleet.size_of(fleet.pools[name]) for s, name in deployment.route.items()}
+    report["pools"] = {name: str(s) if s.elastic else s.most for name, s in sizes.items()}
+    if not (interface := model.interface):
+        return report
+    return report | {
         "pipeline": interface.pipeline,
         "size_multiple": interface.size_multiple,
         "default_size": interface.default_size,
@@ -43,26 +42,29 @@ def _model(fleet: Fleet) -> dict[str, Any]:
         "tasks": {name: task.pipeline for name, task in interface.tasks.items()},
         "why_not_tasks": interface.why_not,
         "scheduler": interface.scheduler,
-        "split": not fleet.why_whole,
-        "why_not_split": fleet.why_whole,
-        "why_not_resume": fleet.onboarding.abilities.why_not_resume,
-        "why_not_interleave": fleet.onboarding.abilities.why_not_interleave,
+        "split": not deployment.why_whole,
+        "why_not_split": deployment.why_whole,
+        "why_not_resume": deployment.abilities.why_not_resume,
+        "why_not_interleave": deployment.abilities.why_not_interleave,
     }
 
 
-def _worker(member: Member, model: str, coordinator: Coordinator) -> dict[str, Any]:
+def _worker(member: Member, coordinator: Coordinator) -> dict[str, Any]:
     seating = coordinator.fleet.seating
     seat = seating.seats.get(member.id)
+    models = [model.name for model in coordinator.fleet.pools[member.id.pool].models]
     return {
         "id": str(member.id),
         "stage": member.id.stage,
-        "model": model,
+        "model": next(iter(models), None),
+        "models": models,
         "state": coordinator.scheduler.state(member.id),
         "error": member.error,
         "restarts": member.restarts,
         "pid": member.pid,
         "node": seat and seating.nodes[seat.node].address,
         "device": member.device,
+        "start_seconds": round(member.start_seconds, 2) if member.ready else None,
         "slots": member.slots,
         "batch_tokens": member.batch_tokens,
         "active": coordinator.scheduler.active(member.id),
@@ -71,3 +73,15 @@ def _worker(member: Member, model: str, coordinator: Coordinator) -> dict[str, A
         "weight_bytes": sum(member.weights.values()),
         "components": list(member.weights),
     }
+
+
+def _nodes(fleet: Fleet) -> list[dict[str, Any]]:
+    return [
+        {
+            "id": node.id,
+            "address": node.address,
+            "resources": node.resources,
+            "error": fleet.node_errors.get(node.id),
+        }
+        for node in fleet.seating.nodes.values()
+    ]

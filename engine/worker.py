@@ -3,11 +3,13 @@
 import asyncio
 import ctypes
 import gc
+import importlib
 import os
 import signal
 import warnings
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import psutil
@@ -15,13 +17,21 @@ import ray
 from ray.exceptions import RayError
 
 from dispatch.messages import Pulse, WorkerId
-from engine.errors import invalid
-from engine.protocol import Assignment, DevicePoisoned, Header, Identity, Input, Progress, Vitals
+from engine.errors import JobError, invalid
+from engine.protocol import (
+    Assignment,
+    Blueprint,
+    DevicePoisoned,
+    Header,
+    Identity,
+    Input,
+    Progress,
+    Vitals,
+)
 from stages import media, packages
 from stages.checkpoint import Checkpoint
-from stages.errors import BadRequest
+from stages.errors import BadRequest, CheckpointError, one_line
 from stages.findings import Abilities, Findings
-from stages.options import Options
 from stages.recipe import Recipe
 from stages.work import Cursor, Work
 
@@ -49,6 +59,7 @@ class Worker:
         # Until `load` is done. Imports make many objects that stay, and hardly any garbage.
         gc.disable()
         self._serving = False
+        self._importing = asyncio.Lock()
         self._threads: int | None = None
         self._news: asyncio.Queue[list[Progress] | DevicePoisoned] = asyncio.Queue()
         # An abort or a pause can overtake its hand-out, or find it still fetching.
@@ -63,45 +74,65 @@ class Worker:
             return Pulse(worker), None
         return self._thread.pulse(worker), self._thread.vitals()
 
-    async def identify(self, checkpoint: Checkpoint, device_name: str) -> Identity:
+    async def prepare(self, checkpoints: Collection[Checkpoint]) -> None:
+        """Import what these models need, and leave the device alone."""
+
+        def prepare() -> None:
+            importlib.import_module("engine.model_thread")
+            importlib.import_module("stages.warm_up")
+            from stages.loading import import_classes
+
+            for checkpoint in checkpoints:
+                import_classes(checkpoint)
+
+        async with self._importing:
+            await asyncio.to_thread(prepare)
+
+    async def identify(self, device_name: str) -> Identity:
         loop = asyncio.get_running_loop()
 
         def report(news: list[Progress] | DevicePoisoned) -> None:
             loop.call_soon_threadsafe(self._news.put_nowait, news)
 
         def look_around() -> Identity:
-            self._checkpoint = checkpoint.on_this_machine()
             from engine.model_thread import ModelThread
 
             self._thread = ModelThread(report)
             return _identify(device_name)
 
-        # Downloading and importing take long, and probes must be answered meanwhile.
-        return await asyncio.to_thread(look_around)
+        # Importing takes long, and probes must be answered meanwhile.
+        async with self._importing:
+            return await asyncio.to_thread(look_around)
 
-    async def load(self, stages: Collection[str], options: Options, whole: bool) -> dict[str, int]:
-        """Load the weights of these stages, and give their bytes by component."""
+    async def load(self, blueprint: Blueprint) -> dict[str, int]:
+        """Load a model, unless it is here. Give the bytes of all weights, by component."""
 
-        def load() -> dict[str, int]:
-            from stages.model import Model
-            from stages.runner import Runner
-
+        def load(checkpoint: Checkpoint) -> None:
             _quieten_libraries()
-            with packages.explained():
-                model = Model(self._checkpoint, stages, options)
-            self._thread.serve(Runner(model, whole))
+            self._thread.load(replace(blueprint, checkpoint=checkpoint))
             gc.freeze()
             gc.enable()
-            return model.weights
 
-        return await self._on_model_thread(load)
+        if blueprint.id not in self._thread.runners:
+            found = await asyncio.to_thread(blueprint.checkpoint.on_this_machine)
+            await self._on_model_thread(lambda: load(found))
+        return await self._on_model_thread(self._thread.weights)
+
+    async def forget(self, model: str) -> None:
+        def forget() -> None:
+            self._thread.forget(model)
+            gc.unfreeze()
+            gc.collect()
+            gc.freeze()
+
+        await self._on_model_thread(forget)
 
     async def warm_up(
-        self, works: Mapping[str, Work], known: Findings, first: bool
+        self, model: str, works: Mapping[str, Work], known: Findings, first: bool
     ) -> tuple[Mapping[str, Work], Findings]:
         from stages.warm_up import warm_up
 
-        runner, explained = self._thread.runner, packages.explained()(warm_up)
+        runner, explained = self._thread.runners[model], packages.explained()(warm_up)
         works, found = await self._on_model_thread(lambda: explained(runner, works, known, first))
         self._small = next(iter(works.values()))
         return works, found
@@ -147,6 +178,13 @@ class Worker:
         except (TimeoutError, RayError):
             return None, Header(tensors_lost=True)
         try:
+            if assignment.blueprint:
+                await self.load(assignment.blueprint)
+        except (CheckpointError, OSError) as error:
+            return None, Header(
+                JobError("unavailable", f"cannot load the model: {one_line(error)}")
+            )
+        try:
             # The adapters are held here, so that they stay loaded until the sample has begun.
             arguments, _adapters = await self._prepare(assignment)
         except BadRequest as error:
@@ -168,7 +206,7 @@ class Worker:
     async def _prepare(self, assignment: Assignment) -> tuple[Mapping[str, Any], object]:
         """Open the pictures and load what the recipe needs, while the model thread steps on."""
         model, arguments, recipe = (
-            self._thread.runner.model,
+            self._thread.runners[assignment.model].model,
             assignment.arguments,
             assignment.recipe,
         )

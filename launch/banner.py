@@ -8,20 +8,24 @@ from engine.config import ServerConfig
 def banner(config: ServerConfig, port: int, status: dict[str, Any]) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    model = status["models"][0]
-    lines = ["", f"Triptych is serving {model['name']} ({model['pipeline']}) at {url}", ""]
-    lines += [
-        f"  {w['id']:<12} {_describe(w, bool(config.ray_address))}" for w in status["workers"]
-    ]
-    if not model["split"]:
-        lines += ["", f"  The pipeline runs whole, because {model['why_not_split']}."]
-    if config.model is None:
+    serving = [model for model in status["models"] if model["state"] == "ready"]
+    names = ", ".join(f"{model['name']} ({model['pipeline']})" for model in serving)
+    lines = ["", f"Triptych is serving {names} at {url}", ""]
+    for worker in status["workers"]:
+        models = f" for {', '.join(worker['models'])}" if len(status["models"]) > 1 else ""
+        lines += [f"  {worker['id']:<12} {_describe(worker, bool(config.ray_address))}{models}"]
+    for model in status["models"]:
+        if model["error"]:
+            lines += ["", f"  {model['name']} failed to load: {model['error']}"]
+        elif model.get("why_not_split"):
+            lines += ["", f"  {model['name']} runs whole, because {model['why_not_split']}."]
+    if toy := not (config.model or config.models):
         lines += [
             "",
             '  This model is a toy that only draws "a COLOUR SHAPE on a COLOUR background".',
             "  For a real one, add --model black-forest-labs/FLUX.1-schnell",
         ]
-    prompt = "a lighthouse at dawn" if config.model else "a red circle on a blue background"
+    prompt = "a red circle on a blue background" if toy else "a lighthouse at dawn"
     key = ' -H "Authorization: Bearer $KEY"' if config.api_key or config.keys_file else ""
     request = f"""-H 'Accept: image/png' -d '{{"prompt": "{prompt}"}}' -o out.png"""
     lines += ["", f"  curl {url}/generate{key} {request}", ""]
@@ -31,7 +35,7 @@ def banner(config: ServerConfig, port: int, status: dict[str, Any]) -> str:
 
 def _describe(worker: dict[str, Any], with_node: bool) -> str:
     if worker["state"] == "starting":
-        return f"is waiting: {worker['error']}"
+        return f"is waiting: {worker['error']}" if worker["error"] else "is starting"
     node = f"{worker['node']:<15} " if with_node else ""
     weights = f"{worker['weight_bytes'] / 1e6:>8,.1f} MB  {', '.join(worker['components'])}"
     return f"{node}{worker['device']:<7} pid {worker['pid']:<8} {weights}"

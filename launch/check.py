@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from engine import Config, StartError
+from engine.model_config import ModelConfig
 from engine.preflight import find_checkpoint
 from launch.flags import Parser, fail
 from stages.errors import CheckpointError, one_line
@@ -29,7 +30,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         # Pipelines print, and the standard output is the report's.
         with contextlib.redirect_stdout(sys.stderr):
-            report = run_check(config, arguments)
+            report = run_check(config.served[0], arguments)
     except (StartError, CheckpointError) as error:
         fail(error)
     except KeyboardInterrupt:
@@ -41,7 +42,7 @@ def main(argv: list[str] | None = None) -> None:
         fail(f"the pixels are not stock's when the model runs {' or '.join(report.wrong)}")
 
 
-def run_check(config: Config, arguments: dict[str, Any]) -> "Report":
+def run_check(config: ModelConfig, arguments: dict[str, Any]) -> "Report":
     checkpoint = find_checkpoint(config)
     # Only now, so that a mistake does not wait for torch.
     import diffusers

@@ -59,20 +59,19 @@ class Parser(argparse.ArgumentParser):
             if name.endswith("_resources"):
                 values[name] = self._resources(_flag(name), given)
             elif get_origin(field.annotation) is dict:
-                values[name] = {**values.get(name, {}), **self.pairs(_flag(name), given)}
+                pairs = self.pairs(_flag(name), given, verbatim=name == "models")
+                values[name] = {**values.get(name, {}), **pairs}
             elif get_origin(field.annotation) is tuple:
                 values[name] = given
-            elif name == "model" and len(given) > 1:
-                self.error("--model: a server takes one model")
             else:
                 values[name] = given if given is True else given[-1]
         try:
             return config.model_validate(values)
         except ValidationError as error:
             name, problem = describe(error)
-            self.error(f"{_flag(name)}: {problem}")
+            self.error(f"{_flag(name)}: {problem}" if name in config.model_fields else problem)
 
-    def pairs(self, flag: str, texts: list[str]) -> dict[str, Any]:
+    def pairs(self, flag: str, texts: list[str], verbatim: bool = False) -> dict[str, Any]:
         """KEY=VALUE pairs. A value that is no JSON object stays text, for its field to convert."""
         pairs = {}
         for text in texts:
@@ -80,7 +79,7 @@ class Parser(argparse.ArgumentParser):
             if not equals:
                 self.error(f"{flag}: expected KEY=VALUE, not {text!r}")
             is_object = value[:1] == "{"
-            pairs[key.replace("-", "_")] = (
+            pairs[key if verbatim else key.replace("-", "_")] = (
                 self._json(f"{flag} {key}", value) if is_object else value
             )
         return pairs

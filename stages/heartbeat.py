@@ -21,7 +21,9 @@ class Heartbeat:
         for module in modules:
             if isinstance(module, torch.nn.ModuleList):
                 for block in module.children():
-                    block.register_forward_hook(self._after_block)
+                    # Models can have modules in common.
+                    if self._after_block not in block._forward_hooks.values():
+                        block.register_forward_hook(self._after_block)
             else:
                 self.listen(module.children())
 

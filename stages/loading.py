@@ -2,7 +2,7 @@
 
 import importlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import diffusers
@@ -21,6 +21,7 @@ from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, stage_of, 
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.layout import lay_out_for_processor
 from stages.options import QUANTIZATIONS, Options
+from stages.shelf import Shelf
 
 
 def choose_device(name: str) -> torch.device:
@@ -38,12 +39,22 @@ def automatic_dtype(device: torch.device) -> str:
 
 @packages.explained()
 def load_pipeline(
-    checkpoint: Checkpoint, stages: Collection[str], device: torch.device, options: Options
+    checkpoint: Checkpoint,
+    stages: Collection[str],
+    device: torch.device,
+    options: Options,
+    shelf: Shelf,
+    digests: Mapping[str, str],
 ) -> Any:
     """The stock pipeline, in which other stages' components are there but weigh nothing."""
 
     def module(name: str) -> Any:
         dtype = getattr(torch, options.dtype_of(name, automatic_dtype(device)))
+        if name not in digests:
+            return build(name, dtype)
+        return shelf.module((name, digests[name], dtype), lambda: build(name, dtype))
+
+    def build(name: str, dtype: torch.dtype) -> Any:
         if stage_of(name) in stages:
             return _load(checkpoint, name, dtype, device, options)
         codes = stage_of(name) == DECODER and hasattr(_class_of(checkpoint, name), "encode")
@@ -65,6 +76,14 @@ def load_pipeline(
     )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def import_classes(checkpoint: Checkpoint) -> None:
+    """Diffusers and transformers import each model's code only when it is first named."""
+    if not checkpoint.trust_remote_code:
+        for name in checkpoint.components:
+            _class_of(checkpoint, name)
+        getattr(diffusers, checkpoint.pipeline)
 
 
 def _modular_pipeline(checkpoint: Checkpoint, modules: dict[str, Any]) -> Any:

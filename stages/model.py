@@ -1,7 +1,8 @@
 """A loaded model: the weights of some stages, and what all its samples share."""
 
 import functools
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -15,18 +16,27 @@ from stages.loading import automatic_dtype, choose_device, load_pipeline
 from stages.model_state import ModelStates
 from stages.modular import ModularSeams
 from stages.options import Options, parse_step_cache
-from stages.prompt_cache import PromptCache
 from stages.recipe import Recipe
 from stages.seams import Seams
+from stages.shelf import Shelf
 from stages.step_cache import StepCache
 
 
 class Model:
-    def __init__(self, checkpoint: Checkpoint, stages: Collection[str], options: Options) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        stages: Collection[str],
+        options: Options,
+        shelf: Shelf | None = None,
+        digests: Mapping[str, str] | None = None,
+    ) -> None:
+        """The components that `digests` names are taken from the `shelf`, if it has them."""
+        shelf = shelf or Shelf()
         self.stages = frozenset(stages)
         self.options = options
         self.device = choose_device(options.device)
-        pipeline = load_pipeline(checkpoint, stages, self.device, options)
+        pipeline = load_pipeline(checkpoint, stages, self.device, options, shelf, digests or {})
         self.seams = (ModularSeams if checkpoint.modular else Seams)(pipeline, self.device)
         modules = self.seams.modules
         self.adapters = Adapters(self.seams.pipeline, modules, options.lora_cache_bytes)
@@ -38,7 +48,7 @@ class Model:
         if denoisers and options.step_cache:
             step_cache = StepCache(denoisers, *parse_step_cache(options.step_cache))
         self.states = ModelStates(modules, self.device, step_cache)
-        self.prompt_cache = PromptCache(options.prompt_cache_bytes)
+        self.prompt_cache = shelf.prompt_cache(options.prompt_cache_bytes)
         dtype = getattr(torch, options.dtype_of("controlnet", automatic_dtype(self.device)))
         self.controlnets = {
             name: load_controlnet(source, dtype, self.device if DENOISER in self.stages else None)
@@ -58,12 +68,15 @@ class Model:
 
     @property
     def weights(self) -> dict[str, int]:
-        """Bytes of parameters really in memory, by component."""
-        sizes = {
-            name: sum(_bytes(weight) for weight in module.parameters() if not weight.is_meta)
-            for name, module in sorted(self.seams.modules.items())
-        }
-        return {name: size for name, size in sizes.items() if size}
+        return weights_of([self])
+
+
+def weights_of(models: Iterable[Model]) -> dict[str, int]:
+    """Bytes of parameters really in memory, by component."""
+    sizes: Counter[str] = Counter()
+    for name, module in {pair for model in models for pair in model.seams.modules.items()}:
+        sizes[name] += sum(_bytes(weight) for weight in module.parameters() if not weight.is_meta)
+    return dict(sorted((+sizes).items()))
 
 
 def _bytes(weight: torch.Tensor) -> int:

@@ -56,9 +56,9 @@ def create_app(engine: Engine, config: ServerConfig, keys: Keys) -> FastAPI:
 
     @app.get("/health", response_model=reference.Health)
     async def health() -> Response:
-        """200 while jobs are accepted and every stage has a warm worker."""
+        """200 while some model can be served. A pool that sleeps counts."""
         if not engine.healthy:
-            raise JobError("unavailable", "the model is not ready; see /status")
+            raise JobError("unavailable", "no model is ready; see /status")
         return Json({"status": "ok"})
 
     @app.get("/live", response_model=reference.Health)
@@ -70,7 +70,7 @@ def create_app(engine: Engine, config: ServerConfig, keys: Keys) -> FastAPI:
 
     @app.get("/status", response_model=dict[str, Any])
     async def status() -> Response:
-        """The queue, the model, and every worker and node."""
+        """The queue, and every model, worker and node."""
         return Json(engine.status())
 
     return app

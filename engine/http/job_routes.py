@@ -7,7 +7,6 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse
 
 from engine import history
-from engine import request as schema
 from engine.config import ServerConfig
 from engine.engine import Engine
 from engine.errors import JobError
@@ -47,7 +46,7 @@ def job_routes(engine: Engine, config: ServerConfig) -> APIRouter:
         first = next(wanted, "")
         if first in _FORMATS and isinstance(fields, dict) and fields.get("output_format") is None:
             fields["output_format"] = _FORMATS[first]
-        asked = schema.Request.parse(fields, config.default)
+        asked = engine.catalog.parse(fields)
         if asked.stream:
             live = await ledger.submit(asked, tenant, url, detached=False)
             wording = job_events(live.id.name, url, inline=True)
@@ -65,7 +64,7 @@ def job_routes(engine: Engine, config: ServerConfig) -> APIRouter:
     )
     async def submit(request: Request) -> Response:
         """Queue a job. Once this has answered, the job survives a restart."""
-        asked = schema.Request.parse(await read_json(request, config.max_body_mb), config.default)
+        asked = engine.catalog.parse(await read_json(request, config.max_body_mb))
         url = base_url(request, config)
         live = await ledger.submit(asked, request.state.tenant, url, detached=True)
         return answer(request, live, 202)

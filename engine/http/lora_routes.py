@@ -12,8 +12,7 @@ from engine.config import ServerConfig
 from engine.engine import Engine
 from engine.errors import JobError, invalid
 from engine.http.exchange import Json
-from engine.loras import check_name
-from engine.spec import served_name
+from engine.loras import Loras, check_name
 
 MOST_JSON_BYTES = 8192
 
@@ -26,7 +25,7 @@ _BODY = {
 
 
 def lora_routes(engine: Engine, config: ServerConfig) -> APIRouter:
-    router, ledger, loras = APIRouter(), engine.ledger, engine.ledger.loras
+    router, ledger = APIRouter(), engine.ledger
     limit = config.max_lora_mb * 2**20
     too_large = JobError("too_large", f"a LoRA can be {config.max_lora_mb} MB (--max-lora-mb)")
 
@@ -39,7 +38,7 @@ def lora_routes(engine: Engine, config: ServerConfig) -> APIRouter:
                     raise too_large
                 await asyncio.to_thread(opened.write, chunk)
 
-    def add(name: str, file: Path) -> str:
+    def add(loras: Loras, name: str, file: Path) -> str:
         if source := _named_file(file):
             if source.stat().st_size > limit:
                 raise too_large
@@ -49,7 +48,7 @@ def lora_routes(engine: Engine, config: ServerConfig) -> APIRouter:
     @router.get("/models/{model:path}/loras")
     async def list_loras(model: str) -> Response:
         """The names that a request's `lora` can have."""
-        served_name(model, config)
+        loras = engine.catalog.find(model).loras
         return Json({"data": [{"name": n} for n in sorted(await asyncio.to_thread(loras.files))]})
 
     @router.put(
@@ -57,13 +56,13 @@ def lora_routes(engine: Engine, config: ServerConfig) -> APIRouter:
     )
     async def put(request: Request, model: str, name: str) -> Response:
         """Add or replace a LoRA. The body is its safetensors file, or a `path` on the server."""
-        served_name(model, config)
+        loras = engine.catalog.find(model).loras
         check_name(name)
         try:
             file = await asyncio.to_thread(loras.new_file)
             try:
                 await receive(request, file)
-                digest = await asyncio.to_thread(add, name, file)
+                digest = await asyncio.to_thread(add, loras, name, file)
             finally:
                 file.unlink(missing_ok=True)
         except OSError as error:
@@ -74,7 +73,7 @@ def lora_routes(engine: Engine, config: ServerConfig) -> APIRouter:
     @router.delete("/models/{model:path}/loras/{name}")
     async def delete(model: str, name: str) -> Response:
         """Remove a LoRA that was added here. Jobs that have it already keep it."""
-        served_name(model, config)
+        loras = engine.catalog.find(model).loras
         await asyncio.to_thread(loras.remove, name)
         await asyncio.to_thread(loras.sweep, ledger.loras_in_use)
         return Json({"name": name, "deleted": True})

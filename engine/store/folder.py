@@ -1,10 +1,12 @@
 """The state folder: who holds it, and the output files in it."""
 
 import fcntl
+import json
 import os
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from engine.errors import StartError
 
@@ -45,6 +47,19 @@ class StateFolder:
         """Remove what a crash left behind, and nothing that this server could not have written."""
         found = (file.name for file in self.outputs.iterdir())
         self.remove([n for n in found if self.output(n.removesuffix(".part")) and n not in kept])
+
+
+def read_versioned(path: Path, version: int, key: str) -> dict[str, Any]:
+    """The table under `key` in a JSON file, which is empty if there is no file yet."""
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+        if content["version"] > version:
+            raise StartError(f"{path} was written by a newer Triptych; upgrade to it")
+        return dict(content[key])
+    except (ValueError, KeyError, TypeError) as error:
+        raise StartError(f"{path} is damaged: {error!r}") from None
 
 
 def write_durably(path: Path, data: bytes) -> None:

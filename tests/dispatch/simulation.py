@@ -15,8 +15,8 @@ from dispatch import messages as m
 from dispatch.health import PROBE_SECONDS
 from dispatch.messages import Cause, Stage, WorkerId
 from dispatch.queues import Order
-from dispatch.scheduler import Scheduler
 from tests.dispatch.promises import Promises
+from tests.dispatch.world import scheduler_for
 
 STALL_TIMEOUT = 8
 TROUBLE_SECONDS = 60
@@ -48,7 +48,7 @@ class Simulation:
         policy = rng.choice(["round_robin", "max_free_slots", "least_work"])
         dispatcher = PoolDispatcher(1, 1, 1, policy)
         order = rng.choice(list(Order))
-        self.scheduler = Scheduler(dispatcher, list(self.sizes), order, STALL_TIMEOUT)
+        self.scheduler = scheduler_for(self.sizes, dispatcher, order, STALL_TIMEOUT)
         self.promises = Promises(list(self.sizes), self.slots)
         self.now, self.agenda, self.serial = 0.0, [], itertools.count()
         self.processes = {}
@@ -69,7 +69,7 @@ class Simulation:
             assert self.now < 5000, "it never settles"
             action(*arguments)
         self.promises.check_the_end(self.jobs)
-        assert self.scheduler.serving
+        assert self.scheduler.serving()
         assert not any(self.scheduler.active(worker) for worker in self.processes)
         return self.seen
 

@@ -18,9 +18,9 @@ def admission():
     return admission
 
 
-def offer(admission, name, now=0, tenant=ANYONE, lease=None, priority=0, model="demo"):
-    job = Submitted(JobId(tenant.name, name), priority=priority)
-    refusal = admission.refusal(job, tenant, model, now)
+def offer(admission, name, now=0, tenant=ANYONE, lease=None, priority=0, model=""):
+    job = Submitted(JobId(tenant.name, name), priority=priority, model=model)
+    refusal = admission.refusal(job, tenant, now)
     if refusal is None:
         admission.admit(job, lease, now)
     return refusal or job.job
@@ -64,7 +64,7 @@ def test_a_tenant_is_held_to_its_limits_and_nobody_else_is(admission):
     tenant = Tenant("t", max_priority=1, max_queued=1, models=frozenset({"demo"}))
 
     assert offer(admission, "a", tenant=tenant, priority=2) is Refusal.PRIORITY
-    assert offer(admission, "a", tenant=tenant, model="flux") is Refusal.MODEL
+    assert tenant.may_use("demo") and not tenant.may_use("flux") and ANYONE.may_use("flux")
     assert offer(admission, "a", tenant=tenant, priority=1) == ("t", "a")
     assert offer(admission, "b", tenant=tenant) is Refusal.QUOTA
     assert offer(admission, "b", priority=9, model="flux") == ("", "b")
@@ -133,3 +133,14 @@ def test_a_position_is_the_place_in_which_an_item_is_really_served(seed):
 
     assert served == foreseen
     assert [positions[place] for place in served] == list(range(1, 41))
+
+
+def test_a_job_does_not_expire_while_its_own_model_sleeps(admission):
+    awake, asleep = offer(admission, "a"), offer(admission, "b", model="rare")
+
+    assert admission.expire(500) == [(awake, Expiry.QUEUE)]
+
+    admission.set_serving(True, 500, "rare")
+
+    assert admission.next_expiry == 600
+    assert admission.expire(600) == [(asleep, Expiry.QUEUE)]

@@ -3,7 +3,7 @@
 from dispatch import PoolDispatcher, Stage
 from dispatch import messages as m
 from dispatch.previews import previews_due
-from dispatch.scheduler import Scheduler
+from tests.dispatch.world import scheduler_for
 
 DENOISERS = [m.WorkerId(Stage.DENOISER, index) for index in range(3)]
 DECODER = m.WorkerId(Stage.DECODER, 0)
@@ -11,7 +11,7 @@ DECODER = m.WorkerId(Stage.DECODER, 0)
 
 class Scene:
     def __init__(self):
-        self.scheduler = Scheduler(PoolDispatcher(1, 3, 1, "max_free_slots"), list(Stage)[1:])
+        self.scheduler = scheduler_for(list(Stage)[1:], PoolDispatcher(1, 3, 1, "max_free_slots"))
         for worker in (*DENOISERS, DECODER):
             self.tell(m.WorkerReady(worker, slots=2))
 

@@ -4,7 +4,7 @@ from dispatch import PoolDispatcher
 from dispatch import messages as m
 from dispatch.health import PROBE_SECONDS
 from dispatch.messages import Cause, JobId, Stage, WorkerId
-from dispatch.scheduler import Scheduler
+from tests.dispatch.world import scheduler_for
 
 FIRST, SECOND = (WorkerId(Stage.DENOISER, index) for index in range(2))
 
@@ -13,8 +13,8 @@ class Ward:
     """Denoisers with one slot each, which answer probes only when the test has them do so."""
 
     def __init__(self, *workers, stall_timeout=None):
-        self.scheduler = Scheduler(
-            PoolDispatcher(1, 1, 1), [Stage.DENOISER], stall_timeout=stall_timeout
+        self.scheduler = scheduler_for(
+            [Stage.DENOISER], PoolDispatcher(1, 1, 1), stall_timeout=stall_timeout
         )
         self.now = 0.0
         for worker in workers:
@@ -52,7 +52,7 @@ def test_one_missed_probe_stops_new_work_and_three_retire_the_worker():
     ward.tick()
 
     assert ward.tick() == [] and ward.scheduler.state(FIRST) == "suspect"
-    assert ward.submit("a") == [] and not ward.scheduler.serving
+    assert ward.submit("a") == [] and not ward.scheduler.serving()
     assert ward.tick() == []
     assert [retire.loss.cause for retire in ward.tick()] == [Cause.SILENT]
 

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from dispatch.cores import share_cores
-from dispatch.messages import Stage, WorkerId
+from dispatch.messages import PoolId, Stage, WorkerId
 from dispatch.placement import Needs, Node, Seat, Seating
 
 ENCODER, DENOISER, DECODER = Stage
@@ -16,7 +16,7 @@ def node(name, gpus=0, cores=8, room=100, **resources):
 
 
 def seated(sizes, *nodes, gpu=False, **needs):
-    seating = Seating({stage: needs.get(stage, Needs(gpu)) for stage in Stage})
+    seating = Seating({PoolId(stage): needs.get(stage, Needs(gpu)) for stage in Stage})
     seating.nodes = {node.id: node for node in nodes}
     for stage in (DENOISER, ENCODER, DECODER):
         for index in range(sizes[list(Stage).index(stage)]):
@@ -33,7 +33,7 @@ def settle(seating, now=0):
     for moves in range(100):
         if not (move := seating.better_seat(now)):
             return moves
-        stage, seat = move
+        (stage, _), seat = move
         seating.seats[WorkerId(stage, max(w.index for w in seating.seats) + 1)] = seat
         del seating.seats[seating.most_crowded([w for w in seating.seats if w.stage is stage])]
     raise AssertionError("the workers never stop moving")
@@ -97,13 +97,13 @@ def test_a_node_that_joins_is_used():
 def test_a_shunned_node_is_the_last_resort_and_is_tried_ever_more_seldom():
     seating, worker = seated((0, 1, 0), node("a"), node("b")), WorkerId(DENOISER, 1)
     for now, seconds in [(0, 15), (100, 30), (200, 60)]:
-        seating.shun("b", DENOISER, now)
+        seating.shun("b", PoolId(DENOISER), now)
         assert seating.take(worker, now).node == "a"
         assert seating.better_seat(now + seconds - 1) is None
-        assert seating.better_seat(now + seconds) == (DENOISER, Seat("b", None))
+        assert seating.better_seat(now + seconds) == (PoolId(DENOISER), Seat("b", None))
     assert seating.has_untried_seat(worker)
 
-    seating.shun("a", DENOISER, 250)
+    seating.shun("a", PoolId(DENOISER), 250)
 
     assert not seating.has_untried_seat(worker)
     assert seating.take(worker, 250).node == "b"
@@ -131,19 +131,37 @@ def test_moving_ends_with_the_denoisers_evenly_spread_over_the_gpus(seed):
     assert len(seating.seats) == sum(sizes)
 
 
+def flux_on(gpus, budget=None):
+    weights = zip(Stage, (9.8e9, 23.8e9, 0.17e9), strict=True)
+    seating = Seating({PoolId(stage): Needs(True, {}, size) for stage, size in weights}, budget)
+    seating.nodes, seating.memory = {"a": node("a", gpus)}, {("a", True): 25e9}
+    return seating, [seating.take(WorkerId(stage, 0), 0) for stage in (DENOISER, DECODER, ENCODER)]
+
+
 def test_weights_that_cannot_fit_are_named_with_their_sizes():
-    flux, first = dict(zip(Stage, (9.8e9, 23.8e9, 0.17e9), strict=True)), Seat("a", 0)
+    assert [seat.gpu for seat in flux_on(2)[1]] == [0, 1, 1]
 
-    assert seated((1, 1, 1), node("a", 2), gpu=True).explain_misfit(first, flux, 25e9) is None
-    message = seated((1, 1, 1), node("a", 1), gpu=True).explain_misfit(first, flux, 25e9)
-    assert "denoiser-0, encoder-0, decoder-0 need 33.8 GB, but their GPU has 25.0 GB" in message
+    seating, seats = flux_on(1)
+
+    assert seats[-1] is None
+    message = seating.explain_no_seat(WorkerId(ENCODER, 0))
+    assert (
+        "denoiser-0, decoder-0, encoder-0 need 33.8 GB, but their GPU has room for 25 GB" in message
+    )
 
 
-def test_a_worker_that_holds_a_seat_but_has_no_process_takes_no_memory():
-    seating, weights = seated((0, 2, 0), node("a", 1), gpu=True), {DENOISER: 20e9}
+def test_a_budget_below_the_memory_is_the_limit_and_is_named():
+    seating, seats = flux_on(2, budget=20e9)
 
-    assert seating.explain_misfit(Seat("a", 0), weights, 25e9)
-    assert not seating.explain_misfit(Seat("a", 0), weights, 25e9, [WorkerId(DENOISER, 1)])
+    assert seats[0] is None
+    assert "but --memory-budget is 20 GB" in seating.explain_no_seat(WorkerId(DENOISER, 0))
+
+
+def test_the_autoscaler_is_asked_for_each_gpu_once_and_only_while_a_worker_waits():
+    seating, _ = flux_on(2)
+
+    assert seating.demand([]) == []
+    assert seating.demand([WorkerId(DENOISER, 1)]) == [{"GPU": 1}] * 3
 
 
 def test_cores_are_divided_among_the_busy_workers():

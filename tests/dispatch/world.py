@@ -9,6 +9,12 @@ from dispatch.queues import Order
 from dispatch.scheduler import Scheduler
 
 
+def scheduler_for(stages, dispatcher, *settings, **keywords):
+    scheduler = Scheduler(*settings, **keywords)
+    scheduler.add_model("", [m.PoolId(stage) for stage in stages], dispatcher)
+    return scheduler
+
+
 class World:
     def __init__(
         self,
@@ -21,7 +27,7 @@ class World:
     ):
         self.route = [stage for stage, size in zip(Stage, sizes, strict=True) if size]
         dispatcher = PoolDispatcher(*(max(1, size) for size in sizes), policy)
-        self.scheduler = Scheduler(dispatcher, self.route, order)
+        self.scheduler = scheduler_for(self.route, dispatcher, order)
         self.slots, self.budget, self.can_pause = slots, budget, can_pause
         self.workers = [WorkerId(s, i) for s, n in zip(Stage, sizes, strict=True) for i in range(n)]
         self.now = 0.0

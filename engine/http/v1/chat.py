@@ -69,7 +69,7 @@ def chat_routes(engine: Engine, config: ServerConfig) -> APIRouter:
         parts = _last_parts(sent.pop("messages"))
         sent.set("prompt", "\n".join(part.text for part in parts if part.text), "messages")
         sent.set("image", [p.image_url.url for p in parts if p.image_url] or None, "messages")
-        asked = parse_for_images(sent, engine, config)
+        asked = parse_for_images(sent, engine)
         if asked.stream:
             raise invalid("stream", "is only for /v1/images")
         tenant, url = request.state.tenant, base_url(request, config)

@@ -8,7 +8,6 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from engine import refusals
 from engine import request as schema
 from engine.config import ServerConfig
 from engine.engine import Engine
@@ -72,7 +71,7 @@ def image_routes(engine: Engine, config: ServerConfig) -> APIRouter:
         response_format = sent.pop("response_format") or "b64_json"
         if response_format not in ("b64_json", "url"):
             raise invalid("response_format", "must be b64_json or url")
-        asked = parse_for_images(sent, engine, config)
+        asked = parse_for_images(sent, engine)
         with sent.in_clients_words():
             if asked.stream:
                 live = await ledger.submit(asked, tenant, url, False, sent.warnings)
@@ -98,12 +97,11 @@ def image_routes(engine: Engine, config: ServerConfig) -> APIRouter:
     return router
 
 
-def parse_for_images(sent: Translation, engine: Engine, config: ServerConfig) -> schema.Request:
-    interface = engine.ledger.interface
-    if interface is None:
-        raise refusals.closed()
+def parse_for_images(sent: Translation, engine: Engine) -> schema.Request:
+    model = engine.catalog.named_in(sent.fields)
+    interface = model.require_ready()
     sent.ignore("fps", "since the answer is an image")
-    defaults = {**config.default, **({"num_frames": 1} if interface.video else {})}
+    defaults = {**model.config.default, **({"num_frames": 1} if interface.video else {})}
     if defaults.get("output_format", "mp4") == "mp4":
         defaults["output_format"] = "png"
     asked = sent.parse(defaults)

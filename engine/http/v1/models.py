@@ -6,11 +6,10 @@ from typing import Literal
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
-from engine import refusals
+from engine.catalog import Served, State
 from engine.config import ServerConfig
 from engine.engine import Engine
-from engine.errors import JobError
-from engine.spec import served_name
+from engine.intake import check_model
 
 
 class Model(BaseModel):
@@ -37,36 +36,30 @@ class ModelInfo(BaseModel):
 def model_routes(engine: Engine, config: ServerConfig) -> APIRouter:
     router, started = APIRouter(), int(time.time())
 
-    def may_use(request: Request, name: str) -> bool:
-        allowed = request.state.tenant.models
-        return allowed is None or name in allowed
-
-    def usable(request: Request, asked: str | None) -> str:
-        name = served_name(asked, config)
-        if not may_use(request, name):
-            raise JobError("forbidden", "model: this key may not use this model", "model")
-        return name
+    def usable(request: Request, asked: str | None) -> Served:
+        check_model(model := engine.catalog.find(asked), request.state.tenant)
+        return model
 
     @router.get("/models")
     async def list_models(request: Request) -> Models:
-        """Those that this key may use."""
-        name = served_name(None, config)
-        return Models(data=[Model(id=name, created=started)] if may_use(request, name) else [])
+        """Those that this key may use, the default first."""
+        names = (m.name for m in engine.catalog if m.state in (State.LOADING, State.READY))
+        usable = filter(request.state.tenant.may_use, names)
+        return Models(data=[Model(id=name, created=started) for name in usable])
 
     @router.get("/models/{model:path}")
     async def read_model(request: Request, model: str) -> Model:
         """By any name that a request could give it."""
-        return Model(id=usable(request, model), created=started)
+        return Model(id=usable(request, model).name, created=started)
 
     @router.get("/model_info")
     async def model_info(request: Request) -> ModelInfo:
         """The default model, as SGLang's tools ask for it."""
-        name, interface = usable(request, None), engine.ledger.interface
-        if interface is None:
-            raise refusals.closed()
+        model = usable(request, None)
+        interface = model.require_ready()
         return ModelInfo(
-            model_path=config.named_model[1],
-            served_model_name=name,
+            model_path=model.config.source,
+            served_model_name=model.name,
             architectures=[interface.pipeline],
             is_image_gen=not interface.video,
             tasks=list(interface.tasks),

@@ -10,7 +10,7 @@ from fastapi.responses import FileResponse
 from pydantic import BaseModel, Field
 
 from dispatch.messages import JobId
-from engine import history, refusals
+from engine import history
 from engine import request as schema
 from engine.config import ServerConfig
 from engine.engine import Engine
@@ -79,7 +79,8 @@ def video_routes(engine: Engine, config: ServerConfig) -> APIRouter:
         return found
 
     def video(request: Request, found: LiveJob | Row) -> dict[str, Any]:
-        job, asked, interface = history.present(found), found.entry.request, ledger.interface
+        job, asked = history.present(found), found.entry.request
+        interface = model.interface if (model := engine.catalog.get(job.model)) else None
         width, height = (interface and interface.default_size) or (None, None)
         width, height = asked.get("width", width), asked.get("height", height)
         if job.outputs:
@@ -115,11 +116,10 @@ def video_routes(engine: Engine, config: ServerConfig) -> APIRouter:
     async def create_video(request: Request) -> Response:
         """Queue a video. Once this has answered, it survives a restart."""
         sent = await Translation.read(request, config)
-        if ledger.interface is None:
-            raise refusals.closed()
-        if not ledger.interface.video:
-            raise invalid("model", f"{ledger.interface.pipeline} makes images, not videos")
-        asked, url = _parse(sent, config.default), base_url(request, config)
+        model = engine.catalog.named_in(sent.fields)
+        if not (interface := model.require_ready()).video:
+            raise invalid("model", f"{interface.pipeline} makes images, not videos")
+        asked, url = _parse(sent, model.config.default), base_url(request, config)
         with sent.in_clients_words():
             live = await ledger.submit(asked, request.state.tenant, url, True, sent.warnings)
         return Json(video(request, live))

@@ -1,0 +1,89 @@
+"""One model in the pools, and what its trials have found out."""
+
+import asyncio
+import secrets
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+from dispatch.messages import PoolId, Stage
+from engine.model_config import ModelConfig
+from engine.protocol import Blueprint
+from stages.checkpoint import DECODER, ENCODER, Checkpoint, stage_of
+from stages.findings import Abilities, Findings
+from stages.options import parse_dtype
+from stages.work import Work
+
+
+@dataclass(eq=False)
+class Deployment:
+    config: ModelConfig
+    checkpoint: Checkpoint
+    digests: Mapping[str, str] = field(default_factory=dict)
+    """Of the components that it could share."""
+    why_whole: str | None = None
+    """None for a pipeline that is to be cut."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    """What workers know it by, since its name can go to another model."""
+    route: dict[Stage, PoolId] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
+    automatic_dtype: str | None = None
+    trial_work: dict[Stage, Mapping[str, Work]] = field(default_factory=dict)
+    """For each stage that was tried, and the next. Held by value, to outlast every node."""
+    tried: set[Stage] = field(default_factory=set)
+    batch_tokens: dict[tuple[str, bool], int] = field(default_factory=dict)
+    """As measured on a node, with a GPU or without."""
+    opened: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    """Done once it has served, or never will."""
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def abilities(self) -> Abilities:
+        return self.findings.abilities or Abilities()
+
+    @property
+    def stages(self) -> dict[Stage, frozenset[Stage]]:
+        """Each stage that has a pool, with those whose weights its workers hold."""
+        sizes = {} if self.why_whole else self.config.pool_sizes
+        own = [stage for stage in Stage if stage is Stage.DENOISER or stage in sizes]
+        fused = {Stage.DENOISER: set(Stage) - set(own)}
+        return {stage: frozenset({stage, *fused.get(stage, ())}) for stage in own}
+
+    def refuse(self, error: BaseException) -> None:
+        """It is too late once the model has served."""
+        if not self.opened.done():
+            self.opened.set_exception(error)
+
+    def pool_key(self, stage: Stage) -> Hashable:
+        """Models with the same key share the stage's pool."""
+        parts = {name: digest for name, digest in self.digests.items() if stage_of(name) == stage}
+        if not parts:
+            return stage, self
+        dtypes = parse_dtype(self.config.dtype)
+        content = sorted((n, parts[n], dtypes.get(n, dtypes.get("", "auto"))) for n in parts)
+        return stage, *content, self.config.device, *sorted(self.config.resources(stage).items())
+
+    def weight_bytes(self, stage: Stage, automatic_dtype: str) -> dict[Hashable, float]:
+        """On one worker of the stage, under keys that are equal for what models have in common."""
+        shares = dict.fromkeys(self.stages[stage], 1.0)
+        if ENCODER in shares:
+            # The VAE's encoding half.
+            shares.setdefault(Stage(DECODER), 0.5)
+        return {
+            (name, self.digests.get(name, self)): share
+            * self.checkpoint.components[name].parameters
+            * self.config.options.bytes_per_weight(name, self.automatic_dtype or automatic_dtype)
+            for held, share in shares.items()
+            for name in self.checkpoint.weighted(held)
+        }
+
+    def blueprint(self, stage: Stage, on_gpu: bool) -> Blueprint:
+        """An encoder on a CPU must give a denoiser on a GPU the dtype that it expects."""
+        assert self.automatic_dtype
+        options = self.config.options.with_dtype(self.automatic_dtype)
+        options = options if on_gpu else replace(options, device="cpu")
+        stages, whole = frozenset(map(str, self.stages[stage])), bool(self.why_whole)
+        return Blueprint(self.id, self.checkpoint, stages, options, whole, self.digests)
