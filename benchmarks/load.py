@@ -20,6 +20,7 @@ import aiohttp
 import numpy as np
 
 from benchmarks.workloads import WORKLOADS, Request
+from launch.flags import positive
 
 
 @dataclass(frozen=True)
@@ -145,15 +146,6 @@ async def _send(
     return Answer(request, due, time.time(), images, job.get("timings") or {})
 
 
-def _positive(kind: type) -> Any:
-    def number(text: str) -> Any:
-        if not 0 < (value := kind(text)) < float("inf"):
-            raise argparse.ArgumentTypeError("must be more than 0")
-        return value
-
-    return number
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="API_KEY holds a bearer key.")
     add = parser.add_argument
@@ -161,11 +153,11 @@ def main(argv: list[str] | None = None) -> None:
     add("--api", choices=["triptych", "openai"], default="triptych")
     add("--workload", choices=list(WORKLOADS), default="small")
     add("--fields", type=json.loads, default={}, help="a JSON object that overrides the workload's")
-    add("--requests", type=_positive(int), default=64)
-    add("--clients", type=_positive(int), default=16, help="in a closed loop")
-    add("--rate", type=_positive(float), help="requests a second, at random, in place of clients")
-    add("--burst", type=_positive(int), default=1, help="with --rate, how many come at once")
-    add("--within", type=_positive(float), help="a latency target, in seconds")
+    add("--requests", type=positive(int), default=64)
+    add("--clients", type=positive(int), default=16, help="in a closed loop")
+    add("--rate", type=positive(float), help="requests a second, at random, in place of clients")
+    add("--burst", type=positive(int), default=1, help="with --rate, how many come at once")
+    add("--within", type=positive(float), help="a latency target, in seconds")
     options = parser.parse_args(argv)
     if not isinstance(options.fields, dict):
         parser.error("argument --fields: must be a JSON object")

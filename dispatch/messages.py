@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+REPORT_SECONDS = 0.25
+"""Fast steps are reported together, as a message takes milliseconds of processor time."""
+
 
 class Stage(StrEnum):
     ENCODER = "encoder"

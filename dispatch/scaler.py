@@ -10,6 +10,7 @@ from dispatch.messages import PoolId, Stage, WorkerId
 from dispatch.placement import Seat, Seating
 from dispatch.sizing import Rules, Size, Sizer
 
+SCALE_SECONDS = 2.0
 TURN_STARTS = 3
 SHORTEST_TURN = 10.0
 """A busy worker keeps its device for so many of its start-up times, and at least these seconds."""
@@ -50,7 +51,7 @@ class _Pool:
 
 
 class Scaler:
-    """Call `decide` every few seconds, and when work comes to a pool that is `asleep`."""
+    """Call `decide` every `SCALE_SECONDS`, and when work comes to a pool that is `asleep`."""
 
     def __init__(self, seating: Seating, rules: Rules) -> None:
         self._seating = seating

@@ -12,7 +12,7 @@ from dispatch import messages as m
 from dispatch.loads import Load
 from dispatch.messages import Cause, PoolId, Stage, WorkerId
 from dispatch.placement import Seat, Seating
-from dispatch.scaler import Dismiss, Hire, Scaler
+from dispatch.scaler import SCALE_SECONDS, Dismiss, Hire, Scaler
 from dispatch.sizing import Size
 from engine.config import Config
 from engine.deployment import Deployment
@@ -25,9 +25,6 @@ from engine.standby import Standby
 from engine.tasks import Changes, Tasks
 
 log = logging.getLogger(__name__)
-
-SURVEY_SECONDS = 2.0
-"""Ray tells nobody when a node joins, so it has to be asked."""
 
 
 class Fleet:
@@ -338,8 +335,9 @@ class Fleet:
         return {*self.seating.seats.values(), *self.standby.seats}
 
     async def _keep_surveying(self) -> None:
+        """Ray tells nobody when a node joins, so it has to be asked."""
         while True:
-            await asyncio.sleep(SURVEY_SECONDS)
+            await asyncio.sleep(SCALE_SECONDS)
             nodes, now = await self._nodes.survey(), time.monotonic()
             gone = [w for w, seat in self.seating.seats.items() if seat.node not in nodes]
             for worker in gone:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from dispatch.messages import Pulse, Stage, WorkerId
+from dispatch.messages import REPORT_SECONDS, Pulse, Stage, WorkerId
 from dispatch.previews import previews_due
 from engine.errors import JobError
 from engine.failures import explain
@@ -30,9 +30,6 @@ from stages.work import Cursor, Work
 
 T = TypeVar("T")
 Result = tuple[Any, Header]
-
-REPORT_SECONDS = 0.25
-"""Fast steps are reported together, as a message takes milliseconds of processor time."""
 
 ABORTED = Header(JobError("cancelled", "the job was cancelled"))
 

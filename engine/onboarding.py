@@ -123,9 +123,7 @@ class Onboarding:
             seat = self._seating.seats[member.id]
             warming = [w for w in self._neighbours(seat) if w.id.stage is stage or w.ready]
             member.set_threads(max(1, int(self._seating.nodes[seat.node].cores) // len(warming)))
-        call = member.actor.warm_up.remote(
-            model.id, model.trial_work[stage], model.findings, first
-        )
+        call = member.actor.warm_up.remote(model.id, model.trial_work[stage], model.findings, first)
         works, found = await self._in_time(member, call, "warming up", not first)
         member.warm = True
         if first:

@@ -55,7 +55,7 @@ class Worker:
     def __init__(self) -> None:
         # Ray's own check for a dead parent cannot run in a process that is frozen.
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        _keep_freed_memory()
+        keep_freed_memory()
         # Until `load` is done. Imports make many objects that stay, and hardly any garbage.
         gc.disable()
         self._serving = False
@@ -108,7 +108,7 @@ class Worker:
         """Load a model, unless it is here. Give the bytes of all weights, by component."""
 
         def load(checkpoint: Checkpoint) -> None:
-            _quieten_libraries()
+            quieten_libraries()
             self._thread.load(replace(blueprint, checkpoint=checkpoint))
             gc.freeze()
             gc.enable()
@@ -261,7 +261,7 @@ def _opened(value: Any) -> Any:
     return [part.open() for part in value] if isinstance(value, list) else value.open()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Else every step's activations go back to the kernel, and come again page by page."""
     for setting, megabytes in ((M_MMAP_THRESHOLD, 32), (M_TRIM_THRESHOLD, 128), (M_TOP_PAD, 64)):
         ctypes.CDLL(None).mallopt(setting, megabytes * 2**20)
@@ -280,7 +280,7 @@ def _identify(device_name: str) -> Identity:
     return Identity(name, memory, automatic_dtype(device))
 
 
-def _quieten_libraries() -> None:
+def quieten_libraries() -> None:
     """Their warnings quote prompts, and their progress bars would overwrite ours."""
     import diffusers
     import transformers

@@ -9,6 +9,7 @@ COMMANDS = {
     "serve": "start the pools and the HTTP server",
     "generate": "make an image or a video",
     "check": "say whether a model splits, resumes and batches",
+    "plan": "recommend pool sizes for a load and a latency target",
 }
 
 

@@ -25,7 +25,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_settings(Config)
     options = parser.parse(argv)
-    arguments = {key: _value(text) for key, text in parser.pairs("--set", options.set).items()}
+    arguments = parser.keywords(options.set)
     config = parser.settings(Config, options)
     try:
         # Pipelines print, and the standard output is the report's.
@@ -75,13 +75,6 @@ def describe(report: "Report") -> str:
         rows[stage] = f"{sum(parts.values()) / 1e6:,.1f} MB  {', '.join(parts)}"
     lines = [f"  {name:<9} {text}" for name, text in rows.items()]
     return "\n".join([f"{report.pipeline} makes {report.makes}s", *lines])
-
-
-def _value(text: Any) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, TypeError):
-        return text
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """Settings from flags, `TRIPTYCH_*` variables and a TOML file, in that order of precedence."""
 
 import argparse
+import contextlib
 import json
+import math
 import os
 import sys
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, get_origin
 
@@ -84,6 +87,14 @@ class Parser(argparse.ArgumentParser):
             )
         return pairs
 
+    def keywords(self, texts: list[str]) -> dict[str, Any]:
+        """`--set`, for a pipeline. A value that is no JSON is text."""
+        keywords = self.pairs("--set", texts)
+        for key, text in keywords.items():
+            with contextlib.suppress(TypeError, ValueError):
+                keywords[key] = json.loads(text)
+        return keywords
+
     def _resources(self, flag: str, texts: list[str]) -> dict[str, Any]:
         """Each is JSON, as `ray start` takes it, or NAME[=AMOUNT] with commas between several."""
         resources: dict[str, Any] = {}
@@ -117,6 +128,15 @@ class Parser(argparse.ArgumentParser):
             n for n, f in config.model_fields.items() if get_origin(f.annotation) is tuple
         )
         return values | {n: [values[n]] for n in repeatable if isinstance(values.get(n), str)}
+
+
+def positive(kind: type) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError("must be more than 0")
+        return value
+
+    return number
 
 
 def fail(message: object) -> NoReturn:

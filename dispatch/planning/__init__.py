@@ -1,0 +1,1 @@
+"""Predicting what pools will do: the real scheduler and scaler, among simulated workers."""

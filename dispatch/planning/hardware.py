@@ -1,0 +1,106 @@
+"""Simulated time, and processors that those who are busy share."""
+
+import heapq
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Action = Callable[[], None]
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._agenda: list[tuple[float, int, Action]] = []
+        self._serial = itertools.count()
+
+    def after(self, seconds: float, action: Action) -> None:
+        heapq.heappush(self._agenda, (self.now + seconds, next(self._serial), action))
+
+    def advance(self) -> None:
+        self.now, _, action = heapq.heappop(self._agenda)
+        action()
+
+
+@dataclass(eq=False)
+class Stint:
+    """Both marks are in the processor's own time, which passes more slowly in company."""
+
+    began: float
+    ends: float
+    then: Action
+
+
+class Processor:
+    """A GPU, or a CPU with several `cores`, on which a lone worker gains `speedup`."""
+
+    def __init__(self, clock: Clock, cores: int = 1, speedup: float = 1.0) -> None:
+        self.busy_seconds = 0.0
+        """Counted in whole processors."""
+        self._clock = clock
+        self._cores = cores
+        self._speedup = speedup
+        self._stints: list[Stint] = []
+        self._own_time = self._read_at = 0.0
+        self._plan = 0
+
+    def start(self, seconds: float, then: Action) -> Stint:
+        self._catch_up()
+        self._stints.append(stint := Stint(self._own_time, self._own_time + seconds, then))
+        self._replan()
+        return stint
+
+    def cut_short(self, stint: Stint, unit: float) -> int:
+        """End it with the unit that is under way, and give how many it will then have done."""
+        self._catch_up()
+        units = math.floor((self._own_time - stint.began) / unit) + 1
+        stint.ends = min(stint.ends, stint.began + units * unit)
+        self._replan()
+        return units
+
+    @property
+    def _rate(self) -> float:
+        share = self._cores / len(self._stints)
+        return share if share <= 1 else 1 + (self._speedup - 1) * (share - 1) / (self._cores - 1)
+
+    def _catch_up(self) -> None:
+        elapsed, self._read_at = self._clock.now - self._read_at, self._clock.now
+        if self._stints:
+            self._own_time += elapsed * self._rate
+            self.busy_seconds += elapsed
+
+    def _replan(self) -> None:
+        self._plan = plan = self._plan + 1
+        if self._stints:
+            first = min(self._stints, key=lambda stint: stint.ends)
+            seconds = max(first.ends - self._own_time, 0) / self._rate
+            self._clock.after(seconds, lambda: self._end(first) if plan == self._plan else None)
+
+    def _end(self, stint: Stint) -> None:
+        self._catch_up()
+        self._stints.remove(stint)
+        self._replan()
+        stint.then()
+
+
+class Thread:
+    """Does one thing after another."""
+
+    def __init__(self, processor: Processor) -> None:
+        self.seconds = 0.0
+        self._processor = processor
+        self._waiting: deque[tuple[float, Action]] = deque()
+
+    def do(self, seconds: float, then: Action) -> None:
+        self.seconds += seconds
+        self._waiting.append((seconds, then))
+        if len(self._waiting) == 1:
+            self._processor.start(seconds, self._done)
+
+    def _done(self) -> None:
+        _, then = self._waiting.popleft()
+        if self._waiting:
+            self._processor.start(self._waiting[0][0], self._done)
+        then()

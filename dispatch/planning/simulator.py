@@ -1,0 +1,242 @@
+"""A discrete-event simulation of one server. Every decision is the real scheduler's or scaler's."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from dispatch import messages as m
+from dispatch.dispatcher import PoolDispatcher
+from dispatch.health import PROBE_SECONDS
+from dispatch.messages import PoolId, Stage, WorkerId
+from dispatch.placement import Needs, Node, Seat, Seating
+from dispatch.planning.hardware import Clock, Processor, Thread
+from dispatch.planning.profiles import Profile
+from dispatch.planning.traffic import Arrival
+from dispatch.planning.workers import Overheads, Sample, Worker
+from dispatch.scaler import SCALE_SECONDS, Dismiss, Hire, Scaler
+from dispatch.scheduler import Scheduler
+from dispatch.sizing import Rules, Size
+
+GPUS_ON_A_NODE = 8
+
+
+class DoesNotFit(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Fine-tunes of one model, which share their encoders and decoders."""
+
+    profile: Profile
+    sizes: Mapping[Stage, Size]
+    """A stage that is left out is fused."""
+    gpus: int = 0
+    gpu_bytes: float = math.inf
+    budget: float | None = None
+    """As `--memory-budget`, in bytes."""
+    denoisers: Mapping[str, Size] = field(default_factory=dict)
+    """By model, where there are several."""
+    slots: int = 8
+    rules: Rules = field(default_factory=Rules)
+    start_seconds: float = 30.0
+    overheads: Overheads = field(default_factory=Overheads)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    latencies: Sequence[float]
+    """In the order of arrival."""
+    ends: Sequence[float]
+    gpu_seconds: float
+    """Of GPUs that had a worker, busy or not."""
+    utilisation: float
+    """The share of that time in which they computed."""
+    coordinator: float
+    """The share of the time in which the serving process was busy."""
+    starts: int
+
+    def percentile(self, percent: float) -> float:
+        return sorted(self.latencies)[math.ceil(len(self.latencies) * percent / 100) - 1]
+
+    def within(self, seconds: float) -> float:
+        return sum(latency <= seconds for latency in self.latencies) / len(self.latencies)
+
+
+class Simulator:
+    """Raises `DoesNotFit` unless every pool's least size has seats. Those workers start warm."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._profile = setup, setup.profile
+        self._clock = clock = Clock()
+        self._scheduler = Scheduler()
+        self._seating = _seating(setup)
+        self._scaler = Scaler(self._seating, setup.rules)
+        self._cpu = Processor(clock, self._profile.cores or 1, self._profile.speedup)
+        self._gpus: defaultdict[Seat, Processor] = defaultdict(lambda: Processor(clock))
+        self._server = Thread(self._cpu)
+        self._routes: dict[str, list[PoolId]] = {}
+        self._workers: dict[WorkerId, Worker] = {}
+        self._starting: dict[WorkerId, object] = {}
+        self._steps: dict[m.JobId, Counter[int]] = {}
+        self._began: list[float] = []
+        self._ends: dict[int, float] = {}
+        self._arrivals: Sequence[Arrival] = ()
+        self._closed_loop = False
+        self._gpu_seconds = self._counted_at = 0.0
+        self._starts = 0
+        for model, size in (setup.denoisers or {"": setup.sizes[Stage.DENOISER]}).items():
+            self._add(model, size)
+        self._scale(0.0)
+        for worker in self._scaler.unseated:
+            raise DoesNotFit(self._seating.explain_no_seat(worker))
+
+    def run(self, arrivals: Sequence[Arrival], clients: int = 0, until: float = 0) -> Outcome:
+        """With `clients`, each sends its next request once it has an answer, whatever the times."""
+        self._arrivals, self._closed_loop = arrivals, bool(clients)
+        for arrival in arrivals[: clients or None]:
+            self._clock.after(0 if clients else arrival.time, self._arrive)
+        if any(s.elastic for s in (*self._setup.sizes.values(), *self._setup.denoisers.values())):
+            self._keep_scaling()
+        self._keep_probing()
+        while len(self._ends) < len(arrivals) or self._clock.now < until:
+            self._clock.advance()
+        self._count_gpus()
+        ends, seconds = [end for _, end in sorted(self._ends.items())], self._clock.now
+        busy = sum(processor.busy_seconds for processor in self._gpus.values())
+        return Outcome(
+            latencies=[end - began for began, end in zip(self._began, ends, strict=True)],
+            ends=ends,
+            gpu_seconds=self._gpu_seconds,
+            utilisation=busy / self._gpu_seconds if busy else self._cpu.busy_seconds / seconds,
+            coordinator=self._server.seconds / seconds,
+            starts=self._starts,
+        )
+
+    def _add(self, model: str, denoisers: Size) -> None:
+        sizes = {**self._setup.sizes, Stage.DENOISER: denoisers}
+        route = [PoolId(s, model if s is Stage.DENOISER else "") for s in Stage if s in sizes]
+        self._routes[model] = route
+        self._scheduler.add_model(model, route, PoolDispatcher(1, 1, 1, "max_free_slots"))
+        for pool in route:
+            weights = sum(self._profile.weights.get(s, 0) for s in self._stages(pool.stage))
+            self._seating.needs[pool] = Needs(bool(self._setup.gpus), {}, weights)
+            self._scaler.resize(pool, sizes[pool.stage])
+
+    def _stages(self, stage: Stage) -> set[Stage]:
+        return {stage, *(set(Stage) - set(self._setup.sizes) if stage is Stage.DENOISER else ())}
+
+    # Jobs
+
+    def _arrive(self) -> None:
+        number, (_, model, samples) = len(self._began), self._arrivals[len(self._began)]
+        self._began.append(self._clock.now)
+        job = m.JobId("", str(number))
+        self._steps[job] = Counter()
+        submitted = m.Submitted(job, samples, work=samples * self._profile.steps, model=model)
+        self._server.do(self._setup.overheads.job, partial(self._tell, submitted, model))
+
+    def _hear(self, worker: Worker, events: list[m.Event], seconds: float) -> None:
+        def tell() -> None:
+            for event in events:
+                model = None
+                if isinstance(event, m.Outcome) and (
+                    hand_out := self._scheduler.hand_out(event.attempt)
+                ):
+                    step = worker.samples.pop(event.attempt).step
+                    self._steps[hand_out.job][hand_out.samples[0]] = step
+                    model = self._arrivals[int(hand_out.job.name)].model
+                self._tell(event, model)
+
+        self._server.do(seconds, tell)
+
+    def _tell(self, event: m.Event, model: str | None = None) -> None:
+        for decision in self._scheduler.handle(event, self._clock.now):
+            self._carry_out(decision)
+        if model is not None and any(map(self._scaler.asleep, self._routes[model])):
+            self._scale(self._setup.start_seconds)
+
+    def _carry_out(self, decision: m.Decision) -> None:
+        call = self._setup.overheads.call
+        match decision:
+            case m.HandOut(attempt, worker, job, samples):
+                sample = Sample(attempt, self._profile, self._steps[job][samples[0]])
+                self._server.do(call / 2, partial(self._workers[worker].take, sample))
+            case m.Pause(hand_out):
+                self._server.do(
+                    call, partial(self._workers[hand_out.worker].pause, hand_out.attempt)
+                )
+            case m.Retire(loss):
+                self._end_process(loss.worker)
+            case m.End(job):
+                self._ends[int(job.name)] = self._clock.now
+                del self._steps[job]
+                if self._closed_loop and len(self._began) < len(self._arrivals):
+                    self._arrive()
+
+    def _keep_probing(self) -> None:
+        """Only for what it costs, since simulated workers do not fail."""
+        self._server.do(len(self._workers) * self._setup.overheads.call, lambda: None)
+        idle = not self._steps and not self._closed_loop and len(self._began) < len(self._arrivals)
+        quiet = self._arrivals[len(self._began)].time - self._clock.now if idle else 0
+        self._clock.after(max(quiet, PROBE_SECONDS), self._keep_probing)
+
+    # Workers
+
+    def _keep_scaling(self) -> None:
+        self._scale(self._setup.start_seconds)
+        self._clock.after(SCALE_SECONDS, self._keep_scaling)
+
+    def _scale(self, start_seconds: float) -> None:
+        self._count_gpus()
+        decisions: Iterable[Hire | Dismiss] = self._scaler.decide(
+            self._scheduler.loads(), self._clock.now
+        )
+        for worker in (decision.worker for decision in decisions if isinstance(decision, Dismiss)):
+            if worker in self._workers:
+                self._tell(m.Drain(worker))
+            else:
+                self._end_process(worker)
+        for worker in self._seating.seats:
+            if worker not in self._workers and worker not in self._starting:
+                self._starting[worker] = process = object()
+                self._clock.after(start_seconds, partial(self._become_ready, worker, process))
+
+    def _become_ready(self, name: WorkerId, process: object) -> None:
+        if self._starting.get(name) is not process:
+            return
+        del self._starting[name]
+        setup, seat = self._setup, self._seating.seats[name]
+        self._starts += 1
+        self._workers[name] = worker = Worker(
+            self._stages(name.stage),
+            self._cpu if seat.gpu is None else self._gpus[seat],
+            lambda events, seconds: self._hear(worker, events, seconds),
+            setup.overheads,
+        )
+        self._scaler.note_ready(name, setup.start_seconds, self._clock.now)
+        denoises = name.stage is Stage.DENOISER
+        tokens = self._profile.batch if denoises else None
+        self._tell(m.WorkerReady(name, setup.slots, tokens, can_pause=denoises))
+
+    def _end_process(self, worker: WorkerId) -> None:
+        self._count_gpus()
+        self._workers.pop(worker, None)
+        self._starting.pop(worker, None)
+        self._scaler.note_gone(worker)
+
+    def _count_gpus(self) -> None:
+        taken = {seat for seat in self._seating.seats.values() if seat.gpu is not None}
+        self._gpu_seconds += len(taken) * (self._clock.now - self._counted_at)
+        self._counted_at = self._clock.now
+
+
+def _seating(setup: Setup) -> Seating:
+    seating = Seating({}, setup.budget)
+    for first in range(0, setup.gpus or 1, GPUS_ON_A_NODE):
+        name, gpus = str(first), min(setup.gpus - first, GPUS_ON_A_NODE)
+        seating.nodes[name] = Node(name, name, cores=max(gpus, 1), room=10**6, gpus=gpus)
+        seating.memory |= {(name, True): setup.gpu_bytes, (name, False): math.inf}
+    return seating

@@ -1,0 +1,133 @@
+"""A simulated worker: it takes as long as its profile says, and reports as a real one does."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+
+from dispatch import messages as m
+from dispatch.messages import Stage
+from dispatch.planning.hardware import Action, Processor, Stint
+from dispatch.planning.profiles import Profile
+from dispatch.tasks import SAVE_SECONDS, SAVING_SHARE
+
+Report = Callable[[list[m.Event], float], None]
+"""Takes events, and what hearing them costs the serving process."""
+
+STRETCH_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Overheads:
+    """Processor seconds outside the model. `benchmarks.planner overheads` measures them."""
+
+    job: float = 0.004
+    """The serving process's, for HTTP and the store."""
+    call: float = 0.001
+    """Its own again, for a call to a worker and the answer."""
+    report: float = 0.0004
+    worker: float = 0.003
+    """A worker's, for each hand-out."""
+
+    def of_steps(self, count: int, seconds_each: float) -> float:
+        """The serving process's, for the reports and the cursors that so many steps bring."""
+        reports = count / math.ceil(m.REPORT_SECONDS / seconds_each)
+        saves = min(reports, count * seconds_each * SAVING_SHARE / SAVE_SECONDS)
+        return max(reports, 1) * self.report + saves * self.call
+
+
+@dataclass(eq=False)
+class Sample:
+    attempt: int
+    profile: Profile
+    step: int
+    fresh: bool = True
+    pausing: bool = False
+
+
+class Worker:
+    """Steps in which nothing changes pass as one stretch, which an arrival cuts short."""
+
+    def __init__(
+        self,
+        stages: Collection[Stage],
+        processor: Processor,
+        report: Report,
+        overheads: Overheads,
+    ) -> None:
+        self.samples: dict[int, Sample] = {}
+        self._stages = stages
+        self._processor = processor
+        self._report = report
+        self._overheads = overheads
+        self._chores: deque[tuple[float, Action]] = deque()
+        self._stepping: list[Sample] = []
+        self._stint: Stint | None = None
+        self._step_seconds = 0.0
+        self._stretch = 0
+
+    def take(self, sample: Sample) -> None:
+        self.samples[sample.attempt], profile = sample, sample.profile
+        seconds = self._overheads.worker
+        seconds += profile.encode * (Stage.ENCODER in self._stages and not sample.step)
+        if Stage.DENOISER in self._stages:
+            self._chores.append((seconds + profile.setup, partial(self._stepping.append, sample)))
+        else:
+            self._finish(sample, seconds)
+        self._interrupt()
+
+    def pause(self, attempt: int) -> None:
+        if sample := self.samples.get(attempt):
+            sample.pausing = True
+            self._interrupt()
+
+    def _finish(self, sample: Sample, seconds: float = 0.0) -> None:
+        seconds += sample.profile.decode * (Stage.DECODER in self._stages)
+        finished = m.Finished(sample.attempt, tokens=1)
+        self._chores.append((seconds, partial(self._answer, finished)))
+
+    def _answer(self, outcome: m.Outcome) -> None:
+        self._report([outcome], self._overheads.call / 2)
+
+    def _interrupt(self) -> None:
+        if not self._stint:
+            self._go_on()
+        elif self._stretch > 1:
+            done = self._processor.cut_short(self._stint, self._step_seconds)
+            self._stretch = min(self._stretch, done)
+
+    def _go_on(self) -> None:
+        self._stint, self._stretch = None, 0
+        if self._chores:
+            seconds, then = self._chores.popleft()
+            self._stint = self._processor.start(seconds, partial(self._chore_done, then))
+        elif self._stepping:
+            profile = self._stepping[0].profile
+            batch = self._stepping[: profile.batch]
+            self._step_seconds = profile.step_seconds(len(batch))
+            # The scheduler acts on a sample's first step, and on its last but one.
+            urgent = min(1 if s.fresh or s.pausing else profile.steps - 1 - s.step for s in batch)
+            self._stretch = max(1, min(urgent, math.ceil(STRETCH_SECONDS / self._step_seconds)))
+            seconds = self._stretch * self._step_seconds
+            self._stint = self._processor.start(seconds, partial(self._stepped, batch))
+
+    def _chore_done(self, then: Action) -> None:
+        then()
+        self._go_on()
+
+    def _stepped(self, batch: list[Sample]) -> None:
+        news: list[m.Event] = []
+        for sample in batch:
+            sample.step, sample.fresh = sample.step + self._stretch, False
+            if sample.step >= sample.profile.steps:
+                self._stepping.remove(sample)
+                self._finish(sample)
+            elif sample.pausing:
+                self._stepping.remove(sample)
+                self._answer(m.Paused(sample.attempt))
+            else:
+                news.append(m.Stepped(sample.attempt, 1, sample.step, sample.profile.steps))
+        if news:
+            self._report(news, self._overheads.of_steps(self._stretch, self._step_seconds))
+        self._go_on()

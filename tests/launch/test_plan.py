@@ -1,0 +1,66 @@
+import json
+import shlex
+
+import pytest
+from PIL import Image
+
+from engine.config import ServerConfig
+from launch import plan
+from launch.flags import Parser
+
+
+def settings_of(output):
+    [command] = [line for line in output.splitlines() if "triptych serve" in line]
+    parser = Parser("serve", "")
+    parser.add_settings(ServerConfig)
+    return parser.settings(ServerConfig, parser.parse(shlex.split(command)[2:]))
+
+
+def test_a_published_profile_gives_a_command_that_serve_takes_and_a_plot(tmp_path, capsys):
+    flags = ["--profile", "Z-Image-Turbo-H100", "--model", "my model", "--gpu-memory", "16"]
+    flags += ["--gpus", "3", "--rate", "1", "--p95", "5", "--price", "2"]
+
+    plan.main([*flags, "--plot", str(tmp_path / "plot.png")])
+
+    output = capsys.readouterr().out
+    assert "is published" in output and "Splitting wins" in output and "does not fit" in output
+    assert output.splitlines()[6].split()[-1] == f"{3 * 2 / 3.6:.3g}"
+    config = settings_of(output)
+    assert (config.model, config.encoders, config.denoisers) == (("my model",), 1, 2)
+    assert Image.open(tmp_path / "plot.png").format == "PNG"
+
+
+def test_a_model_is_timed_here_and_its_profile_can_be_used_again(checkpoint, tmp_path, capsys):
+    file, plot = tmp_path / "profile.json", ["--plot", str(tmp_path / "plot.svg")]
+    flags = ["--rate", "0.1", "--p95", "0.0001", "--steps", "3", *plot]
+
+    plan.main([*flags, "--model", str(checkpoint("flux")), "--save-profile", str(file)])
+    measured = capsys.readouterr().out
+    file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
+    plan.main([*flags, "--model", str(checkpoint("flux")), "--profile", str(file)])
+
+    assert capsys.readouterr().out == measured
+    assert "is measured on" in measured and "even alone" in " ".join(measured.split())
+    profile = json.loads(file.read_text("utf-8-sig"))
+    assert profile["steps"] == 3 and min(profile["weights"].values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["--rate", "0"], "--rate: must be more than 0"),
+        (["--profile", "flux-dev-h100"], "did you mean flux.1-dev-h100"),
+        (["--profile", "FILE"], "step must have the seconds for a batch of 1"),
+        (["--model", "/nowhere"], "not found"),
+        (["--dtype", "float7"], "--dtype"),
+        (["--profile", "flux.1-dev-h100", "--gpu-memory", "8"], "fits these GPUs in no way"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_it(flags, says, tmp_path, capsys):
+    file = tmp_path / "profile.json"
+    file.write_text('{"origin": "", "encode": 1, "step": {"2": 1}, "decode": 1, "steps": 1}')
+
+    with pytest.raises(SystemExit) as stopped:
+        plan.main(["--rate", "1", *(str(file) if flag == "FILE" else flag for flag in flags)])
+
+    assert says in f"{stopped.value.code} {capsys.readouterr().err}"
