@@ -6,7 +6,7 @@ import json
 import math
 import statistics
 import tempfile
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -77,10 +77,10 @@ def day(requests: int, models: int, start_seconds: float = 30) -> dict[str, Any]
 
 def _sized_for_the_peak(setup: Setup, arrivals: Sequence[Arrival], target: float) -> Outcome:
     """The least headroom over each model's busiest hour with which 99% meet the target."""
-    hourly: Counter[tuple[str, float]] = Counter()
+    hourly: defaultdict[tuple[str, float], float] = defaultdict(float)
     for time, model, samples in arrivals:
         hourly[model, time // 3600] += PROFILE.seconds(Stage.DENOISER, samples) / 3600
-    peaks = {model: busy for (model, _), busy in reversed(hourly.most_common())}
+    peaks = {model: busy for (model, _), busy in sorted(hourly.items(), key=lambda item: item[1])}
     for headroom in itertools.count(1, 0.05):
         counts = {model: math.ceil(busy * headroom) for model, busy in peaks.items()}
         sizes = {model: Size(count, count) for model, count in counts.items()}

@@ -112,9 +112,14 @@ class Admission:
             Refusal.CANCELLED: now < cancelled_at + EARLY_CANCEL_SECONDS,
             Refusal.QUOTA: tenant.max_queued is not None
             and self._per_tenant[tenant.name] >= tenant.max_queued,
-            Refusal.FULL: self.waiting >= self.max_queue,
+            Refusal.FULL: self.waiting >= self.max_queue and not self._has_claim(job.model),
         }
         return next((refusal for refusal, applies in checks.items() if applies), None)
+
+    def _has_claim(self, model: str) -> bool:
+        """A busy model cannot take another's even share of the queue."""
+        share = max(self.max_queue // max(len(self._clocks), 1), 1)
+        return len(self._clocks[model].deadlines[Expiry.QUEUE]) < share
 
     def admit(self, job: Submitted, lease: float | None, now: float) -> None:
         """Take a job that has no `refusal`, or one that was admitted before a restart."""

@@ -11,6 +11,9 @@ class Deadlines:
         self._times: dict[JobId, float] = {}
         self._sorted: list[tuple[float, JobId]] = []
 
+    def __len__(self) -> int:
+        return len(self._times)
+
     @property
     def earliest(self) -> float:
         return self._sorted[0][0] if self._sorted else math.inf

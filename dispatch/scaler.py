@@ -222,7 +222,7 @@ class Scaler:
             had_its_turn = now - pool.posts[worker].since >= turn
             if left < _floor(pool, spared) or (has and not had_its_turn):
                 continue
-            if left >= sizer.wanted or not sizer.load.coming:
+            if left >= max(sizer.wanted, 1) or not sizer.load.coming:
                 in_reserve = reserved and left < self._rules.reserve
                 yield (0, in_reserve, not left, sizer.load.used_at), worker
             elif left and (not has or claimant.need / has > CLEARLY_BUSIER * sizer.need / left):

@@ -30,7 +30,7 @@ class Size(NamedTuple):
             raise ValueError("must be a whole number, or MIN:MAX like 0:8")
         size = cls(int(found[1] or found[2]), int(found[2]))
         if size.least > size.most:
-            raise ValueError("MIN must not be above MAX")
+            raise ValueError("must be MIN:MAX, with the smaller first")
         if size.most > MAX_WORKERS:
             raise ValueError(f"must be less than or equal to {MAX_WORKERS}")
         return size

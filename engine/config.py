@@ -132,6 +132,8 @@ class Config(ModelSettings):
         """Raises `JobError`."""
         if not MODEL_NAME.fullmatch(name):
             raise invalid("name", "must be up to 200 letters, digits and . _ -")
+        if name == "default":
+            raise invalid("name", "this one always means the first model")
         for key in _NOT_FOR_ADMINS.intersection(map(_spelled, settings)):
             raise invalid(key, "can only be given when the server starts")
         return self._model(name, settings, {*_OF_THE_FIRST_MODEL, "trust_remote_code"})

@@ -56,7 +56,7 @@ class Coordinator:
         self._stopped = False
 
     def can_serve(self, model: Deployment) -> bool:
-        return not self._stopped and self.fleet.can_serve(
+        return not self._stopped and self.fleet.pools.can_serve(
             model, lambda worker: self.scheduler.state(worker) == "ready"
         )
 
@@ -119,7 +119,7 @@ class Coordinator:
             self.fleet.fail(error)
 
     def _carry_out(self, decision: m.Decision, payload: Any, header: Header) -> None:
-        member = self.fleet.member
+        member = self.fleet.pools.member
         match decision:
             case m.HandOut():
                 self._hand_out(decision)
@@ -156,13 +156,13 @@ class Coordinator:
 
     def _wake(self, spec: Spec) -> None:
         if not self.scheduler.serving(spec.demand.model):
-            self.fleet.wake(self.fleet.models[spec.demand.model])
+            self.fleet.wake(self.fleet.pools.models[spec.demand.model])
 
     def _hand_out(self, hand_out: m.HandOut) -> None:
-        (job, spec), member = self._jobs[hand_out.job], self.fleet.member(hand_out.worker)
+        (job, spec), member = self._jobs[hand_out.job], self.fleet.pools.member(hand_out.worker)
         index = hand_out.samples[0]
         sample, seed = job.samples[index], spec.seed + index
-        model = self.fleet.models[spec.demand.model]
+        model = self.fleet.pools.models[spec.demand.model]
         assignment = Assignment(
             hand_out.attempt,
             model.id,
@@ -210,7 +210,7 @@ class Coordinator:
         else:
             member.completed += 1
             if going := self._jobs.get(hand_out.job):
-                member.models.add(self.fleet.models[going[1].demand.model].id)
+                member.models.add(self.fleet.pools.models[going[1].demand.model].id)
             self._tell(m.Finished(attempt, header.tokens), payload, header)
         if going := self._jobs.get(hand_out.job):
             self._wake(going[1])
@@ -228,7 +228,7 @@ class Coordinator:
     async def _preview(
         self, preview: m.Preview, denoiser: Member, decoder: Member, job: LiveJob, spec: Spec
     ) -> None:
-        if model := self.fleet.models.get(spec.demand.model):
+        if model := self.fleet.pools.models.get(spec.demand.model):
             await previews.draw(preview, denoiser, decoder, job, spec, model)
         self._tell(m.Previewed(preview.decoder))
 
@@ -258,12 +258,12 @@ class Coordinator:
                 threads |= self._cores.vacate(worker)
         given = {d.worker: None for d in decisions if isinstance(d, m.HandOut)}
         for worker in given:
-            if self.fleet.member(worker).device == "cpu":
+            if self.fleet.pools.member(worker).device == "cpu":
                 node = seating.nodes[seating.seats[worker].node]
                 threads |= self._cores.occupy(worker, node.id, int(node.cores))
         for worker, count in threads.items():
             if worker in given:
                 # It is told with its work, which saves a call.
-                self.fleet.member(worker).threads = count
+                self.fleet.pools.member(worker).threads = count
             elif self.scheduler.active(worker):
-                self.fleet.member(worker).set_threads(count)
+                self.fleet.pools.member(worker).set_threads(count)

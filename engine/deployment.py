@@ -68,14 +68,14 @@ class Deployment:
 
     def weight_bytes(self, stage: Stage, automatic_dtype: str) -> dict[Hashable, float]:
         """On one worker of the stage, under keys that are equal for what models have in common."""
-        shares = dict.fromkeys(self.stages[stage], 1.0)
+        shares, options = dict.fromkeys(self.stages[stage], 1.0), self.config.options
         if ENCODER in shares:
             # The VAE's encoding half.
             shares.setdefault(Stage(DECODER), 0.5)
         return {
             (name, self.digests.get(name, self)): share
             * self.checkpoint.components[name].parameters
-            * self.config.options.bytes_per_weight(name, self.automatic_dtype or automatic_dtype)
+            * options.bytes_per_weight(name, self.automatic_dtype or automatic_dtype)
             for held, share in shares.items()
             for name in self.checkpoint.weighted(held)
         }

@@ -52,7 +52,7 @@ class Hosting:
         try:
             check_defaults(config)
             model = self._catalog.prepare(config)
-        except StartError as error:
+        except (StartError, OSError) as error:
             raise invalid(None, str(error)) from None
         self._catalog.put(model)
         over = asyncio.Event()

@@ -33,7 +33,7 @@ class Loras:
         model = hashlib.sha256(config.name.encode()).hexdigest()[:16]
         self._folder = state / "loras" / model
         self._index = self._folder / "index.json"
-        self._directory = config.lora_dir and config.lora_dir.expanduser().absolute()
+        self._directory = config.lora_dir and _located(config.lora_dir)
         self._lock = threading.Lock()
         if self._directory and not self._directory.is_dir():
             raise StartError(f"--lora-dir: {config.lora_dir} is not a folder")
@@ -100,8 +100,13 @@ def check_name(name: str) -> None:
         raise invalid("name", "must be up to 200 letters, digits, spaces and . _ - + @ ( )")
 
 
+def _located(path: str | Path) -> Path:
+    """`Path.expanduser` would raise for a user who does not exist."""
+    return Path(os.path.expanduser(path)).absolute()
+
+
 def _flagged_file(name: str, path: str) -> Path:
-    if not (file := _file_in(Path(path).expanduser().absolute())):
+    if not (file := _file_in(_located(path))):
         raise StartError(f"--lora {name}: {path} is neither a {SUFFIX} file nor a folder with one")
     try:
         _identify(file)

@@ -1,5 +1,6 @@
 """The settings that each model can have for itself."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -185,5 +186,5 @@ class ModelConfig(ModelSettings):
 
 def _anchored(source: str) -> str:
     """A folder's whole path, for workers that start elsewhere. A hub id stays as it is."""
-    folder = Path(source).expanduser()
-    return str(folder.absolute()) if folder.exists() else source
+    folder = os.path.expanduser(source)
+    return os.path.abspath(folder) if os.path.exists(folder) else source

@@ -39,7 +39,7 @@ class Onboarding:
         """False if the device turns out too small. Raises a `StartError` or Ray's error."""
         pool, seating = self._pools[member.id.pool], self._seating
         member.on_gpu = seat.gpu is not None
-        member.pid = await member.actor.pid.remote()
+        member.pid = await self._in_time(member, member.actor.pid.remote(), "starting")
         device = pool.models[0].config.device if member.on_gpu else "cpu"
         identity = await self._in_time(member, member.actor.identify.remote(device), "starting")
         member.identity, seating.memory[seat.node, member.on_gpu] = identity, identity.memory
@@ -110,15 +110,15 @@ class Onboarding:
                 log.info("%s loaded %s", member.id, ", ".join(member.weights) or "no weights")
                 return
 
-    async def _load(self, member: Member, model: Deployment) -> None:
+    async def _load(self, member: Member, model: Deployment, every_time: bool = True) -> None:
         if blueprint := member.blueprint(model):
             loaded = member.actor.load.remote(blueprint)
-            member.weights = await self._in_time(member, loaded, "loading", not member.trying)
+            member.weights = await self._in_time(member, loaded, "loading", every_time)
             member.models.add(model.id)
 
     async def _warm_up(self, member: Member, model: Deployment, first: bool) -> None:
         stage, route = member.id.stage, list(model.route)
-        await self._load(member, model)
+        await self._load(member, model, not first)
         if not member.ready:
             seat = self._seating.seats[member.id]
             warming = [w for w in self._neighbours(seat) if w.id.stage is stage or w.ready]

@@ -32,6 +32,8 @@ class Member:
     pid: int | None = None
     identity: Identity | None = None
     weights: dict[str, int] = field(default_factory=dict)
+    waiting: bool = False
+    """For a seat."""
     on_gpu: bool = False
     cleared: bool = False
     """Its device has room for its weights."""

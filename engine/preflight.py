@@ -8,7 +8,7 @@ from engine.model_config import ModelConfig
 from engine.request import Request
 from engine.spec import specify
 from stages.checkpoint import Checkpoint
-from stages.errors import CheckpointError
+from stages.errors import CheckpointError, one_line
 from stages.findings import Interface
 from stages.options import parse_dtype
 
@@ -20,6 +20,9 @@ def find_checkpoint(config: ModelConfig) -> Checkpoint:
         )
     except CheckpointError as error:
         raise StartError(str(error)) from error
+    except Exception as error:
+        problem = f"{type(error).__name__}: {one_line(error)}"
+        raise StartError(f"model {config.source!r} cannot be read: {problem}") from error
     if unknown := parse_dtype(config.dtype).keys() - {"", "controlnet", *checkpoint.components}:
         raise StartError(f"--dtype: the model has no component {min(unknown)!r}")
     return checkpoint

@@ -17,7 +17,7 @@ def report(
     return {
         "queue": {"waiting": admission.waiting, "capacity": admission.max_queue},
         "models": [_model(model, fleet) for model in catalog],
-        "workers": [_worker(w, coordinator) for w in coordinator.fleet.members]
+        "workers": [_worker(w, coordinator) for w in coordinator.fleet.pools.members]
         if coordinator
         else [],
         "standby": fleet.standby.ready if fleet else 0,
@@ -30,7 +30,9 @@ def _model(model: Served, fleet: Fleet | None) -> dict[str, Any]:
     report |= {"state": model.state, "error": model.error}
     if not (fleet and (deployment := model.deployment)):
         return report
-    sizes = {f"{s}s": fleet.size_of(fleet.pools[name]) for s, name in deployment.route.items()}
+    sizes = {
+        f"{s}s": fleet.pools.size_of(fleet.pools[name]) for s, name in deployment.route.items()
+    }
     report["pools"] = {name: str(s) if s.elastic else s.most for name, s in sizes.items()}
     if not (interface := model.interface):
         return report

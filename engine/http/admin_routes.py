@@ -51,7 +51,8 @@ def admin_routes(engine: Engine, config: ServerConfig) -> APIRouter:
             raise invalid(f"{stage}s", 'must be greater than or equal to 1, or like "0:1"')
         model.require_ready()
         assert model.deployment
-        engine.fleet.resize(model.deployment, sizes)
+        engine.fleet.pools.resize(model.deployment, sizes)
+        engine.fleet.scale()
         return Json(engine.status())
 
     @router.put("/models/{name:path}", openapi_extra=_takes(NewModel))

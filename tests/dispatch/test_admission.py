@@ -144,3 +144,10 @@ def test_a_job_does_not_expire_while_its_own_model_sleeps(admission):
 
     assert admission.next_expiry == 600
     assert admission.expire(600) == [(asleep, Expiry.QUEUE)]
+
+
+def test_a_busy_model_that_fills_the_queue_leaves_another_its_share(admission):
+    admission.set_serving(True, 0, "rare")
+
+    assert [offer(admission, name) for name in "abcd"][-1] is Refusal.FULL
+    assert [offer(admission, name, model="rare") for name in "ef"] == [("", "e"), Refusal.FULL]

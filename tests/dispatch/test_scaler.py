@@ -120,6 +120,15 @@ def test_the_least_recently_used_model_gives_way():
     assert server.present(DENOISER) == ["a", "c", "d"]
 
 
+def test_a_worker_that_is_needed_two_stages_on_does_not_give_way_while_an_idle_one_can():
+    heavy = replace(PROFILE, encode=100, weights=dict.fromkeys(Stage, 10))
+    server = Watched("abc", gpus=4, profile=heavy, idle_timeout=10**6)
+
+    server.run([Arrival(0, "a"), Arrival(300, "b"), Arrival(600, "c")])
+
+    assert server.present(DENOISER) == ["b", "c"] and DECODER not in server.lives
+
+
 def test_devices_move_from_the_idlest_pool_to_the_bottleneck():
     server = Watched("ab", gpus=4, idle_timeout=10**6)
     trickle = [Arrival(time, "a") for time in range(400, 600, 20)]

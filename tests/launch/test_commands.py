@@ -98,7 +98,7 @@ def test_a_cluster_that_is_not_there_ends_the_start_at_once():
     ("flags", "says"),
     [
         (["--denoiser-resources", "h100=1"], "no node has h100=1 for denoiser-0"),
-        (["--start-timeout", "0.01"], "still finding the model after 0.01 s"),
+        (["--start-timeout", "0.01"], "still starting after 0.01 s"),
     ],
 )
 def test_a_worker_that_can_never_start_ends_the_start_with_its_reason(flags, says):
