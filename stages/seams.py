@@ -79,6 +79,9 @@ class Seams:
             # Some pipelines call a part of an encoder, such as its vision tower.
             for own, part in module.named_children():
                 _divert(part, f"{name}.{own}", {"__call__": Seam.ENCODE})
+            # Some move an encoder to the device before they use it, which takes its weights.
+            if any(weight.is_meta for weight in module.parameters()):
+                subclass(module, to=lambda self, *_, **__: self)
         elif stage_of(name) == DENOISER:
             methods = {"__call__": Seam.DENOISE}
         else:

@@ -83,7 +83,12 @@ ODDITIES = {
             latents = self.scheduler.step(noise, t, latents).prev_sample
         latents = torch.cat([first, latents], -1)"""
     },
-    "unsendable_scheduler": {"start": "self.scheduler.sampler = lambda: None"},
+    "unsendable_scheduler": {"start": "self.scheduler.sampler = (n for n in range(9))"},
+    "keeps_a_function": {
+        "start": "gain = latents.std(); self.scheduler.warp = lambda x: torch.tanh(x) * gain",
+        "after": "noise = self.scheduler.warp(noise)",
+    },
+    "moves_an_encoder": {"start": "self.text_encoder.to(latents.device)"},
     "calls_part_of_an_encoder": {"start": "embeds = self.text_encoder.final_layer_norm(embeds**2)"},
     "steps_twice": {
         "after": """before = copy.deepcopy(vars(self.scheduler))

@@ -37,6 +37,8 @@ def through_the_stages(folder, denoiser):
     [
         ("plain", True, True),
         ("calls_part_of_an_encoder", True, True),
+        ("moves_an_encoder", True, True),
+        ("keeps_a_function", True, True),
         ("steps_twice", True, True),
         ("two_schedulers", True, True),
         ("piece_by_piece", True, True),
@@ -212,6 +214,26 @@ def test_packing_keeps_dtype_layout_and_values():
 
     torch.testing.assert_close(copies, tensors, rtol=0, atol=0)
     assert copies[0].stride() == tensors[0].stride()
+
+
+class Logged(dict):
+    def __init__(self):
+        self.written = []
+
+    def __setitem__(self, key, value):
+        self.written.append(key)
+        super().__setitem__(key, value)
+
+
+def test_packing_keeps_a_dict_that_needs_its_attributes_to_take_an_item():
+    cpu, logged = torch.device("cpu"), Logged()
+    logged["noise"], logged["owner"] = torch.ones(2), logged
+
+    twin = unpack(pack(logged, cpu), cpu)
+
+    assert twin.written == ["noise", "owner"]
+    assert twin["owner"] is twin
+    assert torch.equal(twin["noise"], torch.ones(2))
 
 
 @pytest.mark.parametrize(
