@@ -3,12 +3,13 @@
 import importlib
 import json
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 from accelerate import init_empty_weights
-from diffusers import ModelMixin, pipelines
+from diffusers import ConfigMixin, ModelMixin, pipelines
 from diffusers.pipelines.pipeline_loading_utils import (
     ALL_IMPORTABLE_CLASSES,
     get_class_obj_and_candidates,
@@ -105,7 +106,7 @@ def _load(
 ) -> Any:
     component, denoises = checkpoint.components[name], stage_of(name) == DENOISER
     module = _class_of(checkpoint, name).from_pretrained(
-        component.folder,
+        str(component.folder),
         variant=component.variant,
         dtype=dtype,
         device_map=None if device.type == "cpu" else {"": device},
@@ -143,7 +144,9 @@ def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch
     component = checkpoint.components[name]
     cls, folder = _class_of(checkpoint, name), component.folder
     with init_empty_weights(include_buffers=False):
-        if issubclass(cls, ModelMixin):
+        if issubclass(cls, ModelMixin) and not issubclass(cls, ConfigMixin):
+            module = cls(_members(folder))
+        elif issubclass(cls, ModelMixin):
             module = cls.from_config(cls.load_config(folder))
         else:
             module = cls(cls.config_class.from_pretrained(folder))
@@ -164,6 +167,17 @@ def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch
         layer, _, own = key.rpartition(".")
         module.get_submodule(layer)._buffers[own] = buffer.to("meta" if lost else device)
     return hollow_out(name, module).eval()
+
+
+def _members(folder: Path) -> list[Any]:
+    """A wrapper of several models has no config, and keeps them in `name`, `name_1` and so on."""
+    members: list[Any] = []
+    place = folder
+    while place.is_dir():
+        config = diffusers.AutoModel.load_config(place)
+        members.append(getattr(diffusers, config["_class_name"]).from_config(config))
+        place = folder.with_name(f"{folder.name}_{len(members)}")
+    return members
 
 
 def encoding_half(name: str, autoencoder: Any) -> Any:

@@ -127,3 +127,17 @@ def test_controlnets_and_their_residuals_are_batched(
     for seed, array in enumerate(arrays):
         own = nets if count > 1 else nets[0]
         assert_matches(array, kin(folder, recipe, requests[seed], seed, controlnet=own))
+
+
+def test_a_checkpoint_that_was_saved_with_several_controlnets_splits(checkpoint, tmp_path):
+    nets = [controlnet("sd", seed) for seed in range(2)]
+    pipeline = diffusers.StableDiffusionControlNetPipeline(
+        **stock_pipeline(checkpoint("sd")).components, controlnet=nets
+    )
+    pipeline.save_pretrained(tmp_path)
+    request = arguments("sd", image=[picture(0), picture(1)])
+
+    [made], _ = finish(tmp_path, [Encoder(tmp_path).encode(request, 5)])
+
+    generator = torch.Generator().manual_seed(5)
+    assert_matches(made, pipeline(**request, generator=generator, output_type="np")[0])
