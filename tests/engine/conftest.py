@@ -1,7 +1,20 @@
+import openai
 import pytest
 
 from tests.families import arguments
 from tests.serving import ENDLESS_STEPS, until
+
+
+@pytest.fixture(scope="module")
+def api(client):
+    """The `openai` package, pointed at the module's server."""
+    with openai.OpenAI(
+        base_url=f"{client.server.url}/v1",
+        api_key=client.headers.get("authorization", "none").removeprefix("Bearer "),
+        max_retries=0,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    ) as api:
+        yield api
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from PIL import ExifTags, Image
 from launch import generate
 from tests.families import assert_image_is_stock, stock_pipeline
 from tests.fuzzing import fuzz
-from tests.openai_client import openai_client
 from tests.pictures import decoded, distance, encoded, photo, region, saved, with_hole
 from tests.serving import assert_error, events, serving, until
 
@@ -31,12 +30,6 @@ def client(checkpoint):
     flags += ["--default", "num_inference_steps=4", "--max-pixels", 64 * 64]
     with serving(*flags, key="secret") as client:
         yield client
-
-
-@pytest.fixture(scope="module")
-def api(client):
-    with openai_client(client) as api:
-        yield api
 
 
 @pytest.fixture

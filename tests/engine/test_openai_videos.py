@@ -14,7 +14,6 @@ from launch import generate
 from stages.media import Rendition, render
 from tests.families import arguments, stock, stock_pipeline
 from tests.fuzzing import fuzz
-from tests.openai_client import openai_client
 from tests.pictures import decoded, distance, photo, played, saved
 from tests.serving import ENDLESS_STEPS, FUSED, assert_error, serving, until
 
@@ -31,12 +30,6 @@ def client(checkpoint):
     flags += ["--max-pixels", 64 * 64, "--max-frames", 16]
     with serving(*FUSED, *flags, *sum(defaults, ())) as client:
         yield client
-
-
-@pytest.fixture(scope="module")
-def api(client):
-    with openai_client(client) as api:
-        yield api
 
 
 @pytest.fixture
