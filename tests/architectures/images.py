@@ -130,10 +130,8 @@ def krea2():
         tokenizer=byte_tokenizer(),
         transformer=parts.amplified(
             diffusers.Krea2Transformer2DModel(
-                in_channels=16,
+                **parts.PACKED_LATENTS,
                 num_layers=1,
-                attention_head_dim=16,
-                num_attention_heads=2,
                 num_key_value_heads=1,
                 intermediate_size=32,
                 timestep_embed_dim=16,
@@ -144,7 +142,6 @@ def krea2():
                 text_intermediate_size=32,
                 num_layerwise_text_blocks=1,
                 num_refiner_text_blocks=1,
-                axes_dims_rope=(4, 6, 6),
             )
         ),
         text_encoder_select_layers=(1, 2),

@@ -49,15 +49,13 @@ SD3_TRANSFORMER = {
     "pooled_projection_dim": 32,
     "pos_embed_max_size": 48,
 }
-TWO_STREAMS = {
+PACKED_LATENTS = {
     "in_channels": 16,
-    "num_layers": 1,
-    "num_single_layers": 1,
     "attention_head_dim": 16,
     "num_attention_heads": 2,
-    "joint_attention_dim": 32,
     "axes_dims_rope": (4, 6, 6),
 }
+TWO_STREAMS = {**PACKED_LATENTS, "num_layers": 1, "num_single_layers": 1, "joint_attention_dim": 32}
 FLUX_TRANSFORMER = {**TWO_STREAMS, "pooled_projection_dim": 16, "guidance_embeds": True}
 HUNYUAN_TRANSFORMER = {
     "in_channels": 4,
@@ -152,13 +150,7 @@ def qwen_vae(halvings=1, width=8, **config):
 
 def qwen_transformer():
     return diffusers.QwenImageTransformer2DModel(
-        in_channels=16,
-        out_channels=4,
-        num_layers=2,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=16,
-        axes_dims_rope=(4, 6, 6),
+        **PACKED_LATENTS, out_channels=4, num_layers=2, joint_attention_dim=16
     )
 
 
