@@ -14,20 +14,28 @@ from benchmarks.suite.comparison import _ratios
 from benchmarks.workloads import WORKLOADS
 
 
-def test_one_command_races_every_contender_and_draws_the_plots(tmp_path, monkeypatch):
+@pytest.fixture
+def run_suite(tmp_path, monkeypatch):
     monkeypatch.setitem(
         WORKLOADS, "small", replace(WORKLOADS["small"], sides={32: 1}, steps={2: 1})
     )
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0})
+
+    def run(*flags):
+        suite.main(["--rounds=1", "--scale=0.1", "--no-compile", f"--out={tmp_path}", *flags])
+        return json.loads((tmp_path / "results.json").read_text())
+
+    return run
+
+
+def test_one_command_races_every_contender_and_draws_the_plots(run_suite, tmp_path):
     (tmp_path / "results.json").write_text('{"order": {"kept": true}}')
     broken = tmp_path / "sglang"
     broken.write_text("#!/bin/sh\necho no CPU build\nexit 1\n")
     broken.chmod(0o755)
 
-    flags = "--only small --rounds 1 --scale 0.1 --no-compile"
-    suite.main([*flags.split(), "--out", str(tmp_path), "--sglang", str(broken)])
+    results = run_suite("--only", "small", "--sglang", str(broken))
 
-    results = json.loads((tmp_path / "results.json").read_text())
     contenders = results["small"]["contenders"]
     assert list(contenders) == [
         "stock",
@@ -42,6 +50,16 @@ def test_one_command_races_every_contender_and_draws_the_plots(tmp_path, monkeyp
     assert {worker for worker, *_ in timeline} == {"encoder-0", "denoiser-0", "decoder-0"}
     assert results["order"] == {"kept": True}
     assert {file.stem for file in tmp_path.glob("*.png")} == {"throughput", "latency", "timeline"}
+
+
+def test_the_lora_part_compares_requests_with_and_without_them(run_suite, monkeypatch):
+    # One process starts soonest.
+    monkeypatch.setenv("TRIPTYCH_ENCODERS", "0")
+    monkeypatch.setenv("TRIPTYCH_DECODERS", "0")
+
+    [(name, figures)] = run_suite("--only", "loras")["loras"].items()
+
+    assert name == "eager" and figures["plain"]["median"] > 0 and figures["kept"]["median"] > 0
 
 
 def test_a_race_stops_at_a_wrong_image():
