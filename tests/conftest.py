@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,28 @@ os.environ.setdefault("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')
 os.environ.setdefault("TRIPTYCH_BATCH_TOKENS", "16384")
 # Its threads are then not to spin for long while waiting for one another.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+
+LONGEST = [
+    "engine/test_tasks.py",
+    "engine/test_failover.py",
+    "engine/test_fidelity.py",
+    "launch/test_commands.py",
+    "benchmarks/test_suite.py",
+    "engine/test_cluster.py",
+    "stages/test_architectures.py",
+    "engine/test_durability.py",
+    "benchmarks/test_benchmarks.py",
+    "engine/test_demo_server.py",
+    "engine/test_openai.py",
+    "stages/test_compiling.py",
+    "engine/test_engine.py",
+]
+"""A file runs in one process. These start first, so that none is left running alone at the end."""
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / file: place for place, file in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture(scope="session")
