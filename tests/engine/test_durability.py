@@ -71,7 +71,7 @@ def test_50_accepted_jobs_survive_sigkill_and_no_worker_does(flags, checkpoint, 
 
     with ThreadPoolExecutor() as threads, webhook_receiver([200], hook_port) as (_, received):
         checks = threads.submit(meanwhile)
-        with serving(*flags, "--max-queue", 5) as client:
+        with serving(*flags, *FUSED, "--max-queue", 5) as client:
             checks.result()
             for job, request in zip(jobs, requests, strict=True):
                 client.assert_stock(client.ended(job)["outputs"][0], checkpoint("flux"), request)

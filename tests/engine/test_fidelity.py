@@ -8,9 +8,9 @@ import pytest
 from tests.families import IMAGE_FAMILIES, arguments
 from tests.serving import FUSED, assert_error, serving, until
 
-# Starting a process is most of a test's time, and `tests/stages` takes every family apart.
+# Starting a process is most of a test's time. `tests/stages` takes every family apart, and
+# `test_tasks.py` serves SDXL from three processes.
 POOLS = {
-    "sdxl": ("--denoisers", 2),
     "flux": ("--denoisers", 2),
     "sd3": ("--encoders", 0),
     "qwen_image": ("--decoders", 0),
