@@ -13,7 +13,7 @@ from stages.layout import lay_out_for_processor
 def load_controlnet(source: str, dtype: torch.dtype, device: torch.device | None) -> Any:
     """From a folder or a hub id. Without a device it has no weights, as on other stages."""
     try:
-        config = diffusers.AutoModel.load_config(source)
+        config = diffusers.ControlNetModel.load_config(source)
         cls = getattr(diffusers, config["_class_name"])
         if device is None:
             with init_empty_weights():

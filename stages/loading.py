@@ -174,7 +174,7 @@ def _members(folder: Path) -> list[Any]:
     members: list[Any] = []
     place = folder
     while place.is_dir():
-        config = diffusers.AutoModel.load_config(place)
+        config = json.loads((place / "config.json").read_bytes())
         members.append(getattr(diffusers, config["_class_name"]).from_config(config))
         place = folder.with_name(f"{folder.name}_{len(members)}")
     return members

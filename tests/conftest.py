@@ -22,6 +22,8 @@ LONGEST = [
     "engine/test_failover.py",
     "engine/test_fidelity.py",
     "launch/test_commands.py",
+    "engine/test_elastic.py",
+    "engine/test_models.py",
     "benchmarks/test_suite.py",
     "engine/test_cluster.py",
     "stages/test_architectures.py",
