@@ -30,6 +30,7 @@ from stages.options import Options
 
 CONFIGURATIONS = [("small", (1, 2, 1)), ("small", (0, 2, 0)), ("large", (1, 1, 1))]
 TURN_SECONDS = 15
+IDLE_SECONDS = 6
 LOAD = 0.6
 
 
@@ -79,40 +80,35 @@ def _compare(setting: Setting, name: str, counts: Sequence[int]) -> dict[str, An
 
 
 def overheads(setting: Setting) -> dict[str, float]:
-    """From the processor time of one server at three kinds of request, and of a fused one."""
-    workload, count = WORKLOADS["small"], setting.count(200)
-    folder = setting.checkpoint(workload.model)
+    """From the serving process's processor time: idle, for short requests, and for long ones."""
+    workload, count, steps = WORKLOADS["small"], setting.count(400), setting.count(1000)
 
-    def spent(arena: Arena, name: str, requests: list[Request], clients: int) -> list[float]:
-        """Seconds a request: of the serving process, of all the others, and of the clock."""
+    def spent(name: str, requests: list[Request], clients: int) -> tuple[float, float]:
+        """For each request: processor seconds above idling, and seconds."""
         with arena.turn(name) as server:
-            root = psutil.Process(server.servers[0].process.pid)
-            groups = [root], root.children(recursive=True)
-
-            def read() -> np.ndarray:
-                used = (sum(sum(p.cpu_times()[:2]) for p in group) for group in groups)
-                return np.array([*used, time.time()])
-
-            before = read()
+            process = psutil.Process(server.servers[0].process.pid)
+            idle = process.cpu_percent(IDLE_SECONDS * setting.scale) / 100
+            before, began = sum(process.cpu_times()[:2]), time.monotonic()
             server.run(requests, clients)
-            return list((read() - before) / len(requests))
+            seconds = time.monotonic() - began
+            used = sum(process.cpu_times()[:2]) - before - idle * seconds
+        return used / len(requests), seconds / len(requests)
 
     with Arena() as arena:
         for name, counts in (("split", (1, 1, 1)), ("fused", (0, 1, 0))):
-            arena.add_triptych(name, folder, *_flags(counts), "--max-batch-size", 1)
+            flags = *_flags(counts), "--max-batch-size", 1
+            arena.add_triptych(name, setting.checkpoint(workload.model), *flags)
         arena.warm_up(workload)
         split, fused = (
-            spent(arena, name, [workload.request(32, 1) for _ in range(count)], 4)
+            spent(name, [workload.request(32, 1) for _ in range(count)], 4)[0]
             for name in ("split", "fused")
         )
-        steps = setting.count(1000)
-        serving, _, seconds = spent(arena, "fused", [workload.request(32, steps)], 1)
-    call = (split[0] - fused[0]) / 2
+        stepping, seconds = spent("fused", [workload.request(32, steps) for _ in range(4)], 1)
+    call = (split - fused) / 2
     saves = Overheads(call=call, report=0).of_steps(steps, seconds / steps)
     reports = Overheads(call=0, report=1).of_steps(steps, seconds / steps)
-    figures = {"job": fused[0] - call, "call": call, "report": (serving - saves) / reports}
-    figures["worker"] = (split[1] - fused[1]) / 2
-    return {name: round(float(seconds), 5) for name, seconds in figures.items()}
+    figures = {"job": fused - call, "call": call, "report": (stepping - fused - saves) / reports}
+    return {name: round(seconds, 5) for name, seconds in figures.items()}
 
 
 def limit(setting: Setting) -> dict[str, Any]:

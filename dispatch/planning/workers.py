@@ -25,10 +25,8 @@ class Overheads:
     job: float = 0.004
     """The serving process's, for HTTP and the store."""
     call: float = 0.001
-    """Its own again, for a call to a worker and the answer."""
+    """Its own again, for a call to a worker and the answer. The worker spends as much."""
     report: float = 0.0004
-    worker: float = 0.003
-    """A worker's, for each hand-out."""
 
     def of_steps(self, count: int, seconds_each: float) -> float:
         """The serving process's, for the reports and the cursors that so many steps bring."""
@@ -69,7 +67,7 @@ class Worker:
 
     def take(self, sample: Sample) -> None:
         self.samples[sample.attempt], profile = sample, sample.profile
-        seconds = self._overheads.worker
+        seconds = self._overheads.call
         seconds += profile.encode * (Stage.ENCODER in self._stages and not sample.step)
         if Stage.DENOISER in self._stages:
             self._chores.append((seconds + profile.setup, partial(self._stepping.append, sample)))

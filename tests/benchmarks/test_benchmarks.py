@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from benchmarks import chaos, coordinator, gpu, overload, scheduling
+from benchmarks import chaos, coordinator, elastic, gpu, overload, planner, scheduling
+from benchmarks.suite.setting import Setting
 from stages import Decoder
 
 
@@ -68,3 +69,17 @@ def test_the_scheduling_benchmark_covers_both_orders(capfd):
     scheduling.main(["--jobs", "50"])
 
     assert [row["order"] for row in lines(capfd)] == ["oldest", "shortest"]
+
+
+def test_a_simulated_day_compares_elastic_pools_with_the_smallest_fixed_ones_that_suffice():
+    figures = elastic.day(requests=300, models=2)
+
+    for target in elastic.TARGETS:
+        fixed = figures[f"fixed for {target} s"]
+        assert fixed[f"within_{target}"] >= 0.99 and fixed["gpu_hours"] % 24 == 0
+        assert 0 < fixed["elastic_share"] < 1
+
+
+def test_a_small_pool_is_far_from_the_coordinators_limit(tmp_path):
+    for rows in planner.limit(Setting(tmp_path, scale=0.004)).values():
+        assert all(row["of_ideal"] > 0.95 > row["coordinator_busy"] for row in rows.values())

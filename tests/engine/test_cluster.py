@@ -1,5 +1,10 @@
 """A real head and two nodes, each in a network namespace. The tests follow on from one another."""
 
+import os
+import re
+import subprocess
+import sys
+
 import psutil
 import pytest
 
@@ -45,6 +50,12 @@ def assert_both_nodes_work(client, assert_stock):
 
 def nodes_of(client, stage):
     return sorted(w["node"] for w in client.workers(stage) if w["state"] == "ready")
+
+
+def autoscalers_view(cluster):
+    command = [sys.executable, "-m", "ray.scripts.scripts", "status", "--address"]
+    environment = {**os.environ, **cluster.environment}
+    return subprocess.check_output([*command, namespaces.ADDRESS], env=environment, text=True)
 
 
 def busy_on_both(client):
@@ -101,6 +112,7 @@ def test_a_killed_node_takes_its_tensors_but_no_job_with_it(
 
     until(lambda: "no node has text" in (client.workers("encoder")[0]["error"] or ""))
     assert client.get("/health").status_code == 503
+    until(lambda: re.search(r"'text': 1.*request_resources", autoscalers_view(cluster)))
 
     cluster.start(1, {"text": 1})
 

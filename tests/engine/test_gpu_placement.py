@@ -22,7 +22,7 @@ def four_gpus():
 def nodes():
     nodes = Nodes()
     yield nodes
-    asyncio.run(nodes.release([], []))
+    asyncio.run(nodes.keep_gpus([]))
     nodes.close()
 
 
@@ -58,6 +58,7 @@ def test_another_programs_gpus_are_not_counted_and_ours_are_given_back(nodes):
     until(lambda: ray.available_resources().get("GPU") == 2)
     assert gpus(nodes) == 3
 
-    asyncio.run(nodes.release(actors, []))
+    asyncio.run(nodes.end(actors))
+    asyncio.run(nodes.keep_gpus([]))
     remove_placement_group(theirs)
     until(lambda: ray.available_resources().get("GPU") == 4)
