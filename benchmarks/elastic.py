@@ -45,12 +45,10 @@ def wake(setting: Setting) -> dict[str, Any]:
             for _ in range(setting.rounds):
                 until(lambda: _asleep(server.url, standby))  # noqa: B023
                 answers += load.closed_loop(load.Target([server.url]), workload.requests(1), 1)
-            [*_, warm] = load.closed_loop(load.Target([server.url]), workload.requests(2), 1)
         seconds = [round(answer.seconds, 2) for answer in all_good(answers)]
         figures[f"standby {standby}, prewarm {prewarm}"] = {
             "seconds": seconds,
             "median": statistics.median(seconds),
-            "warm": round(warm.seconds, 2),
         }
     return figures
 

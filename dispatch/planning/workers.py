@@ -22,11 +22,11 @@ STRETCH_SECONDS = 5.0
 class Overheads:
     """Processor seconds outside the model. `benchmarks.planner overheads` measures them."""
 
-    job: float = 0.004
+    job: float = 0.009
     """The serving process's, for HTTP and the store."""
-    call: float = 0.001
+    call: float = 0.0025
     """Its own again, for a call to a worker and the answer. The worker spends as much."""
-    report: float = 0.0004
+    report: float = 0.001
 
     def of_steps(self, count: int, seconds_each: float) -> float:
         """The serving process's, for the reports and the cursors that so many steps bring."""

@@ -56,11 +56,11 @@ def test_an_admin_adds_replaces_and_removes_one_and_it_outlives_the_server(clien
     client.put(route, json={"path": str(files / "two.safetensors")}).raise_for_status()
     assert_has_lora(client, "new", files / "two.safetensors")
 
-    restarted = Loras(Config(), files / "state").find("new")
+    restarted = Loras(Config().served[0], files / "state").find("new")
     assert restarted.path.read_bytes() == (files / "two.safetensors").read_bytes()
     assert {"name": "new"} in client.json("/models/demo/loras")["data"]
     with pytest.raises(Exception, match="there is none called 'new'"):
-        Loras(Config(model=f"other={CHECKPOINT}"), files / "state").find("new")
+        Loras(Config(model=f"other={CHECKPOINT}").served[0], files / "state").find("new")
 
     client.delete(route).raise_for_status()
     answer = client.post("/generate", json={**REQUEST, "lora": "new"})
@@ -80,7 +80,7 @@ def test_what_cannot_be_added_or_removed_says_why(client, files):
     assert "--lora" in assert_error(client.delete("/models/demo/loras/own"), 400, "invalid_request")
     assert not list((files / "state" / "loras").glob("*/*.part"))
     with pytest.raises(StartError, match=r"--lora x: .* holds no LoRA"):
-        Loras(Config(lora={"x": model}), files / "state")
+        Loras(Config(lora={"x": model}).served[0], files / "state")
 
 
 def test_a_key_uses_only_its_own_adapters_and_adds_none(client):
