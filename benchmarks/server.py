@@ -39,13 +39,16 @@ def _resume(process: psutil.Process) -> None:
 
 
 @contextmanager
-def running_server(*flags: object, prefix: Sequence[str] = (), **popen: Any) -> Iterator[Server]:
-    """Run `launch.serve` on a free port, and give it once its banner says that it is ready."""
-    command = [*prefix, sys.executable, "-m", "launch.serve", "--port", "0", *map(str, flags)]
+def running_server(
+    *flags: object, prefix: Sequence[str] = (), command: str = "serve", **popen: Any
+) -> Iterator[Server]:
+    """Run a server on a free port, and give it once its banner says that it is ready."""
+    line = [*prefix, sys.executable, "-m", f"launch.{command}", "--port", "0", *map(str, flags)]
+    last = r"from the (broker)" if "--no-http" in flags else r"reference is at (http://\S+)/docs"
     with tempfile.TemporaryDirectory() as state:
         environment = {"XDG_STATE_HOME": state, **popen.pop("env", {})}
-        with running(command, environment, stdout=subprocess.PIPE, **popen) as process:
-            yield announced(process, r"reference is at (http://\S+)/docs")
+        with running(line, environment, stdout=subprocess.PIPE, **popen) as process:
+            yield announced(process, last)
 
 
 @contextmanager

@@ -81,11 +81,15 @@ class _Clock:
 class Admission:
     """A job is known here from `admit` to `release`, and waits until `start` or `leave`."""
 
-    def __init__(self, max_queue: int, max_wait: float, order: Order = Order.OLDEST) -> None:
+    def __init__(
+        self, max_queue: int, max_wait: float, order: Order = Order.OLDEST, turns: bool = True
+    ) -> None:
+        """Without `turns`, positions are those of one line for all tenants."""
         self.accepting = False
         self.max_queue = max_queue
         self._max_wait = max_wait
         self._order = order
+        self._turns = turns
         self._known: set[JobId] = set()
         self._waiting: dict[JobId, _Waiting] = {}
         self._line: FairQueue[JobId] = FairQueue()
@@ -126,7 +130,7 @@ class Admission:
         if not self._waiting:
             self._gap_began = self._any_clock.read(now)
         key = (self._order.key(now, job.work), next(self._serial))
-        place = Place(job.priority, job.job.tenant, key)
+        place = Place(job.priority, job.job.tenant if self._turns else "", key)
         self._known.add(job.job)
         clock = self._clocks[job.model]
         self._waiting[job.job] = _Waiting(place, lease, clock)

@@ -17,6 +17,7 @@ from dispatch.policies import Outlook
 from dispatch.preemption import choose_victims
 from dispatch.previews import previews_due
 from dispatch.queues import Order
+from dispatch.roster import Roster
 from dispatch.routes import Pool, Route
 from dispatch.slots import Slots
 from dispatch.tasks import MAX_KILLS, MAX_RESTARTS, Job, Task
@@ -61,6 +62,9 @@ class Scheduler:
 
     def loads(self) -> dict[PoolId, Load]:
         return {name: load_of(pool) for name, pool in self._pools.items()}
+
+    def roster(self, pool: PoolId) -> Roster:
+        return self._pools[pool].roster
 
     def active(self, worker: m.WorkerId) -> int:
         return len(slots.taken) if (slots := self._slots(worker)) else 0

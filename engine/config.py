@@ -1,4 +1,4 @@
-"""Every setting, with its default and its help text. The command line is built from these."""
+"""An engine's settings, with their defaults and help texts. The command line is built from them."""
 
 import os
 import re
@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from dispatch.queues import Order
 from dispatch.sizing import Rules
 from engine.errors import JobError, invalid
+from engine.front_config import FrontEndConfig, JobSettings
 from engine.model_config import ModelConfig, ModelSettings
 from engine.request import describe, refuse_unknown
 from stages import demo
@@ -22,7 +23,7 @@ _NOT_FOR_ADMINS = {"trust_remote_code", "compile_dir"}
 """Either would let whoever has the admin key run code."""
 
 
-class Config(ModelSettings):
+class Config(JobSettings, ModelSettings):
     """A model's settings here are for every model that has none of its own in `models`."""
 
     model: tuple[str, ...] = Field(
@@ -55,26 +56,10 @@ class Config(ModelSettings):
         3600, gt=0, description="seconds that a worker gets to download, to load and to warm up"
     )
 
-    max_queue: int = Field(256, ge=1, description="most jobs that wait for their first step")
-    max_wait: float = Field(
-        3600, gt=0, description="seconds that a job may wait for its first step"
-    )
     order: Order = Field(
         Order.OLDEST, description="among equal priorities: oldest or shortest first"
     )
-    max_upload_mb: int = Field(
-        1024, ge=1, description="most held of bodies being read, and of waiting jobs' pictures"
-    )
-
-    state_dir: Path | None = Field(None, description="the folder for stored jobs and their outputs")
     trace_file: Path | None = Field(None, description="a file to log every hand-out to, as JSON")
-    keep_hours: float = Field(168, gt=0, description="how long finished jobs are kept")
-    keep_gb: float = Field(10, gt=0, description="how much of them is kept")
-    grace: float = Field(25, ge=0, description="seconds that running jobs get when stopping")
-    webhook_host: tuple[str, ...] = Field((), description="HOST[:PORT] that webhooks may go to")
-    webhook_secret: SecretStr | None = Field(
-        None, description="whsec_ and base64; without it, one is made in the state folder"
-    )
 
     @field_validator("model", mode="before")
     @classmethod
@@ -92,21 +77,6 @@ class Config(ModelSettings):
             if count > 1:
                 raise ValueError(f"two models are called {name!r}; give them as NAME=PATH")
         return self
-
-    @field_validator("webhook_secret")
-    @classmethod
-    def _standard_secret(cls, secret: SecretStr | None) -> SecretStr | None:
-        pattern = r"whsec_(?:[A-Za-z0-9+/]{4}){5,}(?:[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)?"
-        if secret is not None and not re.fullmatch(pattern, secret.get_secret_value()):
-            raise ValueError("must be whsec_ followed by the output of `openssl rand -base64 32`")
-        return secret
-
-    @field_validator("webhook_host")
-    @classmethod
-    def _bare_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
-        if not all(re.fullmatch(r"[\w.:-]+", host) for host in hosts):
-            raise ValueError("must be a host, or host:port, with no scheme or path")
-        return hosts
 
     @field_validator("ray_address")
     @classmethod
@@ -162,39 +132,14 @@ class Config(ModelSettings):
             raise invalid(*describe(error)) from None
 
 
-class ServerConfig(Config):
-    host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
-    port: int = Field(8000, ge=0, le=65535, description="0 takes any free port")
-    max_body_mb: int = Field(64, ge=1, description="the largest request body")
-    max_lora_mb: int = Field(4096, ge=1, description="the largest LoRA that an admin can add")
-    public_url: str | None = Field(None, description="where clients reach the server, for links")
-    api_key: tuple[SecretStr, ...] = Field((), description="a bearer key, with jobs of its own")
-    admin_api_key: tuple[SecretStr, ...] = Field((), description="a key for the admin routes")
-    keys_file: Path | None = Field(None, description="a TOML file of tenants and their keys")
-    cors_origin: tuple[str, ...] = Field((), description="an origin whose pages may call the API")
-    allow_no_key: bool = Field(False, description="listen beyond loopback without any key")
+class ServerConfig(FrontEndConfig, Config):
+    no_http: bool = Field(False, description="only take jobs from the --broker")
 
-    @field_validator("api_key", "admin_api_key")
-    @classmethod
-    def _fit_a_header(cls, keys: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
-        for key in keys:
-            check_key(key.get_secret_value())
-        return keys
-
-    @field_validator("public_url")
-    @classmethod
-    def _absolute(cls, url: str | None) -> str | None:
-        if url is not None and not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", url):
-            raise ValueError("must be like https://images.example.com")
-        return url and url.rstrip("/")
-
-    @field_validator("cors_origin")
-    @classmethod
-    def _as_browsers_send_them(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
-        origins = tuple(origin.rstrip("/").lower() for origin in origins)
-        if not all(re.fullmatch(r"\*|[a-z-]+://[^\s/]+", origin) for origin in origins):
-            raise ValueError("must be like https://app.example.com, or *")
-        return origins
+    @model_validator(mode="after")
+    def _has_a_way_in(self) -> Self:
+        if self.no_http and not self.broker:
+            raise ValueError("--no-http needs a --broker to take jobs from")
+        return self
 
 
 def _spelled(key: str) -> str:
@@ -207,9 +152,3 @@ def _name_and_source(text: str) -> tuple[str, str]:
         return name, source
     folder = Path(text).expanduser()
     return Path(os.path.abspath(folder)).name if folder.exists() else text, text
-
-
-def check_key(key: str) -> str:
-    if not re.fullmatch(r"[!-~]+", key):
-        raise ValueError("a key must be printable ASCII without spaces, and not empty")
-    return key

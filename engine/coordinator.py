@@ -6,13 +6,14 @@ Work is never polled for, and no tensor is loaded here: it goes from worker to w
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ray.exceptions import ObjectLostError, RayTaskError
 
 from dispatch import PoolDispatcher, Stage
 from dispatch import messages as m
+from dispatch.appetite import Appetite, Holding, appetite
 from dispatch.cores import Cores
 from dispatch.health import PROBE_SECONDS
 from dispatch.scheduler import Scheduler
@@ -59,6 +60,10 @@ class Coordinator:
         return not self._stopped and self.fleet.pools.can_serve(
             model, lambda worker: self.scheduler.state(worker) == "ready"
         )
+
+    def appetite(self, model: Deployment, held: Collection[Holding]) -> Appetite:
+        name, pools = model.route[Stage.DENOISER], self.fleet.pools
+        return appetite(self.scheduler.roster(name), pools.size_of(pools[name]), held)
 
     async def start(self) -> None:
         self._tasks.spawn(self._keep_ticking())

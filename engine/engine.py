@@ -4,43 +4,36 @@ import asyncio
 import itertools
 import logging
 import tempfile
-import threading
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from concurrent import futures
-from concurrent.futures import Future
-from contextlib import ExitStack, aclosing, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from dispatch.admission import Tenant
 from engine import refusals, status
-from engine.catalog import Catalog, Served, State
+from engine.administration import Administration
+from engine.catalog import Catalog, Served
 from engine.cluster import joined_ray, private_ray
+from engine.commands import Command, Upload
 from engine.config import Config
 from engine.coordinator import Coordinator
-from engine.errors import JobError, RayLost, StartError
-from engine.events import follow
+from engine.errors import StartError
 from engine.fleet import Fleet
 from engine.hosting import Hosting, give_up
-from engine.jobs import Job, Status
-from engine.ledger import Ledger
+from engine.jobs import Job
+from engine.listing import State
+from engine.local_ledger import LocalLedger
 from engine.preflight import check_defaults, find_checkpoint
 from engine.request import Request
+from engine.service import OnProgress, Service
 from engine.store import JobStore
 from engine.store.folder import StateFolder
-from engine.tasks import Tasks
 from engine.trace import Trace
 from stages.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
-OnProgress = Callable[[int, int], None]
-
-SIGNAL_SECONDS = 1
-"""A signal that the kernel gave to another thread is handled only once the main one wakes."""
 
 
-class Engine:
+class Engine(Service):
     """Starts the pools on entering a `with` block, and stops them on leaving it.
 
         with Engine("black-forest-labs/FLUX.1-schnell", denoisers=4) as engine:
@@ -49,19 +42,15 @@ class Engine:
     `settings` are the fields of `Config`. Any thread and any event loop may call `generate`.
     """
 
-    ledger: Ledger
-    """For code that runs on the engine's own event loop, as the HTTP routes do."""
+    ledger: LocalLedger
 
     def __init__(self, model: Any = None, *, config: Config | None = None, **settings: Any) -> None:
         if config and (settings or model):
             raise TypeError("give either a config or settings, not both")
         self.config = config or Config(model=model, **settings)
-        self.crashed = threading.Event()
-        self.failure: BaseException | None = None
-        """Why it crashed."""
+        super().__init__()
         self._coordinator: Coordinator | None = None
         self._trace: Trace | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
 
     def __enter__(self) -> Self:
         """Return when every model serves or has failed. Raise `StartError` if none serves."""
@@ -92,15 +81,12 @@ class Engine:
     @property
     def healthy(self) -> bool:
         """Whether jobs are accepted, and some model has a worker or can wake one for each stage."""
-        coordinator = self._coordinator
-        ready = (model.deployment for model in self.catalog if model.state is State.READY)
-        return bool(coordinator and self.ledger.admission.accepting) and any(
-            coordinator and model and coordinator.can_serve(model) for model in ready
-        )
+        return any(map(self.serves, self.catalog))
 
-    @property
-    def catalog(self) -> Catalog:
-        return self.ledger.catalog
+    def serves(self, model: Served) -> bool:
+        coordinator, deployment = self._coordinator, model.deployment
+        ready = self.ledger.admission.accepting and model.state is State.READY
+        return bool(ready and coordinator and deployment and coordinator.can_serve(deployment))
 
     @property
     def fleet(self) -> Fleet:
@@ -116,21 +102,15 @@ class Engine:
             raise refusals.closed()
         return self._hosting
 
-    def status(self) -> dict[str, Any]:
-        def report() -> dict[str, Any]:
-            return status.report(self.catalog, self.ledger.admission, self._coordinator)
+    @property
+    def catalog(self) -> Catalog:
+        return self.ledger.catalog
 
-        async def report_there() -> dict[str, Any]:
-            return report()
+    async def report(self) -> dict[str, Any]:
+        return status.report(self.catalog, self.ledger.admission, self._coordinator)
 
-        # Workers come and go on the engine's thread, so no other may look at them.
-        elsewhere = self._loop and threading.current_thread() is not self._thread
-        return self.wait(report_there()) if elsewhere else report()
-
-    def hurry(self) -> None:
-        """Do without the grace period when stopping. Safe in a signal handler."""
-        if loop := self._loop:
-            loop.call_soon_threadsafe(self._hurry.set)
+    async def administer(self, command: Command, upload: Upload | None = None) -> dict[str, Any]:
+        return await Administration(self).carry_out(command, upload)
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -140,14 +120,12 @@ class Engine:
             check_defaults(model)
         with ExitStack() as stack:
             path = config.state_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            folder = stack.enter_context(closing(StateFolder(path)))
-            store = JobStore(folder, config.keep_hours * 3600, config.keep_gb * 1e9)
-            stack.callback(store.close)
+            self.folder = stack.enter_context(closing(StateFolder(path)))
+            store = stack.enter_context(self._open_store())
             if config.trace_file:
                 self._trace = stack.enter_context(closing(Trace(config.trace_file)))
-            self._hurry, self._tasks = asyncio.Event(), Tasks(self._crash)
             stack.enter_context(self._event_loop())
-            self.ledger = Ledger(config, store, self._tasks)
+            self.ledger = LocalLedger(config, Catalog(config, self.folder.path), store, self._tasks)
             self.wait(self.ledger.restore())
             yield
 
@@ -163,38 +141,8 @@ class Engine:
             finally:
                 self.wait(self._stop())
 
-    def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run a coroutine on the engine's loop, from another thread."""
-        future = self._schedule(coroutine)
-        try:
-            while not future.done():
-                futures.wait([future], SIGNAL_SECONDS)
-            return future.result()
-        finally:
-            future.cancel()  # after a KeyboardInterrupt
-
-    async def run(
-        self,
-        request: Request,
-        tenant: Tenant | None = None,
-        base_url: str = "",
-        on_progress: OnProgress | None = None,
-        warnings: Sequence[str] = (),
-    ) -> Job:
-        """`generate`, for code on the engine's loop."""
-        live = await self.ledger.submit(request, tenant or Tenant(), base_url, False, warnings)
-        try:
-            async with aclosing(follow(live)) as updates:
-                async for update in updates:
-                    stepped = update if isinstance(update, Job) else None
-                    if on_progress and stepped and stepped.status is Status.RUNNING:
-                        on_progress(stepped.step, stepped.steps or stepped.step)
-        finally:
-            self.ledger.hang_up(live)
-        job = live.snapshot()
-        if job.status is not Status.SUCCEEDED:
-            raise job.error or JobError("cancelled", "the job was cancelled")
-        return job
+    def _open_store(self) -> AbstractContextManager[JobStore]:
+        return closing(JobStore(self.folder, *self.config.keep))
 
     def _parse(self, fields: dict[str, Any]) -> Request:
         if self._loop is None:
@@ -229,41 +177,7 @@ class Engine:
         if coordinator:
             await coordinator.close()
 
-    def _crash(self, error: BaseException) -> None:
-        if self.crashed.is_set():
-            return
-        self.failure = error
-        log.critical(
-            "cannot go on: %s", error, exc_info=None if isinstance(error, RayLost) else error
-        )
+    def _halt(self) -> None:
         if self._coordinator:
             self._coordinator.stop()
-        self._hurry.set()
         self._tasks.spawn(self.ledger.drain(0, self._hurry))
-        self.crashed.set()
-
-    @contextmanager
-    def _event_loop(self) -> Iterator[None]:
-        loop, finished = asyncio.new_event_loop(), asyncio.Event()
-
-        def run() -> None:
-            # On its way out, the runner cancels whatever is left and waits for it.
-            with asyncio.Runner(loop_factory=lambda: loop) as runner:
-                runner.run(finished.wait())
-
-        thread = self._thread = threading.Thread(target=run, name="coordinator", daemon=True)
-        self._loop = loop
-        thread.start()
-        try:
-            yield
-        finally:
-            self._loop = None
-            loop.call_soon_threadsafe(finished.set)
-            thread.join()
-
-    def _schedule(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        loop = self._loop
-        if loop is None:
-            coroutine.close()
-            raise refusals.closed()
-        return asyncio.run_coroutine_threadsafe(coroutine, loop)

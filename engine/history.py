@@ -1,10 +1,13 @@
 """Reading jobs. The store has them all, but only the ledger knows how far a live one has come."""
 
+from typing import Any
+
 from dispatch.messages import JobId
 from engine.errors import invalid
 from engine.jobs import Job, Status
 from engine.ledger import Ledger
 from engine.live_job import LiveJob
+from engine.request import JOB_ID
 from engine.store import Row
 
 
@@ -13,7 +16,7 @@ def present(found: LiveJob | Row) -> Job:
 
 
 async def page(
-    ledger: Ledger,
+    ledger: Ledger[Any],
     tenant: str,
     after: str | None,
     status: Status | None,
@@ -22,7 +25,9 @@ async def page(
     oldest_first: bool = False,
 ) -> tuple[list[LiveJob | Row], bool]:
     """A tenant's jobs that follow `after`, newest first, and whether there are more."""
-    last = await ledger.store.get(JobId(tenant, after)) if after else None
+    last = (
+        await ledger.store.get(JobId(tenant, str(after))) if JOB_ID.fullmatch(after or "") else None
+    )
     if after and last is None:
         raise invalid("after", "there is no job with this id")
     start = last.serial if last else None

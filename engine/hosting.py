@@ -4,11 +4,12 @@ import asyncio
 import logging
 from typing import Any
 
-from engine.catalog import Catalog, Served, State
+from engine.catalog import Catalog, Served
 from engine.coordinator import Coordinator
 from engine.deployment import Deployment
 from engine.errors import JobError, StartError, invalid
-from engine.ledger import Ledger
+from engine.listing import State
+from engine.local_ledger import LocalLedger
 from engine.model_config import ModelConfig
 from engine.preflight import check_controlnets, check_defaults, find_checkpoint
 from engine.tasks import Tasks
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 class Hosting:
     def __init__(
-        self, catalog: Catalog, ledger: Ledger, coordinator: Coordinator, tasks: Tasks
+        self, catalog: Catalog, ledger: LocalLedger, coordinator: Coordinator, tasks: Tasks
     ) -> None:
         self._catalog = catalog
         self._ledger = ledger

@@ -7,9 +7,9 @@ from typing import Any
 
 from dispatch.admission import Tenant
 from dispatch.messages import JobId
-from engine.catalog import Served
 from engine.choices import choose_task
 from engine.errors import JobError
+from engine.listing import Listed
 from engine.pictures import read_pictures
 from engine.request import Request
 from engine.spec import Spec, specify
@@ -20,10 +20,10 @@ class Intake:
         # Few, because each may hold a decoded picture. A large LoRA's digest must not delay those.
         self._picture_threads = ThreadPoolExecutor(2, "pictures")
 
-    async def specify(self, request: Request, job: JobId, model: Served) -> Spec:
+    async def specify(self, request: Request, job: JobId, model: Listed) -> Spec:
         interface, config = model.interface, model.config
         assert interface
-        loras = [await asyncio.to_thread(model.loras.find, c.name) for c in request.lora or ()]
+        loras = [await model.find_lora(choice.name) for choice in request.lora or ()]
         if not choose_task(request, interface).keywords:
             return specify(request, job, interface, config, loras=loras)
         reading = self._picture_threads.submit(read_pictures, request, config)
@@ -31,7 +31,7 @@ class Intake:
         return specify(request, job, interface, config, pictures, loras)
 
 
-def check_model(model: Served, tenant: Tenant) -> None:
+def check_model(model: Listed, tenant: Tenant) -> None:
     if not tenant.may_use(model.name):
         raise JobError("forbidden", "model: this key may not use this model", "model")
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import secrets
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
@@ -50,6 +51,10 @@ class Output:
             **({"b64_json": base64.b64encode(self.data).decode()} if inline else {}),
             "workers": list(self.workers),
         }
+
+
+def new_file_name(content_type: str) -> str:
+    return f"{secrets.token_hex(16)}.{content_type.partition('/')[2]}"
 
 
 @dataclass(frozen=True)

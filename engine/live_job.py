@@ -1,7 +1,6 @@
 """A job from its admission until its end is stored."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import Any
 from dispatch.admission import Admission
 from dispatch.messages import HandOut, Stage, WorkerId
 from engine.errors import JobError
-from engine.jobs import Failover, Job, Output, Status
+from engine.jobs import Failover, Job, Output, Status, new_file_name
 from engine.protocol import Header
 from engine.store import Entry
 from engine.tasks import Changes
@@ -185,7 +184,7 @@ class LiveJob:
             height=picture.height,
             content_type=picture.content_type,
             workers=tuple(sample.workers),
-            file=f"{secrets.token_hex(16)}.{picture.content_type.partition('/')[2]}",
+            file=new_file_name(picture.content_type),
             data=picture.data,
         )
 

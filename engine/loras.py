@@ -51,7 +51,7 @@ class Loras:
     def find(self, name: str) -> Lora:
         files = self.files()
         if name not in files:
-            raise invalid("lora", f"there is none called {name[:100]!r}{suggest(name, files)}")
+            raise no_such_lora(name, files)
         try:
             return Lora(name, files[name], _identify(files[name]))
         except ValueError as error:
@@ -93,6 +93,10 @@ class Loras:
     def _write_index(self, added: dict[str, str]) -> None:
         write_durably(self._index, json.dumps({"version": INDEX_VERSION, "loras": added}).encode())
         self._added = added
+
+
+def no_such_lora(name: str, known: Collection[str]) -> JobError:
+    return invalid("lora", f"there is none called {name[:100]!r}{suggest(name, known)}")
 
 
 def check_name(name: str) -> None:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = (1, 2, 4, 15, 60, 300, 1800)
 TIMEOUT_SECONDS = 10
+LONGEST_SECONDS = sum(RETRY_SECONDS) + (len(RETRY_SECONDS) + 1) * TIMEOUT_SECONDS
 
 
 class Webhooks:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 COMMANDS = {
     "serve": "start the pools and the HTTP server",
+    "frontend": "serve HTTP for the engines at a broker",
     "generate": "make an image or a video",
     "check": "say whether a model splits, resumes and batches",
     "plan": "recommend pool sizes for a load and a latency target",

@@ -1,16 +1,17 @@
-"""What `serve` prints once it is ready."""
+"""What a server prints once it is ready."""
 
+from pathlib import Path
 from typing import Any
 
 from engine.config import ServerConfig
+from engine.front_config import FrontEndConfig
 
 
-def banner(config: ServerConfig, port: int, status: dict[str, Any]) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def banner(config: ServerConfig, port: int | None, status: dict[str, Any]) -> str:
+    url = port and _url(config, port)
     serving = [model for model in status["models"] if model["state"] == "ready"]
     names = ", ".join(f"{model['name']} ({model['pipeline']})" for model in serving)
-    lines = ["", f"Triptych is serving {names} at {url}", ""]
+    lines = ["", f"Triptych is serving {names}{f' at {url}' if url else ''}", ""]
     for worker in status["workers"]:
         models = f" for {', '.join(worker['models'])}" if len(status["models"]) > 1 else ""
         lines += [f"  {worker['id']:<12} {_describe(worker, bool(config.ray_address))}{models}"]
@@ -25,12 +26,31 @@ def banner(config: ServerConfig, port: int, status: dict[str, Any]) -> str:
             '  This model is a toy that only draws "a COLOUR SHAPE on a COLOUR background".',
             "  For a real one, add --model black-forest-labs/FLUX.1-schnell",
         ]
+    if config.broker:
+        lines += ["", f"  It takes jobs from the broker's queues {config.queue_name}.jobs.*"]
+    if not url:
+        return "\n".join([*lines, ""])
     prompt = "a red circle on a blue background" if toy else "a lighthouse at dawn"
     key = ' -H "Authorization: Bearer $KEY"' if config.api_key or config.keys_file else ""
     request = f"""-H 'Accept: image/png' -d '{{"prompt": "{prompt}"}}' -o out.png"""
     lines += ["", f"  curl {url}/generate{key} {request}", ""]
-    lines += [f"  Jobs are kept in {config.state_dir}", f"  The API reference is at {url}/docs", ""]
-    return "\n".join(lines)
+    return "\n".join([*lines, *_whereabouts(config, url, config.state_dir)])
+
+
+def front_end_banner(config: FrontEndConfig, port: int, broker: str, folder: Path) -> str:
+    url = _url(config, port)
+    first = f"Triptych takes requests at {url}, for the engines at {broker}"
+    return "\n".join(["", first, "", *_whereabouts(config, url, folder)])
+
+
+def _url(config: FrontEndConfig, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _whereabouts(config: FrontEndConfig, url: str, folder: Path | None) -> list[str]:
+    store = "the shared database" if config.database_url else folder
+    return [f"  Jobs are kept in {store}", f"  The API reference is at {url}/docs", ""]
 
 
 def _describe(worker: dict[str, Any], with_node: bool) -> str:

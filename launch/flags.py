@@ -11,12 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, get_origin
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from engine.config import Config
 from engine.request import describe, suggest
 
-C = TypeVar("C", bound=Config)
+C = TypeVar("C", bound=BaseModel)
 
 ANY_AMOUNT = 0.001
 """For a resource that only marks a kind of node, and is not to limit how many workers it takes."""
@@ -38,7 +37,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unknown argument {flag}{suggest(flag, self._option_string_actions)}")
         return options
 
-    def add_settings(self, config: type[Config]) -> None:
+    def add_settings(self, config: type[BaseModel]) -> None:
         group = self.add_argument_group("settings")
         group.add_argument("--config", metavar="FILE", help="a TOML file of these settings")
         for name, field in config.model_fields.items():
@@ -114,7 +113,7 @@ class Parser(argparse.ArgumentParser):
         except ValueError as error:
             self.error(f"{flag}: not valid JSON: {error}")
 
-    def _read_file(self, path: str | None, config: type[Config]) -> dict[str, Any]:
+    def _read_file(self, path: str | None, config: type[BaseModel]) -> dict[str, Any]:
         if not path:
             return {}
         try:

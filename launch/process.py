@@ -1,15 +1,46 @@
 """What every command that runs an engine does for its process: logging and signals."""
 
 import logging
+import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from engine.errors import StartError
+from engine.service import SIGNAL_SECONDS, Service
+from launch.flags import fail
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_EXTRAS = {"aio_pika": "broker", "aiormq": "broker", "yarl": "broker", "psycopg": "postgres"}
 
 
 def show_log() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("engine").setLevel(logging.INFO)
+
+
+def default_state_dir(port: int | None) -> Path:
+    """One for each port, so that a restart finds its jobs and a second server has its own."""
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    return home / "triptych" / str(port or "engine")
+
+
+@contextmanager
+def needing_extras() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if not (extra := _EXTRAS.get(str(error.name))):
+            raise
+        raise StartError(f"this needs pip install 'triptych-serve[{extra}]'") from None
+
+
+def stay(*services: Service) -> None:
+    """Until a signal comes, or one of them crashes."""
+    while not (crashed := next((s for s in services if s.crashed.is_set()), None)):
+        services[0].crashed.wait(SIGNAL_SECONDS)
+    fail(f"the coordinator failed: {crashed.failure}; its jobs are stored")
 
 
 def interrupt_once(then: Callable[[], None]) -> None:

@@ -1,16 +1,15 @@
 """Start the pools and the HTTP server."""
 
 import contextlib
-import os
-from pathlib import Path
+import socket
+from contextlib import ExitStack
 
 from engine import Engine, StartError
 from engine.config import ServerConfig
-from engine.engine import SIGNAL_SECONDS
 from engine.http.server import listen, serving
 from launch.banner import banner
 from launch.flags import Parser, fail
-from launch.process import interrupt_once, show_log
+from launch.process import default_state_dir, interrupt_once, needing_extras, show_log, stay
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -19,26 +18,53 @@ def main(argv: list[str] | None = None) -> None:
     config = parser.settings(ServerConfig, parser.parse(argv))
     show_log()
     try:
-        with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt), needing_extras():
             serve(config)
     except StartError as error:
         fail(error)
 
 
 def serve(config: ServerConfig) -> None:
-    listener = listen(config)
-    port = listener.getsockname()[1]
-    if config.state_dir is None:
-        # One for each port, so that a restart finds its jobs and a second server has its own.
-        home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-        config = config.model_copy(update={"state_dir": home / "triptych" / str(port)})
+    listener = None if config.no_http else listen(config)
+    port = listener.getsockname()[1] if listener else None
+    config = config.model_copy(update={"state_dir": config.state_dir or default_state_dir(port)})
+    if config.broker or not listener:
+        return _serve_with_broker(config, listener, port)
     engine = Engine(config=config)
     interrupt_once(then=engine.hurry)
     with engine.opened(), serving(engine, config, listener), engine.running():
         print(banner(config, port, engine.status()), flush=True)
-        while not engine.crashed.wait(SIGNAL_SECONDS):
-            pass
-        fail(f"the coordinator failed: {engine.failure}; its jobs are stored")
+        stay(engine)
+
+
+def _serve_with_broker(
+    config: ServerConfig, listener: socket.socket | None, port: int | None
+) -> None:
+    """Its own requests go through the broker too, so that any engine can take them."""
+    from engine.broker.engine import BrokerEngine
+    from engine.broker.front_end import FrontEnd
+
+    default = config.default_model or config.served[0].name
+    engine = BrokerEngine(config=config)
+    front = FrontEnd(config.model_copy(update={"default_model": default}))
+
+    def hurry() -> None:
+        engine.hurry()
+        front.hurry()
+
+    interrupt_once(then=hurry)
+    with engine.opened(), ExitStack() as stack:
+        if listener:
+            stack.enter_context(front.opened(engine.folder))
+            stack.enter_context(serving(front, config, listener))
+            stack.enter_context(front.running())
+        stack.enter_context(engine.running())
+        if listener:
+            # Both grace periods run side by side.
+            stack.callback(front.wind_down)
+            front.status()
+        print(banner(config, port, engine.status()), flush=True)
+        stay(engine, front)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """From a pipeline's output to a file's bytes."""
 
 import io
+import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,9 +85,9 @@ def render(array: np.ndarray, rendition: Rendition) -> Picture:
     return Picture(data, CONTENT_TYPES[rendition.format], width, height)
 
 
-def thumbnail(video: Path) -> bytes:
+def thumbnail(video: os.PathLike[str]) -> bytes:
     """The first frame, as WebP."""
-    with av.open(str(video)) as container:
+    with av.open(os.fspath(video)) as container:
         return _still(next(container.decode(video=0)).to_ndarray(format="rgb24") / 255, "webp")
 
 

@@ -1,11 +1,14 @@
 import functools
 import gc
 import os
+import secrets
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks.services import Missing, Postgres, Rabbit
 from tests import families, odd_pipelines
 from tests.mock_hub import mock_hub
 
@@ -56,6 +59,33 @@ def checkpoint(tmp_path_factory):
         return families.build(name, folder)
 
     return build
+
+
+def started(service):
+    with ExitStack() as stack:
+        try:
+            running = stack.enter_context(service)
+        except Missing as reason:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
+        yield running
+
+
+@pytest.fixture(scope="session")
+def rabbit():
+    yield from started(Rabbit())
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    yield from started(Postgres())
+
+
+@pytest.fixture(scope="module", params=["plain", "broker"])
+def door(request):
+    """The flags for a plain server, and then for one whose requests go through a broker."""
+    if request.param == "plain":
+        return []
+    return ["--broker", request.getfixturevalue("rabbit").url, "--queue-name", secrets.token_hex(4)]
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from typing import Any
 from benchmarks.server import Server, announced, free_port, running
 from benchmarks.workloads import Request
 from engine.cluster import private_ray
-from engine.engine import SIGNAL_SECONDS
+from engine.service import SIGNAL_SECONDS
 
 MAX_BATCH = 8
 

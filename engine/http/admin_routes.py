@@ -1,89 +1,87 @@
-"""The routes that change pools and models. `Guard` lets only the admin key through to them."""
+"""The routes that change pools, models and LoRAs. `Guard` lets only the admin key through."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, Field
 
-from dispatch.messages import Stage
-from dispatch.sizing import Size
-from engine.config import ServerConfig
-from engine.engine import Engine
+from engine.commands import Command, PoolSizes, Upload
 from engine.errors import invalid
+from engine.front_config import FrontEndConfig
 from engine.http.exchange import Json, read_json
-from engine.http.lora_routes import lora_routes
-from engine.model_config import ModelSettings, PoolSize
-from engine.request import describe, refuse_unknown
+from engine.model_config import ModelSettings
+from engine.service import Service
 
+Only = Annotated[str | None, Query(description="behind a broker, the id of the only one to ask")]
 
-class PoolSizes(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-    model: str | None = None
-    encoders: PoolSize | None = Field(None, description='a number, or "MIN:MAX"')
-    denoisers: PoolSize | None = None
-    decoders: PoolSize | None = None
+_LORA = {
+    "application/octet-stream": {"schema": {"type": "string", "format": "binary"}},
+    "application/json": {
+        "schema": {"type": "object", "properties": {"path": {"type": "string"}}},
+    },
+}
 
 
 class NewModel(ModelSettings):
     model: str = Field(description="a folder or a single file on the server, or a hub id")
 
 
-def admin_routes(engine: Engine, config: ServerConfig) -> APIRouter:
+def admin_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     router = APIRouter()
-    router.include_router(lora_routes(engine, config))
 
     async def read_object(request: Request) -> dict[str, Any]:
         if not isinstance(fields := await read_json(request, config.max_body_mb), dict):
             raise invalid(None, "the body must be a JSON object")
         return fields
 
+    async def ask(upload: Upload | None = None, **command: Any) -> Response:
+        return Json(await service.administer(Command(**command), upload))
+
+    # These go first, since a model's name can have slashes in it.
+    @router.get("/models/{model:path}/loras")
+    async def list_loras(model: str, engine: Only = None) -> Response:
+        """The names that a request's `lora` can have."""
+        return await ask(action="list_loras", model=model, engine=engine)
+
+    @router.put(
+        "/models/{model:path}/loras/{name}", openapi_extra={"requestBody": {"content": _LORA}}
+    )
+    async def add_lora(request: Request, model: str, name: str, engine: Only = None) -> Response:
+        """Add or replace a LoRA. The body is its safetensors file, or a `path` on the server."""
+        upload = Upload(request.stream(), config.max_lora_mb)
+        upload.check(int(request.headers.get("content-length", 0)))
+        return await ask(upload, action="add_lora", model=model, name=name, engine=engine)
+
+    @router.delete("/models/{model:path}/loras/{name}")
+    async def remove_lora(model: str, name: str, engine: Only = None) -> Response:
+        """Remove a LoRA that was added here. Jobs that have it already keep it."""
+        return await ask(action="remove_lora", model=model, name=name, engine=engine)
+
     @router.patch("/pools", openapi_extra=_takes(PoolSizes))
-    async def resize(request: Request) -> Response:
+    async def resize(request: Request, engine: Only = None) -> Response:
         """Grow or shrink pools. The answer comes at once, and is that of `/status`."""
-        asked = _parse(await read_object(request))
-        model = engine.catalog.find(asked.model)
-        given = {stage: getattr(asked, f"{stage}s") for stage in Stage}
-        sizes = {stage: Size.parse(size) for stage, size in given.items() if size is not None}
-        if not sizes:
-            raise invalid(None, "give at least one of encoders, denoisers and decoders")
-        for stage in (stage for stage, size in sizes.items() if not size.most):
-            raise invalid(f"{stage}s", 'must be greater than or equal to 1, or like "0:1"')
-        model.require_ready()
-        assert model.deployment
-        engine.fleet.pools.resize(model.deployment, sizes)
-        engine.fleet.scale()
-        return Json(engine.status())
+        fields = await read_object(request)
+        model = PoolSizes.parse(fields).model
+        return await ask(action="resize", model=model, fields=fields, engine=engine)
 
     @router.put("/models/{name:path}", openapi_extra=_takes(NewModel))
-    async def add_model(request: Request, name: str) -> Response:
+    async def add_model(request: Request, name: str, engine: Only = None) -> Response:
         """Load a model, and answer as `/status` once it serves. It is back after a restart."""
-        settings = await read_object(request)
-        await engine.hosting.add(engine.config.added_model(name, settings), settings)
-        return Json(engine.status())
+        fields = await read_object(request)
+        return await ask(action="add_model", name=name, fields=fields, engine=engine)
 
     @router.delete("/models/{name:path}")
-    async def remove_model(name: str) -> Response:
+    async def remove_model(name: str, engine: Only = None) -> Response:
         """Take no new jobs for a model, and unload it once those that it has are done."""
-        await engine.hosting.remove(engine.catalog.find(name))
-        return Json(engine.status())
+        return await ask(action="remove_model", model=name, engine=engine)
 
     @router.post("/workers/{id}/drain")
-    async def drain(id: str) -> Response:
+    async def drain(id: str, engine: Only = None) -> Response:
         """Move a worker's samples away at their next step, and replace it."""
-        engine.fleet.drain(id)
-        return Json(engine.status())
+        return await ask(action="drain", name=id, engine=engine)
 
     return router
 
 
 def _takes(body: type[BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"content": {"application/json": {"schema": body.model_json_schema()}}}}
-
-
-def _parse(fields: dict[str, Any]) -> PoolSizes:
-    refuse_unknown(sorted(fields), PoolSizes)
-    try:
-        return PoolSizes.model_validate(fields)
-    except ValidationError as error:
-        raise invalid(*describe(error)) from None

@@ -11,9 +11,8 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from engine.config import ServerConfig
-from engine.engine import Engine
 from engine.errors import JobError, invalid
+from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.admin_routes import admin_routes
 from engine.http.bodies import Bodies
@@ -22,10 +21,11 @@ from engine.http.guard import Guard
 from engine.http.job_routes import job_routes
 from engine.http.keys import Keys
 from engine.http.v1 import v1_routes
+from engine.service import Service
 from engine.store import StoreError
 
 
-def create_app(engine: Engine, config: ServerConfig, keys: Keys) -> FastAPI:
+def create_app(service: Service, config: FrontEndConfig, keys: Keys) -> FastAPI:
     app: FastAPI = FastAPIOffline(
         title="Triptych",
         version=version("triptych-serve"),
@@ -50,28 +50,28 @@ def create_app(engine: Engine, config: ServerConfig, keys: Keys) -> FastAPI:
         )
     for kind in (JobError, StoreError, ClientDisconnect, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _answer_error)
-    app.include_router(job_routes(engine, config))
-    app.include_router(admin_routes(engine, config))
-    app.include_router(v1_routes(engine, config))
+    app.include_router(job_routes(service, config))
+    app.include_router(admin_routes(service, config))
+    app.include_router(v1_routes(service, config))
 
     @app.get("/health", response_model=reference.Health)
     async def health() -> Response:
         """200 while some model can be served. A pool that sleeps counts."""
-        if not engine.healthy:
+        if not service.healthy:
             raise JobError("unavailable", "no model is ready; see /status")
         return Json({"status": "ok"})
 
     @app.get("/live", response_model=reference.Health)
     async def live() -> Response:
         """200 unless the coordinator has failed, also while the model loads."""
-        if engine.crashed.is_set():
+        if service.crashed.is_set():
             raise JobError("unavailable", "the coordinator has failed")
         return Json({"status": "ok"})
 
     @app.get("/status", response_model=dict[str, Any])
     async def status() -> Response:
         """The queue, and every model, worker and node."""
-        return Json(engine.status())
+        return Json(await service.report())
 
     return app
 

@@ -9,8 +9,8 @@ from fastapi import Depends, Request
 from fastapi.responses import JSONResponse
 
 from dispatch.messages import JobId
-from engine.config import ServerConfig
 from engine.errors import JobError
+from engine.front_config import FrontEndConfig
 from engine.http.bodies import parse_json, read_body
 from engine.request import JOB_ID
 
@@ -39,7 +39,7 @@ async def read_json(request: Request, max_mb: int) -> Any:
     return parse_json(await read_body(request, max_mb))
 
 
-def base_url(request: Request, config: ServerConfig) -> str:
+def base_url(request: Request, config: FrontEndConfig) -> str:
     return config.public_url or str(request.base_url).rstrip("/")
 
 

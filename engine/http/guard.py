@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from engine.config import ServerConfig
 from engine.errors import JobError
+from engine.front_config import FrontEndConfig
 from engine.http.exchange import error_response
 from engine.http.keys import Caller, Keys
 
@@ -26,7 +26,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, config: ServerConfig, keys: Keys) -> None:
+    def __init__(self, app: ASGIApp, config: FrontEndConfig, keys: Keys) -> None:
         self._app = app
         self._config = config
         self._keys = keys

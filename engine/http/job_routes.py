@@ -7,14 +7,14 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse
 
 from engine import history
-from engine.config import ServerConfig
-from engine.engine import Engine
 from engine.errors import JobError
+from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.exchange import Id, Json, accepted_types, base_url, read_json, while_connected
 from engine.http.stream import EventStream, job_events
 from engine.jobs import Status
 from engine.live_job import LiveJob
+from engine.service import Service
 from engine.store import Row
 from stages.media import CONTENT_TYPES
 
@@ -22,8 +22,8 @@ _FORMATS = {content_type: name for name, content_type in CONTENT_TYPES.items()}
 _MEDIA = ("image/", "video/")
 
 
-def job_routes(engine: Engine, config: ServerConfig) -> APIRouter:
-    router, ledger = APIRouter(), engine.ledger
+def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
+    router, ledger = APIRouter(), service.ledger
     takes_a_request = reference.takes(reference.request_schema())
 
     def answer(request: Request, found: LiveJob | Row, status: int = 200) -> Response:
@@ -46,13 +46,13 @@ def job_routes(engine: Engine, config: ServerConfig) -> APIRouter:
         first = next(wanted, "")
         if first in _FORMATS and isinstance(fields, dict) and fields.get("output_format") is None:
             fields["output_format"] = _FORMATS[first]
-        asked = engine.catalog.parse(fields)
+        asked = service.catalog.parse(fields)
         if asked.stream:
             live = await ledger.submit(asked, tenant, url, detached=False)
             wording = job_events(live.id.name, url, inline=True)
             return EventStream(live, wording, on_leaving=lambda: ledger.hang_up(live))
 
-        job = await while_connected(request, engine.run(asked, tenant, url))
+        job = await while_connected(request, service.run(asked, tenant, url))
         if not first.startswith(_MEDIA):
             return await asyncio.to_thread(lambda: Json(job.as_json(url, inline=True)))
         output = job.outputs[0]
@@ -64,7 +64,7 @@ def job_routes(engine: Engine, config: ServerConfig) -> APIRouter:
     )
     async def submit(request: Request) -> Response:
         """Queue a job. Once this has answered, the job survives a restart."""
-        asked = engine.catalog.parse(await read_json(request, config.max_body_mb))
+        asked = service.catalog.parse(await read_json(request, config.max_body_mb))
         url = base_url(request, config)
         live = await ledger.submit(asked, request.state.tenant, url, detached=True)
         return answer(request, live, 202)
@@ -118,11 +118,10 @@ def job_routes(engine: Engine, config: ServerConfig) -> APIRouter:
 
     @router.get("/files/{name}", response_class=Response, responses=reference.gives(*_FORMATS))
     @router.head("/files/{name}", include_in_schema=False)
-    def output_file(name: str) -> Response:
+    async def output_file(name: str) -> Response:
         """An output, or a range of it. It needs no key, since its name cannot be guessed."""
-        path = ledger.store.folder.output(name)
-        if path is None or not path.is_file():
+        if not (path := await ledger.store.file(name)):
             raise JobError("not_found", "there is no such file")
-        return FileResponse(path, media_type=CONTENT_TYPES.get(path.suffix[1:]))
+        return FileResponse(path, media_type=CONTENT_TYPES.get(name.partition(".")[2]))
 
     return router

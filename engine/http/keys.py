@@ -12,8 +12,8 @@ from typing import Annotated
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError
 
 from dispatch.admission import Tenant
-from engine.config import ServerConfig, check_key
 from engine.errors import StartError
+from engine.front_config import FrontEndConfig, check_key
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class _KeysFile(BaseModel):
 
 
 class Keys:
-    def __init__(self, config: ServerConfig) -> None:
+    def __init__(self, config: FrontEndConfig) -> None:
         self.required = bool(config.api_key or config.keys_file)
         self._anonymous = Caller(Tenant(), admin=not config.admin_api_key)
         self._fixed = [_own_tenant(key, admin=False) for key in config.api_key]

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from engine.config import ServerConfig
-from engine.engine import Engine
 from engine.errors import StartError
+from engine.front_config import FrontEndConfig
 from engine.http.app import create_app
 from engine.http.guard import is_loopback
 from engine.http.keys import Keys
+from engine.service import Service
 
 # Connections inherit these from the listening socket.
 _TCP_OPTIONS = {
@@ -25,7 +25,7 @@ _TCP_OPTIONS = {
 }
 
 
-def listen(config: ServerConfig) -> socket.socket:
+def listen(config: FrontEndConfig) -> socket.socket:
     """Take the port first of all, so that a taken one is reported before anything loads."""
     host, port = config.host, config.port
     if not (is_loopback(host) or config.api_key or config.keys_file or config.allow_no_key):
@@ -45,9 +45,9 @@ def listen(config: ServerConfig) -> socket.socket:
 
 
 @contextmanager
-def serving(engine: Engine, config: ServerConfig, listener: socket.socket) -> Iterator[None]:
-    """Serve on an open engine's event loop, which leaves signals to the main thread."""
-    app = create_app(engine, config, Keys(config))
+def serving(service: Service, config: FrontEndConfig, listener: socket.socket) -> Iterator[None]:
+    """Serve on an open service's event loop, which leaves signals to the main thread."""
+    app = create_app(service, config, Keys(config))
     settings = uvicorn.Config(
         app,
         log_config=None,
@@ -65,8 +65,8 @@ def serving(engine: Engine, config: ServerConfig, listener: socket.socket) -> It
         server.should_exit = True
         await task
 
-    task = engine.wait(start())
+    task = service.wait(start())
     try:
         yield
     finally:
-        engine.wait(stop())
+        service.wait(stop())

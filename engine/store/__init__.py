@@ -1,4 +1,4 @@
-"""What outlives the process: a state folder with a SQLite database and the output files."""
+"""What outlives the process: jobs in a database, and their output files."""
 
 from engine.store.jobs import JobStore, StoreError
 from engine.store.rows import Entry, Row

@@ -1,16 +1,12 @@
-"""The state folder: who holds it, and the output files in it."""
+"""The state folder: who holds it, and how files in it are written."""
 
 import fcntl
 import json
 import os
-import re
-from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from engine.errors import StartError
-
-_FILE_NAME = re.compile(r"[0-9a-f]{32}\.[a-z0-9]+")
 
 
 class StateFolder:
@@ -34,19 +30,6 @@ class StateFolder:
 
     def close(self) -> None:
         self._lock.close()
-
-    def output(self, name: str) -> Path | None:
-        """Where an output would be, if that is a name that an output could have."""
-        return self.outputs / name if _FILE_NAME.fullmatch(name) else None
-
-    def remove(self, names: Iterable[str]) -> None:
-        for name in names:
-            (self.outputs / name).unlink(missing_ok=True)
-
-    def sweep(self, kept: Collection[str]) -> None:
-        """Remove what a crash left behind, and nothing that this server could not have written."""
-        found = (file.name for file in self.outputs.iterdir())
-        self.remove([n for n in found if self.output(n.removesuffix(".part")) and n not in kept])
 
 
 def read_versioned(path: Path, version: int, key: str) -> dict[str, Any]:

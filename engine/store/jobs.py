@@ -1,30 +1,35 @@
 """The job store. Its work is done in order on one thread of its own, never on the event loop."""
 
 import asyncio
+import contextlib
 import functools
 import json
-import shutil
-import sqlite3
+import os
 import time
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from dispatch.messages import JobId
 from engine.errors import StartError
 from engine.jobs import Job, Status
-from engine.store.folder import StateFolder, write_durably
-from engine.store.rows import MIGRATIONS, Entry, Row, decode, encode_result
+from engine.store.database import Database
+from engine.store.folder import StateFolder
+from engine.store.outputs import FILE_NAME, Folder, Outputs
+from engine.store.rows import Entry, Row, decode, encode_result
+from engine.store.sqlite import Sqlite
+from stages.errors import one_line
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-RESERVE_BYTES = 64 * 2**20
-"""New jobs are refused below this much free disk, which leaves room to finish accepted ones."""
+_FILES = "SELECT json_extract(value, '$.file') FROM jobs, json_each(result, '$.outputs')"
 
 
 class StoreError(Exception):
-    """The disk is full or failing. The store is as it was before the call."""
+    """The disk is full or failing, or the database is away. The call is safe to repeat."""
 
 
 def _off_the_loop(
@@ -32,10 +37,8 @@ def _off_the_loop(
 ) -> Callable[Concatenate["JobStore", P], Coroutine[Any, Any, T]]:
     async def call(store: "JobStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
         work = functools.partial(method, store, *args, **kwargs)
-        try:
+        with store._failing():
             return await asyncio.get_running_loop().run_in_executor(store._thread, work)
-        except (OSError, sqlite3.Error) as error:
-            raise StoreError(getattr(error, "strerror", None) or str(error)) from error
 
     return call
 
@@ -43,68 +46,80 @@ def _off_the_loop(
 class JobStore:
     """Files are written before the row that names them, and removed after it."""
 
-    def __init__(self, folder: StateFolder, keep_seconds: float, keep_bytes: float) -> None:
+    def __init__(
+        self,
+        folder: StateFolder,
+        keep_seconds: float,
+        keep_bytes: float,
+        shared: tuple[Database, Outputs] | None = None,
+    ) -> None:
+        """With `shared`, other processes use the same jobs, and none is in the `folder`."""
         self.folder = folder
+        self.shared = bool(shared)
         self._keep_seconds, self._keep_bytes = keep_seconds, keep_bytes
         self._thread = ThreadPoolExecutor(1, "store")
-        path = folder.path / "jobs.sqlite3"
+        self._db, self._outputs = shared or (Sqlite(folder.path), Folder(folder.outputs))
         try:
-            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-            self._db.row_factory = sqlite3.Row
-            self._migrate()
-            self._bytes: int = self._db.execute("SELECT total(bytes) FROM jobs").fetchone()[0]
-            named = "SELECT json_extract(value, '$.file') FROM jobs, json_each(result, '$.outputs')"
-            folder.sweep({name for (name,) in self._db.execute(named)})
-        except sqlite3.Error as error:
-            raise StartError(f"cannot open {path}: {error}") from None
+            self.id: str = self._db.execute("SELECT id FROM identity")[0]["id"]
+            self._bytes = 0 if shared else self._count_bytes()
+            if not shared:
+                Folder(folder.outputs).sweep({name for (name,) in self._db.execute(_FILES)})
+        except self._db.error as error:
+            raise StartError(f"cannot open the job store: {one_line(error)}") from None
 
     def close(self) -> None:
         self._thread.shutdown()
         self._db.close()
 
     @_off_the_loop
-    def add(self, entry: Entry) -> int | None:
+    def add(self, entry: Entry, keep_pictures: bool = True) -> int | None:
         """The new row's serial, or None if the id is taken."""
-        if shutil.disk_usage(self.folder.path).free < RESERVE_BYTES:
+        if self._outputs.full:
             raise StoreError("the disk is full")
-        request = json.dumps(entry.without_pictures().request)
-        with self._transaction():
+        request, pictures = json.dumps(entry.without_pictures().request), entry.pictures
+        with self._db.transaction():
             added = self._db.execute(
-                "INSERT INTO jobs"
-                " (tenant, id, model, request, detached, base_url, created_at, status)"
-                " VALUES (?, ?, ?, ?, ?, ?, ?, 'queued') ON CONFLICT DO NOTHING",
-                (*entry.id, entry.model, request, entry.detached, entry.base_url, entry.created_at),
+                "INSERT INTO jobs (tenant, id, model, request, output_format, detached, base_url,"
+                " created_at, status) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'queued')"
+                " ON CONFLICT DO NOTHING RETURNING serial",
+                *(*entry.id, entry.model, request, entry.request.get("output_format")),
+                *(int(entry.detached), entry.base_url, entry.created_at),
             )
-            serial = added.lastrowid if added.rowcount else None
-            # Only a detached job runs again after a restart.
-            if serial and entry.detached and entry.pictures:
-                pictures = json.dumps(entry.pictures)
-                self._db.execute("INSERT INTO pictures VALUES (?, ?)", (serial, pictures))
+            serial: int | None = added[0]["serial"] if added else None
+            if serial and keep_pictures and pictures:
+                self._db.execute("INSERT INTO pictures VALUES (?, ?)", serial, json.dumps(pictures))
         return serial
 
-    @_off_the_loop
-    def finish(self, serial: int, entry: Entry, job: Job) -> None:
-        result = encode_result(job)
-        request = json.dumps(entry.without_pictures().request)
-        size = len(request) + len(result) + sum(len(output.data) for output in job.outputs)
-        try:
-            for output in job.outputs:
-                write_durably(self.folder.outputs / output.file, output.data)
-            with self._transaction():
-                self._db.execute(
-                    "UPDATE jobs SET status = ?, result = ?, ended_at = ?, bytes = ?,"
-                    " webhook_due = ? WHERE serial = ?",
-                    (job.status, result, time.time(), size, "webhook_url" in entry.request, serial),
-                )
-                self._db.execute("DELETE FROM pictures WHERE serial = ?", (serial,))
-        except (OSError, sqlite3.Error):
-            self.folder.remove(output.file for output in job.outputs)
-            raise
-        self._bytes += size
+    async def finish(self, serial: int, entry: Entry, job: Job) -> bool:
+        """Only a job's first end is stored. Give whether this is that one."""
+        if job.outputs:
+            with self._failing():
+                await asyncio.to_thread(self._write_outputs, job)
+        return await self._finish(serial, entry, job)
+
+    async def file(self, name: str) -> os.PathLike[str] | None:
+        if not FILE_NAME.fullmatch(name):
+            return None
+        with self._failing():
+            return await asyncio.to_thread(self._outputs.fetch, name)
+
+    async def with_data(self, job: Job) -> Job | None:
+        """None if its files have been deleted."""
+        outputs = []
+        for output in job.outputs:
+            if not (file := await self.file(output.file)):
+                return None
+            with self._failing():
+                outputs.append(replace(output, data=await asyncio.to_thread(Path(file).read_bytes)))
+        return replace(job, outputs=tuple(outputs))
 
     @_off_the_loop
     def get(self, job: JobId) -> Row | None:
         return next(iter(self._select("tenant = ? AND id = ?", *job)), None)
+
+    @_off_the_loop
+    def at(self, serial: int) -> Row | None:
+        return next(iter(self._select("serial = ?", serial)), None)
 
     @_off_the_loop
     def page(
@@ -121,31 +136,59 @@ class JobStore:
         beyond, order, start = (">", "ASC", 0) if oldest_first else ("<", "DESC", 2**63 - 1)
         condition, values = f"tenant = ? AND serial {beyond} ?", [tenant, after or start]
         if output_format:
-            condition += " AND json_extract(request, '$.output_format') = ?"
+            condition += " AND output_format = ?"
             values.append(output_format)
         if status:
             condition += " AND status = ?"
-            values.append(status if status.final else Status.QUEUED)
+            values.append(str(status if status.final else Status.QUEUED))
         if status and not status.final:
-            condition += " AND (serial IN (SELECT value FROM json_each(?))) = ?"
-            values += [json.dumps(list(running)), status is Status.RUNNING]
+            condition += f" AND {'NOT' * (status is Status.QUEUED)} {_among(running)}"
         return self._select(f"{condition} ORDER BY serial {order} LIMIT ?", *values, limit)
 
     @_off_the_loop
-    def unfinished(self) -> list[Row]:
+    def unfinished(self, only: int | None = None) -> list[Row]:
+        """With their pictures."""
         rows = self._db.execute(
             "SELECT * FROM jobs LEFT JOIN pictures USING (serial)"
-            " WHERE ended_at IS NULL ORDER BY serial"
+            f" WHERE ended_at IS NULL {f'AND {_among([only])}' if only else ''} ORDER BY serial"
         )
         return [decode(row, row["fields"]) for row in rows]
 
     @_off_the_loop
-    def webhooks_due(self) -> list[Row]:
-        return self._select("webhook_due")
+    def outstanding(self) -> dict[int, bool]:
+        """Whether a broker has each unfinished job, by serial."""
+        rows = self._db.execute("SELECT serial, sent FROM jobs WHERE ended_at IS NULL")
+        return {row["serial"]: bool(row["sent"]) for row in rows}
+
+    @_off_the_loop
+    def mark_sent(self, serials: Collection[int]) -> None:
+        self._db.execute(f"UPDATE jobs SET sent = 1 WHERE {_among(serials)}")
+
+    @_off_the_loop
+    def models(self) -> dict[str, str]:
+        """Descriptions by name, the oldest first."""
+        rows = self._db.execute("SELECT * FROM models ORDER BY serial")
+        return {row["name"]: row["description"] for row in rows}
+
+    @_off_the_loop
+    def put_model(self, name: str, description: str) -> None:
+        self._db.execute(
+            "INSERT INTO models (name, description) VALUES (?, ?)"
+            " ON CONFLICT (name) DO UPDATE SET description = excluded.description",
+            *(name, description),
+        )
+
+    @_off_the_loop
+    def delete_model(self, name: str) -> None:
+        self._db.execute("DELETE FROM models WHERE name = ?", name)
+
+    @_off_the_loop
+    def webhooks_due(self, ended_before: float) -> list[Row]:
+        return self._select("webhook_due = 1 AND ended_at < ?", ended_before)
 
     @_off_the_loop
     def settle_webhook(self, serial: int) -> None:
-        self._db.execute("UPDATE jobs SET webhook_due = 0 WHERE serial = ?", (serial,))
+        self._db.execute("UPDATE jobs SET webhook_due = 0 WHERE serial = ?", serial)
 
     @_off_the_loop
     def delete(self, serial: int) -> None:
@@ -159,35 +202,63 @@ class JobStore:
     def prune(self) -> None:
         """Forget what is too old, then the oldest while there is too much. The newest job stays."""
         self._delete("ended_at < ?", time.time() - self._keep_seconds)
+        if self.shared:
+            self._bytes = self._count_bytes()
         oldest = "ended_at = (SELECT min(ended_at) FROM jobs)"
         not_newest = "ended_at < (SELECT max(ended_at) FROM jobs)"
         while self._bytes > self._keep_bytes and self._delete(f"{oldest} AND {not_newest}"):
             pass
 
-    def _transaction(self) -> sqlite3.Connection:
-        """Leaving a `with` block on the connection commits, or after an error rolls back."""
-        self._db.execute("BEGIN")
-        return self._db
+    def _write_outputs(self, job: Job) -> None:
+        try:
+            for output in job.outputs:
+                self._outputs.write(output.file, output.data)
+        except OSError:
+            self._outputs.remove(output.file for output in job.outputs)
+            raise
+
+    @_off_the_loop
+    def _finish(self, serial: int, entry: Entry, job: Job) -> bool:
+        result = encode_result(job)
+        request = json.dumps(entry.without_pictures().request)
+        size = len(request) + len(result) + sum(len(output.data) for output in job.outputs)
+        with self._db.transaction():
+            first = self._db.execute(
+                "UPDATE jobs SET status = ?, result = ?, ended_at = ?, bytes = ?, webhook_due = ?"
+                " WHERE serial = ? AND ended_at IS NULL RETURNING serial",
+                *(str(job.status), result, time.time(), size),
+                *(int("webhook_url" in entry.request), serial),
+            )
+            self._db.execute("DELETE FROM pictures WHERE serial = ?", serial)
+        if first:
+            self._bytes += size
+            return True
+        # A call that seemed to fail may have been committed all the same.
+        if self._db.execute("SELECT 1 FROM jobs WHERE serial = ? AND result = ?", serial, result):
+            return True
+        self._outputs.remove(output.file for output in job.outputs)
+        return False
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, self._db.error) as error:
+            raise StoreError(getattr(error, "strerror", None) or one_line(error)) from error
+
+    def _count_bytes(self) -> int:
+        return int(self._db.execute("SELECT sum(bytes) AS bytes FROM jobs")[0]["bytes"] or 0)
 
     def _select(self, condition: str, *values: object) -> list[Row]:
-        rows = self._db.execute(f"SELECT * FROM jobs WHERE {condition}", values)
+        rows = self._db.execute(f"SELECT * FROM jobs WHERE {condition}", *values)
         return [decode(row) for row in rows]
 
     def _delete(self, condition: str, *values: object) -> int:
-        rows = self._db.execute(
-            f"DELETE FROM jobs WHERE {condition} RETURNING *", values
-        ).fetchall()
+        rows = self._db.execute(f"DELETE FROM jobs WHERE {condition} RETURNING *", *values)
         self._bytes -= sum(row["bytes"] for row in rows)
-        self.folder.remove(output.file for row in rows for output in decode(row).job.outputs)
+        self._outputs.remove(output.file for row in rows for output in decode(row).job.outputs)
         return len(rows)
 
-    def _migrate(self) -> None:
-        version = self._db.execute("PRAGMA user_version").fetchone()[0]
-        if version > len(MIGRATIONS):
-            raise StartError(f"{self.folder.path} was written by a newer Triptych; upgrade to it")
-        self._db.execute("PRAGMA journal_mode = WAL")
-        # A job that was accepted is to survive a power cut too, not only the death of the process.
-        self._db.execute("PRAGMA synchronous = FULL")
-        self._db.execute("PRAGMA foreign_keys = ON")
-        for number, script in enumerate(MIGRATIONS[version:], version + 1):
-            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")
+
+def _among(serials: Collection[int]) -> str:
+    return f"serial IN ({', '.join(f'{serial:d}' for serial in (0, *serials))})"

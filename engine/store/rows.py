@@ -1,7 +1,6 @@
 """The stored form of a job. Any change here needs a new version and a migration."""
 
 import json
-import sqlite3
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -11,40 +10,6 @@ from engine.errors import JobError
 from engine.jobs import Failover, Job, Output, Status
 from engine.request import PICTURE_FIELDS
 
-MIGRATIONS = [
-    """
-    CREATE TABLE jobs (
-        serial INTEGER PRIMARY KEY AUTOINCREMENT,
-        tenant TEXT NOT NULL,
-        id TEXT NOT NULL,
-        model TEXT NOT NULL,
-        request TEXT NOT NULL,          -- JSON: the request's fields, with its seed
-        detached INTEGER NOT NULL,      -- 1 if it is to run even though nobody waits for it
-        base_url TEXT NOT NULL,
-        created_at REAL NOT NULL,
-        status TEXT NOT NULL,           -- 'queued' until it has ended
-        result TEXT,                    -- JSON, once it has ended
-        ended_at REAL,
-        bytes INTEGER NOT NULL DEFAULT 0,
-        webhook_due INTEGER NOT NULL DEFAULT 0,
-        UNIQUE (tenant, id)
-    );
-    CREATE INDEX jobs_by_tenant ON jobs (tenant, serial);
-    CREATE INDEX jobs_by_status ON jobs (tenant, status, serial);
-    CREATE INDEX jobs_by_end ON jobs (ended_at);
-    """,
-    """
-    UPDATE jobs SET result = json_set(result, '$.failovers', json('[]')) WHERE result IS NOT NULL;
-    """,
-    """
-    CREATE TABLE pictures (             -- apart, so that reading a job does not load them
-        serial INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
-        fields TEXT NOT NULL            -- JSON: the request's pictures, until the job has ended
-    );
-    """,
-]
-"""Script i takes a store from version i to the next. SQLite's `user_version` holds the version."""
-
 
 @dataclass(frozen=True)
 class Entry:
@@ -53,7 +18,7 @@ class Entry:
     id: JobId
     model: str
     request: Mapping[str, Any] = field(repr=False)
-    """Read back from the store, it has its pictures only if it came from `unfinished`."""
+    """Read back from the store, it has its pictures only if they were asked for."""
     detached: bool
     base_url: str
     created_at: float
@@ -95,7 +60,7 @@ def encode_result(job: Job) -> str:
     )
 
 
-def decode(row: sqlite3.Row, pictures: str | None = None) -> Row:
+def decode(row: Mapping[str, Any], pictures: str | None = None) -> Row:
     entry = Entry(
         JobId(row["tenant"], row["id"]),
         row["model"],
@@ -110,4 +75,5 @@ def decode(row: sqlite3.Row, pictures: str | None = None) -> Row:
         result["outputs"], result["warnings"] = tuple(outputs), tuple(result["warnings"])
         result["failovers"] = tuple(Failover(**failover) for failover in result["failovers"])
         result["error"] = result["error"] and JobError(**result["error"])
-    return Row(row["serial"], entry, entry.as_job(Status(row["status"]), **result), row["ended_at"])
+    job = entry.as_job(Status(row["status"]), **result)
+    return Row(row["serial"], entry, job, row["ended_at"])

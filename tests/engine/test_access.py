@@ -24,18 +24,18 @@ models = ["another"]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, door):
     return tmp_path_factory.mktemp("access")
 
 
 @pytest.fixture(scope="module")
-def client(checkpoint, folder):
+def client(checkpoint, folder, door):
     (folder / "keys.toml").write_text(TENANTS)
     flags = ["--model", f"tiny={checkpoint('flux')}", *FUSED, "--max-batch-size", 1]
     flags += ["--api-key", "first-secret", "--api-key", "second-secret"]
     flags += ["--admin-api-key", "admin-secret", "--keys-file", folder / "keys.toml"]
     flags += ["--cors-origin", "https://app.example", "--state-dir", folder / "state"]
-    flags += ["--max-steps", ENDLESS_STEPS, "--default", "seed=42"]
+    flags += ["--max-steps", ENDLESS_STEPS, "--default", "seed=42", *door]
     with (
         (folder / "log").open("w") as log,
         serving(*flags, key="first-secret", stderr=log) as client,
@@ -75,18 +75,18 @@ def test_a_key_sees_and_cancels_only_its_own_jobs(client, using, hold):
     assert client.job(job)["status"] == "running"
 
 
-def test_keys_take_turns(client, using, hold):
+def test_keys_take_turns_unless_a_broker_keeps_the_line(client, door, using, hold):
     [holder], other = hold(1), using("second-secret")
     crowd = [client.submit(**REQUEST) for _ in range(20)]
     late = other.submit(**REQUEST)
-    assert other.job(late)["position"] == 2
+    assert other.job(late)["position"] == (21 if door else 2)
 
     client.cancel(holder)
 
     def ended_at(job):
         return job["created_at"] + job["timings"]["total"]
 
-    assert ended_at(other.ended(late)) < ended_at(client.ended(crowd[2]))
+    assert (ended_at(other.ended(late)) > ended_at(client.ended(crowd[2]))) == bool(door)
 
 
 def test_a_tenant_is_held_to_its_priority_quota_and_models(using, hold):

@@ -16,7 +16,7 @@ KEYS = '[tenants.shop]\nkeys = ["shop"]\nadapters = ["own"]'
 
 
 @pytest.fixture(scope="module")
-def files(tmp_path_factory):
+def files(tmp_path_factory, door):
     files = tmp_path_factory.mktemp("files")
     (files / "dir").mkdir()
     (files / "keys.toml").write_text(KEYS)
@@ -26,8 +26,8 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def client(files):
-    flags = ["--lora-dir", files / "dir", "--lora", f"own={files}/one.safetensors"]
+def client(files, door):
+    flags = [*door, "--lora-dir", files / "dir", "--lora", f"own={files}/one.safetensors"]
     flags += ["--admin-api-key", "admin", "--keys-file", files / "keys.toml"]
     with serving(*flags, "--state-dir", files / "state", "--max-lora-mb", 8, key="admin") as client:
         yield client

@@ -19,8 +19,8 @@ SECRET = "whsec_" + "c2VjcmV0" * 4
 
 
 @pytest.fixture(scope="module")
-def client(checkpoint):
-    flags = ["--model", checkpoint("flux"), "--max-batch-size", 2, "--batch-tokens", 10**6]
+def client(checkpoint, door):
+    flags = [*door, "--model", checkpoint("flux"), "--max-batch-size", 2, "--batch-tokens", 10**6]
     flags += ["--max-queue", 4, "--max-steps", ENDLESS_STEPS]
     with serving(*flags, "--webhook-host", "127.0.0.1", "--webhook-secret", SECRET) as client:
         yield client
@@ -232,7 +232,7 @@ def test_a_lease_runs_out_unless_it_is_renewed(client, hold):
     assert client.ended(renewed)["error"]["code"] == "lease_expired"
 
 
-def test_a_short_urgent_job_overtakes_long_ones_and_all_match_stock(client, hold, checkpoint):
+def test_a_short_urgent_job_overtakes_long_ones_and_all_match_stock(client, door, hold, checkpoint):
     long, short = (arguments("flux", num_inference_steps=steps) for steps in (200, 4))
     long |= {"width": 64, "height": 64}
     slow = [client.submit(**long) for _ in range(2)]
@@ -241,7 +241,8 @@ def test_a_short_urgent_job_overtakes_long_ones_and_all_match_stock(client, hold
 
     urgent = client.generate(**short, priority=1)
 
-    assert [client.job(job)["status"] for job in slow] == ["running"] * 2
+    # A full engine takes nothing from a broker, however urgent.
+    assert door or [client.job(job)["status"] for job in slow] == ["running"] * 2
     client.assert_stock(urgent["outputs"][0], checkpoint("flux"), short)
     for job in slow:
         client.assert_stock(client.ended(job)["outputs"][0], checkpoint("flux"), long)

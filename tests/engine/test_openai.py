@@ -25,10 +25,10 @@ MANY_STEPS = 300
 
 
 @pytest.fixture(scope="module")
-def client(checkpoint):
+def client(checkpoint, door):
     flags = ["--model", f"sd={checkpoint('sd')}", "--encoders", 0, "--api-key", "secret"]
     flags += ["--default", "num_inference_steps=4", "--max-pixels", 64 * 64]
-    with serving(*flags, key="secret") as client:
+    with serving(*flags, *door, key="secret") as client:
         yield client
 
 

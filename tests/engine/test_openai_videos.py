@@ -24,11 +24,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 
 
 @pytest.fixture(scope="module")
-def client(checkpoint):
+def client(checkpoint, door):
     defaults = [("--default", f"{key}={value}") for key, value in STOCK.items() if key != "prompt"]
     flags = ["--model", f"wan={checkpoint(FAMILY)}", "--max-steps", ENDLESS_STEPS]
     flags += ["--max-pixels", 64 * 64, "--max-frames", 16]
-    with serving(*FUSED, *flags, *sum(defaults, ())) as client:
+    with serving(*FUSED, *door, *flags, *sum(defaults, ())) as client:
         yield client
 
 

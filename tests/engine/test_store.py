@@ -3,6 +3,7 @@ import shutil
 import sqlite3
 import time
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,17 +13,32 @@ from engine.errors import StartError
 from engine.jobs import Output, Status
 from engine.store import Entry, JobStore
 from engine.store.folder import StateFolder
+from engine.store.outputs import shared_outputs
+from engine.store.postgres import Postgres
 from stages.demo import CHECKPOINT
 from tests.serving import FUSED, serving
 
 STORE_V1 = Path(__file__).parent / "store_v1"
 
 
+@pytest.fixture(params=["sqlite", "postgres"])
+def either(request, tmp_path):
+    """Opens the same store each time."""
+    if request.param == "sqlite":
+        return partial(opened, tmp_path)
+    url = request.getfixturevalue("postgres").new_database()
+    # Through fsspec, into the folder where SQLite's files would be.
+    outputs = f"file://{tmp_path}/outputs"
+    return lambda **keep: opened(
+        tmp_path, shared=lambda: (Postgres(url), shared_outputs(outputs)), **keep
+    )
+
+
 @contextmanager
-def opened(path, keep_seconds=1e9, keep_bytes=1e9):
+def opened(path, keep_seconds=1e9, keep_bytes=1e9, shared=lambda: None):
     with (
         closing(StateFolder(path)) as folder,
-        closing(JobStore(folder, keep_seconds, keep_bytes)) as store,
+        closing(JobStore(folder, keep_seconds, keep_bytes, shared())) as store,
     ):
         yield store
 
@@ -43,25 +59,44 @@ def kept(store):
     return "".join(sorted(row.job.id for row in rows))
 
 
-def test_the_oldest_finished_jobs_are_pruned_by_size_also_after_a_restart(tmp_path):
-    with opened(tmp_path) as store:
+def test_the_oldest_finished_jobs_are_pruned_by_size_also_after_a_restart(either):
+    with either() as store:
         for name, size in [("a", None), ("b", 10_000), ("c", 10_000), ("d", 10_000)]:
             add(store, name, size)
 
-    with opened(tmp_path, keep_bytes=25_000) as store:
+    with either(keep_bytes=25_000) as store:
         assert kept(store) == "acd"
         add(store, "e", 90_000)
         assert kept(store) == "ae"
 
 
-def test_finished_jobs_are_pruned_by_age(tmp_path, monkeypatch):
-    with opened(tmp_path, keep_seconds=100) as store:
+def test_finished_jobs_are_pruned_by_age(either, monkeypatch):
+    with either(keep_seconds=100) as store:
         for now, name, size in [(0, "a", None), (0, "b", 1), (50, "c", 1)]:
             monkeypatch.setattr(time, "time", lambda now=now: now)
             add(store, name, size)
         monkeypatch.setattr(time, "time", lambda: 120)
 
         assert kept(store) == "ac"
+
+
+def test_only_a_jobs_first_end_is_kept_also_if_it_is_stored_twice(either):
+    entry = Entry(JobId("", "a"), "demo", {"prompt": "", "output_format": "mp4"}, True, "", 0)
+    first, second = (
+        entry.as_job(
+            Status.SUCCEEDED, outputs=(Output(0, 1, 1, "", (), f"{c * 32}.mp4", c.encode()),)
+        )
+        for c in "ab"
+    )
+    with either() as store:
+        serial = asyncio.run(store.add(entry))
+
+        stored = [asyncio.run(store.finish(serial, entry, job)) for job in (first, second, first)]
+
+        assert stored == [True, False, True] and kept(store) == "a"
+        [row] = asyncio.run(store.page("", None, Status.SUCCEEDED, [], 9, "mp4"))
+        assert asyncio.run(store.with_data(row.job)).outputs == first.outputs
+        assert asyncio.run(store.add(entry)) is None
 
 
 def test_what_a_crash_left_is_swept_but_not_a_strangers_file(tmp_path):

@@ -6,14 +6,14 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ValidationError
 
-from engine.config import ServerConfig
-from engine.engine import Engine
 from engine.errors import invalid
+from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.exchange import Json, base_url, while_connected
 from engine.http.v1.images import parse_for_images
 from engine.http.v1.translation import SCHEMAS, Translation
 from engine.jobs import Job
+from engine.service import Service
 
 _MESSAGES = {
     "type": "array",
@@ -53,7 +53,7 @@ class Completion(BaseModel):
     warnings: list[str]
 
 
-def chat_routes(engine: Engine, config: ServerConfig) -> APIRouter:
+def chat_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     router = APIRouter()
     unused = ("prompt", "image", "stream", "previews", "fps")
     fields = reference.request_schema(*unused, messages=_MESSAGES, **SCHEMAS)
@@ -69,12 +69,12 @@ def chat_routes(engine: Engine, config: ServerConfig) -> APIRouter:
         parts = _last_parts(sent.pop("messages"))
         sent.set("prompt", "\n".join(part.text for part in parts if part.text), "messages")
         sent.set("image", [p.image_url.url for p in parts if p.image_url] or None, "messages")
-        asked = parse_for_images(sent, engine)
+        asked = parse_for_images(sent, service)
         if asked.stream:
             raise invalid("stream", "is only for /v1/images")
         tenant, url = request.state.tenant, base_url(request, config)
         with sent.in_clients_words():
-            run = engine.run(asked, tenant, url, warnings=sent.warnings)
+            run = service.run(asked, tenant, url, warnings=sent.warnings)
             job = await while_connected(request, run)
         return await asyncio.to_thread(lambda: Json(_completion(job)))
 

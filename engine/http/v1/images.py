@@ -9,15 +9,15 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from engine import request as schema
-from engine.config import ServerConfig
-from engine.engine import Engine
 from engine.errors import JobError, invalid
 from engine.events import Preview
+from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.exchange import Json, base_url, while_connected
 from engine.http.stream import EventStream, Wording, frame
 from engine.http.v1.translation import SCHEMAS, Translation
 from engine.jobs import Job, Output, Status
+from engine.service import Service
 from stages.media import Picture
 
 _FIELDS: dict[str, Any] = {
@@ -57,8 +57,8 @@ class Images(BaseModel):
     warnings: list[str]
 
 
-def image_routes(engine: Engine, config: ServerConfig) -> APIRouter:
-    router, ledger = APIRouter(), engine.ledger
+def image_routes(service: Service, config: FrontEndConfig) -> APIRouter:
+    router, ledger = APIRouter(), service.ledger
     generation = reference.request_schema("previews", "fps", **_FIELDS)
     edit = reference.request_schema("previews", "fps", **_FIELDS, **_EDIT_FIELDS)
     answers: dict[str, Any] = {
@@ -71,12 +71,12 @@ def image_routes(engine: Engine, config: ServerConfig) -> APIRouter:
         response_format = sent.pop("response_format") or "b64_json"
         if response_format not in ("b64_json", "url"):
             raise invalid("response_format", "must be b64_json or url")
-        asked = parse_for_images(sent, engine)
+        asked = parse_for_images(sent, service)
         with sent.in_clients_words():
             if asked.stream:
                 live = await ledger.submit(asked, tenant, url, False, sent.warnings)
                 return EventStream(live, _events(events, sent), lambda: ledger.hang_up(live))
-            run = engine.run(asked, tenant, url, warnings=sent.warnings)
+            run = service.run(asked, tenant, url, warnings=sent.warnings)
             job = await while_connected(request, run)
         links = url if response_format == "url" else None
         return await asyncio.to_thread(lambda: Json(_images(job, links)))
@@ -97,8 +97,8 @@ def image_routes(engine: Engine, config: ServerConfig) -> APIRouter:
     return router
 
 
-def parse_for_images(sent: Translation, engine: Engine) -> schema.Request:
-    model = engine.catalog.named_in(sent.fields)
+def parse_for_images(sent: Translation, service: Service) -> schema.Request:
+    model = service.catalog.named_in(sent.fields)
     interface = model.require_ready()
     sent.ignore("fps", "since the answer is an image")
     defaults = {**model.config.default, **({"num_frames": 1} if interface.video else {})}

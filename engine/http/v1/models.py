@@ -6,10 +6,10 @@ from typing import Literal
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
-from engine.catalog import Served, State
-from engine.config import ServerConfig
-from engine.engine import Engine
+from engine.front_config import FrontEndConfig
 from engine.intake import check_model
+from engine.listing import Listed, State
+from engine.service import Service
 
 
 class Model(BaseModel):
@@ -33,17 +33,17 @@ class ModelInfo(BaseModel):
     tasks: list[str]
 
 
-def model_routes(engine: Engine, config: ServerConfig) -> APIRouter:
+def model_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     router, started = APIRouter(), int(time.time())
 
-    def usable(request: Request, asked: str | None) -> Served:
-        check_model(model := engine.catalog.find(asked), request.state.tenant)
+    def usable(request: Request, asked: str | None) -> Listed:
+        check_model(model := service.catalog.find(asked), request.state.tenant)
         return model
 
     @router.get("/models")
     async def list_models(request: Request) -> Models:
         """Those that this key may use, the default first."""
-        names = (m.name for m in engine.catalog if m.state in (State.LOADING, State.READY))
+        names = (m.name for m in service.catalog if m.state in (State.LOADING, State.READY))
         usable = filter(request.state.tenant.may_use, names)
         return Models(data=[Model(id=name, created=started) for name in usable])
 

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from fastapi import Request as HttpRequest
 
-from engine.config import ServerConfig
 from engine.errors import JobError, invalid
+from engine.front_config import FrontEndConfig
 from engine.http.v1.forms import read_fields
 from engine.request import PICTURE_FIELDS, Request, suggest
 
@@ -56,7 +56,7 @@ class Translation:
             self.set("pipeline_args", arguments, "diffusers_kwargs" if keywords else None)
 
     @classmethod
-    async def read(cls, request: HttpRequest, config: ServerConfig) -> Self:
+    async def read(cls, request: HttpRequest, config: FrontEndConfig) -> Self:
         return cls(await read_fields(request, config.max_body_mb, _PICTURES))
 
     def set(self, field: str, value: Any, sent_as: str | None = None) -> None:

@@ -12,14 +12,14 @@ from pydantic import BaseModel, Field
 from dispatch.messages import JobId
 from engine import history
 from engine import request as schema
-from engine.config import ServerConfig
-from engine.engine import Engine
 from engine.errors import JobError, invalid
+from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.exchange import Id, Json, base_url
 from engine.http.v1.translation import SCHEMAS, Translation
 from engine.jobs import Status
 from engine.live_job import LiveJob
+from engine.service import Service
 from engine.spec import DEFAULT_FPS
 from engine.store import Row
 from stages.media import thumbnail
@@ -68,8 +68,8 @@ class VideoDeleted(BaseModel):
     deleted: Literal[True]
 
 
-def video_routes(engine: Engine, config: ServerConfig) -> APIRouter:
-    router, ledger = APIRouter(), engine.ledger
+def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
+    router, ledger = APIRouter(), service.ledger
     fields = reference.request_schema("stream", "output_format", **_FIELDS)
 
     async def find(job: JobId) -> LiveJob | Row:
@@ -80,7 +80,7 @@ def video_routes(engine: Engine, config: ServerConfig) -> APIRouter:
 
     def video(request: Request, found: LiveJob | Row) -> dict[str, Any]:
         job, asked = history.present(found), found.entry.request
-        interface = model.interface if (model := engine.catalog.get(job.model)) else None
+        interface = model.interface if (model := service.catalog.get(job.model)) else None
         width, height = (interface and interface.default_size) or (None, None)
         width, height = asked.get("width", width), asked.get("height", height)
         if job.outputs:
@@ -116,7 +116,7 @@ def video_routes(engine: Engine, config: ServerConfig) -> APIRouter:
     async def create_video(request: Request) -> Response:
         """Queue a video. Once this has answered, it survives a restart."""
         sent = await Translation.read(request, config)
-        model = engine.catalog.named_in(sent.fields)
+        model = service.catalog.named_in(sent.fields)
         if not (interface := model.require_ready()).video:
             raise invalid("model", f"{interface.pipeline} makes images, not videos")
         asked, url = _parse(sent, model.config.default), base_url(request, config)
@@ -157,8 +157,7 @@ def video_routes(engine: Engine, config: ServerConfig) -> APIRouter:
     async def download_video(job: Id, variant: Literal["video", "thumbnail"] = "video") -> Response:
         """The first output, or its first frame. It is a 404 until the video is completed."""
         found = history.present(await find(job))
-        path = found.outputs and ledger.store.folder.output(found.outputs[0].file)
-        if not path or not path.is_file():
+        if not (path := found.outputs and await ledger.store.file(found.outputs[0].file)):
             status = _STATUS.get(found.status, "failed")
             raise JobError("not_found", f"there is no file, and the video's status is {status}")
         if variant == "video":

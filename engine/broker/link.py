@@ -1,0 +1,134 @@
+"""Staying at the broker: one session after another."""
+
+import asyncio
+import contextlib
+import logging
+import ssl
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from aiormq import exceptions
+from yarl import URL
+
+from engine.broker.delivery import Delivery
+from engine.broker.messages import Message
+from engine.broker.queues import Queues
+from engine.broker.seal import Malformed, Seal
+from engine.broker.session import Away, OtherSecret, Refused, Session
+from engine.errors import StartError
+from engine.front_config import BrokerSettings
+from engine.tasks import Changes, Tasks
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 15
+"""The broker takes back an engine's jobs after about twice as long without a sign of it."""
+RETRY_SECONDS = 0.5
+
+_MISTAKES = (
+    OtherSecret,
+    FileNotFoundError,
+    ssl.SSLError,
+    exceptions.AuthenticationError,
+    exceptions.ProbableAuthenticationError,
+    exceptions.AMQPChannelError,
+    exceptions.ProtocolSyntaxError,
+)
+"""Waiting does not cure these."""
+
+Handlers = Mapping[type[Message], Callable[[Any], None]]
+
+
+class Link:
+    def __init__(self, settings: BrokerSettings, tasks: Tasks, prefetch: int) -> None:
+        assert settings.broker
+        # They log every break with a traceback, and at lower levels each frame, the login too.
+        for name in ("aio_pika", "aiormq"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+        url = URL(settings.broker.get_secret_value())
+        heartbeat = url.query.get("heartbeat", "")
+        self.heartbeat = (heartbeat.isdecimal() and int(heartbeat)) or HEARTBEAT_SECONDS
+        self.where = str(url.origin())
+        self.queues = Queues(settings.queue_name)
+        self.changes = Changes()
+        secret = settings.broker_secret and settings.broker_secret.get_secret_value()
+        self._seal = Seal(secret or url.password or "guest", settings.queue_name)
+        self._url = url.update_query(heartbeat=self.heartbeat)
+        self._prefetch = prefetch
+        self._session: Session | None = None
+        self._tasks = Tasks(tasks.on_crash)
+
+    @property
+    def session(self) -> Session | None:
+        return self._session if self._session and not self._session.ended.done() else None
+
+    async def start(self, prepare: Callable[[Session], Awaitable[None]]) -> None:
+        """Return after the first try. A broker that is not there yet is no error."""
+        first: asyncio.Future[None] = asyncio.Future()
+        self._tasks.spawn(self._stay(prepare, first))
+        await first
+
+    async def close(self) -> None:
+        self._tasks.cancel()
+        if self._session:
+            await self._session.close()
+
+    async def connected(self) -> Session:
+        return await self.changes.until(lambda: self.session)
+
+    def tell(self, message: Message) -> None:
+        """At once or never."""
+
+        async def tell(session: Session) -> None:
+            with contextlib.suppress(Away, Refused):
+                await session.tell(message)
+
+        if session := self.session:
+            self._tasks.spawn(tell(session))
+
+    async def listen(self, session: Session, handlers: Handlers, *topics: str) -> None:
+        """To the topic of each kind, and to these."""
+
+        async def hear(delivery: Delivery) -> None:
+            try:
+                message = await delivery.open(*handlers)
+                await delivery.discard_parts()
+            except Malformed as problem:
+                log.warning("ignored a message: %s", problem)
+            except Away:
+                pass
+            else:
+                handlers[type(message)](message)
+
+        await session.listen(
+            [*(kind.type for kind in handlers), *topics],
+            lambda message: self._tasks.spawn(hear(Delivery(session, message))),
+        )
+
+    async def _stay(
+        self, prepare: Callable[[Session], Awaitable[None]], first: asyncio.Future[None]
+    ) -> None:
+        told = None
+        while True:
+            session = Session(self.queues, self._seal)
+            try:
+                await session.open(self._url, self._prefetch)
+                await prepare(session)
+            except Away as away:
+                cause = away.__cause__
+                if not first.done() and any(
+                    isinstance(error, _MISTAKES) for error in (cause, cause and cause.__cause__)
+                ):
+                    await session.close()
+                    return first.set_exception(StartError(f"--broker {self.where}: {away}"))
+            else:
+                log.info("connected to the broker at %s", self.where)
+                self._session, told = session, None
+                self.changes.announce()
+            if not first.done():
+                first.set_result(None)
+            if told != (problem := await asyncio.shield(session.ended)):
+                log.warning("the broker at %s is away: %s", self.where, told := problem)
+            self.changes.announce()
+            await session.close()
+            await asyncio.sleep(RETRY_SECONDS)

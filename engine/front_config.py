@@ -1,0 +1,144 @@
+"""The settings that need no model: for keeping jobs, for HTTP, and for a broker."""
+
+import re
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+
+
+class JobSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_queue: int = Field(256, ge=1, description="most jobs that wait for their first step")
+    max_wait: float = Field(
+        3600, gt=0, description="seconds that a job may wait for its first step"
+    )
+    max_upload_mb: int = Field(
+        1024, ge=1, description="most held of bodies being read, and of waiting jobs' pictures"
+    )
+
+    state_dir: Path | None = Field(None, description="the folder for stored jobs and their outputs")
+    keep_hours: float = Field(168, gt=0, description="how long finished jobs are kept")
+    keep_gb: float = Field(10, gt=0, description="how much of them is kept")
+    grace: float = Field(25, ge=0, description="seconds that running jobs get when stopping")
+    webhook_host: tuple[str, ...] = Field((), description="HOST[:PORT] that webhooks may go to")
+    webhook_secret: SecretStr | None = Field(
+        None, description="whsec_ and base64; without it, one is made in the state folder"
+    )
+
+    @field_validator("webhook_secret")
+    @classmethod
+    def _standard_secret(cls, secret: SecretStr | None) -> SecretStr | None:
+        pattern = r"whsec_(?:[A-Za-z0-9+/]{4}){5,}(?:[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)?"
+        if secret is not None and not re.fullmatch(pattern, secret.get_secret_value()):
+            raise ValueError("must be whsec_ followed by the output of `openssl rand -base64 32`")
+        return secret
+
+    @field_validator("webhook_host")
+    @classmethod
+    def _bare_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"[\w.:-]+", host) for host in hosts):
+            raise ValueError("must be a host, or host:port, with no scheme or path")
+        return hosts
+
+    @property
+    def keep(self) -> tuple[float, float]:
+        """In seconds and bytes."""
+        return self.keep_hours * 3600, self.keep_gb * 1e9
+
+
+class BrokerSettings(BaseModel):
+    broker: SecretStr | None = Field(None, description="amqp[s]://USER:PASSWORD@HOST of a RabbitMQ")
+    queue_name: str = Field("triptych", description="the start of every name on the broker")
+    broker_secret: SecretStr | None = Field(
+        None, min_length=1, description="signs messages; without it, the broker's password does"
+    )
+    database_url: SecretStr | None = Field(
+        None, description="postgresql://… of a job store that front ends share"
+    )
+    output_url: str | None = Field(
+        None, min_length=1, description="a folder or s3://BUCKET/PREFIX for that store's outputs"
+    )
+    default_model: str | None = Field(
+        None, description="a front end's; without it, the first that was ever announced"
+    )
+
+    @field_validator("broker")
+    @classmethod
+    def _amqp(cls, url: SecretStr | None) -> SecretStr | None:
+        try:
+            parts = urlsplit(url.get_secret_value() if url else "")
+            sound = parts.scheme in ("amqp", "amqps") and parts.hostname and parts.port != 0
+        except ValueError:  # whose text would quote a part of the password
+            sound = False
+        # An @ after the host means that a / ? or # in the password has cut it short.
+        if url is not None and (not sound or "@" in parts.path + parts.query + parts.fragment):
+            raise ValueError("must be amqp[s]://USER:PASSWORD@HOST, with the password URL-encoded")
+        return url
+
+    @field_validator("queue_name")
+    @classmethod
+    def _fits_amqp(cls, name: str) -> str:
+        if not re.fullmatch(r"(?!amq$)[A-Za-z0-9_-]{1,60}", name):
+            raise ValueError("must be up to 60 letters, digits and _ -, and not amq")
+        return name
+
+    @field_validator("database_url")
+    @classmethod
+    def _postgres(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is not None and not re.match(r"postgres(ql)?://", url.get_secret_value()):
+            raise ValueError("must be like postgresql://USER:PASSWORD@HOST/DATABASE")
+        return url
+
+
+class FrontEndConfig(BrokerSettings, JobSettings):
+    host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
+    port: int = Field(8000, ge=0, le=65535, description="0 takes any free port")
+    max_body_mb: int = Field(64, ge=1, description="the largest request body")
+    max_lora_mb: int = Field(4096, ge=1, description="the largest LoRA that an admin can add")
+    public_url: str | None = Field(None, description="where clients reach the server, for links")
+    api_key: tuple[SecretStr, ...] = Field((), description="a bearer key, with jobs of its own")
+    admin_api_key: tuple[SecretStr, ...] = Field((), description="a key for the admin routes")
+    keys_file: Path | None = Field(None, description="a TOML file of tenants and their keys")
+    cors_origin: tuple[str, ...] = Field((), description="an origin whose pages may call the API")
+    allow_no_key: bool = Field(False, description="listen beyond loopback without any key")
+
+    @field_validator("api_key", "admin_api_key")
+    @classmethod
+    def _fit_a_header(cls, keys: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
+        for key in keys:
+            check_key(key.get_secret_value())
+        return keys
+
+    @field_validator("public_url")
+    @classmethod
+    def _absolute(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", url):
+            raise ValueError("must be like https://images.example.com")
+        return url and url.rstrip("/")
+
+    @field_validator("cors_origin")
+    @classmethod
+    def _as_browsers_send_them(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        origins = tuple(origin.rstrip("/").lower() for origin in origins)
+        if not all(re.fullmatch(r"\*|[a-z-]+://[^\s/]+", origin) for origin in origins):
+            raise ValueError("must be like https://app.example.com, or *")
+        return origins
+
+    @model_validator(mode="after")
+    def _shares_all_or_nothing(self) -> Self:
+        if bool(self.database_url) != bool(self.output_url):
+            raise ValueError("--database-url and --output-url go together")
+        if self.database_url and not self.broker:
+            raise ValueError("--database-url is for front ends, and needs a --broker")
+        if self.database_url and self.webhook_host and not self.webhook_secret:
+            raise ValueError("front ends that share a store need a --webhook-secret to share too")
+        return self
+
+
+def check_key(key: str) -> str:
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ValueError("a key must be printable ASCII without spaces, and not empty")
+    return key

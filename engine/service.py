@@ -1,0 +1,139 @@
+"""What stands behind the HTTP routes: an engine, or a front end. Each has an event loop."""
+
+import asyncio
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent import futures
+from concurrent.futures import Future
+from contextlib import aclosing, contextmanager
+from typing import Any, TypeVar
+
+from dispatch.admission import Tenant
+from engine import refusals
+from engine.commands import Command, Upload
+from engine.errors import JobError, RayLost
+from engine.events import follow
+from engine.jobs import Job, Status
+from engine.ledger import Ledger
+from engine.listing import Listed, Listing
+from engine.request import Request
+from engine.tasks import Tasks
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+OnProgress = Callable[[int, int], None]
+
+SIGNAL_SECONDS = 1
+"""A signal that the kernel gave to another thread is handled only once the main one wakes."""
+
+
+class Service(ABC):
+    ledger: Ledger[Any]
+    """For code that runs on its own event loop, as the HTTP routes do."""
+
+    def __init__(self) -> None:
+        self.crashed = threading.Event()
+        self.failure: BaseException | None = None
+        """Why it crashed."""
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    @property
+    @abstractmethod
+    def healthy(self) -> bool: ...
+
+    @property
+    def catalog(self) -> Listing[Listed]:
+        return self.ledger.catalog
+
+    @abstractmethod
+    async def report(self) -> dict[str, Any]:
+        """The body of `/status`."""
+
+    @abstractmethod
+    async def administer(self, command: Command, upload: Upload | None = None) -> dict[str, Any]:
+        """Give the body of the route's answer."""
+
+    @abstractmethod
+    def _halt(self) -> None:
+        """Stop all work, after a crash."""
+
+    def status(self) -> dict[str, Any]:
+        """`report`, from another thread."""
+        return self.wait(self.report())
+
+    def hurry(self) -> None:
+        """Do without the grace period when stopping. Safe in a signal handler."""
+        if loop := self._loop:
+            loop.call_soon_threadsafe(self._hurry.set)
+
+    def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the engine's loop, from another thread."""
+        future = self._schedule(coroutine)
+        try:
+            while not future.done():
+                futures.wait([future], SIGNAL_SECONDS)
+            return future.result()
+        finally:
+            future.cancel()  # after a KeyboardInterrupt
+
+    async def run(
+        self,
+        request: Request,
+        tenant: Tenant | None = None,
+        base_url: str = "",
+        on_progress: OnProgress | None = None,
+        warnings: Sequence[str] = (),
+    ) -> Job:
+        """`generate`, for code on the engine's loop."""
+        live = await self.ledger.submit(request, tenant or Tenant(), base_url, False, warnings)
+        try:
+            async with aclosing(follow(live)) as updates:
+                async for update in updates:
+                    stepped = update if isinstance(update, Job) else None
+                    if on_progress and stepped and stepped.status is Status.RUNNING:
+                        on_progress(stepped.step, stepped.steps or stepped.step)
+        finally:
+            self.ledger.hang_up(live)
+        job: Job = live.snapshot()
+        if job.status is not Status.SUCCEEDED:
+            raise job.error or JobError("cancelled", "the job was cancelled")
+        return job
+
+    def _crash(self, error: BaseException) -> None:
+        if self.crashed.is_set():
+            return
+        self.failure = error
+        log.critical(
+            "cannot go on: %s", error, exc_info=None if isinstance(error, RayLost) else error
+        )
+        self._hurry.set()
+        self._halt()
+        self.crashed.set()
+
+    @contextmanager
+    def _event_loop(self) -> Iterator[None]:
+        loop, finished = asyncio.new_event_loop(), asyncio.Event()
+
+        def run() -> None:
+            # On its way out, the runner cancels whatever is left and waits for it.
+            with asyncio.Runner(loop_factory=lambda: loop) as runner:
+                runner.run(finished.wait())
+
+        thread = threading.Thread(target=run, name="coordinator", daemon=True)
+        self._loop, self._hurry, self._tasks = loop, asyncio.Event(), Tasks(self._crash)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._loop = None
+            loop.call_soon_threadsafe(finished.set)
+            thread.join()
+
+    def _schedule(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        loop = self._loop
+        if loop is None:
+            coroutine.close()
+            raise refusals.closed()
+        return asyncio.run_coroutine_threadsafe(coroutine, loop)

@@ -1,0 +1,21 @@
+"""What the job store needs of a database."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import Any
+
+
+class Database(ABC):
+    """It is migrated once it is made. One thread uses it at a time."""
+
+    error: type[Exception]
+
+    @abstractmethod
+    def execute(self, sql: str, *values: object) -> list[Any]:
+        """`sql` has a ? for each value. A row's columns are found by name."""
+
+    @abstractmethod
+    def transaction(self) -> AbstractContextManager[object]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,124 @@
+"""Output files, in a folder or in any file system of fsspec. Every method blocks."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from engine.errors import StartError
+from engine.store.folder import write_durably
+from stages.errors import one_line
+
+FILE_NAME = re.compile(r"[0-9a-f]{32}\.[a-z0-9]+")
+
+RESERVE_BYTES = 64 * 2**20
+"""New jobs are refused below this much free disk, which leaves room to finish accepted ones."""
+
+
+class Outputs(ABC):
+    """A failure is an `OSError`."""
+
+    @abstractmethod
+    def write(self, name: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def fetch(self, name: str) -> os.PathLike[str] | None:
+        """The file on this machine, for at least as long as the result is held."""
+
+    @abstractmethod
+    def remove(self, names: Iterable[str]) -> None: ...
+
+    @property
+    def full(self) -> bool:
+        return False
+
+
+class Folder(Outputs):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def write(self, name: str, data: bytes) -> None:
+        write_durably(self._path / name, data)
+
+    def fetch(self, name: str) -> Path | None:
+        return self._path / name if (self._path / name).is_file() else None
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self._path / name).unlink(missing_ok=True)
+
+    @property
+    def full(self) -> bool:
+        return shutil.disk_usage(self._path).free < RESERVE_BYTES
+
+    def sweep(self, kept: Collection[str]) -> None:
+        """Remove what a crash left behind, and nothing that this server could not have written."""
+        found = (file.name for file in self._path.iterdir() if file.name not in kept)
+        self.remove([name for name in found if FILE_NAME.fullmatch(name.removesuffix(".part"))])
+
+
+class Bucket(Outputs):
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        with _as_os_error():
+            self._files, self._prefix = fsspec.url_to_fs(url, use_listings_cache=False)
+
+    def write(self, name: str, data: bytes) -> None:
+        with _as_os_error():
+            self._files.pipe_file(f"{self._prefix}/{name}", data)
+
+    def fetch(self, name: str) -> os.PathLike[str] | None:
+        with contextlib.suppress(FileNotFoundError), _as_os_error():
+            return _Copy(self._files.cat_file(f"{self._prefix}/{name}"))
+        return None
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(FileNotFoundError), _as_os_error():
+                self._files.rm_file(f"{self._prefix}/{name}")
+
+
+class _Copy(os.PathLike[str]):
+    def __init__(self, data: bytes) -> None:
+        descriptor, self._path = tempfile.mkstemp()
+        weakref.finalize(self, os.unlink, self._path)
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        # A file's ETag is made from its time, and a player's next range has to meet the same one.
+        os.utime(self._path, (0, 0))
+
+    def __fspath__(self) -> str:
+        return self._path
+
+
+def shared_outputs(url: str) -> Outputs:
+    """Raises `StartError` unless a file can be written there."""
+    probe = f"{os.urandom(16).hex()}.probe"
+    try:
+        if "://" in url:
+            outputs: Outputs = Bucket(url)
+        else:
+            (path := Path(url).expanduser().absolute()).mkdir(0o700, parents=True, exist_ok=True)
+            outputs = Folder(path)
+        outputs.write(probe, b"")
+        outputs.remove([probe])
+    except OSError as error:
+        raise StartError(f"--output-url: {error.strerror or error}") from None
+    return outputs
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    """Each file system lets errors of its own library through."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(one_line(error)) from error

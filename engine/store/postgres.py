@@ -1,0 +1,112 @@
+"""The database that several front ends share. Its tables are as in `sqlite`."""
+
+import logging
+from contextlib import AbstractContextManager
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import dict_row
+
+from engine.errors import StartError
+from engine.store.database import Database
+from stages.errors import one_line
+
+log = logging.getLogger(__name__)
+
+MIGRATIONS = [
+    """
+    CREATE TABLE jobs (
+        serial BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        id TEXT NOT NULL,
+        model TEXT NOT NULL,
+        request TEXT NOT NULL,          -- not JSONB, which refuses a prompt with a NUL in it
+        output_format TEXT,
+        detached INTEGER NOT NULL,
+        base_url TEXT NOT NULL,
+        created_at DOUBLE PRECISION NOT NULL,
+        status TEXT NOT NULL,
+        result TEXT,
+        ended_at DOUBLE PRECISION,
+        bytes BIGINT NOT NULL DEFAULT 0,
+        webhook_due INTEGER NOT NULL DEFAULT 0,
+        sent INTEGER NOT NULL DEFAULT 0,
+        UNIQUE (tenant, id)
+    );
+    CREATE INDEX ON jobs (tenant, serial);
+    CREATE INDEX ON jobs (tenant, status, serial);
+    CREATE INDEX ON jobs (ended_at);
+    CREATE TABLE pictures (
+        serial BIGINT PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
+        fields TEXT NOT NULL
+    );
+    CREATE TABLE models (
+        serial BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+        name TEXT NOT NULL UNIQUE,
+        description TEXT NOT NULL
+    );
+    CREATE TABLE identity (id TEXT NOT NULL);
+    INSERT INTO identity VALUES (left(md5(gen_random_uuid()::text), 16));
+    """,
+]
+"""Script i takes the schema `triptych` from version i to the next, and adds a row to `versions`."""
+
+_PATIENCE = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10}
+"""Without these, a database that has vanished would hold the store's one thread for minutes."""
+
+
+class Postgres(Database):
+    error = psycopg.Error
+
+    def __init__(self, url: str) -> None:
+        try:
+            self._settings: dict[str, Any] = _PATIENCE | conninfo_to_dict(url)
+        except psycopg.Error:  # whose text would quote the password
+            raise StartError("--database-url is malformed; is its password URL-encoded?") from None
+        if "@" in str(self._settings.get("host")) + str(self._settings.get("dbname")):
+            raise StartError("--database-url is malformed; is its password URL-encoded?")
+        try:
+            self._db = self._connect()
+            with self.transaction():
+                self._migrate()
+        except psycopg.Error as error:
+            raise StartError(f"--database-url: {one_line(error)}") from None
+
+    def execute(self, sql: str, *values: object) -> list[Any]:
+        cursor = self._connection().execute(sql.replace("?", "%s"), values or None)
+        return cursor.fetchall() if cursor.description else []
+
+    def transaction(self) -> AbstractContextManager[object]:
+        return self._connection().transaction()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _connection(self) -> psycopg.Connection[Any]:
+        """The call that finds the connection broken fails, and the next one makes a new one."""
+        if self._db.closed:
+            try:
+                self._db = self._connect()
+            except psycopg.OperationalError as error:
+                # Its text names the host and the user, and clients are shown that of this one.
+                log.warning("cannot reach the database: %s", one_line(error))
+                raise psycopg.OperationalError("the database cannot be reached") from None
+        return self._db
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        connection = psycopg.connect(autocommit=True, row_factory=dict_row, **self._settings)
+        connection.execute("SET search_path = triptych")
+        return connection
+
+    def _migrate(self) -> None:
+        self.execute("SELECT pg_advisory_xact_lock(hashtext('triptych'))")
+        if not self.execute("SELECT 1 FROM pg_namespace WHERE nspname = 'triptych'"):
+            self.execute("CREATE SCHEMA triptych")
+        self.execute("CREATE TABLE IF NOT EXISTS versions (version INTEGER PRIMARY KEY)")
+        version = len(self.execute("SELECT version FROM versions"))
+        if version > len(MIGRATIONS):
+            raise StartError("--database-url: it was written by a newer Triptych; upgrade to it")
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            self.execute(script)
+            self.execute("INSERT INTO versions VALUES (?)", number)

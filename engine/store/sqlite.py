@@ -1,0 +1,89 @@
+"""The database of one server, in its state folder."""
+
+import sqlite3
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from engine.errors import StartError
+from engine.store.database import Database
+
+MIGRATIONS = [
+    """
+    CREATE TABLE jobs (
+        serial INTEGER PRIMARY KEY AUTOINCREMENT,
+        tenant TEXT NOT NULL,
+        id TEXT NOT NULL,
+        model TEXT NOT NULL,
+        request TEXT NOT NULL,          -- JSON: the request's fields, with its seed
+        detached INTEGER NOT NULL,      -- 1 if it is to run even though nobody waits for it
+        base_url TEXT NOT NULL,
+        created_at REAL NOT NULL,
+        status TEXT NOT NULL,           -- 'queued' until it has ended
+        result TEXT,                    -- JSON, once it has ended
+        ended_at REAL,
+        bytes INTEGER NOT NULL DEFAULT 0,
+        webhook_due INTEGER NOT NULL DEFAULT 0,
+        UNIQUE (tenant, id)
+    );
+    CREATE INDEX jobs_by_tenant ON jobs (tenant, serial);
+    CREATE INDEX jobs_by_status ON jobs (tenant, status, serial);
+    CREATE INDEX jobs_by_end ON jobs (ended_at);
+    """,
+    """
+    UPDATE jobs SET result = json_set(result, '$.failovers', json('[]')) WHERE result IS NOT NULL;
+    """,
+    """
+    CREATE TABLE pictures (             -- apart, so that reading a job does not load them
+        serial INTEGER PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
+        fields TEXT NOT NULL            -- JSON: the request's pictures, until the job has ended
+    );
+    """,
+    """
+    ALTER TABLE jobs ADD COLUMN output_format TEXT;
+    UPDATE jobs SET output_format = json_extract(request, '$.output_format');
+    ALTER TABLE jobs ADD COLUMN sent INTEGER NOT NULL DEFAULT 0;   -- 1 once a broker has it
+    CREATE TABLE models (               -- those that engines have announced to a front end
+        serial INTEGER PRIMARY KEY AUTOINCREMENT,
+        name TEXT NOT NULL UNIQUE,
+        description TEXT NOT NULL       -- JSON
+    );
+    CREATE TABLE identity (id TEXT NOT NULL);
+    INSERT INTO identity VALUES (lower(hex(randomblob(8))));
+    """,
+]
+"""Script i takes a store from version i to the next. SQLite's `user_version` holds the version."""
+
+
+class Sqlite(Database):
+    error = sqlite3.Error
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "jobs.sqlite3"
+        try:
+            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            self._db.row_factory = sqlite3.Row
+            self._migrate(folder)
+        except sqlite3.Error as error:
+            raise StartError(f"cannot open {path}: {error}") from None
+
+    def execute(self, sql: str, *values: object) -> list[Any]:
+        return self._db.execute(sql, values).fetchall()
+
+    def transaction(self) -> AbstractContextManager[object]:
+        self._db.execute("BEGIN")
+        return self._db
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _migrate(self, folder: Path) -> None:
+        version = self._db.execute("PRAGMA user_version").fetchone()[0]
+        if version > len(MIGRATIONS):
+            raise StartError(f"{folder} was written by a newer Triptych; upgrade to it")
+        self._db.execute("PRAGMA journal_mode = WAL")
+        # A job that was accepted is to survive a power cut too, not only the death of the process.
+        self._db.execute("PRAGMA synchronous = FULL")
+        self._db.execute("PRAGMA foreign_keys = ON")
+        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")
