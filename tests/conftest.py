@@ -23,6 +23,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 LONGEST = [
     "engine/test_tasks.py",
     "engine/test_failover.py",
+    "broker/test_fleet.py",
     "engine/test_fidelity.py",
     "launch/test_commands.py",
     "engine/test_elastic.py",

@@ -120,7 +120,10 @@ class Link:
                     isinstance(error, _MISTAKES) for error in (cause, cause and cause.__cause__)
                 ):
                     await session.close()
-                    return first.set_exception(StartError(f"--broker {self.where}: {away}"))
+                    # That is all that the library says of a refused vhost.
+                    vhost = "Connection.OpenOk" in str(away)
+                    problem = "there is no such vhost for this user" if vhost else str(away)
+                    return first.set_exception(StartError(f"--broker {self.where}: {problem}"))
             else:
                 log.info("connected to the broker at %s", self.where)
                 self._session, told = session, None
