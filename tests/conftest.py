@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.services import Missing, Postgres, Rabbit
-from tests import families, odd_pipelines
+from tests import families, forking, odd_pipelines
 from tests.mock_hub import mock_hub
 
 # Tests run side by side, and threads that compete for a core are far slower than one.
@@ -87,6 +87,13 @@ def door(request):
     if request.param == "plain":
         return []
     return ["--broker", request.getfixturevalue("rabbit").url, "--queue-name", secrets.token_hex(4)]
+
+
+@pytest.fixture
+def forked(monkeypatch):
+    """For servers that `serving` does not start."""
+    for name, value in forking.environment().items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

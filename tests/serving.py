@@ -14,6 +14,7 @@ from PIL import Image
 
 from benchmarks.faults import until
 from benchmarks.server import running_server
+from tests import forking
 from tests.families import assert_image_is_stock
 
 FUSED = ("--encoders", 0, "--decoders", 0)
@@ -69,7 +70,8 @@ class Client(httpx.Client):
 
 
 @contextmanager
-def serving(*flags, key=None, **popen):
+def serving(*flags, key=None, forked=True, env=(), **popen):
+    popen["env"] = {**(forking.environment() if forked else {}), **dict(env)}
     with running_server(*flags, **popen) as server, Client(server, key) as client:
         yield client
 

@@ -38,14 +38,14 @@ def test_the_coordinator_benchmark_runs_with_simulated_workers_and_on_ray(capfd)
     assert len(figures["samples_per_second_on_ray"]) == 3
 
 
-def test_the_overload_benchmark_gets_refusals(capfd):
+def test_the_overload_benchmark_gets_refusals(capfd, forked):
     overload.main(["--seconds", "6", "--steps", "2", "--max-queue", "4"])
 
     figures = json.loads(capfd.readouterr().out)
     assert figures["refused"] > 0 and figures["accepted"] >= 4
 
 
-def test_the_chaos_benchmark_strikes_and_checks_every_job(capfd, monkeypatch):
+def test_the_chaos_benchmark_strikes_and_checks_every_job(capfd, monkeypatch, forked):
     judged, problems = [], chaos.Load.problems
     monkeypatch.setattr(chaos.Load, "problems", lambda *a: judged.extend(a) or problems(*a))
     monkeypatch.setattr(chaos, "alone", lambda *_: None)

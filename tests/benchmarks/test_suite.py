@@ -15,7 +15,7 @@ from benchmarks.workloads import WORKLOADS
 
 
 @pytest.fixture
-def run_suite(tmp_path, monkeypatch):
+def run_suite(tmp_path, monkeypatch, forked):
     monkeypatch.setitem(
         WORKLOADS, "small", replace(WORKLOADS["small"], sides={32: 1}, steps={2: 1})
     )

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.server import free_port, running_server
+from tests import forking
 from tests.broker.stranger import stranger
 from tests.families import arguments, assert_image_is_stock
 from tests.pictures import encoded
@@ -50,7 +51,9 @@ class Fleet(ExitStack):
         flags = ["--broker", url, "--queue-name", self.name, "--no-http", "--grace", 0]
         flags += ["--model", f"flux={self._model}", *FUSED, "--max-batch-size", 2]
         flags += ["--max-steps", ENDLESS_STEPS]
-        return self.enter_context(running_server(*flags, stderr=self._log))
+        return self.enter_context(
+            running_server(*flags, env=forking.environment(), stderr=self._log)
+        )
 
 
 @pytest.fixture(scope="module")

@@ -34,7 +34,7 @@ def client(cluster, checkpoint):
     cluster.start(2)
     flags = ["--model", folder, "--trust-remote-code", "--ray-address", namespaces.ADDRESS]
     flags += ["--denoisers", 2, "--decoders", 0, "--encoder-resources", "text"]
-    with serving(*flags, "--max-batch-size", 1, env=cluster.environment) as client:
+    with serving(*flags, "--max-batch-size", 1, forked=False, env=cluster.environment) as client:
         yield client
 
 

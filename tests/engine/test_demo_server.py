@@ -25,7 +25,7 @@ QUICK = {"prompt": PROMPT, "num_inference_steps": 3}
 def client():
     as_users_have_it = {"RAY_OVERRIDE_RESOURCES": "{}", "TRIPTYCH_BATCH_TOKENS": ""}
     with serving(
-        "--encoders", 1, "--denoisers", 4, "--decoders", 1, env=as_users_have_it
+        "--encoders", 1, "--denoisers", 4, "--decoders", 1, forked=False, env=as_users_have_it
     ) as client:
         yield client
 

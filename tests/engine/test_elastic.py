@@ -29,7 +29,7 @@ class TestEveryPoolElastic:
         self, client, arm, assert_stock
     ):
         until(lambda: not client.workers() and client.json("/status")["standby"] == 3)
-        spares = psutil.Process(client.server.process.pid).children(recursive=True)
+        before = psutil.pids()
         assert client.get("/health").is_success
         gate = arm("encoder", "wait")
 
@@ -38,7 +38,7 @@ class TestEveryPoolElastic:
         until(lambda: [w["state"] for w in client.workers()] == ["starting", "ready"])
         assert stages_of(client) == {"encoder", "denoiser"}
         workers = client.workers()
-        assert {worker["pid"] for worker in workers} <= {process.pid for process in spares}
+        assert {worker["pid"] for worker in workers} <= set(before)
         gate.unlink()
         assert_stock(done := client.ended(job), REQUEST)
         assert done["outputs"][0]["workers"] == ["encoder-0", "denoiser-0", "decoder-0"]

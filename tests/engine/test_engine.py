@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -15,6 +16,7 @@ from engine.config import ServerConfig
 from engine.http.server import listen, serving
 from engine.live_job import LiveJob
 from stages import Work
+from tests import forking
 from tests.families import arguments, assert_image_is_stock
 from tests.serving import ENDLESS_STEPS, Client, assert_error, until
 
@@ -24,7 +26,10 @@ REQUEST = arguments("flux")
 @pytest.fixture(scope="module")
 def engine(checkpoint):
     settings = {"denoisers": 4, "dispatch_policy": "round-robin", "max_steps": ENDLESS_STEPS}
-    with Engine(checkpoint("flux"), batch_tokens=10**6, **settings) as engine:
+    with (
+        mock.patch.dict(os.environ, forking.environment()),
+        Engine(checkpoint("flux"), batch_tokens=10**6, **settings) as engine,
+    ):
         yield engine
 
 

@@ -11,20 +11,15 @@ import pytest
 import torch
 
 from tests.families import stock_pipeline
-from tests.serving import assert_error, family_of, serving, survivors, until
+from tests.serving import FUSED, assert_error, family_of, serving, survivors, until
 
 REQUEST = {"prompt": "a cat", "num_inference_steps": 12, "width": 32, "height": 32}
 LONG = {**REQUEST, "num_inference_steps": 200}
 
 
 @pytest.fixture(scope="module")
-def state(tmp_path_factory):
-    return tmp_path_factory.mktemp("state")
-
-
-@pytest.fixture(scope="module")
-def server(checkpoint, state):
-    flags = ["--model", checkpoint("faulty"), "--trust-remote-code", "--state-dir", state]
+def server(checkpoint):
+    flags = ["--model", checkpoint("faulty"), "--trust-remote-code"]
     with serving(*flags, "--denoisers", 2, "--batch-tokens", 10**6, "--stall-timeout", 6) as client:
         yield client
 
@@ -196,7 +191,7 @@ def test_a_drained_workers_sample_moves_without_losing_a_step(client, arm, asser
     ("body", "param", "says"),
     [
         ({"denoisers": 0}, "denoisers", "1"),
-        ({"denoisers": True}, "denoisers", "integer"),
+        ({"denoisers": True}, "denoisers", "whole number"),
         ({"denoisers": 10**9}, "denoisers", "1024"),
         ({"encoders": 2, "denoisers": 1024}, "denoisers", "memory"),
         ({"denoiser": 2}, "denoiser", "did you mean denoisers?"),
@@ -241,17 +236,20 @@ def test_pools_grow_and_shrink_under_load_and_lose_nothing(client, assert_stock)
         assert job["failovers"] == []
 
 
-def test_the_server_exits_with_its_jobs_stored_when_ray_dies(client, arm, state):
-    """This ends the server, so it comes last."""
-    arm("unet", "freeze")
-    job, processes = client.submit(**REQUEST), family_of(client.server.process)
-    workers = [psutil.Process(worker["pid"]) for worker in client.workers()]
-    until(lambda: any(worker.status() == psutil.STATUS_STOPPED for worker in workers))
-    for process in processes:
-        if process.name() in ("gcs_server", "raylet"):
-            os.kill(process.pid, signal.SIGKILL)
+def test_the_server_exits_with_its_jobs_stored_when_ray_dies(checkpoint, arm, tmp_path):
+    flags = ["--model", checkpoint("faulty"), "--trust-remote-code", "--state-dir", tmp_path]
+    with serving(*flags, *FUSED, forked=False) as client:
+        arm("unet", "freeze")
+        job, processes = client.submit(**REQUEST), family_of(client.server.process)
+        workers = [psutil.Process(worker["pid"]) for worker in client.workers()]
+        until(lambda: any(worker.status() == psutil.STATUS_STOPPED for worker in workers))
+        for process in processes:
+            if process.name() in ("gcs_server", "raylet"):
+                os.kill(process.pid, signal.SIGKILL)
 
-    assert client.server.process.wait(120) == 1
-    with closing(sqlite3.connect(state / "jobs.sqlite3")) as store:
-        assert store.execute("SELECT id FROM jobs WHERE status = 'queued'").fetchall() == [(job,)]
-    until(lambda: not survivors(workers))
+        assert client.server.process.wait(120) == 1
+        with closing(sqlite3.connect(tmp_path / "jobs.sqlite3")) as store:
+            assert store.execute("SELECT id FROM jobs WHERE status = 'queued'").fetchall() == [
+                (job,)
+            ]
+        until(lambda: not survivors(workers))

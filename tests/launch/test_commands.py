@@ -38,7 +38,7 @@ def assert_one_line(done, says):
     [
         (["--model", "/no/such/model"], "'/no/such/model' not found"),
         (["--model", "/usr"], "model_index.json"),
-        (["--model", "a", "--model", "b"], "one model"),
+        (["--model", "a=/usr", "--model", "a=/tmp"], "two models are called"),
         (["--denoisers", "0"], "--denoisers"),
         (["--denoisers", "many"], "--denoisers"),
         (["--denoiser", "2"], "did you mean --denoisers?"),
@@ -74,7 +74,7 @@ def test_generate_checks_its_flags_before_it_loads_a_model(flags, says):
     assert_one_line(launch("generate", "a cat", *flags), says)
 
 
-def test_a_model_that_fails_to_load_ends_the_start_with_its_reason(checkpoint, tmp_path):
+def test_a_model_that_fails_to_load_ends_the_start_with_its_reason(checkpoint, tmp_path, forked):
     folder = shutil.copytree(checkpoint("sd"), tmp_path / "model")
     config = folder / "unet" / "config.json"
     config.write_text(config.read_text().replace('"in_channels": 4', '"in_channels": 5'))
@@ -146,7 +146,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     assert [key.get_secret_value() for key in config.api_key] == ["k"]
 
 
-def test_generate_without_a_server_makes_the_stock_images(tmp_path):
+def test_generate_without_a_server_makes_the_stock_images(tmp_path, forked):
     request = {"prompt": "a red circle on a blue background", "num_inference_steps": 5}
 
     done = launch(
@@ -165,7 +165,7 @@ def kill_through_another_thread(pid, number):
 
 def test_two_servers_run_side_by_side_and_either_signal_leaves_no_process(tmp_path):
     log = tmp_path / "log"
-    options = {"env": {"XDG_STATE_HOME": str(tmp_path)}, "start_new_session": True}
+    options = {"env": {"XDG_STATE_HOME": str(tmp_path)}, "start_new_session": True, "forked": False}
     with (
         log.open("w") as stderr,
         serving(*FUSED, stderr=stderr, **options) as first,
@@ -211,7 +211,7 @@ def test_the_server_listens_on_loopback_only_and_connects_to_nothing_else(tmp_pa
     trace = tmp_path / "trace"
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", trace]
-    with serving(prefix=strace) as client:
+    with serving(prefix=strace, forked=False) as client:
         client.generate(prompt="a cat", num_inference_steps=2)
         processes = family_of(client.server.process)
         sockets = [s for process in processes for s in process.net_connections()]
