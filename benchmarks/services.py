@@ -127,6 +127,10 @@ class Rabbit(_Service):
         more = {"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"-start_epmd false {erlang}"}
         self._launch(_RABBIT / "rabbitmq-server", env=self._environment | more, cwd=self.folder)
 
+    def control(self, *arguments: str) -> None:
+        command = [str(_RABBIT / "rabbitmqctl"), *arguments]
+        subprocess.run(command, env=self._environment, check=True, capture_output=True)
+
 
 class Postgres(_Service):
     password = "tusk-pass-9"

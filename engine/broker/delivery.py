@@ -14,6 +14,7 @@ from engine.broker.session import Away, Session
 
 TRIES = 3
 """Whoever has a second copy of the message may be reading its parts."""
+MOST = 10_000
 
 
 class Delivery:
@@ -30,7 +31,7 @@ class Delivery:
 
     def count(self, header: str) -> int:
         value = self._message.headers.get(header)
-        return value if isinstance(value, int) else 0
+        return min(max(value, 0), MOST) if isinstance(value, int) else 0
 
     async def open(self, *kinds: type[M]) -> M:
         body = await self._gather(parts) if (parts := self._parts) else self._message.body
@@ -47,8 +48,11 @@ class Delivery:
 
     async def move(self, queue: Queue, level: int = 0, **headers: Any) -> None:
         """Unlike a requeue, this leaves no mark but the headers."""
-        message = self._message
-        await self.session.put(queue, message.body, message.headers | headers, self.ticket, level)
+        # Not a stranger's other headers, which might not be fit to send again.
+        own = {"signature": str(self._message.headers.get("signature"))[:64]}
+        if self._parts:
+            headers |= {"parcel": self._message.headers["parcel"], "parts": self.count("parts")}
+        await self.session.put(queue, self._message.body, own | headers, self.ticket, level)
         await self.settle(keep_parts=True)
 
     async def requeue(self) -> None:

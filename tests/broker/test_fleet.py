@@ -139,6 +139,8 @@ def test_whoever_stores_a_result_the_front_end_with_the_client_answers(fleet, as
         job = client.generate(**{**REQUEST, "prompt": prompt}, metadata={"\0": "é"})
         assert job["outputs"][0]["b64_json"] and job["metadata"] == {"\0": "é"}
         assert_stock(job, {**REQUEST, "prompt": prompt})
+    answer = fleet.a.post("/v1/images/generations", content=json.dumps({**REQUEST, "\ud800": 1}))
+    assert answer.json()["warnings"][0].startswith("\ud800: ignored")
     assert_error(fleet.a.get("/jobs", params={"after": "\0"}), 400, "invalid_request", "after")
 
 
@@ -179,6 +181,21 @@ def test_work_waits_in_the_broker_by_priority_and_without_a_secret(fleet, hold, 
     assert starts == sorted(starts) and completed(fleet.a) == before + 3
 
 
+def test_a_job_that_the_brokers_own_bound_refuses_is_a_429_and_leaves_no_trace(fleet, hold, rabbit):
+    hold(2)
+    bound = json.dumps({"max-length": 1, "overflow": "reject-publish"})
+    rabbit.control("set_policy", "bound", f"^{fleet.name}.jobs", bound)
+    try:
+        fleet.a.submit(**REQUEST)
+
+        answer = fleet.a.post("/jobs", json={**REQUEST, "request_id": "refused"})
+
+        assert "broker" in assert_error(answer, 429, "queue_full")
+        assert_error(fleet.b.get("/jobs/refused"), 404, "not_found")
+    finally:
+        rabbit.control("clear_policy", "bound")
+
+
 def test_a_body_over_the_brokers_limit_crosses_in_parts(fleet, outsider):
     noise = Image.frombytes("RGB", (2200, 2200), os.urandom(2200 * 2200 * 3))
     text = encoded(noise)
@@ -200,8 +217,8 @@ def test_another_program_submits_straight_to_the_queue(outsider, checkpoint):
     assert_image_is_stock(image, checkpoint("flux"), REQUEST, output["seed"])
     outsider.submit("flux", "own-1", inbox, REQUEST)
     assert outsider.read(inbox)[1] == data
-    outsider.submit("flux", "own-2", inbox, {"promt": ""})
-    assert outsider.read(inbox)[0]["error"]["param"] == "promt"
+    outsider.submit("flux", "own-2", inbox, {"\ud800": ""})
+    assert outsider.read(inbox)[0]["error"]["param"] == "\ud800"
 
 
 @pytest.mark.parametrize(
