@@ -26,7 +26,7 @@ class Size(NamedTuple):
     @classmethod
     def parse(cls, text: int | str) -> "Size":
         """From `N` or `MIN:MAX`."""
-        if not (found := re.fullmatch(r"\s*(?:([0-9]{1,9})\s*:\s*)?([0-9]{1,9})\s*", str(text))):
+        if not (found := re.fullmatch(r"\s*(?:([0-9]{1,99})\s*:\s*)?([0-9]{1,99})\s*", str(text))):
             raise ValueError("must be a whole number, or MIN:MAX like 0:8")
         size = cls(int(found[1] or found[2]), int(found[2]))
         if size.least > size.most:

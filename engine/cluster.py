@@ -18,9 +18,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import ray
 from ray._private import ray_constants
+from ray._private.node import Node
 
 from engine.errors import StartError
 from stages.errors import one_line
@@ -108,13 +110,15 @@ def _start(num_gpus: int | None) -> None:
     # That variable keeps Ray on loopback, but this process read it on import.
     ray_constants.ENABLE_RAY_CLUSTER = False
     try:
-        ray.init(
-            address="local",
-            num_gpus=num_gpus,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            runtime_env={"env_vars": {"HOME": home}},
-        )
+        # A private Ray has no use for these two processes, and `init` has no argument for them.
+        with mock.patch.object(Node, "start_monitor"), mock.patch.object(Node, "start_api_server"):
+            ray.init(
+                address="local",
+                num_gpus=num_gpus,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                runtime_env={"env_vars": {"HOME": home}},
+            )
     finally:
         os.environ["HOME"] = home
 

@@ -4,7 +4,7 @@ import contextlib
 import socket
 from contextlib import ExitStack
 
-from engine import Engine, StartError
+from engine import StartError
 from engine.config import ServerConfig
 from engine.http.server import listen, serving
 from launch.banner import banner
@@ -30,6 +30,9 @@ def serve(config: ServerConfig) -> None:
     config = config.model_copy(update={"state_dir": config.state_dir or default_state_dir(port)})
     if config.broker or not listener:
         return _serve_with_broker(config, listener, port)
+    # Only now, so that a mistake in the flags is told at once.
+    from engine import Engine
+
     engine = Engine(config=config)
     interrupt_once(then=engine.hurry)
     with engine.opened(), serving(engine, config, listener), engine.running():

@@ -9,6 +9,7 @@ from typing import Any
 
 import av
 import numpy as np
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 CONTENT_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp", "mp4": "video/mp4"}
@@ -88,7 +89,12 @@ def render(array: np.ndarray, rendition: Rendition) -> Picture:
 def thumbnail(video: os.PathLike[str]) -> bytes:
     """The first frame, as WebP."""
     with av.open(os.fspath(video)) as container:
-        return _still(next(container.decode(video=0)).to_ndarray(format="rgb24") / 255, "webp")
+        return _still(levels_of(next(container.decode(video=0))) / 255, "webp")
+
+
+def levels_of(frame: av.VideoFrame) -> np.ndarray:
+    """The frame's own conversion keeps threads, on which a later fork hangs, such as Ray's."""
+    return VideoReformatter().reformat(frame, format="rgb24", threads=1).to_ndarray()
 
 
 def _image(frame: np.ndarray) -> Image.Image:

@@ -15,24 +15,25 @@ from tests.mock_hub import mock_hub
 # Tests run side by side, and threads that compete for a core are far slower than one.
 torch.set_num_threads(1)
 os.environ.setdefault("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')
-# The README's own server does without both of these, as users do.
+# The README's own server measures this, as users' do.
 os.environ.setdefault("TRIPTYCH_BATCH_TOKENS", "16384")
 # Its threads are then not to spin for long while waiting for one another.
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 LONGEST = [
+    "launch/test_commands.py",
     "engine/test_tasks.py",
     "engine/test_failover.py",
     "broker/test_fleet.py",
     "engine/test_fidelity.py",
-    "launch/test_commands.py",
     "engine/test_elastic.py",
     "engine/test_models.py",
-    "benchmarks/test_suite.py",
+    "engine/test_jobs.py",
     "engine/test_cluster.py",
     "stages/test_architectures.py",
     "engine/test_durability.py",
-    "benchmarks/test_benchmarks.py",
+    "stages/test_families.py",
+    "engine/test_adapter_routes.py",
     "engine/test_demo_server.py",
     "engine/test_openai.py",
     "stages/test_compiling.py",

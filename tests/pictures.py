@@ -7,6 +7,8 @@ import av
 import numpy as np
 from PIL import Image
 
+from stages.media import levels_of
+
 
 def photo(width=48, height=32):
     """Smooth, so that lossy formats keep it, and different under every turn and flip."""
@@ -53,5 +55,5 @@ def played(data):
     """An MP4's frames as one array, and its codec, pixel format and frame rate."""
     with av.open(io.BytesIO(data)) as container:
         [stream] = container.streams
-        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(stream)])
+        frames = np.stack([levels_of(frame) for frame in container.decode(stream)])
         return frames, (stream.codec_context.name, stream.pix_fmt, stream.average_rate)

@@ -89,6 +89,9 @@ def webhook_receiver(statuses, port=0):
             self.end_headers()
             received.put((self.path, dict(self.headers), body))
 
+        def log_message(self, *_):
+            pass
+
     with HTTPServer(("127.0.0.1", port), Receiver) as receiver:
         threading.Thread(target=receiver.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{receiver.server_port}/hook", received

@@ -296,9 +296,8 @@ def test_a_result_outlasts_the_database_and_every_front_end(
 
 
 def test_200_jobs_end_once_while_an_engine_a_front_end_and_the_broker_are_killed(
-    fleet, rabbit, assert_stock
+    fleet, rabbit, hold, assert_stock
 ):
-    fleet.a.delete("/jobs")
     second = fleet.engine()
     requests = [{**REQUEST, "prompt": f"cat {number % 10}"} for number in range(200)]
     with webhook_receiver([200] * 10_000) as (url, received), ThreadPoolExecutor() as threads:
@@ -308,17 +307,21 @@ def test_200_jobs_end_once_while_an_engine_a_front_end_and_the_broker_are_killed
                 fields = {"request_id": str(number), "seed": number, "webhook_url": url}
                 clients[number % len(clients)].submit(**requests[number], **fields)
 
-        def busy_engines():
-            return sum(bool(engine["jobs"]) for engine in fleet.b.json("/status")["engines"])
+        def go_on(count):
+            """Until so many more jobs have ended."""
+            reached = received.qsize() + count
+            until(lambda: received.qsize() >= reached)
 
-        submit(0, 70, fleet.a, fleet.b)
-        until(lambda: busy_engines() == 2)
+        holders = hold(4)
+        submit(0, 170, fleet.a, fleet.b)
+        for holder in holders:
+            fleet.b.cancel(holder)
+        go_on(10)
         second.process.kill()
         restarted = threads.submit(fleet.engine)
-
-        submit(70, 120, fleet.a, fleet.b)
+        go_on(10)
         fleet.a.server.process.kill()
-        submit(120, 170, fleet.b)
+        go_on(10)
         assert fleet.b.json("/status")["queue"]["waiting"]
         rabbit.kill()
         submit(170, 185, fleet.b)

@@ -23,10 +23,8 @@ QUICK = {"prompt": PROMPT, "num_inference_steps": 3}
 
 @pytest.fixture(scope="module")
 def client():
-    as_users_have_it = {"RAY_OVERRIDE_RESOURCES": "{}", "TRIPTYCH_BATCH_TOKENS": ""}
-    with serving(
-        "--encoders", 1, "--denoisers", 4, "--decoders", 1, forked=False, env=as_users_have_it
-    ) as client:
+    measuring = {"TRIPTYCH_BATCH_TOKENS": ""}
+    with serving("--encoders", 1, "--denoisers", 4, "--decoders", 1, env=measuring) as client:
         yield client
 
 

@@ -43,7 +43,7 @@ def test_50_accepted_jobs_survive_sigkill_and_no_worker_does(flags, checkpoint, 
     port, hook_port = free_port(), free_port()
     flags += ["--webhook-host", f"127.0.0.1:{hook_port}"]
     flags += ["--port", port, "--max-batch-size", 2, "--batch-tokens", 10**6]
-    with serving(*flags, forked=False) as client, ThreadPoolExecutor() as threads:
+    with serving(*flags, *FUSED, forked=False) as client, ThreadPoolExecutor() as threads:
         unanswered = f"http://127.0.0.1:{hook_port}/hook"
         finished = client.ended(client.submit(**REQUEST, webhook_url=unanswered))
         holder = client.submit(**ENDLESS)
@@ -71,7 +71,7 @@ def test_50_accepted_jobs_survive_sigkill_and_no_worker_does(flags, checkpoint, 
 
     with ThreadPoolExecutor() as threads, webhook_receiver([200], hook_port) as (_, received):
         checks = threads.submit(meanwhile)
-        with serving(*flags, *FUSED, "--max-queue", 5) as client:
+        with serving(*flags, "--max-queue", 5) as client:
             checks.result()
             for job, request in zip(jobs, requests, strict=True):
                 client.assert_stock(client.ended(job)["outputs"][0], checkpoint("flux"), request)

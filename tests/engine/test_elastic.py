@@ -18,7 +18,8 @@ def stages_of(client):
 
 class TestEveryPoolElastic:
     @pytest.fixture(scope="class")
-    def client(self, checkpoint):
+    @classmethod
+    def client(cls, checkpoint):
         sizes = [f"--{stage}=0:2" for stage in ("encoders", "denoisers", "decoders")]
         flags = ["--model", checkpoint("faulty"), "--trust-remote-code", "--idle-timeout", 2]
         flags += ["--max-batch-size", 1, "--max-steps", ENDLESS_STEPS, "--max-wait", 600]
@@ -75,9 +76,14 @@ def test_with_a_reserve_of_one_and_two_models_exactly_one_worker_outlives_the_ti
         with ThreadPoolExecutor() as threads:
             list(threads.map(lambda m, n: client.generate(**REQUEST, model=m, n=n), "ab", (1, 12)))
 
-        # The decoder was used last, so every other timeout has passed once it has gone.
-        [kept] = until(lambda: "decoder" not in stages_of(client) and client.workers())
+        def only_worker():
+            return len(workers := client.workers()) == 1 and workers[0]
 
+        kept = until(only_worker)
+        # Workers that come and go meanwhile show that another whole timeout has passed.
+        client.generate(**REQUEST, model="a")
+
+        assert until(only_worker)["pid"] == kept["pid"]
         assert (kept["stage"], kept["model"], kept["state"]) == ("denoiser", "b", "ready")
 
 

@@ -178,4 +178,4 @@ def assert_is(client, output, array, another_cases):
 
 def frames(file):
     with av.open(io.BytesIO(file)) as video:
-        return np.stack([f.to_ndarray(format="rgb24") for f in video.decode(video=0)]).astype(int)
+        return np.stack([media.levels_of(f) for f in video.decode(video=0)]).astype(int)

@@ -165,7 +165,12 @@ def kill_through_another_thread(pid, number):
 
 def test_two_servers_run_side_by_side_and_either_signal_leaves_no_process(tmp_path):
     log = tmp_path / "log"
-    options = {"env": {"XDG_STATE_HOME": str(tmp_path)}, "start_new_session": True, "forked": False}
+    # With every core, as users have it.
+    options = {
+        "env": {"XDG_STATE_HOME": str(tmp_path), "RAY_OVERRIDE_RESOURCES": "{}"},
+        "start_new_session": True,
+        "forked": False,
+    }
     with (
         log.open("w") as stderr,
         serving(*FUSED, stderr=stderr, **options) as first,
@@ -211,7 +216,7 @@ def test_the_server_listens_on_loopback_only_and_connects_to_nothing_else(tmp_pa
     trace = tmp_path / "trace"
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
     strace = ["strace", "-f", "--seccomp-bpf", "-s", "0", "-e", calls, "-o", trace]
-    with serving(prefix=strace, forked=False) as client:
+    with serving(*FUSED, prefix=strace, forked=False) as client:
         client.generate(prompt="a cat", num_inference_steps=2)
         processes = family_of(client.server.process)
         sockets = [s for process in processes for s in process.net_connections()]
@@ -220,7 +225,7 @@ def test_the_server_listens_on_loopback_only_and_connects_to_nothing_else(tmp_pa
         client.server.process.wait(60)
 
     loopback = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-    assert len(listening) >= 6 and set(listening) <= loopback
+    assert len(listening) >= 5 and set(listening) <= loopback
     text = trace.read_text()
     addresses = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', text)
     assert len(addresses) > 10 and set(addresses) <= loopback
