@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
 from benchmarks import load
 from benchmarks.faults import until
@@ -35,18 +36,24 @@ def measure(setting: Setting, shared: bool) -> dict[str, Any]:
 
         seconds: defaultdict[str, list[float]] = defaultdict(list)
         rates: defaultdict[str, list[float]] = defaultdict(list)
+        costs: defaultdict[str, list[float]] = defaultdict(list)
         for number in range(setting.rounds + 1):
             for name in sorted(arena.contenders, reverse=number % 2 == 1):
                 with arena.turn(name) as contender:
                     health = f"{contender.servers[0].url}/health"
                     until(lambda: httpx.get(health, trust_env=False).is_success)  # noqa: B023
                     # The smallest request, so that the model's own jitter hides nothing.
-                    tiny = [workload.request(32, 1) for _ in range(setting.count(60))]
+                    tiny = [workload.request(32, 1) for _ in range(setting.count(15))]
                     lone = statistics.median(a.seconds for a in contender.run(tiny, 1))
-                    many = contender.run(workload.requests(setting.count(64 if number else 16)))
+                    plumbing = [psutil.Process(server.process.pid) for server in contender.servers]
+                    plumbing += [*rabbit.processes, *postgres.processes] * (name == "broker")
+                    before = _processor_seconds(plumbing)
+                    many = contender.run(workload.requests(setting.count(48 if number else 8)))
+                    spent = (_processor_seconds(plumbing) - before) / len(many)
                     time.sleep(0.5)  # or it is frozen with its last acknowledgements unsent
                 if number:
                     seconds[name].append(lone)
+                    costs[name].append(1000 * spent)
                     rates[name].append(load.images_per_second(many))
     added = [1000 * (b - d) for b, d in zip(seconds["broker"], seconds["direct"], strict=True)]
     return {
@@ -54,7 +61,12 @@ def measure(setting: Setting, shared: bool) -> dict[str, Any]:
         "added_ms": spread(added),
         "direct_images_per_second": spread(rates["direct"]),
         "throughput_kept": ratio(rates["broker"], rates["direct"]),
+        "processor_ms_outside_ray": {name: spread(values) for name, values in costs.items()},
     }
+
+
+def _processor_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes if process.is_running())
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -46,10 +46,14 @@ class _Service(ExitStack):
     def start(self) -> None:
         raise NotImplementedError
 
+    @property
+    def processes(self) -> list[psutil.Process]:
+        assert self._process
+        return [root := psutil.Process(self._process.pid), *root.children(recursive=True)]
+
     def kill(self) -> None:
         if process := self._process:
-            self._process = None
-            children = psutil.Process(process.pid).children(recursive=True)
+            children, self._process = self.processes[1:], None
             process.kill()
             for child in children:
                 with suppress(psutil.NoSuchProcess):
