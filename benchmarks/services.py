@@ -49,7 +49,8 @@ class _Service(ExitStack):
     @property
     def processes(self) -> list[psutil.Process]:
         assert self._process
-        return [root := psutil.Process(self._process.pid), *root.children(recursive=True)]
+        root = psutil.Process(self._process.pid)
+        return [root, *root.children(recursive=True)]
 
     def kill(self) -> None:
         if process := self._process:
