@@ -119,6 +119,8 @@ def _start(num_gpus: int | None) -> None:
                 logging_level=logging.ERROR,
                 runtime_env={"env_vars": {"HOME": home}},
             )
+    except Exception as error:  # Ray raises the bare class
+        raise StartError(f"Ray did not start: {one_line(error)}") from error
     finally:
         os.environ["HOME"] = home
 

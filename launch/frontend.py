@@ -1,15 +1,13 @@
 """Serve HTTP, and leave the work to the engines at a broker."""
 
-import contextlib
 from contextlib import closing
 
-from engine import StartError
 from engine.front_config import FrontEndConfig
 from engine.http.server import listen, serving
 from engine.store.folder import StateFolder
 from launch.banner import front_end_banner
-from launch.flags import Parser, fail
-from launch.process import default_state_dir, interrupt_once, needing_extras, show_log, stay
+from launch.flags import Parser
+from launch.process import as_a_server, default_state_dir, interrupt_once, stay
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -18,12 +16,8 @@ def main(argv: list[str] | None = None) -> None:
     config = parser.settings(FrontEndConfig, parser.parse(argv))
     if not config.broker:
         parser.error("--broker: is needed, like amqp://USER:PASSWORD@HOST")
-    show_log()
-    try:
-        with contextlib.suppress(KeyboardInterrupt), needing_extras():
-            serve(config)
-    except StartError as error:
-        fail(error)
+    with as_a_server():
+        serve(config)
 
 
 def serve(config: FrontEndConfig) -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from engine.errors import StartError
@@ -27,13 +27,18 @@ def default_state_dir(port: int | None) -> Path:
 
 
 @contextmanager
-def needing_extras() -> Iterator[None]:
+def as_a_server() -> Iterator[None]:
+    """It logs, a signal is a normal end, and a failure to start is one line."""
+    show_log()
     try:
-        yield
+        with suppress(KeyboardInterrupt):
+            yield
+    except StartError as error:
+        fail(error)
     except ModuleNotFoundError as error:
         if not (extra := _EXTRAS.get(str(error.name))):
             raise
-        raise StartError(f"this needs pip install 'triptych-serve[{extra}]'") from None
+        fail(f"this needs pip install 'triptych-serve[{extra}]'")
 
 
 def stay(*services: Service) -> None:

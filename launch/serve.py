@@ -1,27 +1,21 @@
 """Start the pools and the HTTP server."""
 
-import contextlib
 import socket
 from contextlib import ExitStack
 
-from engine import StartError
 from engine.config import ServerConfig
 from engine.http.server import listen, serving
 from launch.banner import banner
-from launch.flags import Parser, fail
-from launch.process import default_state_dir, interrupt_once, needing_extras, show_log, stay
+from launch.flags import Parser
+from launch.process import as_a_server, default_state_dir, interrupt_once, stay
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("serve", __doc__)
     parser.add_settings(ServerConfig)
     config = parser.settings(ServerConfig, parser.parse(argv))
-    show_log()
-    try:
-        with contextlib.suppress(KeyboardInterrupt), needing_extras():
-            serve(config)
-    except StartError as error:
-        fail(error)
+    with as_a_server():
+        serve(config)
 
 
 def serve(config: ServerConfig) -> None:

@@ -78,7 +78,7 @@ def _become_worker(line):
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
     sys.argv, variables, folder = json.loads(order)
-    os.setsid()
+    os.setpgid(0, 0)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)

@@ -146,7 +146,8 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     assert [key.get_secret_value() for key in config.api_key] == ["k"]
 
 
-def test_generate_without_a_server_makes_the_stock_images(tmp_path, forked):
+def test_generate_without_a_server_makes_the_stock_images(tmp_path, forked, monkeypatch):
+    monkeypatch.delenv("RAY_OVERRIDE_RESOURCES")  # so that it has every core, as users' does
     request = {"prompt": "a red circle on a blue background", "num_inference_steps": 5}
 
     done = launch(
@@ -165,12 +166,7 @@ def kill_through_another_thread(pid, number):
 
 def test_two_servers_run_side_by_side_and_either_signal_leaves_no_process(tmp_path):
     log = tmp_path / "log"
-    # With every core, as users have it.
-    options = {
-        "env": {"XDG_STATE_HOME": str(tmp_path), "RAY_OVERRIDE_RESOURCES": "{}"},
-        "start_new_session": True,
-        "forked": False,
-    }
+    options = {"env": {"XDG_STATE_HOME": str(tmp_path)}, "process_group": 0, "forked": False}
     with (
         log.open("w") as stderr,
         serving(*FUSED, stderr=stderr, **options) as first,
