@@ -3,11 +3,8 @@
 import gc
 import itertools
 import statistics
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -129,28 +126,8 @@ class _Timer:
         """Every action ends by copying its result to the host, and so waits for the device."""
         action()
         times = []
-        with _keeping_busy((self._cores or 1) - torch.get_num_threads()):
-            for _ in range(REPEATS):
-                began = time.perf_counter()
-                action()
-                times.append(time.perf_counter() - began)
-        return statistics.fmean(times)
-
-
-@contextmanager
-def _keeping_busy(cores: int) -> Iterator[None]:
-    """A core is slower beside busy ones, above all where they are hyperthreads."""
-    done, matrix = threading.Event(), torch.ones(1024, 1024)
-
-    def multiply() -> None:
-        torch.set_num_threads(1)
-        while not done.is_set():
-            torch.mm(matrix, matrix)
-
-    with ThreadPoolExecutor(max(cores, 1)) as threads:
-        try:
-            for _ in range(cores):
-                threads.submit(multiply)
-            yield
-        finally:
-            done.set()
+        for _ in range(REPEATS):
+            began = time.perf_counter()
+            action()
+            times.append(time.perf_counter() - began)
+        return statistics.median(times)

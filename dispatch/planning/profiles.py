@@ -8,7 +8,7 @@ from dispatch.messages import Stage
 
 @dataclass(frozen=True)
 class Profile:
-    """Times are seconds: on a GPU, or with one thread of a CPU whose other cores are busy."""
+    """Times are seconds: on a GPU, or with one thread of a CPU."""
 
     origin: str
     """Who measured it, and on what."""
