@@ -116,7 +116,7 @@ def limit(setting: Setting) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     for name in ("flux.1-dev-h100", "z-image-turbo-h100"):
         profile, rows = PUBLISHED[name], figures.setdefault(name, {})
-        for gpus in map(setting.count, (64, 128, 256, 512, 1000)):
+        for gpus in map(setting.count, (32, 64, 128, 256, 1000)):
             setup = Setup(profile, fixed({Stage.DENOISER: gpus}), gpus)
             most, outcome = capacity(setup)
             free = replace(setup.overheads, job=0, call=0, report=0)

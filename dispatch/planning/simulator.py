@@ -138,7 +138,7 @@ class Simulator:
         submitted = m.Submitted(job, samples, work=samples * self._profile.steps, model=model)
         self._server.do(self._setup.overheads.job, partial(self._tell, submitted, model))
 
-    def _hear(self, worker: Worker, events: list[m.Event], seconds: float) -> None:
+    def _hear(self, worker: Worker, events: list[m.Event], seconds: float, over: float) -> None:
         def tell() -> None:
             for event in events:
                 model = None
@@ -150,7 +150,12 @@ class Simulator:
                     model = self._arrivals[int(hand_out.job.name)].model
                 self._tell(event, model)
 
-        self._server.do(seconds, tell)
+        # In one piece, the cost of a long stretch would hold up hand-outs as no real report does.
+        pieces = max(math.ceil(over / m.REPORT_SECONDS), 1)
+        self._server.do(seconds / pieces, tell)
+        for number in range(1, pieces):
+            piece = partial(self._server.do, seconds / pieces, lambda: None)
+            self._clock.after(over * number / pieces, piece)
 
     def _tell(self, event: m.Event, model: str | None = None) -> None:
         for decision in self._scheduler.handle(event, self._clock.now):
@@ -213,7 +218,7 @@ class Simulator:
         self._workers[name] = worker = Worker(
             self._stages(name.stage),
             self._cpu if seat.gpu is None else self._gpus[seat],
-            lambda events, seconds: self._hear(worker, events, seconds),
+            lambda *report: self._hear(worker, *report),
             setup.overheads,
         )
         self._scaler.note_ready(name, setup.start_seconds, self._clock.now)

@@ -12,8 +12,8 @@ from dispatch.planning.hardware import Action, Processor, Stint
 from dispatch.planning.profiles import Profile
 from dispatch.tasks import SAVE_SECONDS, SAVING_SHARE
 
-Report = Callable[[list[m.Event], float], None]
-"""Takes events, and what hearing them costs the serving process."""
+Report = Callable[[list[m.Event], float, float], None]
+"""Takes events, what hearing them costs the serving process, and over how long that is spread."""
 
 STRETCH_SECONDS = 5.0
 
@@ -86,7 +86,7 @@ class Worker:
         self._chores.append((seconds, partial(self._answer, finished)))
 
     def _answer(self, outcome: m.Outcome) -> None:
-        self._report([outcome], self._overheads.call / 2)
+        self._report([outcome], self._overheads.call / 2, 0)
 
     def _interrupt(self) -> None:
         if not self._stint:
@@ -127,5 +127,6 @@ class Worker:
             else:
                 news.append(m.Stepped(sample.attempt, 1, sample.step, sample.profile.steps))
         if news:
-            self._report(news, self._overheads.of_steps(self._stretch, self._step_seconds))
+            cost = self._overheads.of_steps(self._stretch, self._step_seconds)
+            self._report(news, cost, self._stretch * self._step_seconds)
         self._go_on()

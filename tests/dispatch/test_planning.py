@@ -79,3 +79,11 @@ def test_a_production_day_has_the_published_shares():
     assert tops == pytest.approx([0.31, 0.55, 0.87], abs=0.01)
     assert 24 * share(lambda a: a.time // 3600 == 14) == pytest.approx(9.2, rel=0.02)
     assert share(lambda a: a.samples == 8) == pytest.approx(0.148, abs=0.01)
+
+
+def test_a_coordinator_with_time_to_spare_keeps_many_gpus_busy():
+    setup = Setup(PUBLISHED["flux.1-dev-h100"], fixed({Stage.DENOISER: 56}), 56)
+
+    _, outcome = capacity(setup)
+
+    assert outcome.coordinator < 0.8 and outcome.utilisation > 0.95
