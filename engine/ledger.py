@@ -158,6 +158,13 @@ class Ledger(ABC, Generic[J]):
         self.admission.set_serving(serving, time.monotonic(), model)
         self._set_timer()
 
+    async def _shelve(self) -> None:
+        """The last of a drain: ends get their chance to be stored, and listeners are let go."""
+        for job in list(self.live.values()):
+            if job.outcome:
+                await job.saving_tried.wait()
+            job.shelve()
+
     def _refuse(self, demand: Submitted, tenant: Tenant) -> None:
         if refusal := self.admission.refusal(demand, tenant, time.monotonic()):
             raise refusals.explain(refusal, tenant, self.admission)

@@ -113,10 +113,7 @@ class LocalLedger(Ledger[LiveJob]):
                 wait.cancel()
         self._set_aside(list(self.live.values()))
         self._coordinator = None
-        for job in list(self.live.values()):
-            if job.outcome:
-                await job.saving_tried.wait()
-            job.shelve()
+        await self._shelve()
 
     def _set_aside(self, jobs: list[LiveJob]) -> None:
         # The newest first, so that no slot that comes free is given to one of the others.

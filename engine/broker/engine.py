@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
@@ -18,8 +17,6 @@ from engine.config import ServerConfig
 from engine.engine import Engine
 from engine.store import JobStore
 from engine.store.folder import StateFolder
-
-log = logging.getLogger(__name__)
 
 
 class BrokerEngine(Engine):

@@ -84,18 +84,15 @@ class FleetLedger(Ledger[RemoteJob]):
     async def drain(self, grace: float, hurry: asyncio.Event) -> None:
         """Stop admitting, and give time to the jobs that clients wait for here."""
         self.admission.accepting = False
-        deadline, serving = time.monotonic() + grace, self.catalog
+        deadline = time.monotonic() + grace
         for job in [job for job in self.live.values() if job.awaited]:
             while not (job.outcome or hurry.is_set()) and time.monotonic() < deadline:
-                if job.status is Status.QUEUED and job.entry.model not in serving.serving:
+                if job.status is Status.QUEUED and job.entry.model not in self.catalog.serving:
                     break
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(job.ended.wait(), 0.25)
             job.end(Status.FAILED, refusals.closed())
-        for job in list(self.live.values()):
-            if job.outcome:
-                await job.saving_tried.wait()
-            job.shelve()
+        await self._shelve()
 
     # What arrives
 
