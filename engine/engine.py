@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
@@ -105,6 +106,12 @@ class Engine(Service):
     @property
     def catalog(self) -> Catalog:
         return self.ledger.catalog
+
+    def status(self) -> dict[str, Any]:
+        # Workers come and go on the engine's thread, so no other may look at them.
+        if self._loop and threading.current_thread() is not self._thread:
+            return self.wait(self.report())
+        return status.report(self.catalog, self.ledger.admission, self._coordinator)
 
     async def report(self) -> dict[str, Any]:
         return status.report(self.catalog, self.ledger.admission, self._coordinator)

@@ -59,10 +59,6 @@ class Service(ABC):
     def _halt(self) -> None:
         """Stop all work, after a crash."""
 
-    def status(self) -> dict[str, Any]:
-        """`report`, from another thread."""
-        return self.wait(self.report())
-
     def hurry(self) -> None:
         """Do without the grace period when stopping. Safe in a signal handler."""
         if loop := self._loop:
@@ -121,7 +117,7 @@ class Service(ABC):
             with asyncio.Runner(loop_factory=lambda: loop) as runner:
                 runner.run(finished.wait())
 
-        thread = threading.Thread(target=run, name="coordinator", daemon=True)
+        thread = self._thread = threading.Thread(target=run, name="coordinator", daemon=True)
         self._loop, self._hurry, self._tasks = loop, asyncio.Event(), Tasks(self._crash)
         thread.start()
         try:

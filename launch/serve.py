@@ -59,7 +59,7 @@ def _serve_with_broker(
         if listener:
             # Both grace periods run side by side.
             stack.callback(front.wind_down)
-            front.status()
+            front.wait(front.report())
         print(banner(config, port, engine.status()), flush=True)
         stay(engine, front)
 

@@ -69,6 +69,13 @@ def test_progress_is_told_step_by_step_and_errors_are_raised(engine):
     assert (raised.value.code, raised.value.param) == ("invalid_request", "max_sequence_length")
 
 
+def test_the_status_can_be_read_while_progress_is_told(engine):
+    seen = []
+    engine.generate(**REQUEST, on_progress=lambda *_: seen.append(engine.status()))
+
+    assert [len(status["workers"]) for status in seen] == [6] * 12
+
+
 def test_cancelling_an_async_call_cancels_its_job(engine, checkpoint):
     async def story():
         stepped, loop = asyncio.Event(), asyncio.get_running_loop()
