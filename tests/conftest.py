@@ -12,6 +12,8 @@ from benchmarks.services import Missing, Postgres, Rabbit
 from tests import families, forking, odd_pipelines
 from tests.mock_hub import mock_hub
 
+# Imports and models make millions of objects that stay, and each full collection visits them all.
+gc.set_threshold(100_000, 20, 100)
 # Tests run side by side, and threads that compete for a core are far slower than one.
 torch.set_num_threads(1)
 os.environ.setdefault("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')

@@ -168,6 +168,7 @@ def test_work_waits_in_the_broker_by_priority_and_without_a_secret(fleet, hold, 
     fleet.b.cancel(doomed)
 
     assert outsider.depth("jobs.flux") == 4
+    assert fleet.a.job(doomed)["status"] == "cancelled"
     assert [fleet.a.job(job)["position"] for job in (high, plain, low)] == [1, 2, 3]
     message = outsider.take(outsider.queue("jobs.flux"))
     outsider.publish("jobs.flux", message.body, message.message_id)

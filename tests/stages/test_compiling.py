@@ -123,13 +123,16 @@ def test_a_server_shows_its_compiled_calls_and_traces_its_hand_outs(checkpoint, 
     fields = {**arguments("pag"), "pipeline_args": {"pag_scale": 0.0}}
 
     with serving("--model", folder, *FUSED, *flags, "--trace-file", trace) as client:
+        # No request waits for a kernel, so the first ones may be over before it is loaded.
+        worker = until(
+            lambda: client.generate(**fields) and (w := client.workers()[0])["compiled_calls"] and w
+        )
         job = client.generate(**fields, n=2, request_id="traced")
-        worker = until(lambda: (w := client.workers()[0])["compiled_calls"] and w)
         client.assert_stock(job["outputs"][1], folder, PLAIN)
 
     assert worker["compile_error"] is None
     spans = [json.loads(line) for line in trace.read_text().splitlines()]
-    assert sorted((s["worker"], s["job"], s["samples"]) for s in spans) == [
+    assert sorted((s["worker"], s["job"], s["samples"]) for s in spans[-2:]) == [
         ("denoiser-0", "traced", [0]),
         ("denoiser-0", "traced", [1]),
     ]
