@@ -22,7 +22,7 @@ install: $(VENV)/installed
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$$(grep '^torch==' constraints.txt)"
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks,broker,dev,postgres]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks,broker,dev,otel,postgres]'
 # Apart, because diffusers would import it in every process, slowly and with warnings.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(VENV)/optional torchao
 	touch $@

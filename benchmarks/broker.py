@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-import psutil
 
 from benchmarks import load
 from benchmarks.faults import until
-from benchmarks.server import running_server
+from benchmarks.server import processor_seconds, running_server
 from benchmarks.services import Postgres, Rabbit
 from benchmarks.suite.arena import Arena, Contender, ratio, spread
 from benchmarks.suite.setting import Setting
@@ -45,11 +44,11 @@ def measure(setting: Setting, shared: bool) -> dict[str, Any]:
                     # The smallest request, so that the model's own jitter hides nothing.
                     tiny = [workload.request(32, 1) for _ in range(setting.count(15))]
                     lone = statistics.median(a.seconds for a in contender.run(tiny, 1))
-                    plumbing = [psutil.Process(server.process.pid) for server in contender.servers]
+                    plumbing = [server.processes[0] for server in contender.servers]
                     plumbing += [*rabbit.processes, *postgres.processes] * (name == "broker")
-                    before = _processor_seconds(plumbing)
+                    before = processor_seconds(plumbing)
                     many = contender.run(workload.requests(setting.count(48 if number else 8)))
-                    spent = (_processor_seconds(plumbing) - before) / len(many)
+                    spent = (processor_seconds(plumbing) - before) / len(many)
                     time.sleep(0.5)  # or it is frozen with its last acknowledgements unsent
                 if number:
                     seconds[name].append(lone)
@@ -65,13 +64,9 @@ def measure(setting: Setting, shared: bool) -> dict[str, Any]:
     }
 
 
-def _processor_seconds(processes: list[psutil.Process]) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in processes if process.is_running())
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--sqlite", action="store_true", help="in place of PostgreSQL")
     options = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as scratch:

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from benchmarks import load
-from benchmarks.suite.arena import CLIENTS, Arena, all_good
+from benchmarks.server import processor_seconds
+from benchmarks.suite.arena import CLIENTS, Arena, all_good, ratio
 from benchmarks.suite.setting import Setting
 from benchmarks.workloads import WORKLOADS, Request, pipeline_arguments
 from dispatch.messages import Stage
+from dispatch.planning.profiles import Profile
 from dispatch.planning.published import PUBLISHED
 from dispatch.planning.search import capacity, fixed
 from dispatch.planning.simulator import Setup, Simulator
@@ -35,7 +36,7 @@ LOAD = 0.6
 
 
 def accuracy(setting: Setting) -> dict[str, Any]:
-    """Predicted ÷ measured. Each round has its own profile, since the machine's speed drifts."""
+    """Predicted ÷ measured. A machine's speed drifts, so it is profiled around every turn."""
     quieten_libraries()
     return {
         f"{name} {'/'.join(map(str, counts))}": _compare(setting, name, counts)
@@ -51,32 +52,63 @@ def _compare(setting: Setting, name: str, counts: Sequence[int]) -> dict[str, An
     )
     first = measure(Checkpoint.find(folder), Options("cpu"), arguments)
     sizes, batch = fixed(dict(zip(Stage, counts, strict=True))), first.profile.batch
-    rows = []
+    profiles = [first.profile]
+
+    def setup_around_the_turn() -> Setup:
+        options = Options("cpu", max_batch_size=batch)
+        profiles.append(measure(Checkpoint.find(folder), options, arguments).profile)
+        return Setup(_mean(*profiles[-2:]), sizes)
+
+    rates, predicted, measured = [], [], []
     with Arena() as arena:
         arena.add_triptych(name, folder, *_flags(counts), "--batch-tokens", batch * first.tokens)
         arena.warm_up(workload)
+        setup = setup_around_the_turn()
         for seed in range(setting.rounds):
-            options = Options("cpu", max_batch_size=batch)
-            setup = Setup(measure(Checkpoint.find(folder), options, arguments).profile, sizes)
-            most, _ = capacity(setup)
-            count = setting.count(max(round(TURN_SECONDS * most), 12))
-            times = load.poisson(LOAD * most, count, seed)
+            count = setting.count(max(round(TURN_SECONDS * capacity(setup)[0]), 8))
+            with arena.turn(name) as server:
+                flat_out = load.images_per_second(server.run(workload.requests(count)))
+            setup = setup_around_the_turn()
+            closed = Simulator(setup).run([Arrival(0)] * count, CLIENTS)
+            rates.append((count / max(closed.ends), flat_out))
+
+            times = load.poisson(LOAD * capacity(setup)[0], count, seed)
             with arena.turn(name) as server:
                 assert server.target
-                flat_out = load.images_per_second(server.run(workload.requests(count)))
                 answers = all_good(load.open_loop(server.target, workload.requests(count), times))
-            closed = Simulator(setup).run([Arrival(0)] * count, CLIENTS)
-            opened = Simulator(setup).run([Arrival(time) for time in times])
-            p95 = [np.percentile(s, 95) for s in (opened.latencies, [a.seconds for a in answers])]
-            rows.append((count / max(closed.ends), flat_out, *p95))
+            setup = setup_around_the_turn()
+            predicted.append(Simulator(setup).run([Arrival(time) for time in times]).latencies)
+            measured.append([answer.seconds for answer in answers])
+    p95 = [
+        (float(np.percentile(ours, 95)), float(np.percentile(real, 95)))
+        for ours, real in zip(predicted, measured, strict=True)
+    ]
     return {
         figure: {
-            "predicted": [round(float(row[at]), 2) for row in rows],
-            "measured": [round(float(row[at + 1]), 2) for row in rows],
-            "ratio": round(statistics.median(float(row[at] / row[at + 1]) for row in rows), 3),
+            "predicted": [round(ours, 2) for ours, _ in pairs],
+            "measured": [round(real, 2) for _, real in pairs],
+            "ratio": ratio(*zip(*pairs, strict=True)),
         }
-        for figure, at in (("images_per_second", 0), ("p95", 2))
+        for figure, pairs in (("images_per_second", rates), ("p95", p95))
     }
+
+
+def _mean(one: Profile, other: Profile) -> Profile:
+    """A profile leaves out the batches that did not pay, so the two may have different ones."""
+    each = {
+        size: statistics.mean(
+            p.step_seconds(min(size, p.batch)) / min(size, p.batch) for p in (one, other)
+        )
+        for size in {*one.step, *other.step}
+    }
+    return replace(
+        one,
+        step={size: size * seconds for size, seconds in each.items()},
+        encode=(one.encode + other.encode) / 2,
+        decode=(one.decode + other.decode) / 2,
+        setup=(one.setup + other.setup) / 2,
+        speedup=(one.speedup + other.speedup) / 2,
+    )
 
 
 def overheads(setting: Setting) -> dict[str, float]:
@@ -86,12 +118,12 @@ def overheads(setting: Setting) -> dict[str, float]:
     def spent(name: str, requests: list[Request], clients: int) -> tuple[float, float]:
         """For each request: processor seconds above idling, and seconds."""
         with arena.turn(name) as server:
-            process = psutil.Process(server.servers[0].process.pid)
+            process = server.servers[0].processes[0]
             idle = process.cpu_percent(IDLE_SECONDS * setting.scale) / 100
-            before, began = sum(process.cpu_times()[:2]), time.monotonic()
+            before, began = processor_seconds([process]), time.monotonic()
             server.run(requests, clients)
             seconds = time.monotonic() - began
-            used = sum(process.cpu_times()[:2]) - before - idle * seconds
+            used = processor_seconds([process]) - before - idle * seconds
         return used / len(requests), seconds / len(requests)
 
     with Arena() as arena:
@@ -104,11 +136,17 @@ def overheads(setting: Setting) -> dict[str, float]:
             for name in ("split", "fused")
         )
         stepping, seconds = spent("fused", [workload.request(32, steps) for _ in range(4)], 1)
+        with arena.turn("split") as server:
+            workers = {worker["pid"] for worker in server.workers()}
+            rays = [p for p in server.servers[0].processes[1:] if p.pid not in workers]
+            before, began = processor_seconds(rays), time.monotonic()
+            server.run(workload.requests(setting.count(48)))
+            ray = (processor_seconds(rays) - before) / (time.monotonic() - began)
     call = (split - fused) / 2
     saves = Overheads(call=call, report=0).of_steps(steps, seconds / steps)
     reports = Overheads(call=0, report=1).of_steps(steps, seconds / steps)
     figures = {"job": fused - call, "call": call, "report": (stepping - fused - saves) / reports}
-    return {name: round(seconds, 5) for name, seconds in figures.items()}
+    return {name: round(seconds, 5) for name, seconds in {**figures, "ray": ray}.items()}
 
 
 def limit(setting: Setting) -> dict[str, Any]:
@@ -141,7 +179,7 @@ PARTS: dict[str, Callable[[Setting], Any]] = {f.__name__: f for f in (overheads,
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as scratch:
         print(json.dumps(PARTS[options.part](Setting(Path(scratch), options.rounds)), indent=1))

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,16 +21,29 @@ class Server:
     process: subprocess.Popen[str]
     banner: str
 
+    @property
+    def processes(self) -> list[psutil.Process]:
+        return family_of(self.process)
+
     @contextmanager
     def frozen(self) -> Iterator[None]:
         """Stop all its processes for a while. Even idle, Ray's timers slow down a baseline."""
-        root = psutil.Process(self.process.pid)
         with ExitStack() as thaw:
-            for process in (root, *root.children(recursive=True)):
+            for process in self.processes:
                 with suppress(psutil.NoSuchProcess):
                     process.suspend()
                     thaw.callback(_resume, process)
             yield
+
+
+def family_of(process: subprocess.Popen[Any]) -> list[psutil.Process]:
+    """The process itself comes first."""
+    root = psutil.Process(process.pid)
+    return [root, *root.children(recursive=True)]
+
+
+def processor_seconds(processes: Iterable[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes if process.is_running())
 
 
 def _resume(process: psutil.Process) -> None:

@@ -15,7 +15,7 @@ from typing import Any, Self
 import psutil
 
 from benchmarks.faults import until
-from benchmarks.server import free_port
+from benchmarks.server import family_of, free_port
 
 _RABBIT = Path("/usr/lib/rabbitmq/bin")
 
@@ -49,8 +49,7 @@ class _Service(ExitStack):
     @property
     def processes(self) -> list[psutil.Process]:
         assert self._process
-        root = psutil.Process(self._process.pid)
-        return [root, *root.children(recursive=True)]
+        return family_of(self._process)
 
     def kill(self) -> None:
         if process := self._process:

@@ -1,5 +1,6 @@
 """Carries out the scheduler's decisions on pools of Ray actors, and serves them over HTTP."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from engine.config import Config
@@ -7,15 +8,14 @@ from engine.errors import JobError, StartError
 from engine.jobs import Job, Output
 
 if TYPE_CHECKING:
+    from engine.client import Client
     from engine.engine import Engine
 
-__all__ = ["Config", "Engine", "Job", "JobError", "Output", "StartError"]
+__all__ = ["Client", "Config", "Engine", "Job", "JobError", "Output", "StartError"]
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that a front end does without Ray.
-    if name != "Engine":
+    # Imported on first use, so that a front end and a client do without Ray.
+    if name not in ("Client", "Engine"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from engine.engine import Engine
-
-    return Engine
+    return getattr(importlib.import_module(f"engine.{name.lower()}"), name)

@@ -39,7 +39,7 @@ class Administration:
             case "drain":
                 engine.fleet.drain(name)
             case "list_loras":
-                names = sorted(await asyncio.to_thread(model.loras.files))
+                names = await model.lora_names()
                 return {"data": [{"name": name} for name in names]}
             case "add_lora":
                 assert upload

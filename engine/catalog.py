@@ -37,6 +37,9 @@ class Served(Listed):
     def has_previews(self) -> bool:
         return bool(self.deployment and Stage.DECODER in self.deployment.route)
 
+    async def lora_names(self) -> list[str]:
+        return sorted(await asyncio.to_thread(self.loras.files))
+
     async def find_lora(self, name: str) -> Lora:
         return await asyncio.to_thread(self.loras.find, name)
 

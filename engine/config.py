@@ -59,7 +59,17 @@ class Config(JobSettings, ModelSettings):
     order: Order = Field(
         Order.OLDEST, description="among equal priorities: oldest or shortest first"
     )
-    trace_file: Path | None = Field(None, description="a file to log every hand-out to, as JSON")
+    timeline_file: Path | None = Field(None, description="a file to log every hand-out to, as JSON")
+    otlp_endpoint: str | None = Field(
+        None, description="http://HOST:4318 of an OpenTelemetry collector, to send traces to"
+    )
+
+    @field_validator("otlp_endpoint")
+    @classmethod
+    def _a_collectors_url(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", url):
+            raise ValueError("must be like http://localhost:4318")
+        return url and url.rstrip("/")
 
     @field_validator("model", mode="before")
     @classmethod

@@ -29,7 +29,7 @@ from engine.pool import Member
 from engine.protocol import Assignment, Header, Progress
 from engine.spec import Spec
 from engine.tasks import Tasks
-from engine.trace import Trace
+from engine.timeline import End, Timeline
 from stages.errors import one_line
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Coordinator:
         config: Config,
         on_serving: Callable[[bool, str], None],
         on_crash: Callable[[BaseException], None],
-        trace: Trace | None = None,
+        timeline: Timeline | None = None,
         nodes: Nodes | None = None,
     ) -> None:
         self.scheduler = scheduler = Scheduler(config.order, config.stall_timeout)
@@ -53,7 +53,7 @@ class Coordinator:
         self._tasks = Tasks(self.fleet.fail)
         self._jobs: dict[m.JobId, tuple[LiveJob, Spec]] = {}
         self._cores = Cores()
-        self._trace = trace
+        self._timeline = timeline or Timeline()
         self._stopped = False
 
     def can_serve(self, model: Deployment) -> bool:
@@ -131,6 +131,7 @@ class Coordinator:
             case m.Accept(hand_out):
                 self._jobs[hand_out.job][0].accept(hand_out, payload, header)
             case m.Abort(hand_out):
+                self._timeline.end(hand_out.attempt, End.CANCELLED)
                 member(hand_out.worker).attempts.pop(hand_out.attempt, None)
                 member(hand_out.worker).actor.abort.remote(hand_out.attempt)
             case m.Pause(hand_out):
@@ -140,6 +141,7 @@ class Coordinator:
             case m.Keep(hand_out):
                 self._jobs[hand_out.job][0].keep_cursor(hand_out, payload, header)
             case m.Supersede(hand_out, reason, from_seed):
+                self._timeline.end(hand_out.attempt, End.LOST)
                 self._jobs[hand_out.job][0].supersede(hand_out, reason, from_seed)
             case m.Preview(hand_out, decoder):
                 workers = member(hand_out.worker), member(decoder)
@@ -155,6 +157,7 @@ class Coordinator:
             case m.Suspect(worker):
                 log.warning("%s missed a probe, and gets no work until it answers", worker)
             case m.Retire(loss, delay):
+                self._timeline.lose(loss.worker)
                 self.fleet.retire(loss, delay)
             case m.Serving(serving, model):
                 self._on_serving(serving, model)
@@ -175,7 +178,7 @@ class Coordinator:
             spec.arguments,
             spec.recipe,
             seed,
-            spec.rendition,
+            spec.rendition.with_seed(seed),
             sample.size,
             hand_out.rank,
             member.threads,
@@ -184,14 +187,16 @@ class Coordinator:
             not model.abilities.why_not_interleave,
         )
         payload, header = member.actor.run.remote(assignment, [sample.payload, sample.cursor])
-        job.hand_out(hand_out)
+        job.hand_out(
+            self._timeline.begin(hand_out, job.entry.request.get("request_id", job.id.name))
+        )
         member.attempts[hand_out.attempt] = hand_out
         member.converse(self._collect, hand_out, payload, header)
 
     async def _collect(
         self, member: Member, hand_out: m.HandOut, payload: Any, header_ref: Any
     ) -> None:
-        attempt, began = hand_out.attempt, time.time()
+        attempt = hand_out.attempt
         try:
             header: Header = await header_ref
             done = not (header.error or header.paused or header.tensors_lost)
@@ -202,8 +207,8 @@ class Coordinator:
         except ObjectLostError:
             header = Header(tensors_lost=True)
         member.attempts.pop(attempt, None)
-        if self._trace:
-            self._trace.note(hand_out, began)
+        member.moved_bytes += header.size * (header.paused or Stage.DECODER not in member.stages)
+        self._timeline.end(attempt, _end_of(header))
 
         if header.tensors_lost:
             self._tell(m.TensorsLost(attempt))
@@ -211,6 +216,7 @@ class Coordinator:
             outcome = m.OutOfMemory if header.error.code == "out_of_memory" else m.Failed
             self._tell(outcome(attempt), None, header)
         elif header.paused:
+            member.preemptions += self.scheduler.state(member.id) != "draining"
             self._tell(m.Paused(attempt), payload, header)
         else:
             member.completed += 1
@@ -228,6 +234,7 @@ class Coordinator:
             # The sample can do without. Its worker and its batch mates are not to pay for it.
             return log.warning("%s could not save a cursor: %s", member.id, one_line(error.cause))
         if header:
+            member.moved_bytes += header.size
             self._tell(m.Saved(attempt, header.step, header.size), cursor, header)
 
     async def _preview(
@@ -272,3 +279,9 @@ class Coordinator:
                 self.fleet.pools.member(worker).threads = count
             elif self.scheduler.active(worker):
                 self.fleet.pools.member(worker).set_threads(count)
+
+
+def _end_of(header: Header) -> End:
+    if header.tensors_lost:
+        return End.LOST
+    return End.FAILED if header.error else End.PAUSED if header.paused else End.FINISHED

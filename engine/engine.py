@@ -28,7 +28,7 @@ from engine.request import Request
 from engine.service import OnProgress, Service
 from engine.store import JobStore
 from engine.store.folder import StateFolder
-from engine.trace import Trace
+from engine.timeline import Span, Timeline
 from stages.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,6 @@ class Engine(Service):
         self.config = config or Config(model=model, **settings)
         super().__init__()
         self._coordinator: Coordinator | None = None
-        self._trace: Trace | None = None
 
     def __enter__(self) -> Self:
         """Return when every model serves or has failed. Raise `StartError` if none serves."""
@@ -111,10 +110,13 @@ class Engine(Service):
         # Workers come and go on the engine's thread, so no other may look at them.
         if self._loop and threading.current_thread() is not self._thread:
             return self.wait(self.report())
-        return status.report(self.catalog, self.ledger.admission, self._coordinator)
+        return status.report(self.ledger, self._coordinator)
 
     async def report(self) -> dict[str, Any]:
-        return status.report(self.catalog, self.ledger.admission, self._coordinator)
+        return status.report(self.ledger, self._coordinator)
+
+    async def spans(self, seconds: float) -> list[tuple[str | None, Span]]:
+        return [(None, span) for span in self.timeline.latest(seconds)]
 
     async def administer(self, command: Command, upload: Upload | None = None) -> dict[str, Any]:
         return await Administration(self).carry_out(command, upload)
@@ -129,10 +131,15 @@ class Engine(Service):
             path = config.state_dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self.folder = stack.enter_context(closing(StateFolder(path)))
             store = stack.enter_context(self._open_store())
-            if config.trace_file:
-                self._trace = stack.enter_context(closing(Trace(config.trace_file)))
+            self.timeline = stack.enter_context(closing(Timeline(config.timeline_file)))
+            traces = None
+            if config.otlp_endpoint:
+                from engine.telemetry.traces import Traces
+
+                traces = stack.enter_context(closing(Traces(config.otlp_endpoint)))
             stack.enter_context(self._event_loop())
-            self.ledger = LocalLedger(config, Catalog(config, self.folder.path), store, self._tasks)
+            catalog = Catalog(config, self.folder.path)
+            self.ledger = LocalLedger(config, catalog, store, self._tasks, traces)
             self.wait(self.ledger.restore())
             yield
 
@@ -169,7 +176,7 @@ class Engine(Service):
         return found
 
     async def _start(self, checkpoints: dict[Served, Checkpoint]) -> None:
-        coordinator = Coordinator(self.config, self.ledger.set_serving, self._crash, self._trace)
+        coordinator = Coordinator(self.config, self.ledger.set_serving, self._crash, self.timeline)
         self._coordinator = coordinator
         self._hosting = Hosting(self.catalog, self.ledger, coordinator, self._tasks)
         await coordinator.start()

@@ -42,6 +42,10 @@ class JobError(Exception):
         self.param = param
         self.retry_after = retry_after
 
+    @classmethod
+    def from_json(cls, fields: dict[str, Any], retry_after: int | None = None) -> "JobError":
+        return cls(fields["code"], fields["message"], fields["param"], retry_after)
+
     def __str__(self) -> str:
         return self.message
 

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
@@ -23,6 +23,7 @@ class JobSettings(BaseModel):
     keep_hours: float = Field(168, gt=0, description="how long finished jobs are kept")
     keep_gb: float = Field(10, gt=0, description="how much of them is kept")
     grace: float = Field(25, ge=0, description="seconds that running jobs get when stopping")
+    log_prompts: bool = Field(False, description="put each job's prompt in its line of the log")
     webhook_host: tuple[str, ...] = Field((), description="HOST[:PORT] that webhooks may go to")
     webhook_secret: SecretStr | None = Field(
         None, description="whsec_ and base64; without it, one is made in the state folder"
@@ -103,6 +104,7 @@ class FrontEndConfig(BrokerSettings, JobSettings):
     admin_api_key: tuple[SecretStr, ...] = Field((), description="a key for the admin routes")
     keys_file: Path | None = Field(None, description="a TOML file of tenants and their keys")
     cors_origin: tuple[str, ...] = Field((), description="an origin whose pages may call the API")
+    log_format: Literal["text", "json"] = Field("text", description="text or json")
     allow_no_key: bool = Field(False, description="listen beyond loopback without any key")
 
     @field_validator("api_key", "admin_api_key")

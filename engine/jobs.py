@@ -37,6 +37,19 @@ class Output:
     data: bytes = field(default=b"", repr=False)
     """Empty when the job is read back from the store."""
 
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Output":
+        return cls(
+            **{name: fields[name] for name in ("seed", "width", "height", "content_type")},
+            workers=tuple(fields["workers"]),
+            file=fields["url"].rpartition("/")[2],
+            data=base64.b64decode(fields.get("b64_json", "")),
+        )
+
+    @property
+    def suffix(self) -> str:
+        return "." + self.content_type.partition("/")[2]
+
     @property
     def image(self) -> Image.Image:
         return Image.open(io.BytesIO(self.data))
@@ -87,6 +100,21 @@ class Job:
     warnings: tuple[str, ...] = ()
     error: JobError | None = None
     failovers: tuple[Failover, ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The fields that, with the same pictures, would make the same outputs again."""
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Job":
+        same = ("id", "model", "created_at", "metadata", "position", "estimated_wait", "timings")
+        return cls(
+            **{name: fields[name] for name in (*same, "settings")},
+            **{name: fields["progress"][name] for name in ("step", "steps")},
+            status=Status(fields["status"]),
+            outputs=tuple(map(Output.from_json, fields["outputs"])),
+            warnings=tuple(fields["warnings"]),
+            error=fields["error"] and JobError.from_json(fields["error"]),
+            failovers=tuple(Failover(**failover) for failover in fields["failovers"]),
+        )
 
     def as_json(self, base_url: str, inline: bool = False) -> dict[str, Any]:
         timings = ("queue", "encode", "denoise", "decode", "total")
@@ -102,6 +130,7 @@ class Job:
             "timings": {name: round(self.timings.get(name, 0.0), 4) for name in timings},
             "warnings": list(self.warnings),
             "failovers": [asdict(failover) for failover in self.failovers],
+            "settings": self.settings,
             "metadata": self.metadata,
             "error": self.error and self.error.as_json(),
         }

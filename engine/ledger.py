@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from dispatch.admission import Admission, Tenant
 from dispatch.messages import JobId, Submitted
@@ -23,6 +23,8 @@ from engine.request import Request
 from engine.spec import Spec
 from engine.store import Entry, JobStore, Row, StoreError
 from engine.tasks import Tasks
+from engine.telemetry.job_log import log_job
+from engine.telemetry.metrics import Metrics
 from engine.webhooks import LONGEST_SECONDS, Webhooks
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,7 @@ class Ledger(ABC, Generic[J]):
         self.catalog = catalog
         self.store = store
         self.live: dict[JobId, J] = {}
+        self.metrics = Metrics()
         self._intake = Intake()
         self._config = config
         self._tasks = tasks
@@ -63,6 +66,11 @@ class Ledger(ABC, Generic[J]):
         for row in await self.store.webhooks_due(ended_before=math.inf):
             self._tasks.spawn(self._call_back(row))
         self._tasks.spawn(self._keep_pruning())
+
+    def report(self) -> dict[str, Any]:
+        """Its part of `/status`."""
+        queue = {"waiting": self.admission.waiting, "capacity": self.admission.max_queue}
+        return {"queue": queue, "latency": self.metrics.latency()}
 
     @abstractmethod
     def _new_job(self, entry: Entry, warnings: Sequence[str], spec: Spec) -> J: ...
@@ -80,7 +88,20 @@ class Ledger(ABC, Generic[J]):
         warnings: Sequence[str] = (),
     ) -> J:
         """Return once the job is stored, or raise why it is refused."""
-        request = request.settled()
+        try:
+            return await self._submit(request.settled(), tenant, base_url, detached, warnings)
+        except JobError as error:
+            self.metrics.count_refusal(error)
+            raise
+
+    async def _submit(
+        self,
+        request: Request,
+        tenant: Tenant,
+        base_url: str,
+        detached: bool,
+        warnings: Sequence[str],
+    ) -> J:
         if not self.admission.accepting:
             raise refusals.closed()
         model = self.catalog.find(request.model)
@@ -240,6 +261,9 @@ class Ledger(ABC, Generic[J]):
         outcome = job.outcome
         assert job.serial and outcome
         first = await self.store.finish(job.serial, job.entry, outcome)
+        if first:
+            self.metrics.count(outcome)
+            log_job(outcome, job.id.tenant, self._config.log_prompts)
         if first and "webhook_url" in job.entry.request:
             outputs = tuple(replace(output, data=b"") for output in outcome.outputs)
             row = Row(job.serial, job.entry.without_pictures(), replace(outcome, outputs=outputs))

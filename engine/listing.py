@@ -42,6 +42,9 @@ class Listed(ABC):
     def has_previews(self) -> bool: ...
 
     @abstractmethod
+    async def lora_names(self) -> list[str]: ...
+
+    @abstractmethod
     async def find_lora(self, name: str) -> Lora: ...
 
     def require_ready(self) -> Interface:

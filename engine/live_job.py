@@ -13,6 +13,7 @@ from engine.jobs import Failover, Job, Output, Status, new_file_name
 from engine.protocol import Header
 from engine.store import Entry
 from engine.tasks import Changes
+from engine.timeline import Span
 from stages.media import Picture
 from stages.recipe import Lora
 
@@ -68,6 +69,7 @@ class LiveJob:
         """Its row in the store."""
         self.samples = [LiveSample() for _ in range(entry.request.get("n", 1))]
         self.loras: tuple[Lora, ...] = ()
+        self.spans: list[Span] = []
         self.status = Status.QUEUED
         self.outcome: Job | None = None
         self.ended = asyncio.Event()
@@ -85,8 +87,9 @@ class LiveJob:
     def next_change(self) -> asyncio.Event:
         return self._changes.next
 
-    def hand_out(self, hand_out: HandOut) -> None:
-        if hand_out.worker.stage is Stage.DENOISER and self._until_denoiser is None:
+    def hand_out(self, span: Span) -> None:
+        self.spans.append(span)
+        if span.stage is Stage.DENOISER and self._until_denoiser is None:
             self._until_denoiser = time.monotonic() - self._admitted
 
     def start(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from dispatch.admission import Admission
 from dispatch.messages import JobId
@@ -21,16 +22,27 @@ from engine.spec import Spec
 from engine.store import Entry, JobStore
 from engine.tasks import Tasks
 
+if TYPE_CHECKING:
+    from engine.telemetry.traces import Traces
+
 log = logging.getLogger(__name__)
 
 
 class LocalLedger(Ledger[LiveJob]):
     catalog: Catalog
 
-    def __init__(self, config: Config, catalog: Catalog, store: JobStore, tasks: Tasks) -> None:
+    def __init__(
+        self,
+        config: Config,
+        catalog: Catalog,
+        store: JobStore,
+        tasks: Tasks,
+        traces: "Traces | None" = None,
+    ) -> None:
         admission = Admission(config.max_queue, config.max_wait, config.order)
         super().__init__(config, admission, catalog, store, tasks)
         self._coordinator: Coordinator | None = None
+        self._traces = traces
         self._closing = False
 
     async def restore(self) -> None:
@@ -136,9 +148,19 @@ class LocalLedger(Ledger[LiveJob]):
 
     async def _see_off(self, job: LiveJob) -> None:
         await job.ended.wait()
+        self._trace(job)
         self._forget(job)
         job.publish()
         job.saving_tried.set()
+
+    async def _see_out(self, job: LiveJob) -> None:
+        await job.ended.wait()
+        self._trace(job)
+        await super()._see_out(job)
+
+    def _trace(self, job: LiveJob) -> None:
+        if self._traces and job.outcome:
+            self._traces.send(job.entry, job.outcome, job.spans)
 
     def _stop(self, job: LiveJob, status: Status, error: JobError | None = None) -> None:
         if not job.outcome and self._coordinator:

@@ -73,6 +73,7 @@ class ModelSettings(BaseModel):
     denoiser_resources: Resources = Field({}, description="the same for a denoiser")
     decoder_resources: Resources = Field({}, description="the same for a decoder")
     default: dict[str, Any] = Field({}, description="KEY=VALUE: a default for a request field")
+    no_png_settings: bool = Field(False, description="keep the prompt and settings out of PNGs")
     max_steps: int = Field(1000, ge=1, description="most steps in a request")
     max_pixels: int = Field(4096 * 4096, ge=1, description="most pixels in an image")
     max_frames: int = Field(1024, ge=1, description="most frames in a video")

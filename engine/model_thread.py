@@ -4,10 +4,14 @@ import os
 import threading
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+
+import psutil
+import torch
 
 from dispatch.messages import REPORT_SECONDS, Pulse, Stage, WorkerId
 from dispatch.previews import previews_due
@@ -26,6 +30,7 @@ from stages.run import Run
 from stages.runner import Runner
 from stages.shelf import Shelf
 from stages.stacks import under_root
+from stages.stopwatch import Stopwatch
 from stages.work import Cursor, Work
 
 T = TypeVar("T")
@@ -66,6 +71,7 @@ class ModelThread:
         self._samples: dict[Run, _Sample] = {}
         self._unanswered: set[Future[Result]] = set()
         self._heartbeat = Heartbeat()
+        self._busy = Stopwatch()
         self._slowest_step = 0.0
         self._last_vitals = time.monotonic(), 0.0
         self._thread = threading.Thread(
@@ -113,7 +119,18 @@ class ModelThread:
         share = round((in_model - before) / (now - then), 3)
         held, compiler = self._adapters(), next((r.model.compiler for r in runners), None)
         compiling = (compiler.busy, compiler.compiled_calls, compiler.error) if compiler else ()
-        return replace(Vitals(share, *compiling), loras=len(held), lora_bytes=sum(held.values()))
+        # Copied in one move, since the model's thread adds to them.
+        batches = sum((Counter(dict(r.batcher.batch_sizes)) for r in runners), Counter[int]())
+        return replace(
+            Vitals(share, *compiling),
+            loras=len(held),
+            lora_bytes=sum(held.values()),
+            busy_seconds=round(self._busy.seconds, 3),
+            batches=dict(batches),
+            cache_hits=sum(runner.model.prompt_cache.hits for runner in runners),
+            cache_misses=sum(runner.model.prompt_cache.misses for runner in runners),
+            memory_bytes=_memory_bytes(),
+        )
 
     def _adapters(self) -> dict[str, int]:
         return {k: n for r in self.runners.values() for k, n in r.model.adapters.held.items()}
@@ -166,7 +183,8 @@ class ModelThread:
 
     def _timed(self, step: Callable[[], T]) -> T:
         began = time.perf_counter()
-        result = step()
+        with self._busy:
+            result = step()
         self._slowest_step = max(self._slowest_step, time.perf_counter() - began)
         self._heartbeat.beat()
         return result
@@ -233,3 +251,8 @@ class ModelThread:
         seconds = time.perf_counter() - sample.began
         notes, size = (*run.warnings, *warnings), payload.nbytes
         return payload, Header(None, paused, seconds, run.step, run.steps, run.tokens, notes, size)
+
+
+def _memory_bytes() -> int:
+    on_gpu = torch.cuda.is_initialized()
+    return torch.cuda.memory_reserved() if on_gpu else psutil.Process().memory_info().rss

@@ -54,6 +54,9 @@ class Member:
     batch_tokens: int | None = None
     threads: int | None = None
     completed: int = 0
+    preemptions: int = 0
+    moved_bytes: int = 0
+    """Of the work and the cursors that it has put into the object store."""
     vitals: Vitals = field(default_factory=Vitals)
     attempts: dict[int, HandOut] = field(default_factory=dict)
     """The hand-outs whose progress is still wanted."""

@@ -24,7 +24,9 @@ async def draw(
 ) -> None:
     """Whatever goes wrong, it costs only the preview. Lost workers are noticed elsewhere."""
     [index], video = preview.hand_out.samples, spec.rendition.format == "mp4"
-    rendition = replace(spec.rendition, format="jpeg") if video else spec.rendition
+    rendition = replace(
+        spec.rendition, settings=None, format="jpeg" if video else spec.rendition.format
+    )
     with contextlib.suppress(RayError):
         work, header_ref = denoiser.actor.estimate.remote(preview.hand_out.attempt)
         if not (taken := await header_ref):

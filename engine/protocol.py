@@ -1,7 +1,7 @@
 """What the coordinator and a worker say to each other. Tensors travel beside it, by reference."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from PIL import Image
@@ -83,6 +83,13 @@ class Vitals:
     loras: int = 0
     """How many sets of LoRAs it has loaded."""
     lora_bytes: int = 0
+    busy_seconds: float = 0.0
+    batches: dict[int, int] = field(default_factory=dict)
+    """How many denoiser passes served each number of samples."""
+    cache_hits: int = 0
+    cache_misses: int = 0
+    memory_bytes: int = 0
+    """What torch has taken of its GPU, or else the resident size of its process."""
 
 
 @dataclass(frozen=True)

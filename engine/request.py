@@ -23,9 +23,15 @@ from pydantic import (
 from engine.errors import invalid
 
 MAX_TEXT = 10_000
+MAX_TRACEPARENT = 200
 JOB_ID = re.compile(r"[\w.:@=+~-]{1,200}", re.ASCII)
 MAX_JSON_BYTES = {"metadata": 4096, "pipeline_args": 65536, "scheduler": 4096}
 PICTURE_FIELDS = ("image", "mask_image", "control_image")
+_NOT_SETTINGS = {
+    *PICTURE_FIELDS,
+    *("size", "previews", "request_id", "priority", "metadata", "lease_seconds"),
+    *("webhook_url", "stream", "traceparent"),
+}
 
 _SIDE = r"([1-9][0-9]*) ?(?:px|pixels)?"
 # A comma after a single digit is that of "1,280".
@@ -128,6 +134,7 @@ class Request(BaseModel):
     )
     webhook_url: str | None = Field(None, max_length=2000, description="gets the finished job")
     stream: bool = Field(False, description="answer /generate with the job's events")
+    traceparent: str | None = Field(None, max_length=MAX_TRACEPARENT, description="as the header")
 
     @field_validator("*", mode="before")
     @classmethod
@@ -205,6 +212,11 @@ class Request(BaseModel):
         if self.width not in (None, width) or self.height not in (None, height):
             raise invalid("size", "disagrees with width and height; give one or the other")
         return width, height
+
+
+def settings_of(fields: Mapping[str, Any], model: str) -> dict[str, Any]:
+    """Those of a settled request that decide its outputs, apart from its pictures."""
+    return {k: v for k, v in fields.items() if k not in _NOT_SETTINGS} | {"model": model}
 
 
 def refuse_unknown(names: Iterable[str], model: type[BaseModel]) -> None:

@@ -20,6 +20,7 @@ from engine.ledger import Ledger
 from engine.listing import Listed, Listing
 from engine.request import Request
 from engine.tasks import Tasks
+from engine.timeline import Span
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -50,6 +51,10 @@ class Service(ABC):
     @abstractmethod
     async def report(self) -> dict[str, Any]:
         """The body of `/status`."""
+
+    @abstractmethod
+    async def spans(self, seconds: float) -> list[tuple[str | None, Span]]:
+        """Those of the last seconds, each with its engine's id if there is a broker."""
 
     @abstractmethod
     async def administer(self, command: Command, upload: Upload | None = None) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """From a request to the arguments of the served pipeline."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dispatch.messages import JobId, Submitted
@@ -11,7 +11,7 @@ from engine.model_config import ModelConfig
 from engine.pictures import Pictures
 from engine.pipeline_args import check_arguments
 from engine.protocol import Input
-from engine.request import Request
+from engine.request import Request, settings_of
 from stages.findings import Interface, Task, size_arguments
 from stages.media import Rendition
 from stages.recipe import Lora, Recipe
@@ -75,7 +75,11 @@ def specify(
         request.previews,
         config.name,
     )
-    return Spec(demand, arguments, request.seed, _rendition(request, interface), recipe)
+    rendition = _rendition(request, interface)
+    if rendition.format == "png" and not config.no_png_settings:
+        fields = request.model_dump(exclude_defaults=True, exclude={"n"})
+        rendition = replace(rendition, settings=settings_of(fields, config.name))
+    return Spec(demand, arguments, request.seed, rendition, recipe)
 
 
 def _plain_arguments(

@@ -3,20 +3,18 @@
 from dataclasses import asdict
 from typing import Any
 
-from dispatch.admission import Admission
-from engine.catalog import Catalog, Served
+from engine.catalog import Served
 from engine.coordinator import Coordinator
 from engine.fleet import Fleet
+from engine.local_ledger import LocalLedger
 from engine.pool import Member
 
 
-def report(
-    catalog: Catalog, admission: Admission, coordinator: Coordinator | None
-) -> dict[str, Any]:
+def report(ledger: LocalLedger, coordinator: Coordinator | None) -> dict[str, Any]:
     fleet = coordinator.fleet if coordinator else None
     return {
-        "queue": {"waiting": admission.waiting, "capacity": admission.max_queue},
-        "models": [_model(model, fleet) for model in catalog],
+        **ledger.report(),
+        "models": [_model(model, fleet) for model in ledger.catalog],
         "workers": [_worker(w, coordinator) for w in coordinator.fleet.pools.members]
         if coordinator
         else [],
@@ -71,6 +69,8 @@ def _worker(member: Member, coordinator: Coordinator) -> dict[str, Any]:
         "batch_tokens": member.batch_tokens,
         "active": coordinator.scheduler.active(member.id),
         "completed": member.completed,
+        "preemptions": member.preemptions,
+        "moved_bytes": member.moved_bytes,
         **asdict(member.vitals),
         "weight_bytes": sum(member.weights.values()),
         "components": list(member.weights),

@@ -8,7 +8,8 @@ from importlib.metadata import version
 COMMANDS = {
     "serve": "start the pools and the HTTP server",
     "frontend": "serve HTTP for the engines at a broker",
-    "generate": "make an image or a video",
+    "generate": "make an image or a video, or one for each prompt in a file",
+    "status": "show a running server's queue and pools",
     "check": "say whether a model splits, resumes and batches",
     "plan": "recommend pool sizes for a load and a latency target",
 }

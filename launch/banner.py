@@ -50,7 +50,12 @@ def _url(config: FrontEndConfig, port: int) -> str:
 
 def _whereabouts(config: FrontEndConfig, url: str, folder: Path | None) -> list[str]:
     store = "the shared database" if config.database_url else folder
-    return [f"  Jobs are kept in {store}", f"  The API reference is at {url}/docs", ""]
+    return [
+        f"  Jobs are kept in {store}",
+        f"  The console is at {url}/",
+        f"  The API reference is at {url}/docs",
+        "",
+    ]
 
 
 def _describe(worker: dict[str, Any], with_node: bool) -> str:

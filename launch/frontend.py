@@ -16,7 +16,7 @@ def main(argv: list[str] | None = None) -> None:
     config = parser.settings(FrontEndConfig, parser.parse(argv))
     if not config.broker:
         parser.error("--broker: is needed, like amqp://USER:PASSWORD@HOST")
-    with as_a_server():
+    with as_a_server(config.log_format):
         serve(config)
 
 

@@ -1,20 +1,26 @@
-"""Make an image or a video: on a server if --url is given, else with an engine of its own."""
+"""Make images or videos: on a server if --url is given, else with an engine of its own."""
 
 import argparse
 import base64
-import json
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import httpx
 from tqdm import tqdm
 
-from engine import Config, Engine, JobError, StartError
+from engine import Client, Config, Job, JobError, StartError
 from engine.request import Request
-from launch.flags import Parser, fail
+from engine.telemetry import job_log
+from launch import bulk
+from launch.flags import Parser, fail, positive
 from launch.process import interrupt_once, show_log
+from launch.prompt_file import BadLine, read_prompts
+
+if TYPE_CHECKING:
+    from engine.engine import Engine
 
 _FIELDS = {
     "seed": ["--seed"],
@@ -34,8 +40,13 @@ _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".m
 
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("generate", __doc__)
-    parser.add_argument("prompt")
+    parser.add_argument("prompt", nargs="?")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="out.png, or out.mp4")
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help="text, CSV or JSONL")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="for the outputs of --prompts")
+    parser.add_argument(
+        "--concurrency", type=positive(int), metavar="N", help="jobs at once; by default, plenty"
+    )
     picture: dict[str, Any] = {"type": _as_base64, "metavar": "FILE"}
     parser.add_argument("--image", action="append", help="to start from, or to edit", **picture)
     parser.add_argument("--mask", "--mask-image", help="white or transparent repaints", **picture)
@@ -50,34 +61,29 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_settings(Config)
     options = parser.parse(argv)
 
-    output: Path = options.output or Path("out.png")
-    if output.suffix.lower() not in _FORMATS:
-        parser.error(f"--output: the name must end in {', '.join(_FORMATS)}")
-    if output.is_dir() or not os.access(output.parent, os.W_OK):
-        parser.error(f"--output: cannot write to {output}")
-    fields = {name: getattr(options, name) for name in ("prompt", *_FIELDS)}
+    if (options.prompt is None) == (options.prompts is None):
+        parser.error("give either a prompt, or --prompts FILE")
+    if bool(options.prompts) != bool(options.out) or (options.prompts and options.output):
+        parser.error("--prompts FILE goes with --out DIR, and one prompt with -o FILE")
+
+    fields = {name: getattr(options, name) for name in _FIELDS}
     fields |= {
         "image": options.image,
         "mask_image": options.mask,
         "control_image": options.control_image,
         **parser.pairs("--set", options.set),
     }
-    if options.output:
-        fields["output_format"] = _FORMATS[output.suffix.lower()]
+    if options.url and options.model:
+        fields["model"] = options.model[-1]
+    config = None if options.url else parser.settings(Config, options)
     try:
-        Request.parse(fields, {}).settled()
-        if options.url:
-            key = options.api_key or os.environ.get("TRIPTYCH_API_KEY", "").partition(",")[0]
-            model = {"model": options.model[-1]} if options.model else {}
-            job = on_server(options.url, key, fields | model)
-        else:
-            job = in_process(parser.settings(Config, options), fields)
+        (_make_many if options.prompts else _make_one)(options, fields, config)
     except (JobError, StartError) as error:
         fail(error)
+    except OSError as error:
+        fail(f"{error.filename or options.out or options.output}: {error.strerror}")
     except KeyboardInterrupt:
         raise SystemExit(130) from None
-    suffix = "." + job["outputs"][0]["content_type"].partition("/")[2]
-    save(job, options.output or output.with_suffix(suffix))
 
 
 def _as_base64(path: str) -> str:
@@ -87,57 +93,78 @@ def _as_base64(path: str) -> str:
         raise argparse.ArgumentTypeError(f"{path}: {error.strerror}") from None
 
 
-def in_process(config: Config, fields: dict[str, Any]) -> dict[str, Any]:
+@contextmanager
+def _maker(options: argparse.Namespace, config: Config | None) -> Iterator["Client | Engine"]:
+    if config is None:
+        with Client(options.url, options.api_key) as client:
+            yield client
+        return
+    from engine.engine import Engine
+
     show_log()
-    # For one request, a single worker starts sooner than three and runs as fast.
-    fused = {name: 0 for name in ("encoders", "decoders") if name not in config.model_fields_set}
-    engine = Engine(config=config.model_copy(update=fused))
+    job_log.log.setLevel(logging.WARNING)
+    # Nobody is left to wait for a job once this command stops.
+    engine = Engine(config=config.model_copy(update={"grace": 0}))
     interrupt_once(then=engine.hurry)
-    with engine, tqdm(unit="step") as bar:
-        return engine.generate(**fields, on_progress=_mover(bar)).as_json("", inline=True)
+    with engine:
+        yield engine
 
 
-def on_server(url: str, key: str, fields: dict[str, Any]) -> dict[str, Any]:
-    address = f"{'' if '://' in url else 'http://'}{url.rstrip('/')}/generate"
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    body = {**fields, "stream": True}
-    try:
-        with httpx.stream("POST", address, json=body, headers=headers, timeout=30) as answer:
-            if not answer.is_success:
-                fail(json.loads(answer.read())["error"]["message"])
-            with tqdm(unit="step") as bar:
-                for line in answer.iter_lines():
-                    data: dict[str, Any] = json.loads(line[5:]) if line.startswith("data:") else {}
-                    if "step" in data:
-                        _mover(bar)(data["step"], data["steps"])
-                    elif data.get("error") or data.get("status") == "cancelled":
-                        fail(data["error"]["message"] if data["error"] else "the job was cancelled")
-                    elif "outputs" in data:
-                        return data
-                    elif "position" in data:
-                        bar.set_description(f"number {data['position']} in the queue")
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        fail(f"cannot reach {url}: {error}")
-    except (ValueError, KeyError, TypeError):
-        fail(f"{url} does not answer like a Triptych server")
-    fail("the server went away before the job finished")
+def _make_one(options: argparse.Namespace, fields: dict[str, Any], config: Config | None) -> None:
+    output: Path = options.output or Path("out.png")
+    if output.suffix.lower() not in _FORMATS:
+        fail(f"--output: the name must end in {', '.join(_FORMATS)}")
+    if output.is_dir() or not os.access(output.parent, os.W_OK):
+        fail(f"--output: cannot write to {output}")
+    fields = {**fields, "prompt": options.prompt}
+    if options.output:
+        fields["output_format"] = _FORMATS[output.suffix.lower()]
+    Request.parse(fields, {}).settled()
+    if config:
+        # For one request, a single worker starts sooner than three and runs as fast.
+        fused = {"encoders", "decoders"} - config.model_fields_set
+        config = config.model_copy(update=dict.fromkeys(fused, 0))
+
+    with _maker(options, config) as maker, tqdm(unit="step") as bar:
+
+        def move(step: int, steps: int) -> None:
+            bar.total, bar.desc = steps, ""
+            bar.update(step - bar.n)
+
+        if isinstance(maker, Client):
+            fields["on_queued"] = lambda place: bar.set_description(f"number {place} in the queue")
+        job = maker.generate(**fields, on_progress=move)
+    _save(job, options.output or output.with_suffix(job.outputs[0].suffix))
 
 
-def _mover(bar: "tqdm[Any]") -> Callable[[int, int], None]:
-    def move(step: int, steps: int) -> None:
-        bar.total, bar.desc = steps, ""
-        bar.update(step - bar.n)
-
-    return move
-
-
-def save(job: dict[str, Any], path: Path) -> None:
-    for warning in job["warnings"]:
+def _save(job: Job, path: Path) -> None:
+    for warning in job.warnings:
         print(f"warning: {warning}")
-    for index, output in enumerate(job["outputs"]):
-        file = path.with_stem(f"{path.stem}-{index}") if len(job["outputs"]) > 1 else path
-        file.write_bytes(base64.b64decode(output["b64_json"]))
-        print(f"{file} ({output['width']}x{output['height']}, seed {output['seed']})")
+    for index, output in enumerate(job.outputs):
+        file = path.with_stem(f"{path.stem}-{index}") if len(job.outputs) > 1 else path
+        file.write_bytes(output.data)
+        print(f"{file} ({output.width}x{output.height}, seed {output.seed})")
+
+
+def _make_many(options: argparse.Namespace, fields: dict[str, Any], config: Config | None) -> None:
+    model, folder = config.served[0].name if config else "default", options.out
+    try:
+        orders = bulk.plan(read_prompts(options.prompts), fields, model)
+    except BadLine as error:
+        fail(f"{options.prompts}, {error}")
+    if not orders:
+        fail(f"{options.prompts} has no prompts")
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        fail(f"--out: cannot write to {folder}")
+    if left := bulk.unfinished(orders, folder):
+        with _maker(options, config) as maker:
+            threads = options.concurrency or bulk.in_flight(maker.status())
+            with tqdm(total=len(orders), initial=len(orders) - len(left), unit="prompt") as bar:
+                failed = bulk.run(left, maker.generate, folder, threads, bar)
+        if failed:
+            fail(f"{failed} of {len(orders)} prompts failed; this command tries only those again")
+    print(f"{sum(len(order.stems) for order in orders)} outputs are in {folder}")
 
 
 if __name__ == "__main__":

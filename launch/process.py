@@ -7,16 +7,30 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pythonjsonlogger.json import JsonFormatter
+
 from engine.errors import StartError
 from engine.service import SIGNAL_SECONDS, Service
 from launch.flags import fail
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_EXTRAS = {"aio_pika": "broker", "aiormq": "broker", "yarl": "broker", "psycopg": "postgres"}
+_EXTRAS = {
+    "aio_pika": "broker",
+    "aiormq": "broker",
+    "yarl": "broker",
+    "psycopg": "postgres",
+    "opentelemetry": "otel",
+}
 
 
-def show_log() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+def show_log(format: str = "text") -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        JsonFormatter("%(levelname)s %(name)s %(message)s", timestamp=True)
+        if format == "json"
+        else logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S")
+    )
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("engine").setLevel(logging.INFO)
 
 
@@ -27,18 +41,18 @@ def default_state_dir(port: int | None) -> Path:
 
 
 @contextmanager
-def as_a_server() -> Iterator[None]:
+def as_a_server(log_format: str) -> Iterator[None]:
     """It logs, a signal is a normal end, and a failure to start is one line."""
-    show_log()
+    show_log(log_format)
     try:
         with suppress(KeyboardInterrupt):
             yield
     except StartError as error:
         fail(error)
     except ModuleNotFoundError as error:
-        if not (extra := _EXTRAS.get(str(error.name))):
+        if not (extra := _EXTRAS.get(str(error.name).partition(".")[0])):
             raise
-        fail(f"this needs pip install 'triptych-serve[{extra}]'")
+        fail(f"this needs the extra {extra}: pip install '.[{extra}]' in Triptych's folder")
 
 
 def stay(*services: Service) -> None:

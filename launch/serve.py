@@ -14,7 +14,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = Parser("serve", __doc__)
     parser.add_settings(ServerConfig)
     config = parser.settings(ServerConfig, parser.parse(argv))
-    with as_a_server():
+    with as_a_server(config.log_format):
         serve(config)
 
 

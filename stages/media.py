@@ -1,9 +1,11 @@
 """From a pipeline's output to a file's bytes."""
 
 import io
+import json
 import os
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 CONTENT_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp", "mp4": "video/mp4"}
 
@@ -40,6 +43,11 @@ class Rendition:
     height: int | None = None
     frames: int | None = None
     fps: int = 16
+    settings: Mapping[str, Any] | None = None
+    """For a PNG to carry, as JSON in the text chunk `triptych`."""
+
+    def with_seed(self, seed: int) -> "Rendition":
+        return replace(self, settings=self.settings and {**self.settings, "seed": seed})
 
     @property
     def warnings(self) -> list[str]:
@@ -82,7 +90,7 @@ def render(array: np.ndarray, rendition: Rendition) -> Picture:
     if rendition.format == "mp4":
         data = _video(frames, rendition.fps)
     else:
-        data = _still(frames[len(frames) // 2], rendition.format)
+        data = _still(frames[len(frames) // 2], rendition.format, rendition.settings)
     return Picture(data, CONTENT_TYPES[rendition.format], width, height)
 
 
@@ -102,11 +110,13 @@ def _image(frame: np.ndarray) -> Image.Image:
     return Image.fromarray(levels[..., 0] if levels.shape[-1] == 1 else levels)
 
 
-def _still(frame: np.ndarray, format: str) -> bytes:
-    image, file = _image(frame), io.BytesIO()
+def _still(frame: np.ndarray, format: str, settings: Mapping[str, Any] | None = None) -> bytes:
+    image, file, chunks = _image(frame), io.BytesIO(), PngInfo()
+    if settings:
+        chunks.add_text("triptych", json.dumps(settings))
     if format == "jpeg":
         image = image.convert("RGB")
-    image.save(file, format, **_SAVE_OPTIONS[format])
+    image.save(file, format, pnginfo=chunks, **_SAVE_OPTIONS[format])
     return file.getvalue()
 
 

@@ -24,14 +24,14 @@ class PromptCache:
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.hits = 0
+        self.hits = self.misses = 0
         self._salt = b""
         self._store = _Store()
 
     def sibling(self) -> "PromptCache":
         """For another model. The two share their room, and nothing that is in it."""
         sibling = copy.copy(self)
-        sibling.hits, sibling._salt = 0, secrets.token_bytes(16)
+        sibling.hits, sibling.misses, sibling._salt = 0, 0, secrets.token_bytes(16)
         return sibling
 
     def key(self, inputs: Any) -> bytes:
@@ -47,6 +47,8 @@ class PromptCache:
         if record:
             self.hits += 1
             self._store.records.move_to_end(key)
+        else:
+            self.misses += 1
         return record
 
     def put(self, key: bytes, record: Record) -> None:

@@ -118,10 +118,6 @@ def assert_error(answer, status, code, param=None):
     return error["message"]
 
 
-def family_of(process):
-    return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-
-
 def survivors(processes):
     def alive(process):
         try:

@@ -58,7 +58,7 @@ def _gather(arena: Arena, setting: Setting, folder: str) -> dict[str, str]:
     for mode in modes:
         flags = ["--denoisers", setting.cores, *["--compile"] * (mode == "compiled")]
         split = f"triptych, {mode}"
-        arena.add_triptych(split, folder, *flags, "--trace-file", _trace_of(setting, split))
+        arena.add_triptych(split, folder, *flags, "--timeline-file", _timeline_of(setting, split))
         fused = ["--encoders", 0, "--decoders", 0]
         arena.add_triptych(f"triptych fused, {mode}", folder, *flags, *fused)
 
@@ -171,7 +171,7 @@ def _saturated(arena: Arena, workload: Workload, setting: Setting) -> dict[str, 
         full = [
             s for at, each in readings if began + 2 * PROBE_SECONDS < at < last_sent for s in each
         ]
-        spans = map(json.loads, _trace_of(setting, name).read_text().splitlines())
+        spans = map(json.loads, _timeline_of(setting, name).read_text().splitlines())
         figures[name] = {
             "model_share": spread(full) if full else None,
             "timeline": [
@@ -183,5 +183,5 @@ def _saturated(arena: Arena, workload: Workload, setting: Setting) -> dict[str, 
     return figures
 
 
-def _trace_of(setting: Setting, name: str) -> Path:
+def _timeline_of(setting: Setting, name: str) -> Path:
     return setting.scratch / f"{name}.jsonl"

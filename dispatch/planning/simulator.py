@@ -184,6 +184,8 @@ class Simulator:
     def _keep_probing(self) -> None:
         """Only for what it costs, since simulated workers do not fail."""
         self._server.do(len(self._workers) * self._setup.overheads.call, lambda: None)
+        if self._profile.cores:
+            self._cpu.start(PROBE_SECONDS * self._setup.overheads.ray, lambda: None)
         idle = not self._steps and not self._closed_loop and len(self._began) < len(self._arrivals)
         quiet = self._arrivals[len(self._began)].time - self._clock.now if idle else 0
         self._clock.after(max(quiet, PROBE_SECONDS), self._keep_probing)

@@ -27,6 +27,8 @@ class Overheads:
     call: float = 0.0025
     """Its own again, for a call to a worker and the answer. The worker spends as much."""
     report: float = 0.001
+    ray: float = 0.03
+    """Of each second, for Ray's own processes. It counts only where the workers share that CPU."""
 
     def of_steps(self, count: int, seconds_each: float) -> float:
         """The serving process's, for the reports and the cursors that so many steps bring."""

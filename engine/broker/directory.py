@@ -40,6 +40,10 @@ class Announced(Listed):
     def has_previews(self) -> bool:
         return self.description.previews
 
+    async def lora_names(self) -> list[str]:
+        await self.directory.refresh()
+        return self.description.loras
+
     async def find_lora(self, name: str) -> Lora:
         """Only the engine knows its file."""
         if name not in self.description.loras:
@@ -79,7 +83,7 @@ class Directory(Listing[Announced]):
         """Those that have been ready, the oldest first."""
         self._unstored: dict[str, None] = {}
         self._stored: dict[str, str] = {}
-        self._unanswered: dict[str, set[Peer]] = {}
+        self._answers: dict[str, dict[Peer, Report]] = {}
 
     @property
     def default(self) -> Announced:
@@ -110,21 +114,22 @@ class Directory(Listing[Announced]):
             if model.state is State.READY and self._known.get(model.name) != model:
                 self._known[model.name], self._unstored[model.name] = model, None
         for question in report.questions:
-            self._unanswered.get(question, set()).discard(peer)
+            self._answers.get(question, {})[peer] = report
         self._list()
         self._note_serving()
 
-    async def refresh(self) -> None:
+    async def refresh(self, timeline_seconds: float = 0) -> list[Report]:
         """Have every engine's word as it is now, but wait for none for long."""
-        question = Question(id=secrets.token_hex(8))
-        silent = self._unanswered[question.id] = set(self.peers.values())
+        question = Question(id=secrets.token_hex(8), timeline_seconds=timeline_seconds)
+        asked, answers = set(self.peers.values()), self._answers.setdefault(question.id, {})
         self._link.tell(question)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(ANSWER_SECONDS):
-                    await self.changes.until(lambda: not silent & {*self.peers.values()})
+                    await self.changes.until(lambda: asked & {*self.peers.values()} <= {*answers})
         finally:
-            del self._unanswered[question.id]
+            del self._answers[question.id]
+        return list(answers.values())
 
     def expire(self, everyone: bool = False) -> None:
         for peer in list(self.peers.values()):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -23,6 +24,7 @@ from engine.service import Service
 from engine.store import JobStore, StoreError
 from engine.store.folder import StateFolder
 from engine.store.outputs import shared_outputs
+from engine.timeline import Span
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,13 @@ class FrontEnd(Service):
 
     async def report(self) -> dict[str, Any]:
         await self._fleet.refresh()
-        return fleet_status(self._fleet, self.ledger.admission, bool(self.link.session))
+        return self.ledger.report() | fleet_status(self._fleet, bool(self.link.session))
+
+    async def spans(self, seconds: float) -> list[tuple[str | None, Span]]:
+        reports = await self._fleet.refresh(seconds)
+        since = time.time() - seconds
+        # A report may also answer somebody who asked for more.
+        return [(r.engine, s) for r in reports for s in r.spans if (s.ended or since) >= since]
 
     async def administer(self, command: Command, upload: Upload | None = None) -> dict[str, Any]:
         return await self._admin.relay(command, upload) or await self.report()

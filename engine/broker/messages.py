@@ -9,6 +9,7 @@ from engine.commands import Command
 from engine.errors import HTTP_STATUS, JobError
 from engine.jobs import Failover
 from engine.listing import State
+from engine.timeline import Span
 from stages.media import CONTENT_TYPES
 
 TICKET = r"^[A-Za-z0-9_.:-]{1,200}$"
@@ -140,6 +141,7 @@ class Report(Message):
     release: str
     models: list[Description]
     status: Status
+    spans: list[Span] = []
 
 
 class Answer(Message):
@@ -162,6 +164,8 @@ class Claim(Message):
 class Question(Message):
     type = "question"
     id: str
+    timeline_seconds: float = 0
+    """How far back the report's spans are to go."""
 
 
 class Cancel(Message):

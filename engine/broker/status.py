@@ -2,17 +2,15 @@
 
 from typing import Any
 
-from dispatch.admission import Admission
 from engine.broker.directory import Announced, Directory
 from engine.broker.messages import Report
 from engine.listing import State
 
 
-def fleet_status(fleet: Directory, admission: Admission, connected: bool) -> dict[str, Any]:
+def fleet_status(fleet: Directory, connected: bool) -> dict[str, Any]:
     peers = sorted(fleet.peers.values(), key=lambda peer: peer.id)
     reports = [peer.report for peer in peers if peer.report]
     return {
-        "queue": {"waiting": admission.waiting, "capacity": admission.max_queue},
         "models": [_model(model, reports) for model in fleet],
         "workers": [w | {"engine": r.engine} for r in reports for w in r.status.workers],
         "standby": sum(report.status.standby for report in reports),

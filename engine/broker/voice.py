@@ -52,7 +52,7 @@ class Voice:
         self._max_lora_mb = max_lora_mb
         self._tasks = Tasks(tasks.on_crash)
         self._release = version("triptych-serve")
-        self._questions: list[str] = []
+        self._questions: list[Question] = []
         self._reporting = False
 
     def begin(self, session: Session) -> None:
@@ -90,7 +90,7 @@ class Voice:
         )
 
     def _note(self, question: Question) -> None:
-        self._questions.append(question.id)
+        self._questions.append(question)
         if not self._reporting:
             self._reporting = True
             self._tasks.spawn(self._report())
@@ -98,17 +98,19 @@ class Voice:
     async def _report(self) -> None:
         while questions := self._questions:
             self._questions, catalog = [], self._engine.catalog
-            loras = {model: sorted(await asyncio.to_thread(model.loras.files)) for model in catalog}
+            loras = {model: await model.lora_names() for model in catalog}
             status = Status.model_validate(await self._engine.report())
             models = [Description.of(m, m is catalog.default, loras.get(m, [])) for m in catalog]
             if session := self._link.session:
                 self._link.tell(self._pulse(session))
+            seconds = max(question.timeline_seconds for question in questions)
             report = Report(
                 engine=self.id,
                 release=self._release,
-                questions=questions,
+                questions=[question.id for question in questions],
                 models=models,
                 status=status,
+                spans=self._engine.timeline.latest(seconds) if seconds else [],
             )
             self._link.tell(report)
         self._reporting = False

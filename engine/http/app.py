@@ -1,7 +1,6 @@
-"""The application: its guards, its errors, and the routes that describe the server."""
+"""The application: its routes, its guards and its errors."""
 
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -16,10 +15,12 @@ from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.admin_routes import admin_routes
 from engine.http.bodies import Bodies
+from engine.http.console_routes import console_routes
 from engine.http.exchange import Json, error_response
 from engine.http.guard import Guard
 from engine.http.job_routes import job_routes
 from engine.http.keys import Keys
+from engine.http.status_routes import status_routes
 from engine.http.v1 import v1_routes
 from engine.service import Service
 from engine.store import StoreError
@@ -53,26 +54,8 @@ def create_app(service: Service, config: FrontEndConfig, keys: Keys) -> FastAPI:
     app.include_router(job_routes(service, config))
     app.include_router(admin_routes(service, config))
     app.include_router(v1_routes(service, config))
-
-    @app.get("/health", response_model=reference.Health)
-    async def health() -> Response:
-        """200 while some model can be served. A pool that sleeps counts."""
-        if not service.healthy:
-            raise JobError("unavailable", "no model is ready; see /status")
-        return Json({"status": "ok"})
-
-    @app.get("/live", response_model=reference.Health)
-    async def live() -> Response:
-        """200 unless the coordinator has failed, also while the model loads."""
-        if service.crashed.is_set():
-            raise JobError("unavailable", "the coordinator has failed")
-        return Json({"status": "ok"})
-
-    @app.get("/status", response_model=dict[str, Any])
-    async def status() -> Response:
-        """The queue, and every model, worker and node."""
-        return Json(await service.report())
-
+    app.include_router(status_routes(service))
+    app.include_router(console_routes())
     return app
 
 

@@ -12,7 +12,7 @@ from dispatch.messages import JobId
 from engine.errors import JobError
 from engine.front_config import FrontEndConfig
 from engine.http.bodies import parse_json, read_body
-from engine.request import JOB_ID
+from engine.request import JOB_ID, MAX_TRACEPARENT
 
 T = TypeVar("T")
 
@@ -37,6 +37,14 @@ def error_response(error: JobError) -> Json:
 async def read_json(request: Request, max_mb: int) -> Any:
     """The body as JSON, whatever its content type says, since `curl -d` calls it a form."""
     return parse_json(await read_body(request, max_mb))
+
+
+def traced(fields: T, request: Request) -> T | dict[str, Any]:
+    """With the `traceparent` header. A malformed one is to be ignored, and never an error."""
+    parent = request.headers.get("traceparent", "")
+    if isinstance(fields, dict) and 0 < len(parent) <= MAX_TRACEPARENT:
+        return {"traceparent": parent, **fields}
+    return fields
 
 
 def base_url(request: Request, config: FrontEndConfig) -> str:

@@ -13,7 +13,7 @@ from engine.front_config import FrontEndConfig
 from engine.http.exchange import error_response
 from engine.http.keys import Caller, Keys
 
-_NEEDS_NO_KEY = re.compile(r"/health|/live|/files/[^/]+")
+_NEEDS_NO_KEY = re.compile(r"/|/health|/live|/(files|console)/[^/]+")
 _ADMIN = re.compile(r"/(pools|workers|models)(/.*)?", re.DOTALL)
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::\d+)?")
 
@@ -39,7 +39,7 @@ class Guard:
             if scope["method"] not in ("GET", "HEAD"):
                 self._check_origin(headers)
             if not _NEEDS_NO_KEY.fullmatch(scope["path"]):
-                scope.setdefault("state", {})["tenant"] = self._identify(scope, headers).tenant
+                scope.setdefault("state", {}).update(vars(self._identify(scope, headers)))
         except JobError as error:
             await error_response(error)(scope, receive, send)
         else:

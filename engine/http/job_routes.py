@@ -1,7 +1,7 @@
 """The routes that make, read and remove jobs."""
 
 import asyncio
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse
@@ -10,7 +10,15 @@ from engine import history
 from engine.errors import JobError
 from engine.front_config import FrontEndConfig
 from engine.http import reference
-from engine.http.exchange import Id, Json, accepted_types, base_url, read_json, while_connected
+from engine.http.exchange import (
+    Id,
+    Json,
+    accepted_types,
+    base_url,
+    read_json,
+    traced,
+    while_connected,
+)
 from engine.http.stream import EventStream, job_events
 from engine.jobs import Status
 from engine.live_job import LiveJob
@@ -26,6 +34,9 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     router, ledger = APIRouter(), service.ledger
     takes_a_request = reference.takes(reference.request_schema())
 
+    async def read_fields(request: Request) -> Any:
+        return traced(await read_json(request, config.max_body_mb), request)
+
     def answer(request: Request, found: LiveJob | Row, status: int = 200) -> Response:
         return Json(history.present(found).as_json(base_url(request, config)), status)
 
@@ -40,7 +51,7 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
 
         With `Accept: image/png` the answer is the first output, and with `stream` the job's events.
         """
-        fields = await read_json(request, config.max_body_mb)
+        fields = await read_fields(request)
         tenant, url = request.state.tenant, base_url(request, config)
         wanted = (t for t in accepted_types(request) if t.startswith((*_MEDIA, "application/json")))
         first = next(wanted, "")
@@ -64,7 +75,7 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     )
     async def submit(request: Request) -> Response:
         """Queue a job. Once this has answered, the job survives a restart."""
-        asked = service.catalog.parse(await read_json(request, config.max_body_mb))
+        asked = service.catalog.parse(await read_fields(request))
         url = base_url(request, config)
         live = await ledger.submit(asked, request.state.tenant, url, detached=True)
         return answer(request, live, 202)

@@ -4,8 +4,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from dispatch.messages import Stage
 from engine.jobs import Failover, Status
 from engine.request import Request
+from engine.timeline import End
 
 _BINARY = {"type": "string", "format": "binary"}
 
@@ -48,6 +50,7 @@ class Job(BaseModel):
     timings: dict[str, float]
     warnings: list[str]
     failovers: list[Failover]
+    settings: dict[str, Any] = Field(description="the fields that would make these outputs again")
     metadata: dict[str, Any] | None
     error: Error | None
 
@@ -68,6 +71,23 @@ class JobsDeleted(BaseModel):
 
 class Health(BaseModel):
     status: Literal["ok"]
+
+
+class Span(BaseModel):
+    engine: str | None = Field(description="behind a broker")
+    worker: str
+    stage: Stage
+    job: str | None
+    group: int = Field(description="the same for all spans of one job, within this answer")
+    samples: list[int]
+    began: float
+    ended: float | None
+    end: End | None
+
+
+class Timeline(BaseModel):
+    now: float
+    spans: list[Span]
 
 
 def request_schema(*without: str, **more: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from dispatch.messages import JobId
 from engine.errors import JobError
 from engine.jobs import Failover, Job, Output, Status
-from engine.request import PICTURE_FIELDS
+from engine.request import PICTURE_FIELDS, settings_of
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Entry:
 
     def as_job(self, status: Status, **progress: Any) -> Job:
         metadata = self.request.get("metadata")
+        progress["settings"] = settings_of(self.request, self.model)
         return Job(self.id.name, status, self.model, self.created_at, metadata, **progress)
 
 

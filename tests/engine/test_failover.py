@@ -10,8 +10,9 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.server import family_of
 from tests.families import stock_pipeline
-from tests.serving import FUSED, assert_error, family_of, serving, survivors, until
+from tests.serving import FUSED, assert_error, serving, survivors, until
 
 REQUEST = {"prompt": "a cat", "num_inference_steps": 12, "width": 32, "height": 32}
 LONG = {**REQUEST, "num_inference_steps": 200}

@@ -10,11 +10,12 @@ import psutil
 import pytest
 from PIL import Image
 
+from benchmarks.server import family_of
 from engine.config import ServerConfig
 from launch.flags import Parser
 from stages.demo import CHECKPOINT
 from tests.families import assert_image_is_stock
-from tests.serving import FUSED, family_of, serving, survivors, until
+from tests.serving import FUSED, serving, survivors, until
 
 
 @pytest.fixture(autouse=True)

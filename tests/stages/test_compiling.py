@@ -117,24 +117,24 @@ def test_a_block_with_a_tensor_that_is_no_weight_is_not_compiled():
         Skeleton.of(block)
 
 
-def test_a_server_shows_its_compiled_calls_and_traces_its_hand_outs(checkpoint, kernels, tmp_path):
-    folder, trace = checkpoint("pag"), tmp_path / "trace.jsonl"
+def test_a_server_shows_its_compiled_calls_and_logs_its_hand_outs(checkpoint, kernels, tmp_path):
+    folder, timeline = checkpoint("pag"), tmp_path / "timeline.jsonl"
     flags = ["--compile", "--compile-dir", kernels, "--dispatch-policy", "least-work"]
     fields = {**arguments("pag"), "pipeline_args": {"pag_scale": 0.0}}
 
-    with serving("--model", folder, *FUSED, *flags, "--trace-file", trace) as client:
+    with serving("--model", folder, *FUSED, *flags, "--timeline-file", timeline) as client:
         # No request waits for a kernel, so the first ones may be over before it is loaded.
         worker = until(
             lambda: client.generate(**fields) and (w := client.workers()[0])["compiled_calls"] and w
         )
-        job = client.generate(**fields, n=2, request_id="traced")
+        job = client.generate(**fields, n=2, request_id="logged")
         client.assert_stock(job["outputs"][1], folder, PLAIN)
 
     assert worker["compile_error"] is None
-    spans = [json.loads(line) for line in trace.read_text().splitlines()]
+    spans = [json.loads(line) for line in timeline.read_text().splitlines()]
     assert sorted((s["worker"], s["job"], s["samples"]) for s in spans[-2:]) == [
-        ("denoiser-0", "traced", [0]),
-        ("denoiser-0", "traced", [1]),
+        ("denoiser-0", "logged", [0]),
+        ("denoiser-0", "logged", [1]),
     ]
 
 

@@ -1,15 +1,19 @@
 """What is served."""
 
 import time
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
+from dispatch.admission import Tenant
 from engine.front_config import FrontEndConfig
 from engine.intake import check_model
 from engine.listing import Listed, State
+from engine.request import Request as JobRequest
 from engine.service import Service
+from engine.spec import PASSED_ON
+from stages import findings
 
 
 class Model(BaseModel):
@@ -17,6 +21,25 @@ class Model(BaseModel):
     object: Literal["model"] = "model"
     created: int = Field(description="when the server started")
     owned_by: str = "triptych"
+
+
+class Task(BaseModel):
+    pictures: list[str] = Field(description="the fields whose presence chooses this task")
+    fields: list[str] = Field(description="those that it takes, of the ones that not all models do")
+    defaults: dict[str, Any] = Field(description="as far as they are known")
+
+
+class Accepts(BaseModel):
+    tasks: dict[str, Task]
+    video: bool
+    previews: bool
+    schedulers: list[str]
+    loras: list[str]
+    controlnets: list[str]
+
+
+class ModelDetails(Model):
+    accepts: Accepts | None = Field(description="null unless it is ready")
 
 
 class Models(BaseModel):
@@ -48,9 +71,11 @@ def model_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         return Models(data=[Model(id=name, created=started) for name in usable])
 
     @router.get("/models/{model:path}")
-    async def read_model(request: Request, model: str) -> Model:
-        """By any name that a request could give it."""
-        return Model(id=usable(request, model).name, created=started)
+    async def read_model(request: Request, model: str) -> ModelDetails:
+        """By any name that a request could give it, and with what it can be asked for."""
+        found = usable(request, model)
+        accepts = await _accepts(found, request.state.tenant)
+        return ModelDetails(id=found.name, created=started, accepts=accepts)
 
     @router.get("/model_info")
     async def model_info(request: Request) -> ModelInfo:
@@ -66,3 +91,38 @@ def model_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         )
 
     return router
+
+
+async def _accepts(model: Listed, tenant: Tenant) -> Accepts | None:
+    def allowed(names: list[str]) -> list[str]:
+        return [name for name in names if tenant.adapters is None or name in tenant.adapters]
+
+    if model.state is not State.READY or not (interface := model.interface):
+        return None
+    return Accepts(
+        tasks={name: _task(name, task, model) for name, task in interface.tasks.items()},
+        video=interface.video,
+        previews=model.has_previews,
+        schedulers=sorted(interface.schedulers),
+        loras=allowed(await model.lora_names()) if interface.lora_targets else [],
+        controlnets=allowed([name for name, _ in model.config.named("controlnet")]),
+    )
+
+
+def _task(name: str, task: findings.Task, model: Listed) -> Task:
+    pictures = list(findings.TASK_INPUTS[name])
+    fields = [field for field in PASSED_ON if field in task.parameters]
+    fields += ["width", "height"] * bool(pictures or "width" in task.parameters)
+    fields += ["controlnet"] * task.needs_controlnet
+    width, height = task.default_size or (None, None)
+    own = {
+        "width": width,
+        "height": height,
+        "num_inference_steps": task.default_steps,
+        "num_frames": task.default_frames,
+        "strength": task.default_strength,
+    }
+    told = JobRequest.parse({"prompt": ""}, model.config.default).settled()
+    defaults = own | told.model_dump(include=set(fields) - {"prompt"}, exclude_none=True)
+    known = {field: value for field, value in defaults.items() if value is not None}
+    return Task(pictures=pictures, fields=fields, defaults=known)

@@ -8,6 +8,7 @@ from fastapi import Request as HttpRequest
 
 from engine.errors import JobError, invalid
 from engine.front_config import FrontEndConfig
+from engine.http.exchange import traced
 from engine.http.v1.forms import read_fields
 from engine.request import PICTURE_FIELDS, Request, suggest
 
@@ -57,7 +58,7 @@ class Translation:
 
     @classmethod
     async def read(cls, request: HttpRequest, config: FrontEndConfig) -> Self:
-        return cls(await read_fields(request, config.max_body_mb, _PICTURES))
+        return cls(traced(await read_fields(request, config.max_body_mb, _PICTURES), request))
 
     def set(self, field: str, value: Any, sent_as: str | None = None) -> None:
         if value is None or (field, value) == ("model", ""):

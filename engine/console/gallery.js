@@ -1,0 +1,40 @@
+// The key's jobs, newest first.
+
+import { call, fileOf } from "./api.js";
+import { $, flag, html, keep } from "./dom.js";
+import { isOver, isVideo, show, shownId } from "./viewer.js";
+
+const PAGE = 24;
+const MOST = 1000;
+
+let limit = PAGE;
+
+export async function refreshGallery() {
+  const { data: jobs, has_more: more } = await call(`jobs?limit=${limit}`);
+  if (!shownId() && jobs.length) show(jobs[0]);
+  keep($("#gallery"), jobs, (job) => job.id, () => html("li", {}, html("button")), drawTile);
+  $("#older").hidden = !more || limit === MOST;
+}
+
+function drawTile(item, job) {
+  const button = $("button", item), [output] = job.outputs;
+  const waiting = job.position ? `number ${job.position}` : job.status;
+  if (item.dataset.state !== waiting) {
+    item.dataset.state = waiting;
+    const tile = !output ? html("span", {}, waiting)
+      : isVideo(output) ? html("video", { src: fileOf(output), preload: "metadata", tabindex: -1 })
+      : html("img", { src: fileOf(output), alt: "", loading: "lazy" });
+    tile.className = "tile";
+    button.replaceChildren(tile, html("span", { class: "caption" }, job.settings.prompt.slice(0, 200)));
+    button.ariaBusy = !isOver(job);
+  }
+  flag(button, "aria-current", job.id === shownId());
+  button.onclick = () => {
+    show(job, { reveal: true });
+    for (const other of $("#gallery").querySelectorAll("button")) flag(other, "aria-current", other === button);
+  };
+}
+
+$("#older").onclick = () => {
+  limit = Math.min(limit + 2 * PAGE, MOST);
+};

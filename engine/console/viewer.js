@@ -1,0 +1,104 @@
+// One job at a time, followed live. Browsers allow too few connections to follow them all.
+
+import { asCurl, call, events, fileOf, jobPath, pause } from "./api.js";
+import { $, html, keep, say, seconds } from "./dom.js";
+
+const RETRY_MS = 1000;
+
+let job = null;
+let previews = new Map();
+let following = new AbortController();
+
+export const shownId = () => job?.id;
+
+export const onReuse = (listener) => ($("#reuse").onclick = () => listener(job.settings));
+
+export const isOver = ({ status }) => !["queued", "running"].includes(status);
+
+export const isVideo = (output) => output.content_type.startsWith("video/");
+
+export function show(chosen, { reveal = false } = {}) {
+  following.abort();
+  [job, previews, following] = [chosen, new Map(), new AbortController()];
+  $("#command").hidden = true;
+  say($("#curl"), "Copy as curl");
+  draw();
+  if (reveal) $("#viewer").scrollIntoView({ block: "nearest" });
+  follow(following.signal);
+}
+
+async function follow(signal) {
+  while (!signal.aborted && !isOver(job)) {
+    try {
+      for await (const [name, data] of events(job.id, signal)) {
+        if (signal.aborted) return;
+        if (name === "queued") job = { ...job, ...data };
+        else if (name === "progress") job = { ...job, status: "running", progress: data };
+        else if (name === "preview") previews.set(data.sample, data);
+        else if (name !== "error") job = data;
+        draw();
+      }
+    } catch (error) {
+      if (error.code === "not_found" && !signal.aborted) {
+        job = { ...job, status: "failed", error };
+        draw();
+      }
+    }
+    await pause(RETRY_MS);
+  }
+}
+
+function state() {
+  const { status, position, estimated_wait: wait, progress, outputs, timings } = job;
+  if (status === "queued") {
+    if (!position) return "Waiting";
+    return `Number ${position} in the queue${wait ? `, about ${Math.ceil(wait)} s to wait` : ""}`;
+  }
+  if (status === "running") return `Step ${progress.step} of ${progress.steps ?? "?"}`;
+  if (status !== "succeeded") return status === "failed" ? "Failed" : "Cancelled";
+  const [{ width, height, seed }] = outputs;
+  return [`Done in ${seconds(timings.total)}`, `${width} × ${height}`, `seed ${seed}`, ...job.warnings].join(" · ");
+}
+
+function draw() {
+  const over = isOver(job), bar = $("#viewer progress");
+  if (over) {
+    keep($("#outputs"), job.outputs, fileOf, (output) =>
+      isVideo(output)
+        ? html("video", { src: fileOf(output), controls: "", loop: "", playsinline: "" })
+        : html("img", { src: fileOf(output), alt: `Output with seed ${output.seed}` }));
+  } else {
+    const latest = [...previews.values()].sort((a, b) => a.sample - b.sample);
+    keep($("#outputs"), latest, (preview) => `${job.id} ${preview.sample} ${preview.index}`, (preview) =>
+      html("img", { src: `data:${preview.content_type};base64,${preview.b64_json}`, alt: "Preview" }));
+  }
+  keep($("#downloads"), job.outputs, fileOf, (output) => {
+    const name = `${output.seed}.${output.content_type.split("/")[1]}`;
+    return html("a", { href: fileOf(output), download: name }, job.outputs.length > 1 ? `Download ${name}` : "Download");
+  });
+  bar.hidden = $("#cancel").hidden = over;
+  $("#reuse").hidden = $("#curl").hidden = false;
+  if (job.status === "running" && job.progress.steps) bar.value = job.progress.step / job.progress.steps;
+  else bar.removeAttribute("value");
+  say($("#viewer-prompt"), job.settings.prompt);
+  $("#viewer-state").ariaLive = job.status === "running" ? "off" : "polite";
+  say($("#viewer-state"), state());
+  say($("#viewer-error"), job.error?.message ?? "");
+}
+
+$("#cancel").onclick = () =>
+  call(`${jobPath(job.id)}/cancel`, { method: "POST" }).catch((error) => say($("#viewer-error"), error.message));
+
+$("#curl").onclick = async () => {
+  const asked = [job.metadata?.pictures ?? []].flat().map((field) => [field, "YOUR PICTURE AS BASE64"]);
+  const command = asCurl({ ...job.settings, ...Object.fromEntries(asked) });
+  say($("#command"), command);
+  $("#command").hidden = false;
+  try {
+    await navigator.clipboard.writeText(command);
+    say($("#curl"), "Copied");
+  } catch {
+    // Browsers keep the clipboard from pages that come over plain HTTP.
+    getSelection().selectAllChildren($("#command"));
+  }
+};

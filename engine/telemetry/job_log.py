@@ -1,0 +1,28 @@
+"""One line of the log for each job that ends."""
+
+import json
+import logging
+
+from engine.jobs import Job
+
+log = logging.getLogger(__name__)
+
+
+def log_job(job: Job, tenant: str, with_prompt: bool) -> None:
+    """Of an error it gives only the code, since a pipeline's message may quote the prompt."""
+    fields = {
+        "job": job.id,
+        "status": job.status,
+        "error": job.error and job.error.code,
+        "model": job.model,
+        "tenant": tenant or None,
+        "outputs": len(job.outputs),
+        "steps": job.step,
+        "failovers": len(job.failovers),
+        **{f"{name}_seconds": round(seconds, 3) for name, seconds in job.timings.items()},
+        "prompt": job.settings.get("prompt") if with_prompt else None,
+    }
+    fields = {name: value for name, value in fields.items() if value is not None}
+    # As JSON, no value can break the line or steer a terminal.
+    line = " ".join(f"{name}={json.dumps(value)}" for name, value in fields.items())
+    log.info("%s", line, extra=fields)

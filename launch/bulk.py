@@ -1,0 +1,106 @@
+"""Running a file of prompts into a folder, which is the only record of how far it has come."""
+
+import hashlib
+import json
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from engine import Job, JobError
+from engine.request import PICTURE_FIELDS, Request, settings_of
+from launch.prompt_file import BadLine, Row
+
+LEAST_IN_FLIGHT = 32
+_AFFECTS_EVERY_ROW = ("unavailable", "unauthorized")
+
+
+@dataclass(frozen=True)
+class Order:
+    line: int
+    fields: dict[str, Any]
+    stems: tuple[str, ...]
+    """Its files' names. Their suffix depends on the model."""
+
+
+def plan(rows: Iterable[Row], shared: Mapping[str, Any], model: str) -> list[Order]:
+    """Raises `BadLine`. `shared` has the fields for rows that leave them out.
+
+    A name ends in a digest of the settings, so that a row which is changed is made again.
+    """
+    orders, outputs = [], 0
+    shared = {name: value for name, value in shared.items() if value is not None}
+    first_seed = Request.parse({"prompt": "", **shared}, {}).seed or 0
+    for number, row in enumerate(rows, 1):
+        try:
+            request = Request.parse(row.fields, {**shared, "seed": first_seed + outputs})
+            settled = request.settled().model_dump(exclude_defaults=True)
+        except JobError as error:
+            raise BadLine(row.line, error) from None
+        decisive = settings_of(settled, request.model or model), *map(settled.get, PICTURE_FIELDS)
+        digest = hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:8]
+        words = re.sub(r"\W+", "-", request.prompt.lower())[:40].strip("-")
+        stem = "-".join(filter(None, (f"{number:05}", words, digest)))
+        stems = tuple(f"{stem}-{i}" for i in range(request.n)) if request.n > 1 else (stem,)
+        # With `n` even where it is 1, or a server's own default would add outputs.
+        fields = request.model_dump(exclude_defaults=True) | {"n": request.n}
+        orders.append(Order(row.line, fields, stems))
+        outputs += request.n
+    return orders
+
+
+def unfinished(orders: Iterable[Order], folder: Path) -> list[Order]:
+    present = {file.stem for file in folder.iterdir() if file.stat().st_size}
+    return [order for order in orders if not present.issuperset(order.stems)]
+
+
+def in_flight(status: Mapping[str, Any]) -> int:
+    """Enough jobs to fill every denoiser slot twice, as far as the queue holds them."""
+    slots = sum(worker["slots"] for worker in status["workers"] if worker["stage"] == "denoiser")
+    return int(min(max(2 * slots, LEAST_IN_FLIGHT), slots + status["queue"]["capacity"]))
+
+
+def run(
+    orders: list[Order], generate: Callable[..., Job], folder: Path, threads: int, bar: "tqdm[Any]"
+) -> int:
+    """Give how many failed. Raises the `JobError` that would fail them all."""
+
+    def attempt(order: Order) -> tuple[Order, Job | JobError]:
+        while True:
+            try:
+                return order, generate(**order.fields)
+            except JobError as error:
+                if not error.retry_after:
+                    return order, error
+                time.sleep(error.retry_after)
+
+    failed, warned = 0, set[str]()
+    # Unlike an executor's, its threads are not waited for, so that Ctrl-C ends their jobs at once.
+    with ThreadPool(threads) as pool:
+        for order, result in pool.imap_unordered(attempt, orders):
+            if isinstance(result, Job):
+                _save(result, order, folder)
+                notes = [f"warning: {text}" for text in result.warnings if text not in warned]
+                warned.update(result.warnings)
+            elif result.code in _AFFECTS_EVERY_ROW:
+                raise result
+            else:
+                failed, notes = failed + 1, [str(result)]
+            for note in notes:
+                bar.write(f"line {order.line}: {note}", sys.stderr)
+            bar.update()
+    return failed
+
+
+def _save(job: Job, order: Order, folder: Path) -> None:
+    """A file has its name only once it is whole."""
+    for stem, output in zip(order.stems, job.outputs, strict=True):
+        part = folder / f".{stem}.part"
+        part.write_bytes(output.data)
+        part.replace(folder / f"{stem}{output.suffix}")

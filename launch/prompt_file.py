@@ -1,0 +1,163 @@
+"""Reading a file of prompts: a prompt on each line, a table, or a JSON object on each line."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from engine.request import Request, suggest
+
+_ALIASES = {
+    "prompts": "prompt",
+    "negative": "negative_prompt",
+    "steps": "num_inference_steps",
+    "guidance": "guidance_scale",
+    "frames": "num_frames",
+    "mask": "mask_image",
+}
+_FIELDS = {name.replace("_", ""): name for name in Request.model_fields} | _ALIASES
+_DELIMITERS = ",;\t|"
+_ONE_COLUMN = "\0"
+_HEADER_WITHIN_LINES = 50
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\u2019\s])\d{3}(\1\d{3})*")
+
+csv.field_size_limit(2**30)
+
+
+class BadLine(Exception):
+    def __init__(self, line: int, problem: object) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    fields: dict[str, Any]
+
+
+def read_prompts(path: Path) -> list[Row]:
+    """Raises `BadLine` or `OSError`. The values are not checked here."""
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadLine(line, 'is not UTF-8; save the file as "CSV UTF-8" or "UTF-8"') from None
+    lines, kind = text.split("\n"), path.suffix.lower()
+    for number in (number for number, line in enumerate(lines, 1) if "\0" in line):
+        raise BadLine(number, 'has a NUL character; save the file as "CSV UTF-8" or "UTF-8"')
+    if kind in (".jsonl", ".ndjson", ".json"):
+        return list(_objects(lines))
+    if header := _find_header(lines, surely_a_table=kind in (".csv", ".tsv")):
+        return list(_table(lines, *header))
+    if kind in (".csv", ".tsv"):
+        raise BadLine(1, "the table needs a header with a column called prompt")
+    prompts = enumerate((_unquoted(line.strip()).strip() for line in lines), 1)
+    return [Row(number, {"prompt": prompt}) for number, prompt in prompts if prompt]
+
+
+def _field(name: str) -> str | None:
+    return _FIELDS.get(re.sub(r"[\s_-]", "", name.lower()))
+
+
+def _known(names: Iterable[str], line: int) -> list[str | None]:
+    """None for a name that is empty, or marked with # as a note."""
+    fields: list[str | None] = []
+    for name in map(str.strip, names):
+        field = _field(name)
+        if not field and name[:1] not in ("", "#"):
+            hint = suggest(name, Request.model_fields) or "; to have it ignored, start it with #"
+            raise BadLine(line, f"there is no field called {name[:100]!r}{hint}")
+        if field and field in fields:
+            raise BadLine(line, f"{field} is given twice")
+        fields.append(field)
+    return fields
+
+
+def _unquoted(line: str) -> str:
+    """A spreadsheet quotes some cells even where it saves one column as text."""
+    return line[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', line) else line
+
+
+def _objects(lines: list[str]) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            value = json.loads(line)
+        except json.JSONDecodeError as error:
+            problem = f"is not a whole JSON object: {error.msg}, at column {error.colno}"
+            raise BadLine(number, problem) from None
+        value = {"prompt": value} if isinstance(value, str) else value
+        if not isinstance(value, dict):
+            raise BadLine(number, 'must be one object, like {"prompt": "a lighthouse"}')
+        pairs = zip(_known(value, number), value.values(), strict=True)
+        yield Row(number, {field: item for field, item in pairs if field and item is not None})
+
+
+def _find_header(lines: list[str], surely_a_table: bool) -> tuple[int, str] | None:
+    """Its index and the delimiter. It is the line with the most fields, as a title may have one."""
+    best, found = (0, False, 0), None
+    for index, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
+        for delimiter in _ONE_COLUMN + _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            fields = list(filter(None, map(_field, cells)))
+            # Within a text file, "prompt" by itself could be a prompt.
+            first = not "".join(lines[:index]).strip() and len(cells) == 1
+            if "prompt" in fields and (surely_a_table or len(fields) > 1 or first):
+                score = len(fields), "prompts" not in line.lower(), len(cells)
+                if score > best:
+                    best, found = score, (index, delimiter)
+    return found
+
+
+def _table(lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
+    records = _records(lines, start, delimiter)
+    _, header = next(records)
+    fields = _known(header, start + 1)
+    first = next(index for index, name in enumerate(header) if name)
+    for number, cells in records:
+        if not any(cells) or cells == header:
+            continue
+        for index, cell in enumerate(cells[first:], first):
+            if cell and not "".join(header[index : index + 1]):
+                problem = f"{cell[:40]!r} is in a column without a name"
+                raise BadLine(number, f"{problem}; a prompt with {delimiter!r} in it needs quotes")
+        given = [
+            (field, cell) for field, cell in zip(fields, cells, strict=False) if field and cell
+        ]
+        yield Row(number, {field: _value(field, cell, number) for field, cell in given})
+
+
+def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each with the number of the line where it begins."""
+    rest = (line.rstrip(" ") + "\n" for line in lines[start:])
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = start + 1
+    try:
+        for cells in reader:
+            yield number, [cell.strip() for cell in cells]
+            number = start + reader.line_num + 1
+    except csv.Error:
+        problem = 'a cell that starts with " must end with one, and double those within it'
+        raise BadLine(number, problem) from None
+
+
+def _value(field: str, cell: str, line: int) -> Any:
+    annotation = Request.model_fields[field].annotation
+    kinds = get_args(annotation) or (annotation,)
+    if int in kinds and _GROUPED.fullmatch(cell):
+        if re.fullmatch(r"\d+[.,]000", cell):
+            whole = cell[:-4]
+            raise BadLine(line, f"{field}: {cell} is ambiguous; write {whole} or {whole}000")
+        return re.sub(r"\D", "", cell)
+    if int in kinds or float in kinds:
+        return cell.replace(",", ".").replace("\u2212", "-")
+    if cell[0] in "{[" and "prompt" not in field:
+        try:
+            return json.loads(cell)
+        except json.JSONDecodeError as error:
+            raise BadLine(line, f"{field}: is not valid JSON: {error.msg}") from None
+    return cell
