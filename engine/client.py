@@ -74,8 +74,10 @@ class Client:
 
     def status(self) -> dict[str, Any]:
         with self._call("GET", "/status") as answer:
-            status = json.loads(answer.read())
-            return {"queue": status["queue"], **status}
+            status: dict[str, Any] = json.loads(answer.read())
+            if "workers" not in status:
+                raise KeyError("workers")
+            return status
 
     def _job(self, method: str, path: str, body: Any = None) -> Job:
         with self._call(method, path, body) as answer:

@@ -147,7 +147,7 @@ def _save(job: Job, path: Path) -> None:
 
 
 def _make_many(options: argparse.Namespace, fields: dict[str, Any], config: Config | None) -> None:
-    model, folder = config.served[0].name if config else "default", options.out
+    model, folder = config.served[0].name if config and config.model else "default", options.out
     try:
         orders = bulk.plan(read_prompts(options.prompts), fields, model)
     except BadLine as error:

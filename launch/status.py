@@ -44,7 +44,7 @@ def _row(worker: dict[str, Any]) -> list[str]:
         f"{worker['active']} of {worker['slots']} slots",
         f"{worker['completed']} done",
         f"{worker['memory_bytes'] / 1e9:.1f} GB",
-        f"{worker['restarts']} restarts" if worker["restarts"] else "",
+        f"{worker['restarts']} restarted" if worker["restarts"] else "",
         worker["error"] or "",
     ]
 

@@ -39,6 +39,9 @@ LONGEST = [
     "engine/test_demo_server.py",
     "engine/test_openai.py",
     "stages/test_compiling.py",
+    "test_docs.py",
+    "console/test_console.py",
+    "launch/test_bulk.py",
     "engine/test_engine.py",
 ]
 """A file runs in one process. These start first, so that none is left running alone at the end."""

@@ -1,13 +1,138 @@
+"""The manual's examples run, on a demo server that stands for `localhost:8000`."""
+
+import json
+import os
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
-TESTS = Path(__file__).parent
+import pytest
+from pillow_heif import from_pillow
+
+from engine.config import ServerConfig
+from engine.front_config import FrontEndConfig
+from engine.http import reference
+from engine.http.keys import Keys
+from engine.request import Request
+from launch.flags import Parser
+from stages.demo import CHECKPOINT
+from tests.adapting import picture, write_lora
+from tests.serving import serving
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```", re.MULTILINE)
+ABOUT_THE_MACHINE = ("make ", "pip ", "source ", "docker ", "ray ", "python -m benchmarks.")
+
+
+def examples(*languages):
+    return [
+        pytest.param(language, text, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, (not_run, language, text) in enumerate(BLOCK.findall(page.read_text()))
+        if language in languages and not not_run
+    ]
+
+
+@pytest.fixture(scope="module")
+def client():
+    with serving("--encoders", 0) as client:
+        yield client
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """With the files that the examples name."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("photo.jpg", "roof.png", "mask.png"):
+        picture(0, (64, 64)).save(name)
+    from_pillow(picture(1, (64, 64))).save("house.heic")
+    write_lora(CHECKPOINT, "ink.safetensors", ["unet"])
+    Path("prompts.csv").write_text(examples("csv")[0].values[1])
+    Path("stages").symlink_to(ROOT / "stages")
+    Path(".curlrc").write_text("fail-with-body\nsilent\nshow-error\n")
+    monkeypatch.setenv("CURL_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+
+
+def here(text, client):
+    text = re.sub(r"(http://)?(localhost|127\.0\.0\.1):8000", client.server.url, text)
+    return text.replace("/models/flux-ink", str(CHECKPOINT))
+
+
+def settings(*flags, command="serve"):
+    parser, config = Parser(command, ""), ServerConfig if command == "serve" else FrontEndConfig
+    parser.add_settings(config)
+    return parser.settings(config, parser.parse(list(flags)))
+
+
+@pytest.mark.parametrize(("language", "text"), examples("sh", "console"))
+def test_a_command_runs_or_if_it_starts_a_server_has_sound_flags(
+    language, text, client, folder, monkeypatch
+):
+    lines = text.replace("\\\n", " ").splitlines()
+    if language == "console":
+        lines = [line[2:] for line in lines if line.startswith("$ ")]
+    for line in lines:
+        words = shlex.split(line, comments=True)
+        while words and re.fullmatch(r"export|\w+=.*", words[0]):
+            name, _, value = words.pop(0).partition("=")
+            if name.startswith("TRIPTYCH_"):
+                monkeypatch.setenv(name, value)
+        if words[:2] in (["triptych", "serve"], ["triptych", "frontend"]):
+            if "--database-url" in words:
+                words += ["--broker", "amqp://as-exported-above"]
+            assert settings(*words[2:], command=words[1]).port
+        elif words and not line.startswith(ABOUT_THE_MACHINE):
+            done = subprocess.run(here(line, client), shell=True, capture_output=True, text=True)
+            assert done.returncode == 0, (line, done.stdout, done.stderr)
+
+
+@pytest.mark.parametrize(("language", "text"), examples("python"))
+def test_a_program_runs(language, text, client, folder, forked):
+    before, names = set(Path().iterdir()), {}
+
+    exec(here(text, client), names)
+
+    assert set(Path().iterdir()) > before or names["array"].shape == (64, 64, 3)
+
+
+@pytest.mark.parametrize(("language", "text"), examples("toml", "json"))
+def test_a_file_or_a_body_is_accepted(language, text, tmp_path):
+    (file := tmp_path / "example").write_text(text)
+    if "[tenants" in text:
+        assert Keys(settings("--keys-file", str(file))).identify("the-key-itself")
+    elif language == "toml":
+        assert settings("--config", str(file)).served[0].name == "flux"
+    elif "progress" in (body := json.loads(text)):
+        assert reference.Job.model_validate(body).model_fields_set == body.keys()
+    elif body.get("type") != "result":
+        assert Request.parse(body.get("request", body), {}).prompt
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], path
+
+
+def test_every_flag_is_in_the_manual():
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    flags = {f"--{name.replace('_', '-')}" for name in ServerConfig.model_fields}
+
+    assert flags | {"--config"} == set(re.findall(r"`(--[a-z-]+)", page))
 
 
 def test_every_promise_names_a_test_that_exists():
-    page = (TESTS.parent / "docs" / "reliability.md").read_text()
+    page = (ROOT / "docs" / "reliability.md").read_text()
     cells = re.findall(r"\| (?:`(\S+\.py)`: )?`(test_\w+)` \|", page)
 
     assert len(cells) == page.count("`test_") > 20
     for file, name in cells:
-        assert f"def {name}(" in (TESTS / (file or "engine/test_failover.py")).read_text()
+        assert f"def {name}(" in (ROOT / "tests" / (file or "engine/test_failover.py")).read_text()

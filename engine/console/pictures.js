@@ -49,8 +49,10 @@ const dataUrl = (file) =>
 function whiteOnBlack() {
   const mask = Object.assign(document.createElement("canvas"), { width: canvas.width, height: canvas.height });
   const pen = mask.getContext("2d");
-  pen.fillRect(0, 0, mask.width, mask.height);
   pen.drawImage(canvas, 0, 0);
+  for (const [globalCompositeOperation, fillStyle] of [["source-in", "white"], ["destination-over", "black"]]) {
+    Object.assign(pen, { globalCompositeOperation, fillStyle }).fillRect(0, 0, mask.width, mask.height);
+  }
   return mask.toDataURL();
 }
 
@@ -66,7 +68,7 @@ function moveBrush(to, painting) {
   Object.assign(ring.style, { left: `${100 * place[0]}%`, top: `${100 * place[1]}%`, width: `${size}%` });
   if (!painting) return;
   const pen = canvas.getContext("2d");
-  Object.assign(pen, { strokeStyle: "white", lineCap: "round", lineWidth: (canvas.width * size) / 100 });
+  Object.assign(pen, { strokeStyle: "magenta", lineCap: "round", lineWidth: (canvas.width * size) / 100 });
   pen.beginPath();
   // A line without any length is not drawn.
   pen.moveTo(from[0] * canvas.width + 0.01, from[1] * canvas.height);

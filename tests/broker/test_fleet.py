@@ -116,6 +116,18 @@ def test_the_fleet_is_shown_and_a_model_that_nobody_announced_is_a_404(fleet):
     assert_error(answer, 404, "model_not_found", "model")
 
 
+def test_a_front_end_shows_its_engines_timeline_metrics_and_settings(fleet):
+    job = fleet.a.generate(**REQUEST, request_id="watched")
+    [engine] = fleet.b.json("/status")["engines"]
+
+    [span] = [span for span in fleet.b.json("/timeline")["spans"] if span["job"] == job["id"]]
+    assert (span["engine"], span["worker"], span["end"]) == (engine["id"], "denoiser-0", "finished")
+    pages = [front.get("/metrics").text for front in (fleet.a, fleet.b)]
+    assert all(f'triptych_worker_ready{{engine="{engine["id"]}"' in page for page in pages)
+    assert until(lambda: fleet.log.read_text().count('job="watched"')) == 1
+    assert "guidance_scale" in fleet.b.json("/v1/models/flux")["accepts"]["tasks"]["text"]["fields"]
+
+
 def test_a_job_from_one_front_end_is_followed_and_cancelled_at_the_other(fleet, hold):
     first, _ = hold(2)
     job = fleet.a.submit(**ENDLESS)

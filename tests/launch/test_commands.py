@@ -15,23 +15,13 @@ from engine.config import ServerConfig
 from launch.flags import Parser
 from stages.demo import CHECKPOINT
 from tests.families import assert_image_is_stock
+from tests.launch.commands import assert_one_line, launch
 from tests.serving import FUSED, serving, survivors, until
 
 
 @pytest.fixture(autouse=True)
 def private_state(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-
-
-def launch(*arguments):
-    command = [sys.executable, "-m", "launch", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=180)
-
-
-def assert_one_line(done, says):
-    assert done.returncode != 0
-    [line] = (done.stdout + done.stderr).splitlines()
-    assert line.startswith("error: ") and says in line
 
 
 @pytest.mark.parametrize(
@@ -60,6 +50,15 @@ def assert_one_line(done, says):
 )
 def test_a_mistake_gets_one_line_before_ray_starts(flags, says):
     assert_one_line(launch("serve", "--port", 0, *flags), says)
+
+
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_and_version_import_nothing_heavy(flag):
+    command = [sys.executable, "-X", "importtime", "-m", "launch", flag]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+
+    assert done.stdout and "argparse" in done.stderr
+    assert not re.search(r"\| +(engine|stages|pydantic|numpy|torch|ray)\b", done.stderr)
 
 
 def test_a_taken_port_gets_one_line():
