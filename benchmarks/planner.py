@@ -25,9 +25,9 @@ from dispatch.planning.simulator import Setup, Simulator
 from dispatch.planning.traffic import Arrival
 from dispatch.planning.workers import Overheads
 from engine.profiling import measure
-from engine.worker import quieten_libraries
 from stages.checkpoint import Checkpoint
 from stages.options import Options
+from stages.process import quieten_libraries
 
 CONFIGURATIONS = [("small", (1, 2, 1)), ("small", (0, 2, 0)), ("large", (1, 1, 1))]
 TURN_SECONDS = 15

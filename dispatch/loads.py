@@ -38,14 +38,14 @@ def load_of(pool: Pool) -> Load:
         # that this stage holds back itself.
         awaited = next(route.upcoming(stage), None) is not None
         holding = awaited and len(route.queues[stage]) >= route.look_ahead
-        for task in (task for job in route.jobs for task in job.tasks):
-            distance = place - route.stages.index(task.stage)
+        for lot in (lot for job in route.jobs for lot in job.lots):
+            distance = place - route.stages.index(lot.stage)
             load.coming |= distance >= 0
             load.near |= distance in (0, 1)
-            if distance == 0 and (awaited or task.hand_out):
-                load.samples, load.work = load.samples + 1, load.work + task.work
+            if distance == 0 and (awaited or lot.hand_out):
+                load.samples, load.work = load.samples + 1, load.work + lot.work
             elif distance > 0 and holding:
-                count = len(task.samples)
+                count = len(lot.samples)
                 load.samples += count
-                load.work += count * task.job.work_in(stage)
+                load.work += count * lot.job.work_in(stage)
     return load

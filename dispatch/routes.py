@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from dispatch.lots import Job, Lot
 from dispatch.messages import PoolId, Stage
 from dispatch.policies import DispatchPolicy
 from dispatch.previews import Previews
 from dispatch.queues import SECONDS_PER_PRIORITY, FairQueue, Order, Place
 from dispatch.roster import Roster
-from dispatch.tasks import Job, Task
 
 OVERTAKING_LOOK_AHEADS = 4
 
@@ -28,15 +28,15 @@ class Pool:
     """All the work that was ever submitted for it."""
     used_at: float = 0.0
 
-    def next_task(self, now: float) -> "tuple[Route, Task] | None":
+    def next_lot(self, now: float) -> "tuple[Route, Lot] | None":
         """Models take turns, and one that is passed over for its priority gains on the others."""
         best, highest = None, 0.0
         for route, since in self.queued.items():
             route.age(now)
-            if task := next(route.upcoming(self.id.stage), None):
-                rank = task.priority + (now - since) / SECONDS_PER_PRIORITY
+            if lot := next(route.upcoming(self.id.stage), None):
+                rank = lot.priority + (now - since) / SECONDS_PER_PRIORITY
                 if best is None or rank > highest:
-                    best, highest = (route, task), rank
+                    best, highest = (route, lot), rank
         return best
 
 
@@ -49,7 +49,7 @@ class Route:
         self.stages = tuple(pools)
         self.serving = False
         self.jobs: dict[Job, None] = {}
-        self.queues: dict[Stage, FairQueue[Task]] = {stage: FairQueue() for stage in pools}
+        self.queues: dict[Stage, FairQueue[Lot]] = {stage: FairQueue() for stage in pools}
         self.standings: Counter[float] = Counter()
         """How many samples on the denoisers have each standing."""
         self.encoding: Counter[int] = Counter()
@@ -69,19 +69,19 @@ class Route:
             for queue in self.queues.values():
                 queue.age(now)
 
-    def place(self, task: Task) -> Place:
-        job = task.job
-        key = self._order.key(job.time, job.submitted.work * task.share_left)
-        tenant = None if task.rescued else job.submitted.job.tenant
-        return Place(task.priority, tenant, (key, job.serial, task.samples[0]))
+    def place(self, lot: Lot) -> Place:
+        job = lot.job
+        key = self._order.key(job.time, job.submitted.work * lot.share_left)
+        tenant = None if lot.rescued else job.submitted.job.tenant
+        return Place(lot.priority, tenant, (key, job.serial, lot.samples[0]))
 
-    def add(self, task: Task) -> None:
-        self.queues[task.stage].add(self.place(task), task)
-        self.pools[task.stage].queued.setdefault(self, self._now)
+    def add(self, lot: Lot) -> None:
+        self.queues[lot.stage].add(self.place(lot), lot)
+        self.pools[lot.stage].queued.setdefault(self, self._now)
 
-    def remove(self, task: Task, served: bool = False) -> None:
-        queue, queued = self.queues[task.stage], self.pools[task.stage].queued
-        queue.remove(self.place(task), served)
+    def remove(self, lot: Lot, served: bool = False) -> None:
+        queue, queued = self.queues[lot.stage], self.pools[lot.stage].queued
+        queue.remove(self.place(lot), served)
         if served or not queue:
             del queued[self]
         if queue:
@@ -91,7 +91,7 @@ class Route:
         if decoders := self.pools.get(Stage.DECODER):
             decoders.previews.waiting.pop(attempt, None)
 
-    def upcoming(self, stage: Stage) -> Iterator[Task]:
+    def upcoming(self, stage: Stage) -> Iterator[Lot]:
         """What the stage may take, in order."""
         queue = self.queues[stage]
         if stage is self.stages[-1] or not queue:

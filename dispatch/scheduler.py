@@ -12,6 +12,7 @@ from dispatch import messages as m
 from dispatch.dispatcher import PoolDispatcher
 from dispatch.health import Health
 from dispatch.loads import Load, load_of
+from dispatch.lots import MAX_KILLS, MAX_RESTARTS, Job, Lot
 from dispatch.messages import Cause, Decision, Ending, PoolId, Stage
 from dispatch.policies import Outlook
 from dispatch.preemption import choose_victims
@@ -20,7 +21,6 @@ from dispatch.queues import Order
 from dispatch.roster import Roster
 from dispatch.routes import Pool, Route
 from dispatch.slots import Slots
-from dispatch.tasks import MAX_KILLS, MAX_RESTARTS, Job, Task
 
 
 class Scheduler:
@@ -34,7 +34,7 @@ class Scheduler:
         self._stirred: dict[Stage, dict[Pool, None]] = {stage: {} for stage in reversed(Stage)}
         """The pools that the present event has touched. No other can have anything new to do."""
         self._jobs: dict[m.JobId, Job] = {}
-        self._running: dict[int, Task] = {}
+        self._running: dict[int, Lot] = {}
         self._holders: dict[int, Route] = {}
         """By attempt, because an aborted one can outlive its model."""
         self._leaving: set[int] = set()
@@ -70,7 +70,7 @@ class Scheduler:
         return len(slots.taken) if (slots := self._slots(worker)) else 0
 
     def hand_out(self, attempt: int) -> m.HandOut | None:
-        return task.hand_out if (task := self._running.get(attempt)) else None
+        return lot.hand_out if (lot := self._running.get(attempt)) else None
 
     def state(self, worker: m.WorkerId) -> str:
         if not (slots := self._slots(worker)):
@@ -104,7 +104,7 @@ class Scheduler:
                 route.jobs[job] = None
                 for stage, pool in route.pools.items():
                     pool.offered += job.work_in(stage) * (1 if stage is Stage.ENCODER else samples)
-                self._enqueue(Task(job, tuple(range(samples)), route.stages[0]))
+                self._enqueue(Lot(job, tuple(range(samples)), route.stages[0]))
             case m.Cancelled(job_id):
                 if job_id in self._jobs:
                     yield from self._end(self._jobs[job_id], Ending.CANCELLED)
@@ -128,8 +128,8 @@ class Scheduler:
                 yield from self._drain(worker, now)
             case m.Pulse():
                 yield from self._take_pulse(event, now)
-            case _ if task := self._running.get(event.attempt):
-                yield from self._follow(task, event, now)
+            case _ if lot := self._running.get(event.attempt):
+                yield from self._follow(lot, event, now)
 
     # Workers
 
@@ -191,15 +191,15 @@ class Scheduler:
             pool.roster.remove(loss.worker.index)
             self._forget_if_unused(pool)
         yield self._health.retire(loss, now)
-        for task, hand_out in held:
-            if task.job.ended:
+        for lot, hand_out in held:
+            if lot.job.ended:
                 continue
-            task.note_death(loss.cause)
-            if task.past.kills >= MAX_KILLS:
-                yield from self._end(task.job, Ending.KEPT_KILLING_WORKERS, loss)
+            lot.note_death(loss.cause)
+            if lot.past.kills >= MAX_KILLS:
+                yield from self._end(lot.job, Ending.KEPT_KILLING_WORKERS, loss)
             else:
                 yield m.Supersede(hand_out, str(loss))
-                self._enqueue(replace(task, rescued=True))
+                self._enqueue(replace(lot, rescued=True))
 
     def _announce(self) -> Iterator[Decision]:
         stirred = (pool for pools in self._stirred.values() for pool in pools)
@@ -213,47 +213,47 @@ class Scheduler:
     # Samples
 
     def _follow(
-        self, task: Task, event: m.Stepped | m.Saved | m.Outcome, now: float
+        self, lot: Lot, event: m.Stepped | m.Saved | m.Outcome, now: float
     ) -> Iterator[Decision]:
-        assert task.hand_out
-        worker = task.hand_out.worker
+        assert lot.hand_out
+        worker = lot.hand_out.worker
         slots = self._pool(worker).roster.slots[worker.index]
         self._health.hear(worker)
         if slots.suspect:
             with self._changing(worker):
                 slots.suspect = False
         if isinstance(event, m.Stepped):
-            yield from self._step(task, slots, event, now)
+            yield from self._step(lot, slots, event, now)
         elif isinstance(event, m.Saved):
-            if not task.job.ended and task.saved_at is None:
-                task.note_cursor(event, now)
-                yield m.Keep(task.hand_out)
+            if not lot.job.ended and lot.saved_at is None:
+                lot.note_cursor(event, now)
+                yield m.Keep(lot.hand_out)
         else:
-            task.rescued |= slots.draining and isinstance(event, m.Paused)
-            slots.pace.credit(task.work * isinstance(event, m.Finished), now)
+            lot.rescued |= slots.draining and isinstance(event, m.Paused)
+            slots.pace.credit(lot.work * isinstance(event, m.Finished), now)
             yield from self._take_back(event)
             if slots.draining:
                 yield from self._drain(worker, now)
 
-    def _step(self, task: Task, slots: Slots, event: m.Stepped, now: float) -> Iterator[Decision]:
-        assert task.hand_out
-        task.tokens, task.step, before = event.tokens, event.step, task.work
-        task.share_left = 1 - event.step / max(event.steps, event.step)
-        slots.pace.credit(max(before - task.work, 0), now)
+    def _step(self, lot: Lot, slots: Slots, event: m.Stepped, now: float) -> Iterator[Decision]:
+        assert lot.hand_out
+        lot.tokens, lot.step, before = event.tokens, event.step, lot.work
+        lot.share_left = 1 - event.step / max(event.steps, event.step)
+        slots.pace.credit(max(before - lot.work, 0), now)
         # A sample on its last step weighs nothing, so that its successor is already on the way.
         ending = event.steps - event.step in (0, 1)
-        with self._changing(task.hand_out.worker):
-            slots.taken[event.attempt] = 0 if ending and not task.isolated else task.size
-        yield from self._start(task.job)
-        due = previews_due(event.step, event.steps, task.job.submitted.previews)
-        if due > task.previews and not task.job.ended:
-            task.previews = due
-            if decoders := self._route(task.job).pools.get(Stage.DECODER):
+        with self._changing(lot.hand_out.worker):
+            slots.taken[event.attempt] = 0 if ending and not lot.isolated else lot.size
+        yield from self._start(lot.job)
+        due = previews_due(event.step, event.steps, lot.job.submitted.previews)
+        if due > lot.previews and not lot.job.ended:
+            lot.previews = due
+            if decoders := self._route(lot.job).pools.get(Stage.DECODER):
                 decoders.previews.waiting[event.attempt] = None
         worth_saving = slots.can_pause and not ending and event.attempt not in self._leaving
-        if worth_saving and task.save_is_due(len(slots.taken), now):
-            task.saved_at = None
-            yield m.Save(task.hand_out)
+        if worth_saving and lot.save_is_due(len(slots.taken), now):
+            lot.saved_at = None
+            yield m.Save(lot.hand_out)
 
     def _start(self, job: Job) -> Iterator[Decision]:
         if not job.started and not job.ended:
@@ -261,38 +261,38 @@ class Scheduler:
             yield m.Start(job.submitted.job)
 
     def _take_back(self, event: m.Outcome) -> Iterator[Decision]:
-        task, hand_out = self._release(event.attempt)
-        job = task.job
+        lot, hand_out = self._release(event.attempt)
+        job = lot.job
         if job.ended:
             return
         match event:
             case m.Finished() | m.Paused():
-                if task.stage is Stage.DENOISER:
+                if lot.stage is Stage.DENOISER:
                     yield from self._start(job)
                 yield m.Accept(hand_out)
                 if isinstance(event, m.Paused):
-                    self._enqueue(task)
+                    self._enqueue(lot)
                 else:
                     self._health.credit(hand_out.worker, job.submitted.pixels)
-                    yield from self._pass_on(task, event.tokens)
-            case m.OutOfMemory() if task.had_company:
-                task.past.crowded_out = True
+                    yield from self._pass_on(lot, event.tokens)
+            case m.OutOfMemory() if lot.had_company:
+                lot.past.crowded_out = True
                 yield m.Supersede(hand_out, f"{hand_out.worker} ran out of memory")
-                self._enqueue(replace(task, rescued=True))
-            case m.TensorsLost() if job.restarts[task.samples[0]] < MAX_RESTARTS:
-                job.restarts[task.samples[0]] += 1
+                self._enqueue(replace(lot, rescued=True))
+            case m.TensorsLost() if job.restarts[lot.samples[0]] < MAX_RESTARTS:
+                job.restarts[lot.samples[0]] += 1
                 yield m.Supersede(hand_out, "its tensors were lost", from_seed=True)
                 first = self._route(job).stages[0]
-                self._enqueue(Task(job, task.samples, first, task.tokens, rescued=True))
+                self._enqueue(Lot(job, lot.samples, first, lot.tokens, rescued=True))
             case m.TensorsLost():
                 yield from self._end(job, Ending.KEPT_LOSING_TENSORS)
             case _:
                 yield from self._end(job, Ending.FAILED)
 
-    def _pass_on(self, task: Task, tokens: int | None) -> Iterator[Decision]:
-        job, stages = task.job, self._route(task.job).stages
-        if later := stages[stages.index(task.stage) + 1 :]:
-            self._enqueue(Task(job, task.samples, later[0], tokens, task.rescued))
+    def _pass_on(self, lot: Lot, tokens: int | None) -> Iterator[Decision]:
+        job, stages = lot.job, self._route(lot.job).stages
+        if later := stages[stages.index(lot.stage) + 1 :]:
+            self._enqueue(Lot(job, lot.samples, later[0], tokens, lot.rescued))
         else:
             job.unfinished -= 1
             if not job.unfinished:
@@ -303,14 +303,14 @@ class Scheduler:
     ) -> Iterator[Decision]:
         job.ended, route = True, self._route(job)
         del self._jobs[job.submitted.job], route.jobs[job]
-        for task in job.tasks:
-            if task.hand_out:
-                self._leaving.add(task.hand_out.attempt)
-                route.drop_preview(task.hand_out.attempt)
-                yield m.Abort(task.hand_out)
+        for lot in job.lots:
+            if lot.hand_out:
+                self._leaving.add(lot.hand_out.attempt)
+                route.drop_preview(lot.hand_out.attempt)
+                yield m.Abort(lot.hand_out)
             else:
-                route.remove(task)
-        job.tasks.clear()
+                route.remove(lot)
+        job.lots.clear()
         yield m.End(job.submitted.job, ending, loss)
 
     def _pause(self, attempt: int) -> m.Pause:
@@ -319,33 +319,33 @@ class Scheduler:
         self._leaving.add(attempt)
         return m.Pause(hand_out)
 
-    def _release(self, attempt: int) -> tuple[Task, m.HandOut]:
-        task, route = self._running.pop(attempt), self._stir(self._holders.pop(attempt))
-        assert task.hand_out
-        with self._changing(task.hand_out.worker) as slots:
+    def _release(self, attempt: int) -> tuple[Lot, m.HandOut]:
+        lot, route = self._running.pop(attempt), self._stir(self._holders.pop(attempt))
+        assert lot.hand_out
+        with self._changing(lot.hand_out.worker) as slots:
             del slots.taken[attempt]
-        pool = route.pools[task.stage]
-        pool.policy.record_completion(task.hand_out.worker.index)
+        pool = route.pools[lot.stage]
+        pool.policy.record_completion(lot.hand_out.worker.index)
         pool.used_at = self._now
         self._leaving.discard(attempt)
         route.drop_preview(attempt)
-        if task.stage is Stage.DENOISER:
-            _uncount(route.standings, task.standing)
-        elif task.stage is Stage.ENCODER:
-            _uncount(route.encoding, task.priority)
-        if not task.job.ended:
-            task.job.tasks.remove(task)
-        return task, task.hand_out
+        if lot.stage is Stage.DENOISER:
+            _uncount(route.standings, lot.standing)
+        elif lot.stage is Stage.ENCODER:
+            _uncount(route.encoding, lot.priority)
+        if not lot.job.ended:
+            lot.job.lots.remove(lot)
+        return lot, lot.hand_out
 
     # Queues
 
-    def _enqueue(self, task: Task) -> None:
+    def _enqueue(self, lot: Lot) -> None:
         """Queue the samples together for an encoder, whose result they share, and else singly."""
-        groups = [task.samples] if task.stage is Stage.ENCODER else [(i,) for i in task.samples]
+        groups = [lot.samples] if lot.stage is Stage.ENCODER else [(i,) for i in lot.samples]
         for samples in groups:
-            part = replace(task, samples=samples, hand_out=None, had_company=False)
-            task.job.tasks.append(part)
-            self._route(task.job).add(part)
+            part = replace(lot, samples=samples, hand_out=None, had_company=False)
+            lot.job.lots.append(part)
+            self._route(lot.job).add(part)
 
     def _bind(self, now: float) -> Iterator[Decision]:
         """Hand out work, last stage first, because that makes room for the stage before it.
@@ -356,48 +356,48 @@ class Scheduler:
         for stage, pools in self._stirred.items():
             for pool in pools:
                 roster = pool.roster
-                while roster.has_room and (found := pool.next_task(now)):
-                    route, task = found
-                    free = task.adapters and roster.holders(task.adapters, task.size)
-                    free = free or roster.free_slots(task.size)
-                    outlook = partial(self._outlook, pool, task)
+                while roster.has_room and (found := pool.next_lot(now)):
+                    route, lot = found
+                    free = lot.adapters and roster.holders(lot.adapters, lot.size)
+                    free = free or roster.free_slots(lot.size)
+                    outlook = partial(self._outlook, pool, lot)
                     if (index := pool.policy.select_with_capacity(free, outlook)) is None:
                         break
                     # One that got its turn through age must not be displaced by those it passed.
-                    task.standing = self._claim(task, route.queues[stage].top_priority, now)
-                    task.saved_at = now
-                    self._stir(route).remove(task, served=True)
-                    yield self._hand_out(route, task, m.WorkerId(stage, index, pool.id.name), now)
+                    lot.standing = self._claim(lot, route.queues[stage].top_priority, now)
+                    lot.saved_at = now
+                    self._stir(route).remove(lot, served=True)
+                    yield self._hand_out(route, lot, m.WorkerId(stage, index, pool.id.name), now)
 
-    def _claim(self, task: Task, priority: int, running_at: float | None = None) -> float:
+    def _claim(self, lot: Lot, priority: int, running_at: float | None = None) -> float:
         shortest = self._order is Order.SHORTEST
-        return task.claim(priority) + (task.shortness(running_at) if shortest else 0)
+        return lot.claim(priority) + (lot.shortness(running_at) if shortest else 0)
 
-    def _outlook(self, pool: Pool, task: Task, index: int) -> Outlook:
+    def _outlook(self, pool: Pool, lot: Lot, index: int) -> Outlook:
         slots = pool.roster.slots[index]
         there = [self._running[attempt] for attempt in slots.taken]
-        joined = sum(other.work for other in there if task.batches_with(other))
-        return Outlook(task.work, joined, sum(t.work for t in there) - joined, slots.pace.speed)
+        joined = sum(other.work for other in there if lot.batches_with(other))
+        return Outlook(lot.work, joined, sum(t.work for t in there) - joined, slots.pace.speed)
 
-    def _hand_out(self, route: Route, task: Task, worker: m.WorkerId, now: float) -> m.HandOut:
-        attempt, job = next(self._serial), task.job.submitted.job
+    def _hand_out(self, route: Route, lot: Lot, worker: m.WorkerId, now: float) -> m.HandOut:
+        attempt, job = next(self._serial), lot.job.submitted.job
         shortest = self._order is Order.SHORTEST
-        rank = (-task.standing, route.place(task).key[0]) if shortest else ()
-        task.hand_out = m.HandOut(attempt, worker, job, task.samples, task.past.memory_kills, rank)
+        rank = (-lot.standing, route.place(lot).key[0]) if shortest else ()
+        lot.hand_out = m.HandOut(attempt, worker, job, lot.samples, lot.past.memory_kills, rank)
         self._holders[attempt] = route
         with self._changing(worker) as slots:
             if not slots.taken:
                 slots.pace.wake(now)
-            slots.taken[attempt], self._running[attempt] = task.size, task
-            if task.adapters:
-                slots.adapters |= {task.adapters}
+            slots.taken[attempt], self._running[attempt] = lot.size, lot
+            if lot.adapters:
+                slots.adapters |= {lot.adapters}
         for held in slots.taken:
             self._running[held].had_company |= len(slots.taken) > 1
         if worker.stage is Stage.DENOISER:
-            route.standings[task.standing] += 1
+            route.standings[lot.standing] += 1
         elif worker.stage is Stage.ENCODER:
-            route.encoding[task.priority] += 1
-        return task.hand_out
+            route.encoding[lot.priority] += 1
+        return lot.hand_out
 
     def _show(self) -> Iterator[Decision]:
         for pool in self._stirred[Stage.DECODER]:

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from engine.commands import Command, PoolSizes, Upload
+from engine.commands import Command, LoraFile, PoolSizes
 from engine.errors import JobError, invalid
 from engine.loras import Loras, check_name
 
@@ -21,7 +21,7 @@ class Administration:
     def __init__(self, engine: "Engine") -> None:
         self._engine = engine
 
-    async def carry_out(self, command: Command, upload: Upload | None) -> dict[str, Any]:
+    async def carry_out(self, command: Command, upload: LoraFile | None) -> dict[str, Any]:
         engine, name = self._engine, command.name
         model = engine.catalog.find(command.model)
         match command.action:
@@ -53,7 +53,7 @@ class Administration:
         return await engine.report()
 
 
-async def _add_lora(loras: Loras, name: str, upload: Upload) -> str:
+async def _add_lora(loras: Loras, name: str, upload: LoraFile) -> str:
     def add() -> str:
         if source := _named_file(file):
             upload.check(source.stat().st_size)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import httpx
 
-from engine.errors import JobError
+from engine.errors import JobError, cancelled
 from engine.jobs import Job, Output, Status
 
 
@@ -99,7 +99,7 @@ class Client:
             if isinstance(event, Job):
                 if event.status is Status.SUCCEEDED:
                     return event
-                raise event.error or JobError("cancelled", "the job was cancelled")
+                raise event.error or cancelled()
             name, data = event
             if name == "progress" and on_progress:
                 on_progress(data["step"], data["steps"] or data["step"])

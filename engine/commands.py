@@ -28,7 +28,7 @@ class Command(BaseModel):
 
 
 @dataclass(frozen=True)
-class Upload:
+class LoraFile:
     """A LoRA's file, or JSON with its path."""
 
     chunks: AsyncIterator[bytes]

@@ -12,7 +12,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from dispatch.queues import Order
 from dispatch.sizing import Rules
 from engine.errors import JobError, invalid
-from engine.front_config import FrontEndConfig, JobSettings
+from engine.front_config import BaseUrl, FrontEndConfig, JobSettings
 from engine.model_config import ModelConfig, ModelSettings
 from engine.request import describe, refuse_unknown
 from stages import demo
@@ -60,16 +60,9 @@ class Config(JobSettings, ModelSettings):
         Order.OLDEST, description="among equal priorities: oldest or shortest first"
     )
     timeline_file: Path | None = Field(None, description="a file to log every hand-out to, as JSON")
-    otlp_endpoint: str | None = Field(
+    otlp_endpoint: BaseUrl | None = Field(
         None, description="http://HOST:4318 of an OpenTelemetry collector, to send traces to"
     )
-
-    @field_validator("otlp_endpoint")
-    @classmethod
-    def _a_collectors_url(cls, url: str | None) -> str | None:
-        if url is not None and not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", url):
-            raise ValueError("must be like http://localhost:4318")
-        return url and url.rstrip("/")
 
     @field_validator("model", mode="before")
     @classmethod

@@ -14,7 +14,7 @@ from engine import refusals, status
 from engine.administration import Administration
 from engine.catalog import Catalog, Served
 from engine.cluster import joined_ray, private_ray
-from engine.commands import Command, Upload
+from engine.commands import Command, LoraFile
 from engine.config import Config
 from engine.coordinator import Coordinator
 from engine.errors import StartError
@@ -118,7 +118,7 @@ class Engine(Service):
     async def spans(self, seconds: float) -> list[tuple[str | None, Span]]:
         return [(None, span) for span in self.timeline.latest(seconds)]
 
-    async def administer(self, command: Command, upload: Upload | None = None) -> dict[str, Any]:
+    async def administer(self, command: Command, upload: LoraFile | None = None) -> dict[str, Any]:
         return await Administration(self).carry_out(command, upload)
 
     @contextmanager

@@ -61,3 +61,7 @@ class JobError(Exception):
 
 def invalid(param: str | None, problem: str) -> JobError:
     return JobError("invalid_request", f"{param}: {problem}" if param else problem, param)
+
+
+def cancelled() -> JobError:
+    return JobError("cancelled", "the job was cancelled")

@@ -2,10 +2,27 @@
 
 import re
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+
+def _without_last_slash(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", url):
+        raise ValueError("must be like https://example.com or http://localhost:4318")
+    return url.rstrip("/")
+
+
+BaseUrl = Annotated[str, AfterValidator(_without_last_slash)]
 
 
 class JobSettings(BaseModel):
@@ -99,7 +116,9 @@ class FrontEndConfig(BrokerSettings, JobSettings):
     port: int = Field(8000, ge=0, le=65535, description="0 takes any free port")
     max_body_mb: int = Field(64, ge=1, description="the largest request body")
     max_lora_mb: int = Field(4096, ge=1, description="the largest LoRA that an admin can add")
-    public_url: str | None = Field(None, description="where clients reach the server, for links")
+    public_url: BaseUrl | None = Field(
+        None, description="where clients reach the server, for links"
+    )
     api_key: tuple[SecretStr, ...] = Field((), description="a bearer key, with jobs of its own")
     admin_api_key: tuple[SecretStr, ...] = Field((), description="a key for the admin routes")
     keys_file: Path | None = Field(None, description="a TOML file of tenants and their keys")
@@ -113,13 +132,6 @@ class FrontEndConfig(BrokerSettings, JobSettings):
         for key in keys:
             check_key(key.get_secret_value())
         return keys
-
-    @field_validator("public_url")
-    @classmethod
-    def _absolute(cls, url: str | None) -> str | None:
-        if url is not None and not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", url):
-            raise ValueError("must be like https://images.example.com")
-        return url and url.rstrip("/")
 
     @field_validator("cors_origin")
     @classmethod

@@ -63,8 +63,7 @@ class Ledger(ABC, Generic[J]):
 
     async def restore(self) -> None:
         """Take up what the last server left."""
-        for row in await self.store.webhooks_due(ended_before=math.inf):
-            self._tasks.spawn(self._call_back(row))
+        await self._take_up_webhooks(ended_before=math.inf)
         self._tasks.spawn(self._keep_pruning())
 
     def report(self) -> dict[str, Any]:
@@ -275,6 +274,10 @@ class Ledger(ABC, Generic[J]):
             del self.live[job.id]
             self.admission.release(job.id)
 
+    async def _take_up_webhooks(self, ended_before: float) -> None:
+        for row in await self.store.webhooks_due(ended_before):
+            self._tasks.spawn(self._call_back(row))
+
     async def _call_back(self, row: Row) -> None:
         if row.serial in self._calling:
             return
@@ -290,10 +293,10 @@ class Ledger(ABC, Generic[J]):
         while True:
             await self._prune()
             await asyncio.sleep(PRUNE_SECONDS)
-            # Those of a front end that has not come back.
-            with contextlib.suppress(StoreError):
-                for row in await self.store.webhooks_due(time.time() - LONGEST_SECONDS):
-                    self._tasks.spawn(self._call_back(row))
+            if self.store.shared and self._config.webhook_host:
+                # Those of a front end that has not come back.
+                with contextlib.suppress(StoreError):
+                    await self._take_up_webhooks(time.time() - LONGEST_SECONDS)
 
     async def _prune(self) -> None:
         try:

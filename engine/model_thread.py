@@ -15,7 +15,7 @@ import torch
 
 from dispatch.messages import REPORT_SECONDS, Pulse, Stage, WorkerId
 from dispatch.previews import previews_due
-from engine.errors import JobError
+from engine.errors import cancelled
 from engine.failures import explain
 from engine.inbox import Inbox
 from engine.protocol import Assignment, Blueprint, DevicePoisoned, Header, Progress, Vitals
@@ -36,7 +36,7 @@ from stages.work import Cursor, Work
 T = TypeVar("T")
 Result = tuple[Any, Header]
 
-ABORTED = Header(JobError("cancelled", "the job was cancelled"))
+ABORTED = Header(cancelled())
 
 
 @dataclass

@@ -12,7 +12,6 @@ import torch
 
 from dispatch.messages import Stage
 from dispatch.planning.profiles import Profile
-from engine.worker import keep_freed_memory
 from stages import media
 from stages.batcher import WORTHWHILE_GAIN
 from stages.checkpoint import Checkpoint
@@ -21,11 +20,12 @@ from stages.interface import first_work
 from stages.loading import choose_device
 from stages.model import Model
 from stages.options import Options
+from stages.process import keep_freed_memory
 from stages.runner import Runner
 from stages.work import Work
 
 TIMED_STEPS = 6
-REPEATS = 5
+REPEATS, SEARCH_REPEATS = 5, 2
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,11 @@ class _Timer:
         best = 1
         # One doubling can hide a gain within the noise, so the search ends only after two.
         for size in (min(size, most) for size in sizes if size <= 4 * best):
-            timed[size] = self._step(work, size, steps, setup)
+            timed[size] = self._step(work, size, steps, setup, SEARCH_REPEATS)
             if timed[best] / best >= WORTHWHILE_GAIN * timed[size] / size:
                 best = size
-        return {size: seconds for size, seconds in timed.items() if size <= best}
+        # Anew, since the winner of the search is likely to have had a lucky timing.
+        return {size: self._step(work, size, steps, setup) for size in timed if size <= best}
 
     def _speedup(self, work: Work, steps: int, setup: float, step: Mapping[int, float]) -> float:
         if (self._cores or 1) == 1:
@@ -101,8 +102,10 @@ class _Timer:
         torch.set_num_threads(1)
         return statistics.geometric_mean(gains)
 
-    def _step(self, work: Work, size: int, steps: int, setup: float) -> float:
-        seconds = self._seconds(lambda: self._run([work] * size, steps))
+    def _step(
+        self, work: Work, size: int, steps: int, setup: float, repeats: int = REPEATS
+    ) -> float:
+        seconds = self._seconds(lambda: self._run([work] * size, steps), repeats)
         return max(seconds - size * setup, seconds / 2) / steps
 
     def _load(self, stage: Stage) -> Runner:
@@ -122,12 +125,11 @@ class _Timer:
         pixels = media.pixels(self._runner.complete([work])[0].result)
         media.render(pixels, media.Rendition("mp4" if pixels.ndim == 5 else "png"))
 
-    def _seconds(self, action: Callable[[], object]) -> float:
+    def _seconds(self, action: Callable[[], object], repeats: int = REPEATS) -> float:
         """Every action ends by copying its result to the host, and so waits for the device."""
         action()
-        times = []
-        for _ in range(REPEATS):
-            began = time.perf_counter()
+        began = time.perf_counter()
+        for _ in range(repeats):
             action()
-            times.append(time.perf_counter() - began)
-        return statistics.median(times)
+        # The mean, because a server pays for the slow runs too.
+        return (time.perf_counter() - began) / repeats

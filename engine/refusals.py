@@ -1,8 +1,8 @@
 """Why a job was refused or given up, in words for the user."""
 
 from dispatch.admission import Admission, Expiry, Refusal, Tenant
+from dispatch.lots import MAX_KILLS, MAX_RESTARTS
 from dispatch.messages import Cause, WorkerLost
-from dispatch.tasks import MAX_KILLS, MAX_RESTARTS
 from engine.errors import JobError
 
 

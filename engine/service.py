@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from dispatch.admission import Tenant
 from engine import refusals
-from engine.commands import Command, Upload
-from engine.errors import JobError, RayLost
+from engine.commands import Command, LoraFile
+from engine.errors import RayLost, cancelled
 from engine.events import follow
 from engine.jobs import Job, Status
 from engine.ledger import Ledger
@@ -57,7 +57,7 @@ class Service(ABC):
         """Those of the last seconds, each with its engine's id if there is a broker."""
 
     @abstractmethod
-    async def administer(self, command: Command, upload: Upload | None = None) -> dict[str, Any]:
+    async def administer(self, command: Command, upload: LoraFile | None = None) -> dict[str, Any]:
         """Give the body of the route's answer."""
 
     @abstractmethod
@@ -99,7 +99,7 @@ class Service(ABC):
             self.ledger.hang_up(live)
         job: Job = live.snapshot()
         if job.status is not Status.SUCCEEDED:
-            raise job.error or JobError("cancelled", "the job was cancelled")
+            raise job.error or cancelled()
         return job
 
     def _crash(self, error: BaseException) -> None:

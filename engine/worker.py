@@ -1,12 +1,9 @@
 """The Ray actor. Every stage uses this one class, and holds another set of weights."""
 
 import asyncio
-import ctypes
 import gc
 import importlib
 import os
-import signal
-import warnings
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import replace
@@ -32,13 +29,12 @@ from stages import media, packages
 from stages.checkpoint import Checkpoint
 from stages.errors import BadRequest, CheckpointError, one_line
 from stages.findings import Abilities, Findings
+from stages.process import die_with_parent, keep_freed_memory, quieten_libraries
 from stages.recipe import Recipe
 from stages.work import Cursor, Work
 
 T = TypeVar("T")
 
-PR_SET_PDEATHSIG = 1
-M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 FETCH_SECONDS = 10
 SLOWEST_LINK = 5e6
 """Bytes a second. Ray would wait for minutes for an object on a node that is cut off."""
@@ -53,8 +49,7 @@ class Worker:
     """
 
     def __init__(self) -> None:
-        # Ray's own check for a dead parent cannot run in a process that is frozen.
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         keep_freed_memory()
         # Until `load` is done. Imports make many objects that stay, and hardly any garbage.
         gc.disable()
@@ -261,12 +256,6 @@ def _opened(value: Any) -> Any:
     return [part.open() for part in value] if isinstance(value, list) else value.open()
 
 
-def keep_freed_memory() -> None:
-    """Else every step's activations go back to the kernel, and come again page by page."""
-    for setting, megabytes in ((M_MMAP_THRESHOLD, 32), (M_TRIM_THRESHOLD, 128), (M_TOP_PAD, 64)):
-        ctypes.CDLL(None).mallopt(setting, megabytes * 2**20)
-
-
 def _identify(device_name: str) -> Identity:
     import torch
 
@@ -278,14 +267,3 @@ def _identify(device_name: str) -> Identity:
         name = f"cuda:{next(iter(ray.get_gpu_ids()), device.index)}"
         memory = torch.cuda.get_device_properties(device).total_memory
     return Identity(name, memory, automatic_dtype(device))
-
-
-def quieten_libraries() -> None:
-    """Their warnings quote prompts, and their progress bars would overwrite ours."""
-    import diffusers
-    import transformers
-
-    for library in (diffusers, transformers):
-        library.utils.logging.set_verbosity_error()
-        library.utils.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", module="diffusers|peft")

@@ -22,19 +22,21 @@ _AFFECTS_EVERY_ROW = ("unavailable", "unauthorized")
 
 
 @dataclass(frozen=True)
-class Order:
+class Prompt:
+    """A row of the file, checked and filled in."""
+
     line: int
     fields: dict[str, Any]
     stems: tuple[str, ...]
     """Its files' names. Their suffix depends on the model."""
 
 
-def plan(rows: Iterable[Row], shared: Mapping[str, Any], model: str) -> list[Order]:
+def plan(rows: Iterable[Row], shared: Mapping[str, Any], model: str) -> list[Prompt]:
     """Raises `BadLine`. `shared` has the fields for rows that leave them out.
 
     A name ends in a digest of the settings, so that a row which is changed is made again.
     """
-    orders, outputs = [], 0
+    prompts, outputs = [], 0
     shared = {name: value for name, value in shared.items() if value is not None}
     first_seed = Request.parse({"prompt": "", **shared}, {}).seed or 0
     for number, row in enumerate(rows, 1):
@@ -50,14 +52,14 @@ def plan(rows: Iterable[Row], shared: Mapping[str, Any], model: str) -> list[Ord
         stems = tuple(f"{stem}-{i}" for i in range(request.n)) if request.n > 1 else (stem,)
         # With `n` even where it is 1, or a server's own default would add outputs.
         fields = request.model_dump(exclude_defaults=True) | {"n": request.n}
-        orders.append(Order(row.line, fields, stems))
+        prompts.append(Prompt(row.line, fields, stems))
         outputs += request.n
-    return orders
+    return prompts
 
 
-def unfinished(orders: Iterable[Order], folder: Path) -> list[Order]:
+def unfinished(prompts: Iterable[Prompt], folder: Path) -> list[Prompt]:
     present = {file.stem for file in folder.iterdir() if file.stat().st_size}
-    return [order for order in orders if not present.issuperset(order.stems)]
+    return [prompt for prompt in prompts if not present.issuperset(prompt.stems)]
 
 
 def in_flight(status: Mapping[str, Any]) -> int:
@@ -67,25 +69,29 @@ def in_flight(status: Mapping[str, Any]) -> int:
 
 
 def run(
-    orders: list[Order], generate: Callable[..., Job], folder: Path, threads: int, bar: "tqdm[Any]"
+    prompts: list[Prompt],
+    generate: Callable[..., Job],
+    folder: Path,
+    threads: int,
+    bar: "tqdm[Any]",
 ) -> int:
     """Give how many failed. Raises the `JobError` that would fail them all."""
 
-    def attempt(order: Order) -> tuple[Order, Job | JobError]:
+    def attempt(prompt: Prompt) -> tuple[Prompt, Job | JobError]:
         while True:
             try:
-                return order, generate(**order.fields)
+                return prompt, generate(**prompt.fields)
             except JobError as error:
                 if not error.retry_after:
-                    return order, error
+                    return prompt, error
                 time.sleep(error.retry_after)
 
     failed, warned = 0, set[str]()
     # Unlike an executor's, its threads are not waited for, so that Ctrl-C ends their jobs at once.
     with ThreadPool(threads) as pool:
-        for order, result in pool.imap_unordered(attempt, orders):
+        for prompt, result in pool.imap_unordered(attempt, prompts):
             if isinstance(result, Job):
-                _save(result, order, folder)
+                _save(result, prompt, folder)
                 notes = [f"warning: {text}" for text in result.warnings if text not in warned]
                 warned.update(result.warnings)
             elif result.code in _AFFECTS_EVERY_ROW:
@@ -93,14 +99,14 @@ def run(
             else:
                 failed, notes = failed + 1, [str(result)]
             for note in notes:
-                bar.write(f"line {order.line}: {note}", sys.stderr)
+                bar.write(f"line {prompt.line}: {note}", sys.stderr)
             bar.update()
     return failed
 
 
-def _save(job: Job, order: Order, folder: Path) -> None:
+def _save(job: Job, prompt: Prompt, folder: Path) -> None:
     """A file has its name only once it is whole."""
-    for stem, output in zip(order.stems, job.outputs, strict=True):
+    for stem, output in zip(prompt.stems, job.outputs, strict=True):
         part = folder / f".{stem}.part"
         part.write_bytes(output.data)
         part.replace(folder / f"{stem}{output.suffix}")

@@ -149,22 +149,22 @@ def _save(job: Job, path: Path) -> None:
 def _make_many(options: argparse.Namespace, fields: dict[str, Any], config: Config | None) -> None:
     model, folder = config.served[0].name if config and config.model else "default", options.out
     try:
-        orders = bulk.plan(read_prompts(options.prompts), fields, model)
+        prompts = bulk.plan(read_prompts(options.prompts), fields, model)
     except BadLine as error:
         fail(f"{options.prompts}, {error}")
-    if not orders:
+    if not prompts:
         fail(f"{options.prompts} has no prompts")
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         fail(f"--out: cannot write to {folder}")
-    if left := bulk.unfinished(orders, folder):
+    if left := bulk.unfinished(prompts, folder):
         with _maker(options, config) as maker:
             threads = options.concurrency or bulk.in_flight(maker.status())
-            with tqdm(total=len(orders), initial=len(orders) - len(left), unit="prompt") as bar:
+            with tqdm(total=len(prompts), initial=len(prompts) - len(left), unit="prompt") as bar:
                 failed = bulk.run(left, maker.generate, folder, threads, bar)
         if failed:
-            fail(f"{failed} of {len(orders)} prompts failed; this command tries only those again")
-    print(f"{sum(len(order.stems) for order in orders)} outputs are in {folder}")
+            fail(f"{failed} of {len(prompts)} prompts failed; this command tries only those again")
+    print(f"{sum(len(prompt.stems) for prompt in prompts)} outputs are in {folder}")
 
 
 if __name__ == "__main__":

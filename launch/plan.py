@@ -112,7 +112,7 @@ def _time(parser: Parser, options: argparse.Namespace) -> tuple[Profile, float |
         checkpoint = find_checkpoint(config)
         # Only now, so that a mistake does not wait for torch.
         from engine.profiling import measure
-        from engine.worker import quieten_libraries
+        from stages.process import quieten_libraries
 
         quieten_libraries()
         print("timing the stages", file=sys.stderr)

@@ -1,12 +1,12 @@
 """What every command that runs an engine does for its process: logging and signals."""
 
 import logging
-import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from platformdirs import user_state_path
 from pythonjsonlogger.json import JsonFormatter
 
 from engine.errors import StartError
@@ -36,8 +36,7 @@ def show_log(format: str = "text") -> None:
 
 def default_state_dir(port: int | None) -> Path:
     """One for each port, so that a restart finds its jobs and a second server has its own."""
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return home / "triptych" / str(port or "engine")
+    return user_state_path("triptych") / str(port or "engine")
 
 
 @contextmanager

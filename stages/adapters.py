@@ -22,7 +22,7 @@ import torch
 
 from stages.checkpoint import DECODER, DENOISER, ENCODER, stage_of
 from stages.errors import BadRequest, one_line
-from stages.faults import is_out_of_memory, poisons_device
+from stages.faults import raise_if_grave
 from stages.recipe import Lora, Recipe, digest_of
 
 SMALLEST_BYTES = 2**16
@@ -103,8 +103,7 @@ class Adapters:
             try:
                 self._load_into(twins, lora, _adapter_name(index))
             except Exception as error:
-                if poisons_device(error) or is_out_of_memory(error):
-                    raise
+                raise_if_grave(error)
                 raise BadRequest("lora", f"{lora.name!r}: {one_line(error)}") from None
 
         places, size, stages = [], 0, set()

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from stages.checkpoint import Checkpoint, Component, stage_of
-from stages.weight_files import PICKLES, weight_files
+from stages.weight_files import WEIGHTS, weight_files
 
 _ABOUT_THE_SAVING = {
     "_diffusers_version",
@@ -21,7 +21,6 @@ _ABOUT_THE_SAVING = {
     "tokenizer_file",
     "transformers_version",
 }
-_WEIGHTS = (".safetensors", ".onnx", ".onnx_data", ".msgpack", ".h5", *PICKLES)
 
 
 def digests(checkpoint: Checkpoint, stages: Collection[str]) -> dict[str, str]:
@@ -37,7 +36,7 @@ def _digest(component: Component) -> str:
     """Where it was saved, by which version and in how many shards makes no difference."""
     parts: dict[str, object] = {"": (component.library, component.class_name)}
     for file in component.folder.glob("[!.]*"):
-        if file.is_file() and file.suffix not in _WEIGHTS and ".index." not in file.name:
+        if file.is_file() and file.suffix not in WEIGHTS and ".index." not in file.name:
             parts[file.name] = _settings(file)
     for file in weight_files(component.folder, component.variant):
         parts |= _tensors(file)

@@ -20,3 +20,9 @@ def poisons_device(error: BaseException) -> bool:
     if not isinstance(error, RuntimeError) or is_out_of_memory(error):
         return False
     return isinstance(error, torch.AcceleratorError) or bool(_DEVICE.match(str(error)))
+
+
+def raise_if_grave(error: Exception) -> None:
+    """For code that takes any other error as a verdict on what it was trying."""
+    if poisons_device(error) or is_out_of_memory(error):
+        raise error

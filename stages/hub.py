@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from stages.errors import CheckpointError, one_line
-from stages.weight_files import PICKLES, choose_weights
+from stages.weight_files import WEIGHTS, choose_weights
 
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _FILE = r"(?P<file>[^?#]+\.(?:safetensors|ckpt|gguf))"
@@ -19,11 +19,10 @@ _FILE_NAMES = (
     rf"(?:https://)?(?:huggingface|hf)\.co/{_REPO}/(?:blob|resolve)/(?P<revision>[^/]+)/{_FILE}.*",
     rf"{_REPO}/{_FILE}",
 )
-_WEIGHTS = (".safetensors", *PICKLES, ".msgpack", ".h5", ".onnx", ".onnx_data", ".pb", ".gguf")
 
 
 def is_hub_id(name: str) -> bool:
-    return bool(re.fullmatch(_REPO, name)) and not name.endswith(_WEIGHTS)
+    return bool(re.fullmatch(_REPO, name)) and not name.endswith(WEIGHTS)
 
 
 def parse_file(name: str) -> tuple[str, str, str | None] | None:
@@ -58,7 +57,7 @@ class Snapshot:
         files, wanted = self._files(), []
         for subfolder, variant in subfolders.items():
             inside = [file for file in files if file.parent == PurePosixPath(subfolder)]
-            wanted += [file for file in inside if file.suffix not in _WEIGHTS]
+            wanted += [file for file in inside if file.suffix not in WEIGHTS]
             wanted += choose_weights(inside, variant)
         if missing := [str(file) for file in wanted if not (self.folder / file).exists()]:
             _download(self.repo, self.folder.name, [glob.escape(file) for file in missing])

@@ -18,7 +18,7 @@ from stages.calls import (
     rounds_coarsely,
     tensors,
 )
-from stages.faults import is_out_of_memory, poisons_device
+from stages.faults import raise_if_grave
 from stages.padding import Padding
 
 Forward = Callable[[Call, tuple[Any, dict[str, Any]]], Any]
@@ -55,7 +55,7 @@ def find_plan(forward: Forward, call: Call) -> Plan:
         try:
             joined, expected = plan.run(forward, [a, b]), [alone, forward(b, b.inputs)]
         except Exception as error:
-            _raise_if_grave(error)
+            raise_if_grave(error)
             return None
         return joined if agree(joined, expected, loose) else None
 
@@ -121,7 +121,7 @@ def _first_that_works(
             plan = Plan(Splitter.learn(alone, output), once, once)
             twice = plan.splitter.split(output, 2)
         except Exception as error:
-            _raise_if_grave(error)
+            raise_if_grave(error)
             reason = reason or str(error)
             continue
         if agree(twice, [alone, alone], tolerance):
@@ -137,8 +137,3 @@ def _is_timestep(call: Call, indices: set[int]) -> bool:
     """Or as good as one. Samples that had to be equal in those would hardly ever meet."""
     values = tensors([call.leaves[index] for index in indices])
     return any(value.ndim <= 1 and value.is_floating_point() for value in values)
-
-
-def _raise_if_grave(error: Exception) -> None:
-    if poisons_device(error) or is_out_of_memory(error):
-        raise error

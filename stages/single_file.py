@@ -12,9 +12,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from stages import hub
 from stages.errors import CheckpointError
 from stages.index import STANDARD
+from stages.recipe import digest_of
 from stages.weight_files import PICKLES, shapes_in
 
 _QUANTIZED = ("scale_weight", "weight_scale", "absmax")
@@ -84,8 +87,7 @@ def _find_base(base: str) -> str:
 
 
 def _cache() -> Path:
-    users = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute()
-    return users / "triptych" / "converted"
+    return user_cache_path("triptych").absolute() / "converted"
 
 
 def _converted(file: Path, base: str | None) -> Path:
@@ -123,9 +125,7 @@ def _digest(file: Path) -> str:
     note = _cache() / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()[:32]}.sha256"
     if note.exists() and len(digest := note.read_text()) == 64:
         return digest
-    with file.open("rb") as opened:
-        digest = hashlib.file_digest(opened, "sha256").hexdigest()
-    note.write_text(digest)
+    note.write_text(digest := digest_of(file))
     return digest
 
 

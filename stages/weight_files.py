@@ -14,6 +14,7 @@ P = TypeVar("P", bound=PurePath)
 
 PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 
+WEIGHTS = (".safetensors", *PICKLES, ".msgpack", ".h5", ".onnx", ".onnx_data", ".pb", ".gguf")
 _SHARD = re.compile(r"-(\d+)-of-(\d+)")
 _PREFERRED_VARIANTS = (None, "fp16", "bf16")
 _LFS_POINTER = b"version https://git-lfs"

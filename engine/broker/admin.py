@@ -7,9 +7,9 @@ from typing import Any
 from engine.broker.directory import Peer
 from engine.broker.ledger import FleetLedger
 from engine.broker.link import Link
-from engine.broker.messages import Answer, Order
+from engine.broker.messages import Answer, Instruction
 from engine.broker.session import Away, Refused
-from engine.commands import Command, Upload
+from engine.commands import Command, LoraFile
 from engine.errors import JobError, invalid
 from engine.listing import State
 
@@ -26,7 +26,7 @@ class Admin:
             self._answers[answer.id] = answer
             self._fleet.changes.announce()
 
-    async def relay(self, command: Command, upload: Upload | None) -> dict[str, Any] | None:
+    async def relay(self, command: Command, upload: LoraFile | None) -> dict[str, Any] | None:
         """None where the answer is to be the fleet's status."""
         fleet, removing = self._fleet, command.action == "remove_model"
         await fleet.refresh()
@@ -63,7 +63,7 @@ class Admin:
             raise invalid("engine", "is needed, as several have a worker with this id")
         return holders or peers[:1]
 
-    async def _read(self, upload: Upload) -> bytes:
+    async def _read(self, upload: LoraFile) -> bytes:
         data = bytearray()
         async for chunk in upload.chunks:
             data += chunk
@@ -74,18 +74,19 @@ class Admin:
         return bytes(data)
 
     async def _ask(self, peer: Peer, command: Command, data: bytes) -> Answer:
-        order, peers = Order(id=secrets.token_hex(8), command=command, data=data), self._fleet.peers
-        self._answers[order.id] = None
+        instruction = Instruction(id=secrets.token_hex(8), command=command, data=data)
+        peers = self._fleet.peers
+        self._answers[instruction.id] = None
         try:
             if session := self._link.session:
-                await session.tell(order, f"{Order.type}.{peer.id}")
+                await session.tell(instruction, f"{Instruction.type}.{peer.id}")
                 await self._fleet.changes.until(
-                    lambda: self._answers[order.id] or peers.get(peer.id) is not peer
+                    lambda: self._answers[instruction.id] or peers.get(peer.id) is not peer
                 )
         except (Away, Refused):
             pass
         finally:
-            answer = self._answers.pop(order.id)
+            answer = self._answers.pop(instruction.id)
         if not answer:
             raise JobError("unavailable", f"{peer.id} went away before it answered; see /status")
         return answer

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dispatch.appetite import Appetite, Holding
 from engine.broker.link import Link
-from engine.broker.messages import Order
+from engine.broker.messages import Instruction
 from engine.broker.session import PATIENCE_SECONDS, Session
 from engine.broker.taker import Taker
 from engine.broker.voice import Voice
@@ -48,7 +48,7 @@ class BrokerEngine(Engine):
 
     async def _begin(self, session: Session) -> None:
         handlers = {**self._taker.handlers, **self._voice.handlers}
-        await self.link.listen(session, handlers, f"{Order.type}.{self._voice.id}")
+        await self.link.listen(session, handlers, f"{Instruction.type}.{self._voice.id}")
         await self._taker.begin(session)
         self._voice.begin(session)
 

@@ -17,7 +17,7 @@ from engine.broker.messages import Answer, Glimpse, Notice, Pulse, Question, Rep
 from engine.broker.seal import Malformed
 from engine.broker.session import Away, Refused, Session
 from engine.broker.status import fleet_status
-from engine.commands import Command, Upload
+from engine.commands import Command, LoraFile
 from engine.errors import StartError
 from engine.front_config import FrontEndConfig
 from engine.service import Service
@@ -54,7 +54,7 @@ class FrontEnd(Service):
         # A report may also answer somebody who asked for more.
         return [(r.engine, s) for r in reports for s in r.spans if (s.ended or since) >= since]
 
-    async def administer(self, command: Command, upload: Upload | None = None) -> dict[str, Any]:
+    async def administer(self, command: Command, upload: LoraFile | None = None) -> dict[str, Any]:
         return await self._admin.relay(command, upload) or await self.report()
 
     @contextmanager

@@ -180,7 +180,7 @@ class Done(Message):
     ticket: Ticket
 
 
-class Order(Message):
+class Instruction(Message):
     """For one engine. Its `data` is the upload."""
 
     type = "command"

@@ -16,7 +16,7 @@ from engine.broker.messages import (
     TICKET,
     Answer,
     Claim,
-    Order,
+    Instruction,
     Problem,
     Progress,
     Pulse,
@@ -26,7 +26,7 @@ from engine.broker.messages import (
 )
 from engine.broker.session import Away, Session
 from engine.broker.taker import Taker
-from engine.commands import Upload
+from engine.commands import LoraFile
 from engine.engine import Engine
 from engine.errors import JobError
 from engine.tasks import Tasks
@@ -46,7 +46,7 @@ class Voice:
         tasks: Tasks,
     ) -> None:
         self.id = f"{socket.gethostname()[:100]}-{secrets.token_hex(3)}"
-        self.handlers: Handlers = {Question: self._note, Order: self._obey}
+        self.handlers: Handlers = {Question: self._note, Instruction: self._obey}
         self._engine, self._link, self._taker = engine, link, taker
         self._serving = serving
         self._max_lora_mb = max_lora_mb
@@ -115,18 +115,19 @@ class Voice:
             self._link.tell(report)
         self._reporting = False
 
-    def _obey(self, order: Order) -> None:
+    def _obey(self, instruction: Instruction) -> None:
         async def chunks() -> AsyncIterator[bytes]:
-            yield order.data
+            yield instruction.data
 
         async def obey() -> None:
             try:
-                upload = Upload(chunks(), self._max_lora_mb)
+                upload = LoraFile(chunks(), self._max_lora_mb)
                 answer = Answer(
-                    id=order.id, body=await self._engine.administer(order.command, upload)
+                    id=instruction.id,
+                    body=await self._engine.administer(instruction.command, upload),
                 )
             except JobError as error:
-                answer = Answer(id=order.id, error=Problem.of(error))
+                answer = Answer(id=instruction.id, error=Problem.of(error))
             self._link.tell(answer)
 
         self._tasks.spawn(obey())

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from engine.commands import Command, PoolSizes, Upload
+from engine.commands import Command, LoraFile, PoolSizes
 from engine.errors import invalid
 from engine.front_config import FrontEndConfig
 from engine.http.exchange import Json, read_json
@@ -34,7 +34,7 @@ def admin_routes(service: Service, config: FrontEndConfig) -> APIRouter:
             raise invalid(None, "the body must be a JSON object")
         return fields
 
-    async def ask(upload: Upload | None = None, **command: Any) -> Response:
+    async def ask(upload: LoraFile | None = None, **command: Any) -> Response:
         return Json(await service.administer(Command(**command), upload))
 
     # These go first, since a model's name can have slashes in it.
@@ -48,7 +48,7 @@ def admin_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     )
     async def add_lora(request: Request, model: str, name: str, engine: Only = None) -> Response:
         """Add or replace a LoRA. The body is its safetensors file, or a `path` on the server."""
-        upload = Upload(request.stream(), config.max_lora_mb)
+        upload = LoraFile(request.stream(), config.max_lora_mb)
         upload.check(int(request.headers.get("content-length", 0)))
         return await ask(upload, action="add_lora", model=model, name=name, engine=engine)
 

@@ -16,7 +16,7 @@ from stages.compiling.builder import Builder, Kernel
 from stages.compiling.cache import KernelCache
 from stages.compiling.orders import CannotCompile, Order, Skeleton, named_weights, outline
 from stages.errors import one_line
-from stages.faults import is_out_of_memory, poisons_device
+from stages.faults import raise_if_grave
 
 log = logging.getLogger(__name__)
 
@@ -133,8 +133,7 @@ class _Block:
             if not agree(kernel([*self._weights, *before]), expected, tolerance):
                 raise CannotCompile("its kernel gives another result")
         except Exception as error:
-            if poisons_device(error) or is_out_of_memory(error):
-                raise
+            raise_if_grave(error)
             # NaN from one sample says nothing about the kernel.
             if all(tensor.isfinite().all() for tensor in tensors(expected)):
                 route.ordered = None

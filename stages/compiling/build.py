@@ -1,10 +1,8 @@
 """The process that compiles. It reads a pickled cache and its orders, and needs no weights."""
 
-import ctypes
 import hashlib
 import math
 import pickle
-import signal
 import sys
 from typing import Any
 
@@ -16,8 +14,7 @@ from stages.calls import tensors
 from stages.compiling.cache import KernelCache
 from stages.compiling.orders import Order, named_weights
 from stages.errors import one_line
-
-PR_SET_PDEATHSIG = 1
+from stages.process import die_with_parent
 
 _ON_A_PROCESSOR = {
     # A worker's threads follow the load.
@@ -29,7 +26,7 @@ _ON_A_PROCESSOR = {
 
 def main() -> None:
     """Print why, for each order that fails."""
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     cache, orders = pickle.load(sys.stdin.buffer)
     failed = set()
     for order in orders:

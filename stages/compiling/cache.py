@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 import torch
+from platformdirs import user_cache_path
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from stages.compiling.orders import Order
@@ -26,7 +26,7 @@ class KernelCache:
 
     @classmethod
     def for_device(cls, device: torch.device, root: Path | None) -> "KernelCache":
-        users = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "triptych" / "compiled"
+        users = user_cache_path("triptych") / "compiled"
         return cls((root or users).expanduser().absolute() / _toolchain(device))
 
     def find(self, order: Order) -> Path | None:

@@ -1,8 +1,8 @@
 import pytest
 
 from dispatch import messages as m
+from dispatch.lots import MAX_RESTARTS
 from dispatch.messages import Ending, Stage, WorkerId
-from dispatch.tasks import MAX_RESTARTS
 from tests.dispatch.world import World
 
 FIRST, SECOND = (WorkerId(Stage.DENOISER, index) for index in range(2))

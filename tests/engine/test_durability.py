@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ import psutil
 import pytest
 from standardwebhooks import Webhook
 
+from benchmarks.server import free_port
 from tests.families import arguments
 from tests.serving import (
     ENDLESS_STEPS,
@@ -32,11 +32,6 @@ ENDLESS = arguments("flux", num_inference_steps=ENDLESS_STEPS)
 @pytest.fixture
 def flags(checkpoint, tmp_path):
     return ["--model", checkpoint("flux"), "--state-dir", tmp_path, "--max-steps", ENDLESS_STEPS]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def test_50_accepted_jobs_survive_sigkill_and_no_worker_does(flags, checkpoint, tmp_path):

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from engine import request as schema
-from engine.errors import JobError, invalid
+from engine.errors import cancelled, invalid
 from engine.events import Preview
 from engine.front_config import FrontEndConfig
 from engine.http import reference
@@ -157,7 +157,7 @@ def _events(prefix: str, sent: Translation) -> Wording:
                 for index, output in enumerate(update.outputs)
             )
         if update.status.final:
-            error = update.error or JobError("cancelled", "the job was cancelled")
+            error = update.error or cancelled()
             return frame("error", {"type": "error", "error": sent.reword(error).as_json()})
         return ""
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from dispatch.messages import JobId
 from engine import history
 from engine import request as schema
-from engine.errors import JobError, invalid
+from engine.errors import JobError, cancelled, invalid
 from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.exchange import Id, Json, base_url
@@ -90,7 +90,7 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         ended = found.ended_at if isinstance(found, Row) else None
         error = job.error
         if job.status is Status.CANCELLED:
-            error = JobError("cancelled", "the job was cancelled")
+            error = cancelled()
         url = base_url(request, config)
         return {
             "id": job.id,

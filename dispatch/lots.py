@@ -45,7 +45,7 @@ class Job:
     unfinished: int
     started: bool = False
     ended: bool = False
-    tasks: list["Task"] = field(default_factory=list)
+    lots: list["Lot"] = field(default_factory=list)
     pasts: defaultdict[tuple[Stage, int], Past] = field(default_factory=lambda: defaultdict(Past))
     restarts: Counter[int] = field(default_factory=Counter)
 
@@ -57,7 +57,7 @@ class Job:
 
 
 @dataclass(eq=False)
-class Task:
+class Lot:
     """Samples of one job, waiting for a stage or running in it."""
 
     job: Job
@@ -105,7 +105,7 @@ class Task:
         """What is left of it in this stage."""
         return self.job.work_in(self.stage) * self.share_left
 
-    def batches_with(self, other: "Task") -> bool:
+    def batches_with(self, other: "Lot") -> bool:
         same_size = self.job.submitted.pixels == other.job.submitted.pixels
         return same_size and self.adapters == other.adapters and self.tokens in (None, other.tokens)
 
