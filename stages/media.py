@@ -113,7 +113,7 @@ def _image(frame: np.ndarray) -> Image.Image:
 def _still(frame: np.ndarray, format: str, settings: Mapping[str, Any] | None = None) -> bytes:
     image, file, chunks = _image(frame), io.BytesIO(), PngInfo()
     if settings:
-        chunks.add_text("triptych", json.dumps(settings))
+        chunks.add_text("triptych", json.dumps(settings, sort_keys=True))
     if format == "jpeg":
         image = image.convert("RGB")
     image.save(file, format, pnginfo=chunks, **_SAVE_OPTIONS[format])

@@ -96,7 +96,7 @@ def test_a_program_runs(language, text, client, folder, forked):
 
     exec(here(text, client), names)
 
-    assert set(Path().iterdir()) > before or names["array"].shape == (64, 64, 3)
+    assert set(Path().iterdir()) > before or names["array"].shape == (1, 64, 64, 3)
 
 
 @pytest.mark.parametrize(("language", "text"), examples("toml", "json"))

@@ -32,7 +32,7 @@ def test_the_wheel_is_whole_and_serves_the_demo_and_the_console_from_an_empty_fo
     # It borrows this environment's libraries, but not the hook that finds the checkout.
     venv.create(home)
     python = ["--python", home / "bin" / "python"]
-    subprocess.run([*pip, *python, "install", *offline, wheel], check=True)
+    subprocess.run([*pip, *python, "install", "-I", *offline, wheel], check=True)
     [packages] = home.glob("lib/*/site-packages")
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     empty.mkdir()
