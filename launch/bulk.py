@@ -27,6 +27,8 @@ class Prompt:
 
     line: int
     fields: dict[str, Any]
+    from_flags: frozenset[str]
+    """The fields that it shares with every row that leaves them out."""
     stems: tuple[str, ...]
     """Its files' names. Their suffix depends on the model."""
 
@@ -52,7 +54,9 @@ def plan(rows: Iterable[Row], shared: Mapping[str, Any], model: str) -> list[Pro
         stems = tuple(f"{stem}-{i}" for i in range(request.n)) if request.n > 1 else (stem,)
         # With `n` even where it is 1, or a server's own default would add outputs.
         fields = request.model_dump(exclude_defaults=True) | {"n": request.n}
-        prompts.append(Prompt(row.line, fields, stems))
+        prompts.append(
+            Prompt(row.line, fields, frozenset(shared.keys() - row.fields.keys()), stems)
+        )
         outputs += request.n
     return prompts
 
@@ -88,13 +92,13 @@ def run(
 
     failed, warned = 0, set[str]()
     # Unlike an executor's, its threads are not waited for, so that Ctrl-C ends their jobs at once.
-    with ThreadPool(threads) as pool:
+    with ThreadPool(min(threads, len(prompts))) as pool:
         for prompt, result in pool.imap_unordered(attempt, prompts):
             if isinstance(result, Job):
                 _save(result, prompt, folder)
                 notes = [f"warning: {text}" for text in result.warnings if text not in warned]
                 warned.update(result.warnings)
-            elif result.code in _AFFECTS_EVERY_ROW:
+            elif result.code in _AFFECTS_EVERY_ROW or result.param in prompt.from_flags:
                 raise result
             else:
                 failed, notes = failed + 1, [str(result)]

@@ -12,6 +12,7 @@ from engine.preflight import find_checkpoint
 from launch.flags import Parser, fail
 from stages.errors import CheckpointError, one_line
 from stages.options import Options
+from stages.process import collect_seldom
 
 if TYPE_CHECKING:
     from stages.check import Report
@@ -45,6 +46,7 @@ def main(argv: list[str] | None = None) -> None:
 def run_check(config: ModelConfig, arguments: dict[str, Any]) -> "Report":
     checkpoint = find_checkpoint(config)
     # Only now, so that a mistake does not wait for torch.
+    collect_seldom()
     import diffusers
     import transformers
 

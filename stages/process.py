@@ -1,6 +1,7 @@
 """Setting up a process that runs a model."""
 
 import ctypes
+import gc
 import signal
 import warnings
 
@@ -11,6 +12,11 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 def die_with_parent() -> None:
     """The kernel sees to it, so it also works on a process that is frozen."""
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def collect_seldom() -> None:
+    """Importing diffusers makes so many objects that collections take a third of its time."""
+    gc.set_threshold(100_000, 20, 100)
 
 
 def keep_freed_memory() -> None:

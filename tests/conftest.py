@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from benchmarks.services import Missing, Postgres, Rabbit
+from stages.process import collect_seldom
 from tests import families, forking, odd_pipelines
 from tests.mock_hub import mock_hub
 
-# Imports and models make millions of objects that stay, and each full collection visits them all.
-gc.set_threshold(100_000, 20, 100)
+collect_seldom()
 # Tests run side by side, and threads that compete for a core are far slower than one.
 torch.set_num_threads(1)
 os.environ.setdefault("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')
@@ -23,25 +23,28 @@ os.environ.setdefault("TRIPTYCH_BATCH_TOKENS", "16384")
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 LONGEST = [
-    "launch/test_commands.py",
-    "engine/test_tasks.py",
+    "stages/test_compiling.py",
     "engine/test_failover.py",
     "broker/test_fleet.py",
-    "engine/test_fidelity.py",
-    "engine/test_elastic.py",
-    "engine/test_models.py",
-    "engine/test_jobs.py",
     "engine/test_cluster.py",
-    "stages/test_architectures.py",
-    "engine/test_durability.py",
-    "stages/test_families.py",
-    "engine/test_adapter_routes.py",
-    "engine/test_demo_server.py",
+    "launch/test_commands.py",
+    "engine/test_jobs.py",
+    "engine/test_tasks.py",
+    "engine/test_fidelity.py",
     "engine/test_openai.py",
-    "stages/test_compiling.py",
-    "test_docs.py",
-    "console/test_console.py",
+    "engine/test_elastic.py",
+    "stages/test_architectures.py",
     "launch/test_bulk.py",
+    "engine/test_durability.py",
+    "test_docs.py",
+    "engine/test_demo_server.py",
+    "console/test_console.py",
+    "engine/test_adapter_routes.py",
+    "engine/test_models.py",
+    "stages/test_families.py",
+    "stages/test_cut.py",
+    "engine/test_openai_videos.py",
+    "dispatch/test_simulation.py",
     "engine/test_engine.py",
 ]
 """A file runs in one process. These start first, so that none is left running alone at the end."""

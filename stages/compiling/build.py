@@ -14,7 +14,7 @@ from stages.calls import tensors
 from stages.compiling.cache import KernelCache
 from stages.compiling.orders import Order, named_weights
 from stages.errors import one_line
-from stages.process import die_with_parent
+from stages.process import collect_seldom, die_with_parent
 
 _ON_A_PROCESSOR = {
     # A worker's threads follow the load.
@@ -27,6 +27,7 @@ _ON_A_PROCESSOR = {
 def main() -> None:
     """Print why, for each order that fails."""
     die_with_parent()
+    collect_seldom()
     cache, orders = pickle.load(sys.stdin.buffer)
     failed = set()
     for order in orders:

@@ -22,6 +22,7 @@ def test_the_gpu_benchmark_runs_on_a_cpu(capfd):
     ]
 
 
+@pytest.mark.thorough
 def test_the_gpu_benchmark_fails_on_a_wrong_image(monkeypatch):
     decode = Decoder.decode
     monkeypatch.setattr(Decoder, "decode", lambda self, work: decode(self, work) + 0.01)
@@ -30,7 +31,7 @@ def test_the_gpu_benchmark_fails_on_a_wrong_image(monkeypatch):
         gpu.main(["--device", "cpu", "--tiny", "--steps", "2", "--only", "flux.1"])
 
 
-@pytest.mark.benchmark
+@pytest.mark.thorough
 def test_the_coordinator_benchmark_runs_with_simulated_workers_and_on_ray(capfd):
     coordinator.main(["--workers", "6", "12", "--samples", "40"])
 
@@ -39,7 +40,7 @@ def test_the_coordinator_benchmark_runs_with_simulated_workers_and_on_ray(capfd)
     assert len(figures["samples_per_second_on_ray"]) == 3
 
 
-@pytest.mark.benchmark
+@pytest.mark.thorough
 def test_the_overload_benchmark_gets_refusals(capfd, forked):
     overload.main(["--seconds", "6", "--steps", "2", "--max-queue", "4"])
 
@@ -47,7 +48,7 @@ def test_the_overload_benchmark_gets_refusals(capfd, forked):
     assert figures["refused"] > 0 and figures["accepted"] >= 4
 
 
-@pytest.mark.benchmark
+@pytest.mark.thorough
 def test_the_chaos_benchmark_strikes_and_checks_every_job(capfd, monkeypatch, forked):
     judged, problems = [], chaos.Load.problems
     monkeypatch.setattr(chaos.Load, "problems", lambda *a: judged.extend(a) or problems(*a))

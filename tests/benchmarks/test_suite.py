@@ -28,7 +28,7 @@ def run_suite(tmp_path, monkeypatch, forked):
     return run
 
 
-@pytest.mark.benchmark
+@pytest.mark.thorough
 def test_one_command_races_every_contender_and_draws_the_plots(run_suite, tmp_path):
     (tmp_path / "results.json").write_text('{"order": {"kept": true}}')
     broken = tmp_path / "sglang"
@@ -53,7 +53,7 @@ def test_one_command_races_every_contender_and_draws_the_plots(run_suite, tmp_pa
     assert {file.stem for file in tmp_path.glob("*.png")} == {"throughput", "latency", "timeline"}
 
 
-@pytest.mark.benchmark
+@pytest.mark.thorough
 def test_the_lora_part_compares_requests_with_and_without_them(run_suite, monkeypatch):
     # One process starts soonest.
     monkeypatch.setenv("TRIPTYCH_ENCODERS", "0")

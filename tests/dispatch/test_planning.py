@@ -10,7 +10,7 @@ from dispatch.planning.simulator import Setup, Simulator
 from dispatch.planning.traffic import PRODUCTION_MODELS, Arrival, poisson, production_day
 from dispatch.planning.workers import Overheads
 
-FREE = Overheads(0, 0, 0)
+FREE = Overheads(0, 0, 0, 0)
 PLAIN = Profile("made up", encode=0.5, step={1: 0.1}, decode=0.25, steps=10)
 
 

@@ -27,7 +27,7 @@ class Watched(Simulator):
         self.lives, self._since = defaultdict(list), {}
         sizes, denoisers = dict.fromkeys(Stage, size), dict.fromkeys(models, size)
         setup = Setup(profile, sizes, gpus, denoisers=denoisers, rules=Rules(**rules))
-        super().__init__(replace(setup, budget=room, overheads=Overheads(0, 0, 0)))
+        super().__init__(replace(setup, budget=room, overheads=Overheads(0, 0, 0, 0)))
 
     def _scale(self, start_seconds):
         super()._scale(start_seconds)

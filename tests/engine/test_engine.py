@@ -129,6 +129,8 @@ def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine, 
     def references():
         return len(ray._private.worker.global_worker.core_worker.get_all_reference_counts())
 
+    # A denoiser keeps the memory of its largest batch, so each is to have had one by then.
+    client.generate(**{**fields, "num_inference_steps": 6}, n=16)
     submit_and_cancel(100)
     before, held = usage(), references()
     submit_and_cancel(500)

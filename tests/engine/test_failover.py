@@ -157,7 +157,7 @@ def test_an_image_too_large_for_the_vae_is_decoded_in_tiles(client, arm, assert_
 def test_out_of_memory_splits_the_batch_and_fails_only_what_cannot_fit_alone(
     client, arm, assert_stock
 ):
-    before, request = pids(client), {**REQUEST, "num_inference_steps": 100}
+    before, request = pids(client), {**REQUEST, "num_inference_steps": 50}
     two_samples = 2 * 2 * 4 * 16 * 16
     arm("unet", "memory", two_samples)
     crowd = client.submit(**request, n=8)

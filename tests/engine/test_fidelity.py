@@ -12,12 +12,18 @@ from tests.serving import FUSED, assert_error, serving, until
 # `test_tasks.py` serves SDXL from three processes.
 POOLS = {
     "flux": ("--denoisers", 2),
-    "sd3": ("--encoders", 0),
+    "sdxl": ("--encoders", 0),
     "qwen_image": ("--decoders", 0),
 }
 
 
-@pytest.mark.parametrize("family", IMAGE_FAMILIES)
+LIKE_ANOTHER = ("sd", "sd3", "pixart", "z_image")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(f, marks=[pytest.mark.thorough] * (f in LIKE_ANOTHER)) for f in IMAGE_FAMILIES],
+)
 def test_32_concurrent_mixed_requests_each_match_stock(checkpoint, family):
     folder, rng = checkpoint(family), random.Random(family)
     scale = "true_cfg_scale" if family == "qwen_image" else "guidance_scale"

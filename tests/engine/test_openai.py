@@ -236,7 +236,11 @@ def test_models_are_listed_and_found_by_any_of_their_names(api, client, checkpoi
     [model] = api.models.list()
 
     assert types.Model.model_validate(model.to_dict(), strict=True).id == "sd"
-    assert api.models.retrieve("default") == api.models.retrieve(str(checkpoint("sd"))) == model
+    found = api.models.retrieve("default")
+    assert found == api.models.retrieve(str(checkpoint("sd"))) and found.id == model.id
+    tasks = found.accepts["tasks"]
+    assert "strength" in tasks["image"]["fields"] and "strength" not in tasks["text"]["fields"]
+    assert tasks["text"]["defaults"]["num_inference_steps"] == 50
     with pytest.raises(openai.NotFoundError):
         api.models.retrieve("someone/else")
     with pytest.raises(openai.AuthenticationError):
@@ -253,6 +257,6 @@ def test_an_image_model_has_no_videos(client):
 
 
 def test_no_request_of_the_schema_gets_a_500_or_an_answer_outside_it(client):
-    paths = "^/(generate|jobs|files|health|live|status|v1/(images|chat|model))"
+    paths = "^/(generate|jobs|files|health|live|status|metrics|timeline|v1/(images|chat|model))"
     statuses = fuzz(client, paths, examples=10, prompt=PROMPT, num_inference_steps=2)
     assert statuses[200] > 50 and statuses[400] > 50

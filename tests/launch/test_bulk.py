@@ -78,13 +78,15 @@ def test_a_refused_row_is_named_and_a_full_queue_is_waited_for(server, remote, t
     assert 'triptych_refusals_total{code="queue_full"}' in server.get("/metrics").text
 
 
-def test_what_would_fail_every_row_is_one_line(server, tmp_path):
+def test_what_would_fail_every_row_is_told_once(server, remote, tmp_path):
     (tmp_path / "a.csv").write_text("prompt,seed\na,1\nb,many")
-    (tmp_path / "a.txt").write_text("a cat")
+    (tmp_path / "a.txt").write_text("a cat\n" * 50)
     keyless = ["--out", tmp_path / "out", "--url", server.server.url]
 
     for name, says in (("a.csv", "a.csv, line 3: seed: "), ("b.txt", "No such"), ("a.txt", "key")):
         assert_one_line(launch("generate", "--prompts", tmp_path / name, *keyless), says)
+    done = launch("generate", "--prompts", tmp_path / "a.txt", *keyless, *remote, "--model", "x")
+    assert done.returncode == 1 and done.stderr.count("model: there is none") == 1
 
 
 def test_status_shows_the_pools(server, remote):

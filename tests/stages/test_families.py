@@ -12,6 +12,8 @@ from stages import Decoder, Denoiser, Encoder
 from tests.families import FAMILIES, arguments, assert_matches, stock, stock_pipeline
 
 CONTINUE_ELSEWHERE = """
+from stages.process import collect_seldom
+collect_seldom()
 import pickle, sys
 from pathlib import Path
 from stages import Denoiser
