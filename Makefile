@@ -7,9 +7,8 @@ BIN = $(VENV)/bin
 serve: install
 	$(BIN)/python -m launch.serve $(ARGS)
 
-# More processes than a small machine has cores, as tests often wait for a timeout or a probe.
 test: install
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

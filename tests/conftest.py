@@ -23,7 +23,6 @@ os.environ.setdefault("TRIPTYCH_BATCH_TOKENS", "16384")
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 LONGEST = [
-    "stages/test_compiling.py",
     "engine/test_failover.py",
     "broker/test_fleet.py",
     "engine/test_cluster.py",
@@ -35,6 +34,7 @@ LONGEST = [
     "engine/test_elastic.py",
     "stages/test_architectures.py",
     "launch/test_bulk.py",
+    "stages/test_compiling.py",
     "engine/test_durability.py",
     "test_docs.py",
     "engine/test_demo_server.py",
@@ -50,7 +50,15 @@ LONGEST = [
 """A file runs in one process. These start first, so that none is left running alone at the end."""
 
 
+ALWAYS_THROUGH_A_BROKER = ("test_jobs.py", "test_access.py")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in items:
+        door = hasattr(item, "callspec") and item.callspec.params.get("door")
+        if door == "broker" and item.path.name not in ALWAYS_THROUGH_A_BROKER:
+            item.add_marker(pytest.mark.thorough)
     places = {Path(__file__).parent / file: place for place, file in enumerate(LONGEST)}
     items.sort(key=lambda item: places.get(item.path, len(places)))
 

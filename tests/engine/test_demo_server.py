@@ -38,6 +38,7 @@ def test_the_banners_own_request_draws_a_red_circle_on_blue(client, tmp_path):
     assert recognise(Image.open(tmp_path / "out.png")) == Scene("red", "circle", "blue")
 
 
+@pytest.mark.thorough
 def test_nine_in_ten_demo_prompts_come_out_right_in_varied_places(client):
     rng = random.Random(1)
     scenes = [random_scene(rng) for _ in range(100)]

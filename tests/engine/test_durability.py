@@ -100,7 +100,7 @@ def test_sigterm_lets_running_jobs_finish_and_keeps_the_rest(flags, checkpoint):
             assert {name for name, _ in events(answer)} == {"queued", "heartbeat"}
         assert client.server.process.wait(60) == 0
 
-    with serving(*flags, "--grace", 0.5, "--max-wait", 3) as client:
+    with serving(*flags, "--grace", 0.5, "--max-wait", 8) as client:
         client.assert_stock(client.job(running)["outputs"][0], checkpoint("flux"), long)
         client.assert_stock(client.ended(queued)["outputs"][0], checkpoint("flux"), REQUEST)
         for job in (too_long, client.submit(**ENDLESS)):

@@ -240,7 +240,7 @@ def test_models_are_listed_and_found_by_any_of_their_names(api, client, checkpoi
     assert found == api.models.retrieve(str(checkpoint("sd"))) and found.id == model.id
     tasks = found.accepts["tasks"]
     assert "strength" in tasks["image"]["fields"] and "strength" not in tasks["text"]["fields"]
-    assert tasks["text"]["defaults"]["num_inference_steps"] == 50
+    assert tasks["text"]["defaults"]["num_inference_steps"] == 4  # the server's --default
     with pytest.raises(openai.NotFoundError):
         api.models.retrieve("someone/else")
     with pytest.raises(openai.AuthenticationError):

@@ -120,7 +120,12 @@ MODELS = {
 """With enough steps for all of a model's cases to be under way together for seconds."""
 
 
-@pytest.mark.parametrize("name", MODELS)
+LIKE_ANOTHER = ("flux_kontext", "qwen_image_edit", "wan_ti2v")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n in LIKE_ANOTHER)) for n in MODELS]
+)
 def test_each_matches_stock_beside_the_others_and_after_a_kill(checkpoint, tmp_path, name):
     folder, (make_cases, steps) = checkpoint(name), MODELS[name]
     cases, flags = make_cases(folder, tmp_path)

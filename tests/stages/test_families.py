@@ -97,6 +97,7 @@ def test_stopping_after_every_step_changes_nothing(family, stages):
     np.testing.assert_array_equal(decoder.decode(work), decoder.decode(straight))
 
 
+@pytest.mark.thorough
 def test_work_continues_in_another_process(checkpoint, tmp_path):
     halfway = {}
     for family in FAMILIES:
