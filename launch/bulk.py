@@ -49,14 +49,13 @@ def plan(rows: Iterable[Row], shared: Mapping[str, Any], model: str) -> list[Pro
             raise BadLine(row.line, error) from None
         decisive = settings_of(settled, request.model or model), *map(settled.get, PICTURE_FIELDS)
         digest = hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:8]
-        words = re.sub(r"\W+", "-", request.prompt.lower())[:40].strip("-")
+        words = re.sub(r"[^a-z0-9]+", "-", request.prompt.lower())[:40].strip("-")
         stem = "-".join(filter(None, (f"{number:05}", words, digest)))
         stems = tuple(f"{stem}-{i}" for i in range(request.n)) if request.n > 1 else (stem,)
         # With `n` even where it is 1, or a server's own default would add outputs.
         fields = request.model_dump(exclude_defaults=True) | {"n": request.n}
-        prompts.append(
-            Prompt(row.line, fields, frozenset(shared.keys() - row.fields.keys()), stems)
-        )
+        from_flags = frozenset(shared.keys() - row.fields.keys())
+        prompts.append(Prompt(row.line, fields, from_flags, stems))
         outputs += request.n
     return prompts
 

@@ -1,14 +1,19 @@
 """Reading a file of prompts: a prompt on each line, a table, or a JSON object on each line."""
 
 import csv
+import difflib
 import json
+import logging
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from engine.request import Request, suggest
+from engine.request import Request
+
+log = logging.getLogger(__name__)
 
 _ALIASES = {
     "prompts": "prompt",
@@ -45,13 +50,18 @@ def read_prompts(path: Path) -> list[Row]:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadLine(line, 'is not UTF-8; save the file as "CSV UTF-8" or "UTF-8"') from None
-    lines, kind = text.split("\n"), path.suffix.lower()
+    # Without the fences that come along when a list is copied from a chat.
+    lines = ["" if re.fullmatch(r"```\w*\s*", line) else line for line in text.split("\n")]
     for number in (number for number, line in enumerate(lines, 1) if "\0" in line):
         raise BadLine(number, 'has a NUL character; save the file as "CSV UTF-8" or "UTF-8"')
+    return list(map(_tidy, _rows(lines, path.suffix.lower())))
+
+
+def _rows(lines: list[str], kind: str) -> Iterable[Row]:
     if kind in (".jsonl", ".ndjson", ".json"):
-        return list(_objects(lines))
+        return _objects(lines)
     if header := _find_header(lines, surely_a_table=kind in (".csv", ".tsv")):
-        return list(_table(lines, *header))
+        return _table(lines, *header)
     if kind in (".csv", ".tsv"):
         raise BadLine(1, "the table needs a header with a column called prompt")
     prompts = enumerate((_unquoted(line.strip()).strip() for line in lines), 1)
@@ -62,18 +72,32 @@ def _field(name: str) -> str | None:
     return _FIELDS.get(re.sub(r"[\s_-]", "", name.lower()))
 
 
-def _known(names: Iterable[str], line: int) -> list[str | None]:
-    """None for a name that is empty, or marked with # as a note."""
+def _known(names: Iterable[str], line: int, ignored: set[str]) -> list[str | None]:
+    """None for a name that is no field's. One that is nearly a field's is taken for a typo."""
     fields: list[str | None] = []
     for name in map(str.strip, names):
         field = _field(name)
-        if not field and name[:1] not in ("", "#"):
-            hint = suggest(name, Request.model_fields) or "; to have it ignored, start it with #"
-            raise BadLine(line, f"there is no field called {name[:100]!r}{hint}")
+        if not field and name[:1] not in ("", "#") and name not in ignored:
+            for near in difflib.get_close_matches(name.lower(), _FIELDS, 1, 0.75):
+                advice = f"write {_FIELDS[near]}, or start it with # to have it ignored"
+                raise BadLine(line, f"there is no field called {name!r}; {advice}")
+            log.warning("warning: line %d: %r is no field, and is ignored", line, name[:100])
+            ignored.add(name)
         if field and field in fields:
             raise BadLine(line, f"{field} is given twice")
         fields.append(field)
     return fields
+
+
+def _tidy(row: Row) -> Row:
+    """Programs differ in how they save an accent or a space, and the pictures should not."""
+    fields = {
+        name: unicodedata.normalize("NFC", value).replace("\u00a0", " ").strip()
+        if isinstance(value, str)
+        else value
+        for name, value in row.fields.items()
+    }
+    return Row(row.line, fields)
 
 
 def _unquoted(line: str) -> str:
@@ -82,6 +106,7 @@ def _unquoted(line: str) -> str:
 
 
 def _objects(lines: list[str]) -> Iterator[Row]:
+    ignored: set[str] = set()
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -93,7 +118,7 @@ def _objects(lines: list[str]) -> Iterator[Row]:
         value = {"prompt": value} if isinstance(value, str) else value
         if not isinstance(value, dict):
             raise BadLine(number, 'must be one object, like {"prompt": "a lighthouse"}')
-        pairs = zip(_known(value, number), value.values(), strict=True)
+        pairs = zip(_known(value, number, ignored), value.values(), strict=True)
         yield Row(number, {field: item for field, item in pairs if field and item is not None})
 
 
@@ -116,7 +141,7 @@ def _find_header(lines: list[str], surely_a_table: bool) -> tuple[int, str] | No
 def _table(lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
     records = _records(lines, start, delimiter)
     _, header = next(records)
-    fields = _known(header, start + 1)
+    fields = _known(header, start + 1, set())
     first = next(index for index, name in enumerate(header) if name)
     for number, cells in records:
         if not any(cells) or cells == header:

@@ -23,6 +23,7 @@ def orders(tmp_path, name, content, **shared):
     ("name", "text"),
     [
         ("a.csv", CLEAN),
+        ("a.csv", "```csv\n" + CLEAN.replace("é, ", "e\u0301,\u00a0") + "```"),
         ("A.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
         ("a.csv", CLEAN.replace("\n", "\r").strip()),
         ("a.csv", f"Prompts\nFor the prompt, 2026\n\n{CLEAN}\n,,,\n \n"),
@@ -60,6 +61,13 @@ def test_a_single_column_keeps_its_commas(tmp_path, name, text):
     assert [order.fields["prompt"] for order in orders(tmp_path, name, text)] == [FIRST, SECOND]
 
 
+def test_a_column_of_the_users_own_is_ignored_with_one_warning(tmp_path, caplog):
+    read = orders(tmp_path, "a.jsonl", '{"prompt": " a cat ", "Remarks": "good"}\n' * 2)
+
+    assert read[0].fields == {"prompt": "a cat", "seed": 0, "n": 1}
+    assert caplog.messages == ["warning: line 1: 'Remarks' is no field, and is ignored"]
+
+
 def test_the_word_prompt_within_a_text_file_is_a_prompt(tmp_path):
     assert len(orders(tmp_path, "a.txt", "a cat\nprompt\nprompt, on a screen\na dog")) == 4
 
@@ -74,7 +82,7 @@ def test_the_word_prompt_within_a_text_file_is_a_prompt(tmp_path):
         (
             "a.csv",
             "x\nprompt,sede\na,1",
-            "line 2: there is no field called 'sede'; did you mean seed",
+            "line 2: there is no field called 'sede'; write seed",
         ),
         (
             "a.csv",
