@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
 from benchmarks import load
 from benchmarks.faults import until
@@ -44,15 +45,19 @@ def measure(setting: Setting, shared: bool) -> dict[str, Any]:
                     # The smallest request, so that the model's own jitter hides nothing.
                     tiny = [workload.request(32, 1) for _ in range(setting.count(15))]
                     lone = statistics.median(a.seconds for a in contender.run(tiny, 1))
-                    plumbing = [server.processes[0] for server in contender.servers]
-                    plumbing += [*rabbit.processes, *postgres.processes] * (name == "broker")
-                    before = processor_seconds(plumbing)
+                    parts = {"serving process": contender.servers[-1].processes[:1]}
+                    if name == "broker":
+                        parts["front end"] = servers[0].processes
+                        parts |= {"RabbitMQ": rabbit.processes, "PostgreSQL": postgres.processes}
+                    before = _clocks(parts)
                     many = contender.run(workload.requests(setting.count(48 if number else 8)))
-                    spent = (processor_seconds(plumbing) - before) / len(many)
+                    after = _clocks(parts)
                     time.sleep(0.5)  # or it is frozen with its last acknowledgements unsent
                 if number:
                     seconds[name].append(lone)
-                    costs[name].append(1000 * spent)
+                    for part in after:
+                        spent = after[part] - before[part]
+                        costs[f"{name}: {part}"].append(1000 * spent / len(many))
                     rates[name].append(load.images_per_second(many))
     added = [1000 * (b - d) for b, d in zip(seconds["broker"], seconds["direct"], strict=True)]
     return {
@@ -60,13 +65,18 @@ def measure(setting: Setting, shared: bool) -> dict[str, Any]:
         "added_ms": spread(added),
         "direct_images_per_second": spread(rates["direct"]),
         "throughput_kept": ratio(rates["broker"], rates["direct"]),
-        "processor_ms_outside_ray": {name: spread(values) for name, values in costs.items()},
+        "processor_ms_an_image": {name: spread(values) for name, values in costs.items()},
     }
+
+
+def _clocks(parts: dict[str, list[psutil.Process]]) -> dict[str, float]:
+    used = {name: processor_seconds(processes) for name, processes in parts.items()}
+    return {**used, "idle": psutil.cpu_times().idle + psutil.cpu_times().iowait}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--sqlite", action="store_true", help="in place of PostgreSQL")
     options = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as scratch:
