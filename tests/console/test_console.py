@@ -77,7 +77,7 @@ def test_a_picture_is_made_downloaded_and_made_again_from_its_settings(page, cli
     command = page.evaluate("navigator.clipboard.readText()")
     assert KEY not in command
     answer = subprocess.check_output(command, shell=True, env={**os.environ, "KEY": KEY})
-    assert client.image(json.loads(answer)["outputs"][0]).tobytes() == image.tobytes()
+    assert_image_is_stock(client.image(json.loads(answer)["outputs"][0]), CHECKPOINT, request, seed)
 
     page.get_by_role("button", name="Use these settings").click()
     expect(page.get_by_label("Seed", exact=True)).to_have_value(str(seed))

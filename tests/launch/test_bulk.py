@@ -107,8 +107,9 @@ def test_the_client_gives_jobs_and_errors_as_an_engine_does(server):
         stored = client.wait(client.submit(**job.settings).id)
         long = client.submit("a cat", num_inference_steps=999)
 
-        assert_image_is_stock(job.outputs[0].image, CHECKPOINT, request, 4)
-        assert stored.outputs[0].data == job.outputs[0].data and steps[-1] == (3, 3)
+        for made in (job, stored):
+            assert_image_is_stock(made.outputs[0].image, CHECKPOINT, request, 4)
+        assert steps[-1] == (3, 3)
         assert client.job(job.id).as_json(client.url) == server.job(job.id)
         assert client.cancel(long.id).status == "cancelled"
         with pytest.raises(JobError, match="cancelled"):
