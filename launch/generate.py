@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from engine import Client, Config, Job, JobError, StartError
+from engine import Client, Config, Job, JobError
 from engine.request import Request
 from engine.telemetry import job_log
 from launch import bulk
 from launch.flags import Parser, fail, positive
-from launch.process import interrupt_once, show_log
+from launch.process import failing_in_one_line, interrupt_once, show_log
 from launch.prompt_file import BadLine, read_prompts
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def main(argv: list[str] | None = None) -> None:
     config = None if options.url else parser.settings(Config, options)
     try:
         (_make_many if options.prompts else _make_one)(options, fields, config)
-    except (JobError, StartError) as error:
+    except JobError as error:
         fail(error)
     except OSError as error:
         fail(f"{error.filename or options.out or options.output}: {error.strerror}")
@@ -106,7 +106,7 @@ def _maker(options: argparse.Namespace, config: Config | None) -> Iterator["Clie
     # Nobody is left to wait for a job once this command stops.
     engine = Engine(config=config.model_copy(update={"grace": 0}))
     interrupt_once(then=engine.hurry)
-    with engine:
+    with failing_in_one_line(), engine:
         yield engine
 
 

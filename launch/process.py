@@ -41,11 +41,17 @@ def default_state_dir(port: int | None) -> Path:
 
 @contextmanager
 def as_a_server(log_format: str) -> Iterator[None]:
-    """It logs, a signal is a normal end, and a failure to start is one line."""
+    """It logs, and a signal is a normal end."""
     show_log(log_format)
+    with failing_in_one_line(), suppress(KeyboardInterrupt):
+        yield
+
+
+@contextmanager
+def failing_in_one_line() -> Iterator[None]:
+    """For an engine or a front end that cannot start."""
     try:
-        with suppress(KeyboardInterrupt):
-            yield
+        yield
     except StartError as error:
         fail(error)
     except ModuleNotFoundError as error:

@@ -74,6 +74,20 @@ def test_generate_checks_its_flags_before_it_loads_a_model(flags, says):
     assert_one_line(launch("generate", "a cat", *flags), says)
 
 
+@pytest.mark.parametrize(
+    ("module", "arguments", "extra"),
+    [
+        ("opentelemetry.sdk", ["generate", "a cat", "--otlp-endpoint", "http://127.0.0.1"], "otel"),
+        ("aio_pika", ["frontend", "--broker", "amqp://127.0.0.1"], "broker"),
+    ],
+)
+def test_a_missing_extra_is_named(module, arguments, extra):
+    code = f"import sys, launch.__main__ as m; sys.modules[{module!r}] = None; m.main()"
+    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
+
+    assert_one_line(done, f"the extra {extra}")
+
+
 def test_a_model_that_fails_to_load_ends_the_start_with_its_reason(checkpoint, tmp_path, forked):
     folder = shutil.copytree(checkpoint("sd"), tmp_path / "model")
     config = folder / "unet" / "config.json"
