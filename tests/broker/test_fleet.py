@@ -1,5 +1,6 @@
 """Two front ends with one store, and engines of two slots each."""
 
+import base64
 import io
 import json
 import os
@@ -12,6 +13,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.server import free_port, running_server
+from engine.broker.session import PART_BYTES
 from tests import forking
 from tests.broker.stranger import stranger
 from tests.families import arguments, assert_image_is_stock
@@ -217,6 +219,17 @@ def test_a_body_over_the_brokers_limit_crosses_in_parts(fleet, outsider):
     job = fleet.a.generate(**REQUEST, image=text)
 
     assert job["status"] == "succeeded" and outsider.depth("jobs.flux") == 0
+
+
+@pytest.mark.thorough
+def test_a_large_result_comes_back_in_parts(fleet, checkpoint):
+    request = arguments("flux", num_inference_steps=1, width=384, height=384)
+
+    outputs = fleet.a.generate(**request, n=16)["outputs"]
+
+    assert sum(len(base64.b64decode(output["b64_json"])) for output in outputs) > PART_BYTES
+    for output in (outputs[0], outputs[-1]):
+        fleet.b.assert_stock(output, checkpoint("flux"), request)
 
 
 def test_another_program_submits_straight_to_the_queue(outsider, checkpoint):
