@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import chaos, coordinator, elastic, gpu, overload, planner, scheduling
+from benchmarks import broker, chaos, coordinator, elastic, gpu, overload, planner, scheduling
 from benchmarks.suite.setting import Setting
 from stages import Decoder
 
@@ -67,6 +67,16 @@ def test_the_chaos_benchmark_strikes_and_checks_every_job(capfd, monkeypatch, fo
         "not the stock image",
         "lost: None",
     ]
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("rabbit", "postgres")  # for their skip
+def test_the_broker_benchmark_accounts_for_every_process(tmp_path, forked):
+    figures = broker.measure(Setting(tmp_path, rounds=1, scale=0.05), shared=True)
+
+    assert figures["added_ms"].keys() == {"p25", "p50", "p75"}
+    assert figures["throughput_kept"]["median"] > 0
+    assert {"broker: RabbitMQ", "direct: idle"} < figures["processor_ms_an_image"].keys()
 
 
 def test_the_scheduling_benchmark_covers_both_orders(capfd):
