@@ -108,12 +108,13 @@ class Batcher:
         """How many tokens the device gains from: double a batch until that stops paying."""
         if not self._plan(call):
             return call.tokens
-        count = 1
+        count, alone = 1, min(self._seconds_each(call, 1) for _ in range(3))
         while count < 256:
+            each = min(self._seconds_each(call, count) for _ in range(2))
             # A larger batch only spreads a pass's fixed cost thinner, so any more gain is noise.
-            fixed = self._fixed_cost(call, count)
+            fixed = alone if count == 1 else (alone - each) * count / (count - 1)
             # Two doublings may show a gain that one leaves within the noise.
-            sizes = [n for n in (2 * count, 4 * count) if fixed / n >= WORTHWHILE_GAIN - 1]
+            sizes = [n for n in (2 * count, 4 * count) if fixed / n >= (WORTHWHILE_GAIN - 1) * each]
             larger = (n for n in sizes if self._gain(call, count, n) >= WORTHWHILE_GAIN)
             if (better := next(larger, None)) is None:
                 break
@@ -215,27 +216,17 @@ class Batcher:
         # Inference mode saves a few percent, but pipelines could not write into its tensors.
         return cloned(output)
 
-    def _fixed_cost(self, call: Call, count: int) -> float:
-        """The most that a pass costs at any size, in units of a sample's time in this batch."""
-        if count == 1:
-            return 1
-        gain = max(self._gain_once(call, 1, count) for _ in range(2))
-        return (gain - 1) * count / (count - 1)
-
     def _gain(self, call: Call, smaller: int, larger: int) -> float:
+        """Timed in pairs, because a machine's speed drifts by more than the gain in question."""
         gains: list[float] = []
         try:
             while len(gains) < 2 or (len(gains) < 5 and min(gains) < CLEAR_GAIN):
-                gains.append(self._gain_once(call, smaller, larger))
+                gains.append(self._seconds_each(call, smaller) / self._seconds_each(call, larger))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             return 0
         return statistics.median(gains)
-
-    def _gain_once(self, call: Call, smaller: int, larger: int) -> float:
-        """Timed as a pair, because a machine's speed drifts by more than the gain in question."""
-        return self._seconds_each(call, smaller) / self._seconds_each(call, larger)
 
     def _seconds_each(self, call: Call, count: int) -> float:
         began = time.perf_counter()

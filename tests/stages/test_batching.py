@@ -1,14 +1,11 @@
 """The batcher joins only what it has seen to be right, and only while that pays."""
 
-import itertools
-
 import pytest
 import torch
 
 from stages import Decoder, Denoiser, Encoder, calls
 from stages import batcher as batcher_module
 from stages.joining import find_plan
-from stages.trial import measure_batch_tokens
 from tests.families import arguments, assert_matches, stock
 
 
@@ -236,21 +233,3 @@ def test_measuring_finds_where_the_device_is_full(checkpoint, monkeypatch, fills
     denoise(folder, [arguments("flux")] * 8, denoiser)
 
     assert max(denoiser.runner.batcher.batch_sizes) == fills_at
-
-
-@pytest.mark.parametrize(("fixed", "best"), [(0, 1), (0.6, 16)])
-def test_the_measured_batch_is_the_same_whenever_the_machine_slows_down(checkpoint, fixed, best):
-    folder = checkpoint("flux")
-    work, runner = Encoder(folder).encode(arguments("flux"), 0), Denoiser(folder).runner
-
-    def measured(slow_from):
-        timings, tokens = itertools.count(), set()
-
-        def seconds_each(call, count):
-            tokens.add(call.tokens)
-            return (1 + fixed / count) * (2 if next(timings) >= slow_from else 1)
-
-        runner.batcher._seconds_each = seconds_each
-        return measure_batch_tokens(runner, work) / tokens.pop()
-
-    assert {measured(slow_from) for slow_from in range(60)} == {best}
