@@ -10,6 +10,9 @@ from typing import Any
 Request = dict[str, Any]
 """The body of `POST /generate`."""
 
+PUBLISHED = "google/ddpm-cifar10-32"
+"""A published checkpoint that is small enough for a CPU."""
+
 _RUN = secrets.token_hex(2)
 _numbers = itertools.count()
 

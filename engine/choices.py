@@ -29,6 +29,31 @@ def choose_task(request: Request, interface: Interface) -> Task:
     raise invalid(given[-1], f"{problem}: {interface.why_not.get(name, hint)}")
 
 
+def require_conditions(request: Request, task: Task) -> None:
+    """Refuse a request that lacks the prompt or the class label which its pipeline needs."""
+    if "prompt" in task.parameters and request.prompt is None:
+        raise invalid("prompt", "field required")
+    if task.classes and class_label(request, task) is None:
+        raise invalid("class_label", f"{task.pipeline} needs one, from 0 to {task.classes - 1}")
+
+
+def class_label(request: Request, task: Task) -> int | None:
+    """It may also be given as the pipeline's own `class_labels`, with one item."""
+    field, label = "class_label", request.class_label
+    if task.classes and (labels := request.pipeline_args.get("class_labels")) is not None:
+        field = "pipeline_args.class_labels"
+        only = labels[0] if isinstance(labels, list) and len(labels) == 1 else labels
+        if type(only) is not int:
+            raise invalid(field, "must be one whole number; n makes several outputs of a class")
+        label = only
+    if label is not None and not task.classes:
+        raise invalid(field, f"{task.pipeline} does not take this")
+    # On a GPU, a label beyond the model's table would cost the worker its device.
+    if label is not None and task.classes and not 0 <= label < task.classes:
+        raise invalid(field, f"must be from 0 to {task.classes - 1}")
+    return label
+
+
 def choose_recipe(
     request: Request, task: Task, loras: Sequence[Lora], interface: Interface, config: ModelSettings
 ) -> Recipe:

@@ -46,7 +46,7 @@ class Client:
 
     def generate(
         self,
-        prompt: str,
+        prompt: str | None = None,
         *,
         on_progress: Callable[[int, int], None] | None = None,
         on_queued: Callable[[int], None] | None = None,
@@ -56,7 +56,7 @@ class Client:
         body = {"prompt": prompt, **fields, "stream": True}
         return self._follow("POST", "/generate", body, on_progress, on_queued)
 
-    def submit(self, prompt: str, **fields: Any) -> Job:
+    def submit(self, prompt: str | None = None, **fields: Any) -> Job:
         """Queue a job that outlasts this program, and a restart of the server."""
         return self._job("POST", "/jobs", {"prompt": prompt, **fields})
 

@@ -60,6 +60,10 @@ def joined_ray(address: str) -> AbstractContextManager[None]:
     return _connected(lambda: _join(address))
 
 
+def cluster_has_gpus() -> bool:
+    return bool(ray.cluster_resources().get("GPU"))
+
+
 def node_environment() -> dict[str, str]:
     """The variables for Ray's own processes, when it is we who start them."""
     return {

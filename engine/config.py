@@ -18,9 +18,9 @@ from engine.request import describe, refuse_unknown
 from stages import demo
 
 MODEL_NAME = re.compile(r"[\w.-]{1,200}")
-_OF_THE_FIRST_MODEL = {"base_model", "revision", "controlnet"}
-_NOT_FOR_ADMINS = {"trust_remote_code", "compile_dir"}
-"""Either would let whoever has the admin key run code."""
+_OF_THE_FIRST_MODEL = {"base_model", "revision", "variant", "controlnet"}
+_NOT_FOR_ADMINS = {"trust_remote_code", "compile_dir", "allow_pickle"}
+"""Each could let whoever has the admin key run code."""
 
 
 class Config(JobSettings, ModelSettings):

@@ -9,8 +9,8 @@ from dispatch.messages import PoolId, Stage
 from engine.model_config import ModelConfig
 from engine.protocol import Blueprint
 from stages.checkpoint import DECODER, ENCODER, Checkpoint, stage_of
+from stages.dtypes import parse_dtype
 from stages.findings import Abilities, Findings
-from stages.options import parse_dtype
 from stages.work import Work
 
 
@@ -18,8 +18,8 @@ from stages.work import Work
 class Deployment:
     config: ModelConfig
     checkpoint: Checkpoint
-    digests: Mapping[str, str] = field(default_factory=dict)
-    """Of the components that it could share."""
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """Of the components that it could share. Another model's is equal if its content is."""
     why_whole: str | None = None
     """None for a pipeline that is to be cut."""
 
@@ -27,7 +27,8 @@ class Deployment:
     """What workers know it by, since its name can go to another model."""
     route: dict[Stage, PoolId] = field(default_factory=dict)
     findings: Findings = field(default_factory=Findings)
-    automatic_dtype: str | None = None
+    best_dtype: str | None = None
+    """That of its denoisers' device, once one of them has seen it."""
     trial_work: dict[Stage, Mapping[str, Work]] = field(default_factory=dict)
     """For each stage that was tried, and the next. Held by value, to outlast every node."""
     tried: set[Stage] = field(default_factory=set)
@@ -59,31 +60,39 @@ class Deployment:
 
     def pool_key(self, stage: Stage) -> Hashable:
         """Models with the same key share the stage's pool."""
-        parts = {name: digest for name, digest in self.digests.items() if stage_of(name) == stage}
+        parts = {name: key for name, key in self.keys.items() if stage_of(name) == stage}
         if not parts:
             return stage, self
         dtypes = parse_dtype(self.config.dtype)
         content = sorted((n, parts[n], dtypes.get(n, dtypes.get("", "auto"))) for n in parts)
-        return stage, *content, self.config.device, *sorted(self.config.resources(stage).items())
+        usual = self.checkpoint.usual_dtype("bfloat16")
+        return (
+            stage,
+            *content,
+            usual,
+            self.config.device,
+            *sorted(self.config.resources(stage).items()),
+        )
 
-    def weight_bytes(self, stage: Stage, automatic_dtype: str) -> dict[Hashable, float]:
+    def weight_bytes(self, stage: Stage, best_dtype: str) -> dict[Hashable, float]:
         """On one worker of the stage, under keys that are equal for what models have in common."""
         shares, options = dict.fromkeys(self.stages[stage], 1.0), self.config.options
         if ENCODER in shares:
             # The VAE's encoding half.
             shares.setdefault(Stage(DECODER), 0.5)
-        return {
-            (name, self.digests.get(name, self)): share
-            * self.checkpoint.components[name].parameters
-            * options.bytes_per_weight(name, self.automatic_dtype or automatic_dtype)
-            for held, share in shares.items()
-            for name in self.checkpoint.weighted(held)
-        }
+        usual = self.checkpoint.usual_dtype(self.best_dtype or best_dtype)
+        sizes: dict[Hashable, float] = {}
+        for held, share in shares.items():
+            for name in self.checkpoint.weighted(held):
+                part, dtype = self.checkpoint.components[name], options.dtype_of(name, usual)
+                size = options.weight_bytes(name, part, dtype)
+                sizes[name, self.keys.get(name, self)] = share * size
+        return sizes
 
     def blueprint(self, stage: Stage, on_gpu: bool) -> Blueprint:
         """An encoder on a CPU must give a denoiser on a GPU the dtype that it expects."""
-        assert self.automatic_dtype
-        options = self.config.options.with_dtype(self.automatic_dtype)
+        assert self.best_dtype
+        options = replace(self.config.options, best_dtype=self.best_dtype)
         options = options if on_gpu else replace(options, device="cpu")
         stages, whole = frozenset(map(str, self.stages[stage])), bool(self.why_whole)
-        return Blueprint(self.id, self.checkpoint, stages, options, whole, self.digests)
+        return Blueprint(self.id, self.checkpoint, stages, options, whole, self.keys)

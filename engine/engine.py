@@ -13,7 +13,7 @@ from typing import Any, Self
 from engine import refusals, status
 from engine.administration import Administration
 from engine.catalog import Catalog, Served
-from engine.cluster import joined_ray, private_ray
+from engine.cluster import cluster_has_gpus, joined_ray, private_ray
 from engine.commands import Command, LoraFile
 from engine.config import Config
 from engine.coordinator import Coordinator
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 class Engine(Service):
     """Starts the pools on entering a `with` block, and stops them on leaving it.
 
-        with Engine("black-forest-labs/FLUX.1-schnell", denoisers=4) as engine:
+        with Engine("stabilityai/stable-diffusion-xl-base-1.0") as engine:
             engine.generate("a lighthouse", seed=7).outputs[0].image.save("out.png")
 
     `settings` are the fields of `Config`. Any thread and any event loop may call `generate`.
@@ -63,7 +63,9 @@ class Engine(Service):
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def generate(self, prompt: str, *, on_progress: OnProgress | None = None, **fields: Any) -> Job:
+    def generate(
+        self, prompt: str | None = None, *, on_progress: OnProgress | None = None, **fields: Any
+    ) -> Job:
         """Run a job with the fields of `POST /generate`, and raise `JobError` unless it succeeds.
 
         `on_progress(step, steps)` is called on the engine's thread, and must be quick.
@@ -72,7 +74,7 @@ class Engine(Service):
         return self.wait(self.run(request, on_progress=on_progress))
 
     async def generate_async(
-        self, prompt: str, *, on_progress: OnProgress | None = None, **fields: Any
+        self, prompt: str | None = None, *, on_progress: OnProgress | None = None, **fields: Any
     ) -> Job:
         """Like `generate`. Cancelling the task cancels the job."""
         request = self._parse({"prompt": prompt, **fields})
@@ -146,9 +148,13 @@ class Engine(Service):
     @contextmanager
     def running(self) -> Iterator[None]:
         """The second half: Ray and the workers. Jobs are accepted."""
-        checkpoints, address = self._find_checkpoints(), self.config.ray_address
+        address = self.config.ray_address
+        # Before Ray is started, so that a mistake is told at once. A cluster is joined first,
+        # because the best files to download depend on whether it has GPUs.
+        checkpoints = None if address else self._find_checkpoints()
         log.info(f"joining Ray at {address}" if address else "starting Ray")
         with joined_ray(address) if address else private_ray():
+            checkpoints = checkpoints or self._find_checkpoints(cluster_has_gpus())
             try:
                 self.wait(self._start(checkpoints))
                 yield
@@ -163,12 +169,11 @@ class Engine(Service):
             raise refusals.closed()
         return self.catalog.parse(fields)
 
-    def _find_checkpoints(self) -> dict[Served, Checkpoint]:
-        """Before Ray is started, so that a mistake is told at once."""
+    def _find_checkpoints(self, gpus: bool | None = None) -> dict[Served, Checkpoint]:
         found = {}
         for model in (model for model in self.catalog if model.state is State.LOADING):
             try:
-                found[model] = find_checkpoint(model.config)
+                found[model] = find_checkpoint(model.config, gpus)
             except StartError as error:
                 give_up(model, error, self.catalog)
         if not found:

@@ -14,7 +14,7 @@ from engine.model_config import ModelConfig
 from engine.preflight import check_controlnets, check_defaults, find_checkpoint
 from engine.tasks import Tasks
 from stages.checkpoint import DECODER, ENCODER, Checkpoint
-from stages.digests import digests
+from stages.digests import ComponentKeys
 from stages.errors import CannotSplit
 from stages.findings import Interface
 
@@ -30,11 +30,13 @@ class Hosting:
         self._coordinator = coordinator
         self._tasks = tasks
         self._remembering = asyncio.Lock()
+        self._keys = ComponentKeys()
 
     async def load(self, model: Served, checkpoint: Checkpoint | None = None) -> None:
         """Leaves it ready, or failed with the reason."""
         try:
-            checkpoint = checkpoint or await asyncio.to_thread(find_checkpoint, model.config)
+            gpus = any(node.gpus for node in self._coordinator.fleet.seating.nodes.values())
+            checkpoint = checkpoint or await asyncio.to_thread(find_checkpoint, model.config, gpus)
             await self._deploy(model, checkpoint)
         except StartError as error:
             self._undeploy(model)
@@ -94,7 +96,7 @@ class Hosting:
             if reason := checkpoint.why_not_split():
                 raise CannotSplit(reason)
             shared = {ENCODER, DECODER} if len(config.pool_sizes) > 1 else set()
-            found = await asyncio.to_thread(_digests, checkpoint, shared)
+            found = await asyncio.to_thread(_keys_of, checkpoint, shared, self._keys)
             interface = await self._open(model, Deployment(config, checkpoint, found))
         except CannotSplit as reason:
             log.warning("%s cannot be cut, so each denoiser runs it whole: %s", model.name, reason)
@@ -131,8 +133,8 @@ def give_up(model: Served, error: StartError, catalog: Catalog) -> None:
         log.error("the model %s failed to load: %s", model.name, error)
 
 
-def _digests(checkpoint: Checkpoint, stages: set[str]) -> dict[str, str]:
+def _keys_of(checkpoint: Checkpoint, stages: set[str], keys: ComponentKeys) -> dict[str, str]:
     try:
-        return digests(checkpoint, stages)
+        return keys.of(checkpoint, stages)
     except (OSError, ValueError) as error:
         raise StartError(f"{checkpoint.folder} cannot be read: {error}") from None

@@ -7,7 +7,7 @@ from typing import Any
 
 from dispatch.admission import Tenant
 from dispatch.messages import JobId
-from engine.choices import choose_task
+from engine.choices import choose_task, require_conditions
 from engine.errors import JobError
 from engine.listing import Listed
 from engine.pictures import read_pictures
@@ -23,8 +23,9 @@ class Intake:
     async def specify(self, request: Request, job: JobId, model: Listed) -> Spec:
         interface, config = model.interface, model.config
         assert interface
+        require_conditions(request, task := choose_task(request, interface))
         loras = [await model.find_lora(choice.name) for choice in request.lora or ()]
-        if not choose_task(request, interface).keywords:
+        if not task.keywords:
             return specify(request, job, interface, config, loras=loras)
         reading = self._picture_threads.submit(read_pictures, request, config)
         pictures = await asyncio.wrap_future(reading)

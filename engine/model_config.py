@@ -9,7 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from dispatch import Stage, create_dispatch_policy
 from dispatch.sizing import Size
-from stages.options import Options, check_quantization, parse_dtype, parse_step_cache
+from stages.dtypes import parse_dtype
+from stages.options import Options, check_quantization, parse_step_cache
 
 Resources = dict[str, Annotated[float, Field(ge=0)]]
 
@@ -30,6 +31,14 @@ class ModelSettings(BaseModel):
     )
     revision: str | None = Field(None, description="a branch, tag or commit on the hub")
     trust_remote_code: bool = Field(False, description="run code that comes with the model")
+    variant: str | None = Field(
+        None,
+        pattern=r"^[\w.-]+$",
+        description="which weight files to load, like fp16 or none; without it, the dtype's best",
+    )
+    allow_pickle: bool = Field(
+        False, description="also load .bin and .ckpt files, through torch's weights_only"
+    )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
     dtype: str = Field(
         "auto",
@@ -176,6 +185,8 @@ class ModelSettings(BaseModel):
             attention_backend=self.attention_backend,
             quantize=self.quantize,
             step_cache=self.step_cache,
+            variant=self.variant,
+            allow_pickle=self.allow_pickle,
         )
 
 

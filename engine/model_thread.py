@@ -93,7 +93,7 @@ class ModelThread:
         try:
             with packages.explained():
                 parts = blueprint.checkpoint, blueprint.stages, blueprint.options
-                model = Model(*parts, self._shelf, blueprint.digests)
+                model = Model(*parts, self._shelf, blueprint.keys)
         finally:
             self._loading = False
         self._heartbeat.listen(model.seams.modules.values())

@@ -44,7 +44,7 @@ class Onboarding:
         identity = await self._in_time(member, member.actor.identify.remote(device), "starting")
         member.identity, seating.memory[seat.node, member.on_gpu] = identity, identity.memory
         for model in pool.models if pool.id.stage is Stage.DENOISER else ():
-            model.automatic_dtype = model.automatic_dtype or identity.automatic_dtype
+            model.best_dtype = model.best_dtype or identity.best_dtype
         await self._changes.until(
             lambda: not (seating.is_overfull(seat) and seating.leaving & {*seating.tenants(seat)})
         )
@@ -53,7 +53,7 @@ class Onboarding:
         member.cleared = True
         self._changes.announce()
 
-        await self._changes.until(lambda: any(model.automatic_dtype for model in pool.models))
+        await self._changes.until(lambda: any(model.best_dtype for model in pool.models))
         await self._load_any(member, pool)
         stage = pool.id.stage
         tried = await self._changes.until(lambda: [m for m in pool.models if stage in m.tried])
@@ -70,7 +70,7 @@ class Onboarding:
     async def try_out(self, model: Deployment) -> None:
         """Hand small requests from stage to stage, on whichever workers there come to be."""
         model.trial_work[next(iter(model.route))] = {}
-        await self._changes.until(lambda: model.automatic_dtype)
+        await self._changes.until(lambda: model.best_dtype)
         for name in model.route.values():
             await self._try_in(self._pools[name], model)
 
@@ -98,7 +98,7 @@ class Onboarding:
 
     async def _load_any(self, member: Member, pool: Pool) -> None:
         """The weights that the pool's models share. Their own parts come with their first work."""
-        known = [model for model in pool.models if model.automatic_dtype]
+        known = [model for model in pool.models if model.best_dtype]
         for model in (models := sorted(known, key=lambda model: not model.opened.done())):
             member.guest = model
             try:

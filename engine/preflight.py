@@ -8,15 +8,17 @@ from engine.model_config import ModelConfig
 from engine.request import Request
 from engine.spec import specify
 from stages.checkpoint import Checkpoint
+from stages.dtypes import parse_dtype
 from stages.errors import CheckpointError, one_line
 from stages.findings import Interface
-from stages.options import parse_dtype
 
 
-def find_checkpoint(config: ModelConfig) -> Checkpoint:
+def find_checkpoint(config: ModelConfig, gpus: bool | None = None) -> Checkpoint:
+    """`gpus` says whether a cluster has any. Without it, this machine's decide."""
+    files = config.options.file_choice(gpus)
     try:
         checkpoint = Checkpoint.find(
-            config.source, config.revision, config.trust_remote_code, base=config.base_model
+            config.source, config.revision, config.trust_remote_code, config.base_model, files
         )
     except CheckpointError as error:
         raise StartError(str(error)) from error
@@ -38,7 +40,7 @@ def check_controlnets(config: ModelConfig, interface: Interface) -> None:
 def check_defaults(config: ModelConfig, interface: Interface | None = None) -> None:
     """As far as that goes before the model is loaded, and fully once its interface is known."""
     try:
-        request = Request.parse({"prompt": ""}, config.default).settled()
+        request = Request.parse({}, config.default).settled()
         if interface:
             # As a request without pictures, also where the model needs one.
             plain = replace(interface, tasks={"text": replace(interface.own, keywords={})})

@@ -15,9 +15,9 @@ from dispatch.planning.profiles import Profile
 from stages import media
 from stages.batcher import WORTHWHILE_GAIN
 from stages.checkpoint import Checkpoint
+from stages.devices import choose_device
 from stages.errors import CannotSplit
 from stages.interface import first_work
-from stages.loading import choose_device
 from stages.model import Model
 from stages.options import Options
 from stages.process import keep_freed_memory
@@ -60,7 +60,7 @@ class _Timer:
     def measure(self, arguments: Mapping[str, Any]) -> Measurement:
         torch.set_num_threads(1)
         plain = first_work(self._load(Stage.ENCODER)).arguments
-        kept = {name: value for name, value in plain.items() if name == "prompt" or "image" in name}
+        kept = {k: v for k, v in plain.items() if k in ("prompt", "class_labels") or "image" in k}
         request = Work({**kept, **arguments}, seed=0)
         encode, [work] = self._seconds(lambda: self._run([request])), self._run([request])
 

@@ -23,7 +23,7 @@ class Identity:
     device: str
     """`cpu`, or `cuda:N` as the machine numbers its GPUs."""
     memory: int
-    automatic_dtype: str
+    best_dtype: str
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Blueprint:
     stages: frozenset[str]
     options: Options
     whole: bool
-    digests: Mapping[str, str]
+    keys: Mapping[str, str]
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,8 @@ class Request(BaseModel):
         json_schema_extra={"examples": [{"prompt": "a red circle on a blue background"}]},
     )
 
-    prompt: str = Field(max_length=MAX_TEXT)
+    prompt: str | None = Field(None, max_length=MAX_TEXT, description="if the model takes one")
+    class_label: int | None = Field(None, ge=0, description="for a class-conditional model")
     model: str | None = Field(None, max_length=1000)
     negative_prompt: str | None = Field(None, max_length=MAX_TEXT)
     num_inference_steps: int | None = Field(None, ge=1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dispatch.messages import JobId, Submitted
-from engine.choices import choose_recipe, choose_task
+from engine.choices import choose_recipe, choose_task, class_label
 from engine.errors import invalid
 from engine.model_config import ModelConfig
 from engine.pictures import Pictures
@@ -57,8 +57,6 @@ def specify(
     recipe = choose_recipe(request, task, loras, interface, config)
     size = _size_to_make(request, task, pictures, interface.size_multiple, config.max_pixels)
     arguments = _plain_arguments(request, task, interface, config)
-    if size and not (size_arguments(task.parameters, *size) or pictures.images):
-        raise invalid("size" if request.size else "width", f"{task.pipeline} does not take this")
     arguments = (size_arguments(task.parameters, *size) if size else {}) | arguments
     arguments |= _picture_arguments(request, task, pictures, size)
 
@@ -92,6 +90,9 @@ def _plain_arguments(
     arguments = request.model_dump(include=set(PASSED_ON), exclude_none=True)
     if "num_frames" not in task.parameters and request.num_frames == 1:
         del arguments["num_frames"]
+    # OpenAI's clients cannot leave the prompt out, so an empty one stands for none.
+    if "prompt" not in task.parameters and not (request.prompt or "").strip():
+        arguments.pop("prompt", None)
     for field in arguments:
         if field not in task.parameters:
             takers = (other for other in interface.tasks.values() if field in other.parameters)
@@ -109,8 +110,12 @@ def _plain_arguments(
 
     for key in request.pipeline_args.keys() & Request.model_fields.keys():
         raise invalid(f"pipeline_args.{key}", f"give this as the request's own field {key}")
-    check_arguments("pipeline_args", request.pipeline_args, task.parameters, task.pipeline, config)
-    return arguments | {k: value for k, value in request.pipeline_args.items() if value is not None}
+    others = dict(request.pipeline_args)
+    if (label := class_label(request, task)) is not None:
+        arguments["class_labels"] = [label]
+        others.pop("class_labels", None)
+    check_arguments("pipeline_args", others, task.parameters, task.pipeline, config)
+    return arguments | {key: value for key, value in others.items() if value is not None}
 
 
 def _picture_arguments(
@@ -138,7 +143,8 @@ def _one_or_all(values: list[Any]) -> Any:
 
 def _default_size(task: Task, pictures: Pictures) -> Size | None:
     first = next(iter((*pictures.images, *pictures.controls)), None)
-    return task.default_size or ((first.width, first.height) if first else None)
+    size = (first.width * task.enlarges, first.height * task.enlarges) if first else None
+    return task.default_size or size
 
 
 def _size_to_make(
@@ -147,9 +153,17 @@ def _size_to_make(
     """The next size up that the model can make. The decoder crops it to the one asked for."""
     width, height = _default_size(task, pictures) or (request.height, request.width)
     if not (request.width or request.height):
+        if task.enlarges > 1 and (width or 0) * (height or 0) > max_pixels:
+            raise invalid("image", f"enlarged, it would exceed {max_pixels} pixels (--max-pixels)")
         if not task.default_size and (width or 0) * (height or 0) > max_pixels:
             problem = f"is needed for a picture of over {max_pixels} pixels (--max-pixels)"
             raise invalid("size", problem)
+        return None
+    if task.enlarges > 1 or not (size_arguments(task.parameters, 0, 0) or pictures.images):
+        known = _default_size(task, pictures)
+        if (request.width or width, request.height or height) != known:
+            only = f"can only make {width}x{height} here" if known else "does not take this"
+            raise invalid("size" if request.size else "width", f"{task.pipeline} {only}")
         return None
     # Both sides are given, because some pipelines ignore one without the other.
     width = _round_up(request.width or width or 1, multiple)

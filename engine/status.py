@@ -8,6 +8,7 @@ from engine.coordinator import Coordinator
 from engine.fleet import Fleet
 from engine.local_ledger import LocalLedger
 from engine.pool import Member
+from engine.request import Request
 
 
 def report(ledger: LocalLedger, coordinator: Coordinator | None) -> dict[str, Any]:
@@ -34,10 +35,20 @@ def _model(model: Served, fleet: Fleet | None) -> dict[str, Any]:
     report["pools"] = {name: str(s) if s.elastic else s.most for name, s in sizes.items()}
     if not (interface := model.interface):
         return report
+    own, told = interface.own, Request.parse({}, model.config.default).settled()
+    width, height = own.default_size or (told.height, told.width)
+    width, height = told.width or width, told.height or height
     return report | {
         "pipeline": interface.pipeline,
         "size_multiple": interface.size_multiple,
-        "default_size": interface.default_size,
+        "default_size": (width, height) if width and height else None,
+        "default_steps": told.num_inference_steps or own.default_steps,
+        "default_frames": told.num_frames or own.default_frames,
+        "needs": [
+            *["prompt"] * ("prompt" in own.parameters),
+            *["class_label"] * bool(own.classes),
+            *own.keywords,
+        ],
         "video": interface.video,
         "tasks": {name: task.pipeline for name, task in interface.tasks.items()},
         "why_not_tasks": interface.why_not,

@@ -259,11 +259,11 @@ def _opened(value: Any) -> Any:
 def _identify(device_name: str) -> Identity:
     import torch
 
-    from stages.loading import automatic_dtype, choose_device
+    from stages.devices import best_dtype, choose_device
 
     device = choose_device(device_name)
     name, memory = "cpu", psutil.virtual_memory().total
     if device.type == "cuda":
         name = f"cuda:{next(iter(ray.get_gpu_ids()), device.index)}"
         memory = torch.cuda.get_device_properties(device).total_memory
-    return Identity(name, memory, automatic_dtype(device))
+    return Identity(name, memory, best_dtype(device))

@@ -1,5 +1,7 @@
 """What a server prints once it is ready."""
 
+import json
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +22,14 @@ def banner(config: ServerConfig, port: int | None, status: dict[str, Any]) -> st
             lines += ["", f"  {model['name']} failed to load: {model['error']}"]
         elif model.get("why_not_split"):
             lines += ["", f"  {model['name']} runs whole, because {model['why_not_split']}."]
+    lines += [""] + [f"  {_defaults(model)}" for model in serving]
     if toy := not (config.model or config.models):
         lines += [
             "",
             '  This model is a toy that only draws "a COLOUR SHAPE on a COLOUR background".',
-            "  For a real one, add --model black-forest-labs/FLUX.1-schnell",
+            "  For a real one, add --model stabilityai/stable-diffusion-xl-base-1.0",
+            "  or, once you have accepted its terms on the hub and set HF_TOKEN,",
+            "  --model black-forest-labs/FLUX.1-schnell --default num_inference_steps=4",
         ]
     if config.broker:
         lines += ["", f"  It takes jobs from the broker's queues {config.queue_name}.jobs.*"]
@@ -32,9 +37,28 @@ def banner(config: ServerConfig, port: int | None, status: dict[str, Any]) -> st
         return "\n".join([*lines, ""])
     prompt = "a red circle on a blue background" if toy else "a lighthouse at dawn"
     key = ' -H "Authorization: Bearer $KEY"' if config.api_key or config.keys_file else ""
-    request = f"""-H 'Accept: image/png' -d '{{"prompt": "{prompt}"}}' -o out.png"""
-    lines += ["", f"  curl {url}/generate{key} {request}", ""]
+    lines += ["", f"  curl {url}/generate{key} {_example(serving[0], status, prompt)}", ""]
     return "\n".join([*lines, *_whereabouts(config, url, config.state_dir)])
+
+
+def _defaults(model: dict[str, Any]) -> str:
+    """A distilled model's pipeline does not know that it needs fewer steps, so users must see."""
+    size, steps, frames = model["default_size"], model["default_steps"], model["default_frames"]
+    parts = [
+        f"{steps} steps" if steps else "the pipeline's own steps",
+        "at {}x{}".format(*size) if size else "at the pipeline's own size",
+        *[f"with {frames} frames"] * bool(frames),
+    ]
+    return f"{model['name']} takes {' '.join(parts)}, unless a request or --default says otherwise."
+
+
+def _example(model: dict[str, Any], status: dict[str, Any], prompt: str) -> str:
+    """The arguments of curl for a request that this model accepts."""
+    values = {"prompt": prompt, "class_label": 0}
+    body = {field: values.get(field, "BASE64") for field in model["needs"]}
+    body |= {} if model is status["models"][0] else {"model": model["name"]}
+    kind, file = ("video/mp4", "out.mp4") if model["video"] else ("image/png", "out.png")
+    return f"-H 'Accept: {kind}' -d {shlex.quote(json.dumps(body))} -o {file}"
 
 
 def front_end_banner(config: FrontEndConfig, port: int, broker: str, folder: Path) -> str:

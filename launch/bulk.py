@@ -5,7 +5,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -33,23 +33,27 @@ class Prompt:
     """Its files' names. Their suffix depends on the model."""
 
 
-def plan(rows: Iterable[Row], shared: Mapping[str, Any], model: str) -> list[Prompt]:
+def plan(rows: Sequence[Row], shared: Mapping[str, Any], model: str) -> list[Prompt]:
     """Raises `BadLine`. `shared` has the fields for rows that leave them out.
 
     A name ends in a digest of the settings, so that a row which is changed is made again.
     """
     prompts, outputs = [], 0
     shared = {name: value for name, value in shared.items() if value is not None}
-    first_seed = Request.parse({"prompt": "", **shared}, {}).seed or 0
+    first_seed = Request.parse(shared, {}).seed or 0
+    # A file for a model that takes no prompt has none in any row.
+    prompted = any("prompt" in row.fields for row in rows)
     for number, row in enumerate(rows, 1):
         try:
             request = Request.parse(row.fields, {**shared, "seed": first_seed + outputs})
             settled = request.settled().model_dump(exclude_defaults=True)
         except JobError as error:
             raise BadLine(row.line, error) from None
+        if prompted and request.prompt is None:
+            raise BadLine(row.line, "prompt: field required")
         decisive = settings_of(settled, request.model or model), *map(settled.get, PICTURE_FIELDS)
         digest = hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:8]
-        words = re.sub(r"[^a-z0-9]+", "-", request.prompt.lower())[:40].strip("-")
+        words = re.sub(r"[^a-z0-9]+", "-", (request.prompt or "").lower())[:40].strip("-")
         stem = "-".join(filter(None, (f"{number:05}", words, digest)))
         stems = tuple(f"{stem}-{i}" for i in range(request.n)) if request.n > 1 else (stem,)
         # With `n` even where it is 1, or a server's own default would add outputs.

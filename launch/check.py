@@ -74,7 +74,7 @@ def describe(report: "Report") -> str:
     if report.why_not_split:
         rows["whole"] = error("whole")
     for stage, parts in report.weights.items():
-        rows[stage] = f"{sum(parts.values()) / 1e6:,.1f} MB  {', '.join(parts)}"
+        rows[stage] = f"{sum(parts.values()) / 1e6:,.1f} MB  {', '.join(parts)}".rstrip()
     lines = [f"  {name:<9} {text}" for name, text in rows.items()]
     return "\n".join([f"{report.pipeline} makes {report.makes}s", *lines])
 

@@ -31,6 +31,7 @@ _FIELDS = {
     "num_inference_steps": ["--steps", "--num-inference-steps"],
     "guidance_scale": ["--guidance-scale"],
     "negative_prompt": ["--negative-prompt"],
+    "class_label": ["--class-label"],
     "strength": ["--strength"],
     "num_frames": ["--frames", "--num-frames"],
     "fps": ["--fps"],
@@ -40,7 +41,7 @@ _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".m
 
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("generate", __doc__)
-    parser.add_argument("prompt", nargs="?")
+    parser.add_argument("prompt", nargs="?", help="if the model takes one")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="out.png, or out.mp4")
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="text, CSV or JSONL")
     parser.add_argument("--out", type=Path, metavar="DIR", help="for the outputs of --prompts")
@@ -61,7 +62,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_settings(Config)
     options = parser.parse(argv)
 
-    if (options.prompt is None) == (options.prompts is None):
+    config = None if options.url else parser.settings(Config, options)
+    # Whether another model than the demo needs a prompt is for its server to say.
+    lacking = config and not (config.model or config.models) and options.prompt is None
+    if options.prompt is not None if options.prompts else lacking:
         parser.error("give either a prompt, or --prompts FILE")
     if bool(options.prompts) != bool(options.out) or (options.prompts and options.output):
         parser.error("--prompts FILE goes with --out DIR, and one prompt with -o FILE")
@@ -75,7 +79,6 @@ def main(argv: list[str] | None = None) -> None:
     }
     if options.url and options.model:
         fields["model"] = options.model[-1]
-    config = None if options.url else parser.settings(Config, options)
     try:
         (_make_many if options.prompts else _make_one)(options, fields, config)
     except JobError as error:

@@ -54,6 +54,8 @@ def _parser() -> Parser:
     add("--device", default="auto")
     add("--dtype", default="auto")
     add("--revision")
+    add("--variant")
+    add("--allow-pickle", action="store_true")
     add("--base-model")
     add("--trust-remote-code", action="store_true")
     add("--save-profile", type=Path, metavar="FILE")
@@ -100,7 +102,8 @@ def _read(parser: Parser, name: str) -> tuple[Profile, None]:
 
 
 def _time(parser: Parser, options: argparse.Namespace) -> tuple[Profile, float | None]:
-    names = "device", "dtype", "revision", "base_model", "trust_remote_code"
+    names = ["device", "dtype", "revision", "variant", "base_model"]
+    names += ["allow_pickle", "trust_remote_code"]
     settings = {name: getattr(options, name) for name in names}
     try:
         config = ModelConfig(name="", source=options.model or str(demo.CHECKPOINT), **settings)

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _ALIASES = {
     "prompts": "prompt",
+    "classlabels": "class_label",
     "negative": "negative_prompt",
     "steps": "num_inference_steps",
     "guidance": "guidance_scale",
@@ -63,7 +64,7 @@ def _rows(lines: list[str], kind: str) -> Iterable[Row]:
     if header := _find_header(lines, surely_a_table=kind in (".csv", ".tsv")):
         return _table(lines, *header)
     if kind in (".csv", ".tsv"):
-        raise BadLine(1, "the table needs a header with a column called prompt")
+        raise BadLine(1, "the table needs a header with a column called prompt or class_label")
     prompts = enumerate((_unquoted(line.strip()).strip() for line in lines), 1)
     return [Row(number, {"prompt": prompt}) for number, prompt in prompts if prompt]
 
@@ -131,7 +132,8 @@ def _find_header(lines: list[str], surely_a_table: bool) -> tuple[int, str] | No
             fields = list(filter(None, map(_field, cells)))
             # Within a text file, "prompt" by itself could be a prompt.
             first = not "".join(lines[:index]).strip() and len(cells) == 1
-            if "prompt" in fields and (surely_a_table or len(fields) > 1 or first):
+            has_subject = "prompt" in fields or "class_label" in fields
+            if has_subject and (surely_a_table or len(fields) > 1 or first):
                 score = len(fields), "prompts" not in line.lower(), len(cells)
                 if score > best:
                     best, found = score, (index, delimiter)

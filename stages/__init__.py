@@ -6,12 +6,16 @@
 from typing import TYPE_CHECKING, Any
 
 from stages.errors import CannotSplit
+from stages.process import set_library_defaults
 from stages.work import Work
 
 if TYPE_CHECKING:
     from stages.standalone import Decoder, Denoiser, Encoder
 
 __all__ = ["CannotSplit", "Decoder", "Denoiser", "Encoder", "Work"]
+
+# Here, because every process that loads a model imports this package first.
+set_library_defaults()
 
 
 def __getattr__(name: str) -> Any:

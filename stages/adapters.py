@@ -194,9 +194,12 @@ def _copy_tree(module: Any) -> Any:
         vars(module),
         _modules={name: m if m is None else _copy_tree(m) for name, m in module._modules.items()},
         _buffers=dict(module._buffers),
-        _parameters={
-            name: weight if weight is None else torch.nn.Parameter(weight.detach(), False)
-            for name, weight in module._parameters.items()
-        },
+        _parameters={name: _alias(weight) for name, weight in module._parameters.items()},
     )
     return twin
+
+
+def _alias(weight: Any) -> Any:
+    """A quantized weight stays as it is, since its class and attributes say how to read it."""
+    plain = type(weight) is torch.nn.Parameter
+    return torch.nn.Parameter(weight.detach(), False) if plain else weight

@@ -15,9 +15,10 @@ import torch
 
 from stages import media, packages, trial
 from stages.checkpoint import DECODER, DENOISER, ENCODER, STAGES, Checkpoint
+from stages.devices import choose_device
 from stages.errors import CannotSplit
-from stages.interface import first_work
-from stages.loading import automatic_dtype, choose_device
+from stages.interface import conditions, first_work
+from stages.loading import choose_dtypes
 from stages.model import Model
 from stages.options import Options
 from stages.run import Run
@@ -82,8 +83,8 @@ def check(
     for (way, work), array in zip(results, arrays, strict=True):
         errors[way] = max(errors.get(way, 0), _difference(array, expected[work.seed]))
     # In half precision a batch rounds differently, as it does in stock.
-    automatic = automatic_dtype(choose_device(options.device))
-    exact = all(options.dtype_of(n, automatic) == "float32" for n in checkpoint.weighted(DENOISER))
+    dtypes = choose_dtypes(checkpoint, options, choose_device(options.device))
+    exact = all(dtypes[name] == "float32" for name in checkpoint.weighted(DENOISER))
     wrong = [way for way, error in errors.items() if error > 1 and (exact or way != "batched")]
     makes = "video" if arrays[0].ndim == 5 else "image"
     return replace(report, makes=makes, errors=errors, wrong=wrong)
@@ -135,10 +136,8 @@ def _encode(encoder: Runner, arguments: Mapping[str, Any]) -> list[Work]:
     request = dict(first_work(encoder).arguments)
     # The usual length, since a short one could cut all the prompts down to the same.
     request.pop("max_sequence_length", None)
-    works = (
-        Work({**request, **arguments, "prompt": prompt}, seed)
-        for seed, prompt in enumerate(PROMPTS)
-    )
+    subjects = (conditions(encoder.model.seams, prompt) for prompt in PROMPTS)
+    works = (Work({**request, **arguments, **one}, seed) for seed, one in enumerate(subjects))
     return [_sent(encoder.complete([work])[0]) for work in works]
 
 
@@ -147,7 +146,8 @@ def _denoise(
 ) -> tuple[Report, _Results]:
     abilities, small = trial.find_abilities(denoiser, works[0])
     request = {**small.arguments, **arguments}
-    first, longer, alike = (_with(w, request | {"prompt": w.arguments["prompt"]}) for w in works)
+    subjects = (conditions(denoiser.model.seams, prompt) for prompt in PROMPTS)
+    first, longer, alike = (_with(w, request | s) for w, s in zip(works, subjects, strict=True))
     results = [("split", _sent(denoiser.complete([first])[0]))]
     if not abilities.why_not_resume:
         halfway = _sent(denoiser.complete([first], steps=RESUME_AFTER)[0])

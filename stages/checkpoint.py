@@ -2,18 +2,26 @@
 
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stages import hub
+from stages.components import Component, FileChoice, Place, find_components, lies_in
 from stages.errors import CheckpointError
-from stages.index import Entry, Index, has_index
+from stages.index import MODULAR, Entry, Index, has_index, has_standard_pipeline
 from stages.single_file import SingleFile, is_single_file
-from stages.weight_files import checked_weights, count_parameters, variant_of
-from stages.weight_files import weight_files as weight_files
 
 ENCODER, DENOISER, DECODER = STAGES = ("encoder", "denoiser", "decoder")
+
+_USUAL_FILES = FileChoice()
+_LOADED_COMPONENTS = """
+import sys, diffusers
+pipeline = getattr(diffusers, sys.argv[1])
+print(*pipeline._get_signature_keys(pipeline)[0])
+"""
 
 
 def stage_of(component: str) -> str:
@@ -23,17 +31,6 @@ def stage_of(component: str) -> str:
     if re.search(r"vae|movq|vqgan|vocoder|safety_checker", component):
         return DECODER
     return ENCODER
-
-
-@dataclass(frozen=True)
-class Component:
-    library: str
-    class_name: str
-    parameters: int
-    """0 for a component without weights, such as a scheduler or a tokenizer."""
-    variant: str | None
-    folder: Path = field(compare=False)
-    """Where its config and weights are. A modular pipeline's can be in another repository."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +54,7 @@ class Checkpoint:
         revision: str | None = None,
         trust_remote_code: bool = False,
         base: str | os.PathLike[str] | None = None,
+        files: FileChoice = _USUAL_FILES,
     ) -> "Checkpoint":
         """Open a folder, download a hub id, or convert a single file with the help of `base`.
 
@@ -65,40 +63,54 @@ class Checkpoint:
         name = os.fspath(model)
         folder, snapshot, file = Path(name).expanduser(), None, None
         if is_single_file(name):
-            file, folder = SingleFile.convert(name, revision, os.fspath(base) if base else None)
+            base = os.fspath(base) if base else None
+            file, folder = SingleFile.convert(name, revision, base, files.allow_pickle)
         elif base:
             raise CheckpointError(f"--base-model is for a .safetensors file, and {name!r} is none")
         elif not folder.exists() and hub.is_hub_id(name):
             snapshot = hub.Snapshot.of(name, revision)
-            folder = snapshot.folder
+            if not has_standard_pipeline(folder := snapshot.folder):
+                snapshot.fetch([MODULAR, "modular_config.json"])
         if not has_index(folder):
             problem = "has no model_index.json" if folder.exists() or snapshot else "not found"
             advice = "; give a diffusers folder, a .safetensors file, or a hub id like owner/name"
             advice = (snapshot.suggest_files() if snapshot else "") or advice
             raise CheckpointError(f"model {name!r} {problem}{advice}")
 
-        folder = folder.resolve()
-        index = Index.read(folder)
-        places = {key: _place(entry, snapshot, folder) for key, entry in index.entries.items()}
-        if not trust_remote_code and _has_code(folder, index, places):
-            raise CheckpointError(
-                f"model {name!r} comes with code of its own; pass --trust-remote-code to run it"
-            )
-        components = {key: _component(entry, *places[key]) for key, entry in index.entries.items()}
+        index = Index.read(folder := folder.resolve(), snapshot.files if snapshot else ())
+        if snapshot:
+            snapshot = replace(snapshot, files=snapshot.files.difference(index.ignored_files))
+        root = Place(folder, "", snapshot)
+        parts = {key: (entry, _place(entry, root)) for key, entry in index.entries.items()}
+        if _has_code(root, index, parts):
+            if not trust_remote_code:
+                raise CheckpointError(
+                    f"model {name!r} comes with code of its own; pass --trust-remote-code to run it"
+                )
+            if snapshot:
+                snapshot.fetch(name for name in root.names() if name.endswith(".py"))
+        unloaded = _never_loaded(index, parts, folder)
+        loaded = find_components({k: v for k, v in parts.items() if k not in unloaded}, files)
+        components = {key: loaded.get(key) or unloaded[key] for key in parts}
         hub_id = snapshot.repo if snapshot else None
         pipeline, module, modular = index.pipeline, index.module, index.modular
         return cls(folder, pipeline, module, components, trust_remote_code, hub_id, modular, file)
 
     def on_this_machine(self) -> "Checkpoint":
         """The same model, on a machine that may be another than the one that found it."""
-        trusted = self.trust_remote_code
+        trusted, file = self.trust_remote_code, self.single_file
+        chosen = {name: part.weights for name, part in self.components.items()}
+        pickled = any(weights and weights.pickled for weights in chosen.values())
+        files = FileChoice(allow_pickle=pickled or bool(file and file.allow_pickle), exactly=chosen)
         try:
-            found = Checkpoint.find(self.folder, None, trusted)
+            found = Checkpoint.find(self.folder, None, trusted, files=files)
+            if self.hub_id and found.components != self.components:
+                raise CheckpointError("the cache has other files of the same commit")
         except CheckpointError:
             if self.hub_id:
-                found = Checkpoint.find(self.hub_id, self.folder.name, trusted)
-            elif (file := self.single_file) and is_single_file(file.name):
-                found = Checkpoint.find(file.name, file.revision, trusted, file.base)
+                found = Checkpoint.find(self.hub_id, self.folder.name, trusted, files=files)
+            elif file and is_single_file(file.name):
+                found = Checkpoint.find(file.name, file.revision, trusted, file.base, files)
             elif has_index(self.folder):
                 raise
             else:
@@ -112,6 +124,17 @@ class Checkpoint:
             where = found.single_file.name if found.single_file else found.folder
             raise CheckpointError(f"this machine has another model at {where}")
         return found
+
+    def usual_dtype(self, best: str) -> str:
+        """What a careful user would compute in, on a device whose `best` dtype is this one.
+
+        UNets were made in float16, which is more exact than bfloat16, and transformers overflow in
+        it. A UNet that works on pixels is kept in float32 unless it is published in less.
+        """
+        stored = {self.components[n].stored_dtype for n in self.weighted(DENOISER) if "unet" in n}
+        if best == "float32" or not stored or "bfloat16" in stored:
+            return best
+        return "float16" if self.weighted(DECODER) or "float16" in stored else "float32"
 
     def weighted(self, stage: str) -> list[str]:
         """The components with weights that belong to a stage."""
@@ -127,31 +150,37 @@ class Checkpoint:
         return None
 
 
-_Place = tuple[Path, hub.Snapshot | None]
-"""A component's folder, and where to download it from."""
+_Parts = Mapping[str, tuple[Entry, Place]]
 
 
-def _place(entry: Entry, snapshot: hub.Snapshot | None, folder: Path) -> _Place:
-    if entry.elsewhere:
-        snapshot, folder = None, Path(entry.elsewhere)
-        if not folder.exists() and hub.is_hub_id(entry.elsewhere):
-            snapshot = hub.Snapshot.of(entry.elsewhere, entry.revision)
-            folder = snapshot.folder
-    return folder.absolute() / entry.subfolder, snapshot
+def _place(entry: Entry, root: Place) -> Place:
+    """Diffusers looks beside the index for a component that has no folder."""
+    if elsewhere := entry.elsewhere:
+        if not Path(elsewhere).exists() and hub.is_hub_id(elsewhere):
+            snapshot = hub.Snapshot.of(elsewhere, entry.revision, first="config.json")
+            return Place(snapshot.folder, entry.subfolder, snapshot)
+        return Place(Path(elsewhere).absolute(), entry.subfolder)
+    own = replace(root, subfolder=entry.subfolder)
+    return root if not own.names() and lies_in(root, entry) else own
 
 
-def _has_code(folder: Path, index: Index, places: Mapping[str, _Place]) -> bool:
-    files = [places[key][0] / f"{entry.library}.py" for key, entry in index.entries.items()]
-    if index.modular:
-        files.append(folder / "modular_config.json")
-    return bool(index.module) or any(file.exists() for file in files)
+def _never_loaded(index: Index, parts: _Parts, folder: Path) -> dict[str, Component]:
+    """The listed components that have no files, and that the pipeline makes itself or ignores.
+
+    Only the pipeline's class can tell, so another process is asked, which keeps torch out of this.
+    """
+    absent = {name: entry for name, (entry, place) in parts.items() if not place.names()}
+    if not absent or index.modular or index.module:
+        return {}
+    command = [sys.executable, "-c", _LOADED_COMPONENTS, index.pipeline]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    return {
+        name: Component(entry.library, entry.class_name, folder)
+        for name, entry in absent.items()
+        if not answer.returncode and name not in answer.stdout.split()
+    }
 
 
-def _component(entry: Entry, folder: Path, snapshot: hub.Snapshot | None) -> Component:
-    if snapshot:
-        snapshot.add({entry.subfolder: entry.variant})
-    if not folder.is_dir():
-        raise CheckpointError(f"{folder} is missing, though the model's index lists it")
-    files = checked_weights(folder, entry.variant)
-    variant = variant_of(files[0]) if files else None
-    return Component(entry.library, entry.class_name, count_parameters(files), variant, folder)
+def _has_code(root: Place, index: Index, parts: _Parts) -> bool:
+    own = any(f"{entry.library}.py" in place.names() for entry, place in parts.values())
+    return own or bool(index.module) or (index.modular and "modular_config.json" in root.names())

@@ -1,7 +1,12 @@
-"""Writing a single-file checkpoint as a diffusers folder: `FILE FOLDER BASE`, as a process."""
+"""Writing a single-file checkpoint as a diffusers folder.
+
+As a process it takes `FILE FOLDER BASE [--allow-pickle]`.
+"""
 
 import functools
 import json
+import pickle
+import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
@@ -15,15 +20,18 @@ from safetensors.torch import load_file
 
 from stages import hub, packages
 from stages.checkpoint import DENOISER, stage_of
+from stages.components import FileChoice, Place, find_components
 from stages.errors import CheckpointError, one_line
 from stages.index import STANDARD, Entry, Index
+from stages.single_file import check_names
+from stages.weight_files import PICKLES
 
 Tensors = Mapping[str, torch.Tensor]
 
 
-def convert(file: Path, folder: Path, base: str | None) -> None:
+def convert(file: Path, folder: Path, base: str | None, allow_pickle: bool = False) -> None:
     """Save the components that the file has, one at a time, and link to the base for the rest."""
-    tensors = load_file(file)
+    tensors = _unpickle(file) if file.suffix in PICKLES else load_file(file)
     base = (
         base or single_file_utils.fetch_diffusers_config(tensors)["pretrained_model_name_or_path"]
     )
@@ -58,15 +66,36 @@ def convert(file: Path, folder: Path, base: str | None) -> None:
             borrowed.append(name)
 
     if snapshot:
-        snapshot.add(dict.fromkeys(borrowed))
+        parts = {name: (entries[name], Place(source, name, snapshot)) for name in borrowed}
+        find_components(parts, FileChoice(allow_pickle=allow_pickle))
     for part in (*(source / name for name in borrowed), *source.glob("*.py")):
         (folder / part.name).symlink_to(part)
     (folder / STANDARD).write_text(json.dumps(index, indent=2))
 
 
+def _unpickle(file: Path) -> Tensors:
+    try:
+        saved = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        raise CheckpointError(
+            f"{file} holds more than tensors{f', such as {found[1]}' if found else ''}, or is "
+            "damaged, so torch's weights_only refuses it; use a .safetensors file"
+        ) from None
+    # Training checkpoints keep the weights beside the optimizer's state.
+    while "state_dict" in saved:
+        saved = saved["state_dict"]
+    tensors = {name: value for name, value in saved.items() if isinstance(value, torch.Tensor)}
+    check_names(file, tensors)
+    return tensors
+
+
 def _snapshot(base: str) -> hub.Snapshot:
     try:
-        return hub.Snapshot.of(base)
+        snapshot = hub.Snapshot.of(base)
+        snapshot.fetch_matching("*/config.json")
+        snapshot.fetch_matching("*.py")
+        return snapshot
     except CheckpointError as error:
         raise CheckpointError(
             f"a single file needs a base model's configs, which --base-model can give: {error}"
@@ -121,7 +150,12 @@ def _sizes_by_dtype(tensors: Tensors) -> Counter[torch.dtype]:
 
 if __name__ == "__main__":
     try:
-        convert(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3] or None)
+        convert(
+            Path(sys.argv[1]),
+            Path(sys.argv[2]),
+            sys.argv[3] or None,
+            "--allow-pickle" in sys.argv[4:],
+        )
     except CheckpointError as error:
         print(error)
         sys.exit(1)

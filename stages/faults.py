@@ -4,8 +4,13 @@ import re
 
 import torch
 
-_NO_MEMORY = re.compile(r"out of memory|can't allocate|_ALLOC_FAILED|bad_alloc", re.IGNORECASE)
+# cuDNN finds no engine when the card has no room for any engine's workspace.
+_NO_MEMORY = re.compile(
+    r"out of memory|can't allocate|_ALLOC_FAILED|bad_alloc|unable to find an engine", re.IGNORECASE
+)
 _DEVICE = re.compile(r"(CUDA|HIP|cuDNN|NCCL) (driver )?error|Triton Error \[CUDA\]")
+_STICKY = re.compile(r"illegal|device-side assert|launch failure|misaligned address|ECC error")
+"""CUDA documents that these leave a process unable to compute, so there is no need to try."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -16,10 +21,20 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def poisons_device(error: BaseException) -> bool:
-    """After such an error, as an illegal memory access, the process may never compute again."""
+    """Whether the process can no longer compute. Many of a device's errors spoil only one call."""
     if not isinstance(error, RuntimeError) or is_out_of_memory(error):
         return False
-    return isinstance(error, torch.AcceleratorError) or bool(_DEVICE.match(str(error)))
+    if not (isinstance(error, torch.AcceleratorError) or _DEVICE.match(str(error))):
+        return False
+    return bool(_STICKY.search(str(error))) or not _still_computes()
+
+
+def _still_computes() -> bool:
+    try:
+        device = torch.accelerator.current_accelerator() or "cpu"
+        return bool(torch.ones(2, device=device).sum().item() == 2)
+    except RuntimeError as error:
+        return is_out_of_memory(error)
 
 
 def raise_if_grave(error: Exception) -> None:

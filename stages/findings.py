@@ -30,6 +30,10 @@ class Task:
     default_steps: int | None = None
     default_frames: int | None = None
     default_strength: float | None = None
+    classes: int | None = None
+    """How many class labels there are, if a request must give one."""
+    enlarges: int = 1
+    """By how much an upscaler multiplies the sides of its picture."""
 
 
 @dataclass(frozen=True)

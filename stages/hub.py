@@ -1,17 +1,19 @@
 """Downloading from the Hugging Face hub only the files that are loaded."""
 
+import fnmatch
 import glob
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import unquote
 
 import huggingface_hub
 from huggingface_hub import errors
 
 from stages.errors import CheckpointError, one_line
-from stages.weight_files import WEIGHTS, choose_weights
+from stages.index import STANDARD
+from stages.weight_files import WEIGHTS
 
 _REPO = r"(?P<repo>\w[\w.-]*/\w[\w.-]*)"
 _FILE = r"(?P<file>[^?#]+\.(?:safetensors|ckpt|gguf))"
@@ -33,56 +35,58 @@ def parse_file(name: str) -> tuple[str, str, str | None] | None:
     return None
 
 
+class DownloadError(CheckpointError):
+    """The hub could not be reached, or it refused."""
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """A commit of a repository, in the hub's cache, which names its folder after the commit."""
 
     repo: str
     folder: Path
+    files: frozenset[str] = field(compare=False, repr=False)
+    """The paths in the repository. There are none offline, if the cache has no listing."""
 
     @classmethod
-    def of(cls, repo: str, revision: str | None = None) -> "Snapshot":
-        """With its configs and its code, which tell what else is needed."""
-        return cls(repo, _download(repo, revision, ["*.json", "*.py"]))
+    def of(cls, repo: str, revision: str | None = None, first: str = STANDARD) -> "Snapshot":
+        """With the file `first` downloaded, if the repository has it."""
+        folder = _download(repo, revision, [first])
+        try:
+            tree = huggingface_hub.get_cached_repo_tree(repo, revision=folder.name)
+        except errors.CachedRepoTreeNotFoundError:
+            tree = []
+        return cls(repo, folder, frozenset(file.path for file in tree))
 
     @classmethod
     def of_file(cls, repo: str, file: str, revision: str | None) -> "Snapshot":
-        snapshot = cls(repo, _download(repo, revision, [glob.escape(file)]))
+        snapshot = cls.of(repo, revision, first=file)
         if not (snapshot.folder / file).exists():
             raise CheckpointError(f"{repo} has no file {file}{snapshot.suggest_files()}")
         return snapshot
 
-    def add(self, subfolders: Mapping[str, str | None]) -> None:
-        """Download these subfolders, each with one set of weights, by the variant asked for."""
-        files, wanted = self._files(), []
-        for subfolder, variant in subfolders.items():
-            inside = [file for file in files if file.parent == PurePosixPath(subfolder)]
-            wanted += [file for file in inside if file.suffix not in WEIGHTS]
-            wanted += choose_weights(inside, variant)
-        if missing := [str(file) for file in wanted if not (self.folder / file).exists()]:
-            _download(self.repo, self.folder.name, [glob.escape(file) for file in missing])
+    def fetch(self, paths: Iterable[str]) -> None:
+        """Download those of these that the repository has and the cache lacks."""
+        if missing := [p for p in self.files.intersection(paths) if not (self.folder / p).exists()]:
+            _download(self.repo, self.folder.name, missing)
+
+    def fetch_matching(self, pattern: str) -> None:
+        self.fetch(fnmatch.filter(self.files, pattern))
 
     def suggest_files(self) -> str:
-        files = sorted(self._files(), key=lambda file: len(file.parts))
-        names = [f"{self.repo}/{file}" for file in files if file.suffix == ".safetensors"]
+        files = sorted(self.files, key=lambda file: (file.count("/"), file))
+        names = [f"{self.repo}/{file}" for file in files if file.endswith(".safetensors")]
         return f"; name one of its files, such as {' or '.join(names[:3])}" if names else ""
 
-    def _files(self) -> list[PurePosixPath]:
-        try:
-            tree = huggingface_hub.get_cached_repo_tree(self.repo, revision=self.folder.name)
-        except errors.CachedRepoTreeNotFoundError:
-            # Offline, with a cache that has no listing: what it holds has to do.
-            return []
-        return [PurePosixPath(file.path) for file in tree]
 
-
-def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(repo: str, revision: str | None, paths: list[str]) -> Path:
+    patterns = [glob.escape(path) for path in paths]
     try:
         return Path(
             huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
         )
     except Exception as error:
-        raise CheckpointError(_advice(repo, revision, error)) from error
+        raise DownloadError(_advice(repo, revision, error)) from error
 
 
 def _advice(repo: str, revision: str | None, error: Exception) -> str:
@@ -108,4 +112,6 @@ def _advice(repo: str, revision: str | None, error: Exception) -> str:
             return f"the hub does not accept your token for {repo}; make a new one, then {log_in}"
         case _ if status == 403:
             return f"your token may not read {repo}; let it read gated repositories in its settings"
+    if isinstance(error, OSError) and error.errno:
+        return f"{repo} cannot be written to the hub's cache: {one_line(error)}; see HF_HOME"
     return f"model {repo!r} is not a folder here, and the hub did not give it: {one_line(cause)}"

@@ -1,7 +1,7 @@
 """A checkpoint's list of its components, in the standard form or the modular one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,9 +28,12 @@ class Index:
     module: str | None
     entries: Mapping[str, Entry]
     modular: bool
+    ignored_files: tuple[str, ...] = ()
+    """Paths in the repository that diffusers does not download."""
 
     @classmethod
-    def read(cls, folder: Path) -> "Index":
+    def read(cls, folder: Path, on_hub: Iterable[str] = ()) -> "Index":
+        """`on_hub` has the paths of the files that may not be downloaded yet."""
         modular = _is_modular(folder)
         file = folder / (MODULAR if modular else STANDARD)
         try:
@@ -38,31 +41,39 @@ class Index:
             named = index["_class_name"]
             module, pipeline = (None, named) if isinstance(named, str) else named
             lists = {k: v for k, v in index.items() if isinstance(v, list) and k[:1] != "_"}
-            entries = _modular_entries(folder, lists) if modular else _standard_entries(lists)
+            remote = {path.rpartition("/")[0] for path in on_hub}
+            entries = (
+                _modular_entries(lists, folder, remote) if modular else _standard_entries(lists)
+            )
+            ignored = tuple(index.get("_ignore_files", ()))
         except (ValueError, TypeError, KeyError) as error:
             raise CheckpointError(f"{file} is damaged: {error!r}") from None
-        return cls(pipeline, module, entries, modular)
+        return cls(pipeline, module, entries, modular, ignored)
 
 
 def has_index(folder: Path) -> bool:
     return (folder / STANDARD).is_file() or (folder / MODULAR).is_file()
 
 
+def has_standard_pipeline(folder: Path) -> bool:
+    try:
+        return "Modular" not in json.loads((folder / STANDARD).read_bytes())["_class_name"]
+    except (OSError, ValueError, TypeError, KeyError):
+        return False
+
+
 def _is_modular(folder: Path) -> bool:
     """Many checkpoints have both forms, and their standard pipeline is the one that people know."""
-    if not (folder / MODULAR).is_file():
-        return False
-    try:
-        return "Modular" in json.loads((folder / STANDARD).read_bytes())["_class_name"]
-    except (OSError, ValueError, TypeError, KeyError):
-        return True
+    return (folder / MODULAR).is_file() and not has_standard_pipeline(folder)
 
 
 def _standard_entries(lists: Mapping[str, list[Any]]) -> dict[str, Entry]:
     return {key: Entry(value[0], value[1], key) for key, value in lists.items() if _is_class(value)}
 
 
-def _modular_entries(folder: Path, lists: Mapping[str, list[Any]]) -> dict[str, Entry]:
+def _modular_entries(
+    lists: Mapping[str, list[Any]], folder: Path, remote: set[str]
+) -> dict[str, Entry]:
     specs = {k: v[2] for k, v in lists.items() if len(v) == 3 and isinstance(v[2], dict)}
     sources = {k: s.get("pretrained_model_name_or_path") or s.get("repo") for k, s in specs.items()}
     entries = {}
@@ -74,7 +85,8 @@ def _modular_entries(folder: Path, lists: Mapping[str, list[Any]]) -> dict[str, 
         # An index names the place that it was saved to, which a copy has left behind.
         subfolder = spec.get("subfolder") or ""
         beside = subfolder or key
-        here = (folder / beside).is_dir() and sources.get(beside, sources[key]) == sources[key]
+        exists = beside in remote or (folder / beside).is_dir()
+        here = exists and sources.get(beside, sources[key]) == sources[key]
         place = (beside, None, None) if here else (subfolder, sources[key], spec.get("revision"))
         entries[key] = Entry(named[0], named[1], *place, spec.get("variant"))
     return entries

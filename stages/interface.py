@@ -9,16 +9,19 @@ from typing import Any
 
 import diffusers
 import numpy as np
+import torch
 from PIL import Image
 
 from stages import kin
-from stages.checkpoint import ENCODER
-from stages.errors import CannotSplit, one_line
+from stages.checkpoint import DENOISER, ENCODER, stage_of
+from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.findings import TASK_INPUTS, Interface, Parameters, Task, size_arguments
 from stages.recipe import Recipe
 from stages.runner import Runner
 from stages.seams import Seams
 from stages.work import Work
+
+NOT_PICTURES = "it makes neither images nor videos, which are all that is served"
 
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "bool": (bool,),
@@ -80,6 +83,7 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
 
 def _own_task(runner: Runner) -> tuple[str, Work]:
     parameters, errors = runner.model.seams.parameters, []
+    _require_servable(runner.model.seams)
     for task, inputs in TASK_INPUTS.items():
         try:
             if parameters.keys() >= set(inputs):
@@ -91,10 +95,41 @@ def _own_task(runner: Runner) -> tuple[str, Work]:
     raise errors[-1]
 
 
+def _require_servable(seams: Seams) -> None:
+    name, parameters = type(seams.pipeline).__name__, seams.parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    offered = {"prompt", "class_labels", "generator", "output_type", *TASK_INPUTS["control+mask"]}
+    if needed := [p.name for p in named if p.default is p.empty and p.name not in offered]:
+        raise CheckpointError(f"{name} needs {' and '.join(needed)}, which no request can give")
+    if len(named) == len(parameters) and "output_type" not in seams.parameters:
+        raise CheckpointError(NOT_PICTURES)
+
+
+def _classes(seams: Seams) -> int | None:
+    """The length of the table in which the denoiser looks a class label up."""
+    if "class_labels" not in seams.parameters:
+        return None
+    tables = (
+        layer.num_embeddings
+        for name, module in seams.modules.items()
+        for path, layer in module.named_modules()
+        if stage_of(name) == DENOISER and "class" in path and isinstance(layer, torch.nn.Embedding)
+    )
+    return min(tables, default=None)
+
+
+def conditions(seams: Seams, prompt: str = "a red circle on a blue background") -> dict[str, Any]:
+    """What the pipeline needs in order to know what to draw, apart from pictures."""
+    arguments: dict[str, Any] = {"prompt": prompt} if "prompt" in seams.parameters else {}
+    if classes := _classes(seams):
+        arguments["class_labels"] = [len(prompt) % classes]
+    return arguments
+
+
 def _encoded(runner: Runner, task: str, recipe: Recipe) -> Work:
     seams = runner.model.seams_for(recipe)
     parameters, side = seams.parameters, small_side(seams)
-    arguments: dict[str, Any] = {"prompt": "a red circle on a blue background"}
+    arguments = conditions(seams)
     length = parameters.get("max_sequence_length")
     if length and isinstance(length.default, int):
         arguments["max_sequence_length"] = min(length.default, 64)
@@ -141,6 +176,7 @@ def _describe(seams: Seams, task: str, work: Work) -> Task:
         default_steps=default("num_inference_steps"),
         default_frames=default("num_frames"),
         default_strength=default("strength"),
+        classes=_classes(seams),
     )
 
 

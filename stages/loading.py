@@ -2,7 +2,8 @@
 
 import importlib
 import json
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,32 +11,36 @@ import diffusers
 import torch
 from accelerate import init_empty_weights
 from diffusers import ConfigMixin, ModelMixin, pipelines
+from diffusers.models.model_loading_utils import load_state_dict
 from diffusers.pipelines.pipeline_loading_utils import (
     ALL_IMPORTABLE_CLASSES,
     get_class_obj_and_candidates,
 )
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
-from safetensors import safe_open
 
 from stages import packages
-from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, stage_of, weight_files
+from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, stage_of
+from stages.devices import best_dtype
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.layout import lay_out_for_processor
 from stages.options import QUANTIZATIONS, Options
 from stages.shelf import Shelf
 
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    # With its index, as tensors report it.
-    return torch.empty(0, device=name).device
+_FLOAT32_VAE = re.compile(r'subfolder="vae",\s*(torch_)?dtype=torch\.float32')
 
 
-def automatic_dtype(device: torch.device) -> str:
-    if device.type != "cuda":
-        return "float32"
-    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+@packages.explained()
+def choose_dtypes(checkpoint: Checkpoint, options: Options, device: torch.device) -> dict[str, str]:
+    """By component, and under `controlnet` for those that are added.
+
+    A VAE stays in float32 where diffusers' own example for the pipeline loads it so. Nothing else
+    says that it needs to, or that the pipeline converts the latents for it.
+    """
+    usual = checkpoint.usual_dtype(options.best_dtype or best_dtype(device))
+    example = "" if checkpoint.modular else _pipeline_class(checkpoint).__call__.__doc__
+    exceptions = {"vae": "float32"} if _FLOAT32_VAE.search(example or "") else {}
+    names = (*checkpoint.components, "controlnet")
+    return {name: options.dtype_of(name, exceptions.get(name, usual)) for name in names}
 
 
 @packages.explained()
@@ -45,35 +50,41 @@ def load_pipeline(
     device: torch.device,
     options: Options,
     shelf: Shelf,
-    digests: Mapping[str, str],
+    keys: Mapping[str, str],
 ) -> Any:
     """The stock pipeline, in which other stages' components are there but weigh nothing."""
+    dtypes = choose_dtypes(checkpoint, options, device)
 
     def module(name: str) -> Any:
-        dtype = getattr(torch, options.dtype_of(name, automatic_dtype(device)))
-        if name not in digests:
+        dtype = getattr(torch, dtypes[name])
+        if name not in keys:
             return build(name, dtype)
-        return shelf.module((name, digests[name], dtype), lambda: build(name, dtype))
+        return shelf.module((name, keys[name], dtype), lambda: build(name, dtype))
 
     def build(name: str, dtype: torch.dtype) -> Any:
         if stage_of(name) in stages:
             return _load(checkpoint, name, dtype, device, options)
-        codes = stage_of(name) == DECODER and hasattr(_class_of(checkpoint, name), "encode")
+        codes = stage_of(name) == DECODER and hasattr(class_of(checkpoint, name), "encode")
         if codes and ENCODER in stages:
             return encoding_half(name, _load(checkpoint, name, dtype, device, options))
         return _hollow(checkpoint, name, dtype, device)
 
-    modules = {
-        name: module(name) for name, part in checkpoint.components.items() if part.parameters
-    }
+    return assemble(checkpoint, module)
+
+
+def assemble(checkpoint: Checkpoint, module: Callable[[str], Any]) -> Any:
+    """The stock pipeline, with `module(name)` for each of its components that has weights."""
+    weighted = [name for name, part in checkpoint.components.items() if part.parameters]
     if checkpoint.modular:
-        return _modular_pipeline(checkpoint, modules)
+        return _modular_pipeline(checkpoint, {name: module(name) for name in weighted})
     # Through its own class: `DiffusionPipeline` would load an optional component anew.
-    pipeline = _pipeline_class(checkpoint).from_pretrained(
+    cls = _pipeline_class(checkpoint)
+    taken = cls._get_signature_keys(cls)[0]
+    pipeline = cls.from_pretrained(
         checkpoint.folder,
         use_safetensors=True,
         trust_remote_code=checkpoint.trust_remote_code,
-        **modules,
+        **{name: module(name) for name in weighted if name in taken},
     )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
@@ -83,7 +94,7 @@ def import_classes(checkpoint: Checkpoint) -> None:
     """Diffusers and transformers import each model's code only when it is first named."""
     if not checkpoint.trust_remote_code:
         for name in checkpoint.components:
-            _class_of(checkpoint, name)
+            class_of(checkpoint, name)
         getattr(diffusers, checkpoint.pipeline)
 
 
@@ -93,7 +104,7 @@ def _modular_pipeline(checkpoint: Checkpoint, modules: dict[str, Any]) -> Any:
         str(checkpoint.folder), trust_remote_code=checkpoint.trust_remote_code
     )
     others = {
-        name: _class_of(checkpoint, name).from_pretrained(part.folder)
+        name: class_of(checkpoint, name).from_pretrained(part.folder)
         for name, part in checkpoint.components.items()
         if name not in modules
     }
@@ -105,12 +116,11 @@ def _load(
     checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device, options: Options
 ) -> Any:
     component, denoises = checkpoint.components[name], stage_of(name) == DENOISER
-    module = _class_of(checkpoint, name).from_pretrained(
+    module = class_of(checkpoint, name).from_pretrained(
         str(component.folder),
-        variant=component.variant,
         dtype=dtype,
         device_map=None if device.type == "cpu" else {"": device},
-        use_safetensors=True,
+        **component.file_options,
         **(_quantization(options.quantize) if denoises and options.quantize else {}),
     )
     if device.type == "cpu" and dtype == torch.float32:
@@ -139,10 +149,9 @@ def _set_attention_backend(module: Any, name: str, backend: str) -> None:
         raise CheckpointError(f"--attention-backend: {one_line(error)}") from None
 
 
-def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device) -> Any:
-    """The component on the meta device, where its class, config and dtype still answer."""
-    component = checkpoint.components[name]
-    cls, folder = _class_of(checkpoint, name), component.folder
+def empty_module(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
+    """The component as its config describes it, with its parameters on the meta device."""
+    cls, folder = class_of(checkpoint, name), checkpoint.components[name].folder
     with init_empty_weights(include_buffers=False):
         if issubclass(cls, ModelMixin) and not issubclass(cls, ConfigMixin):
             module = cls(_members(folder))
@@ -150,23 +159,29 @@ def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch
             module = cls.from_config(cls.load_config(folder))
         else:
             module = cls(cls.config_class.from_pretrained(folder))
-    torch.nn.Module.to(module, dtype=dtype)
+    return torch.nn.Module.to(module, dtype=dtype).eval()
+
+
+def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device) -> Any:
+    """The component without weights, where its class, config and dtype still answer."""
+    module = empty_module(checkpoint, name, dtype)
     if stage_of(name) == DENOISER:
-        return hollow_out(name, torch.nn.Module.to(module, device="meta")).eval()
+        return hollow_out(name, torch.nn.Module.to(module, device="meta"))
     # The others keep their few buffers: pipelines read a VAE's latent statistics, for one.
     buffers = dict(module.named_buffers())
     unread = buffers.keys() & module.state_dict().keys()
-    for file in weight_files(folder, component.variant) if unread else ():
-        with safe_open(file, "pt") as weights:
-            for key in unread.intersection(weights.keys()):
-                buffers[key].copy_(weights.get_tensor(key))
-                unread.remove(key)
+    for file in checkpoint.components[name].paths if unread else ():
+        # The file is only mapped, so no more than these buffers is read.
+        weights = load_state_dict(str(file))
+        for key in unread & weights.keys():
+            buffers[key].copy_(weights[key])
+            unread.remove(key)
     for key, buffer in buffers.items():
         # One that is saved under another name must not pass for loaded.
         lost = key in unread and stage_of(name) == ENCODER
         layer, _, own = key.rpartition(".")
         module.get_submodule(layer)._buffers[own] = buffer.to("meta" if lost else device)
-    return hollow_out(name, module).eval()
+    return hollow_out(name, module)
 
 
 def _members(folder: Path) -> list[Any]:
@@ -204,6 +219,11 @@ def hollow_out(name: str, module: torch.nn.Module) -> Any:
 
 def _pipeline_class(checkpoint: Checkpoint) -> Any:
     if checkpoint.pipeline_module is None:
+        if not hasattr(diffusers, checkpoint.pipeline):
+            raise CheckpointError(
+                f"diffusers {diffusers.__version__} has no {checkpoint.pipeline}; the model may "
+                "need a newer one"
+            )
         return getattr(diffusers, checkpoint.pipeline)
     return get_class_from_dynamic_module(
         checkpoint.folder,
@@ -213,7 +233,7 @@ def _pipeline_class(checkpoint: Checkpoint) -> Any:
     )
 
 
-def _class_of(checkpoint: Checkpoint, name: str) -> Any:
+def class_of(checkpoint: Checkpoint, name: str) -> Any:
     component = checkpoint.components[name]
     cls = get_class_obj_and_candidates(
         component.library,

@@ -12,7 +12,8 @@ from stages.adapters import Adapters
 from stages.checkpoint import DENOISER, Checkpoint, stage_of
 from stages.compiling.blocks import Compiler
 from stages.controlnets import load_controlnet
-from stages.loading import automatic_dtype, choose_device, load_pipeline
+from stages.devices import choose_device
+from stages.loading import choose_dtypes, load_pipeline
 from stages.model_state import ModelStates
 from stages.modular import ModularSeams
 from stages.options import Options, parse_step_cache
@@ -29,14 +30,14 @@ class Model:
         stages: Collection[str],
         options: Options,
         shelf: Shelf | None = None,
-        digests: Mapping[str, str] | None = None,
+        keys: Mapping[str, str] | None = None,
     ) -> None:
-        """The components that `digests` names are taken from the `shelf`, if it has them."""
+        """The components that `keys` names are taken from the `shelf`, if it has them."""
         shelf = shelf or Shelf()
         self.stages = frozenset(stages)
         self.options = options
         self.device = choose_device(options.device)
-        pipeline = load_pipeline(checkpoint, stages, self.device, options, shelf, digests or {})
+        pipeline = load_pipeline(checkpoint, stages, self.device, options, shelf, keys or {})
         self.seams = (ModularSeams if checkpoint.modular else Seams)(pipeline, self.device)
         modules = self.seams.modules
         self.adapters = Adapters(self.seams.pipeline, modules, options.lora_cache_bytes)
@@ -49,9 +50,10 @@ class Model:
             step_cache = StepCache(denoisers, *parse_step_cache(options.step_cache))
         self.states = ModelStates(modules, self.device, step_cache)
         self.prompt_cache = shelf.prompt_cache(options.prompt_cache_bytes)
-        dtype = getattr(torch, options.dtype_of("controlnet", automatic_dtype(self.device)))
+        self.dtypes = choose_dtypes(checkpoint, options, self.device)
+        device = self.device if DENOISER in self.stages else None
         self.controlnets = {
-            name: load_controlnet(source, dtype, self.device if DENOISER in self.stages else None)
+            name: load_controlnet(source, self.dtypes["controlnet"], device, options.allow_pickle)
             for name, source in options.controlnets
         }
         for index, net in enumerate(self.controlnets.values()):

@@ -1,12 +1,14 @@
 """How a model is loaded and run."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from stages.checkpoint import DENOISER, stage_of
+from stages.components import Component, FileChoice
+from stages.dtypes import DTYPE_BYTES, dtype_in, parse_dtype
+from stages.process import has_gpu
 
-DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 DECODE_TOKENS = 2048
 """Samples are decoded together up to this many denoiser tokens. A larger one fills a device."""
 QUANTIZATIONS = {"int8": "Int8WeightOnlyConfig", "float8": "Float8WeightOnlyConfig"}
@@ -33,6 +35,10 @@ class Options:
     quantize: str | None = None
     step_cache: str | None = None
     """A name, with its threshold or interval if needed: `first_block:0.1`."""
+    variant: str | None = None
+    allow_pickle: bool = False
+    best_dtype: str | None = None
+    """That of the denoisers' device, for a stage that may run on another kind."""
 
     def __post_init__(self) -> None:
         parse_dtype(self.dtype)
@@ -41,20 +47,21 @@ class Options:
         if self.step_cache is not None:
             parse_step_cache(self.step_cache)
 
-    def with_dtype(self, automatic: str) -> "Options":
-        """These options, with `automatic` wherever they leave the dtype to the device."""
-        chosen = {"": "auto", **parse_dtype(self.dtype)}
-        parts = (f"{key}={automatic if name == 'auto' else name}" for key, name in chosen.items())
-        return replace(self, dtype=",".join(parts))
+    def file_choice(self, gpus: bool | None = None) -> FileChoice:
+        """`gpus` says whether there are any, if that is not for this machine to tell."""
+        offered = has_gpu() if gpus is None else gpus
+        on_gpu = offered if self.device == "auto" else self.device != "cpu"
+        return FileChoice(self.variant, self.allow_pickle, self.dtype, on_gpu)
 
-    def bytes_per_weight(self, component: str, automatic: str) -> int:
-        quantized = self.quantize and stage_of(component) == DENOISER
-        return 1 if quantized else DTYPE_BYTES[self.dtype_of(component, automatic)]
+    def weight_bytes(self, name: str, component: Component, dtype: str) -> int:
+        """What the component takes in memory, when it computes in `dtype`."""
+        quantized = self.quantize and stage_of(name) == DENOISER
+        return component.quantized_bytes or component.parameters * (
+            1 if quantized else DTYPE_BYTES[dtype]
+        )
 
     def dtype_of(self, component: str, automatic: str) -> str:
-        chosen = parse_dtype(self.dtype)
-        name = chosen.get(component, chosen.get("", "auto"))
-        return automatic if name == "auto" else name
+        return dtype_in(self.dtype, component, automatic)
 
 
 def check_quantization(name: str) -> None:
@@ -75,14 +82,3 @@ def parse_step_cache(text: str) -> tuple[str, float]:
     if name == "taylorseer" and not (amount >= 1 and float(amount).is_integer()):
         raise ValueError(f"taylorseer takes a whole number of steps like 3, not {number!r}")
     return name, amount
-
-
-def parse_dtype(text: str) -> dict[str, str]:
-    """Dtype names by component, under "" for all the others."""
-    chosen = {}
-    for part in text.split(","):
-        component, _, name = (word.strip() for word in part.rpartition("="))
-        if name != "auto" and name not in DTYPE_BYTES:
-            raise ValueError(f"unknown dtype {name!r}; choose from auto, {', '.join(DTYPE_BYTES)}")
-        chosen[component] = name
-    return chosen

@@ -2,11 +2,29 @@
 
 import ctypes
 import gc
+import os
 import signal
 import warnings
+from pathlib import Path
 
 PR_SET_PDEATHSIG = 1
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def set_library_defaults() -> None:
+    """Before torch or transformers reads them. A value that the user has set stays."""
+    # On a GPU, transformers would download kernels in place of its layers. That fails offline,
+    # and runs code that nobody asked for.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    # Memory that is cached in fixed segments can seldom be given back to the card's other users.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def has_gpu() -> bool:
+    """Whether this process is offered an NVIDIA GPU, which it can tell without torch."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def die_with_parent() -> None:

@@ -30,10 +30,12 @@ class _Stage:
         **options: Any,
     ) -> None:
         """Load this stage's weights from a folder or a hub id. See `Options` for `options`."""
-        checkpoint = Checkpoint.find(model, revision, trust_remote_code)
+        settings = Options(**options)
+        files = settings.file_choice()
+        checkpoint = Checkpoint.find(model, revision, trust_remote_code, files=files)
         if reason := checkpoint.why_not_split():
             raise CannotSplit(reason)
-        self.runner = Runner(Model(checkpoint, {self.name}, Options(**options)))
+        self.runner = Runner(Model(checkpoint, {self.name}, settings))
 
     @property
     def weights(self) -> dict[str, int]:

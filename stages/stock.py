@@ -9,17 +9,16 @@ import numpy as np
 import torch
 
 from stages.checkpoint import Checkpoint
-from stages.loading import automatic_dtype, choose_device
+from stages.devices import choose_device
+from stages.loading import choose_dtypes, class_of
 from stages.options import Options
 
 
 class Stock:
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
         device = choose_device(options.device)
-        dtypes = {
-            name: getattr(torch, options.dtype_of(name, automatic_dtype(device)))
-            for name in checkpoint.components
-        }
+        names = choose_dtypes(checkpoint, options, device)
+        dtypes = {name: getattr(torch, names[name]) for name in checkpoint.components}
         self._modular = checkpoint.modular
         self._pipeline = (_modular if self._modular else _standard)(checkpoint, dtypes)
         self._pipeline.set_progress_bar_config(disable=True)
@@ -40,19 +39,15 @@ class Stock:
 def _standard(checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype]) -> Any:
     trust = {"trust_remote_code": checkpoint.trust_remote_code}
     # One by one, since a pipeline's `variant` would also replace the plain weights of the others.
-    variants = {
-        name: diffusers.AutoModel.from_pretrained(
-            str(checkpoint.folder),
-            subfolder=name,
-            variant=part.variant,
-            dtype=dtypes[name],
-            **trust,
+    unusual = {
+        name: class_of(checkpoint, name).from_pretrained(
+            str(part.folder), dtype=dtypes[name], **part.file_options
         )
         for name, part in checkpoint.components.items()
-        if part.variant
+        if part.weights and (part.variant or part.weights.pickled)
     }
     return diffusers.DiffusionPipeline.from_pretrained(
-        checkpoint.folder, dtype=dict(dtypes), use_safetensors=True, **trust, **variants
+        checkpoint.folder, dtype=dict(dtypes), use_safetensors=True, **trust, **unusual
     )
 
 

@@ -7,8 +7,8 @@ from stages import media, trial
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.faults import poisons_device
-from stages.findings import Abilities, Findings
-from stages.interface import find_interface, first_work
+from stages.findings import Abilities, Findings, Interface, size_arguments
+from stages.interface import NOT_PICTURES, find_interface, first_work
 from stages.runner import Runner
 from stages.work import Work
 
@@ -27,8 +27,8 @@ def warm_up(runner: Runner, works: Works, known: Findings, first: bool) -> tuple
         interface, works = find_interface(runner)
     assert interface
     (own, work), *others = works.items()
-    work, abilities, video = _take_through(runner, work, abilities)
-    interface, done = replace(interface, video=interface.video or video), {own: work}
+    work, abilities, shape = _take_through(runner, work, abilities)
+    interface, done = _with_output(interface, work, shape) if shape else interface, {own: work}
     for task, work in others if first else ():
         try:
             done[task], able, _ = _take_through(runner, work, None)
@@ -43,8 +43,8 @@ def warm_up(runner: Runner, works: Works, known: Findings, first: bool) -> tuple
 
 def _take_through(
     runner: Runner, work: Work, abilities: Abilities | None
-) -> tuple[Work, Abilities | None, bool]:
-    """Also say whether a video came out."""
+) -> tuple[Work, Abilities | None, tuple[int, ...]]:
+    """Also give the shape of the pixels, if this stage makes them."""
     stages = runner.model.stages
     if runner.whole:
         work, run = trial.shrink(runner, work)
@@ -54,11 +54,25 @@ def _take_through(
     elif DENOISER in stages:
         abilities, work = trial.find_abilities(runner, work)
     if DECODER not in stages:
-        return work, abilities, False
+        return work, abilities, ()
     run = run if runner.whole else runner.complete([work])[0]
-    if (dimensions := media.pixels(run.result).ndim) not in (4, 5):
-        raise CheckpointError("it makes neither images nor videos, which are all that is served")
-    return work, abilities, dimensions == 5
+    pixels = media.pixels(run.result)
+    if pixels.ndim not in (4, 5) or pixels.shape[-1] > 4:
+        raise CheckpointError(NOT_PICTURES)
+    if pixels.min() < -0.01 or pixels.max() > 1.01:
+        raise CheckpointError(f"{NOT_PICTURES}: its values are not between 0 and 1")
+    return work, abilities, pixels.shape
+
+
+def _with_output(interface: Interface, work: Work, shape: tuple[int, ...]) -> Interface:
+    """Only its output tells the size of a pipeline that takes none."""
+    name, own = next(iter(interface.tasks.items()))
+    if not size_arguments(own.parameters, 0, 0):
+        if not own.keywords:
+            own = replace(own, default_size=(shape[-2], shape[-3]))
+        elif "image" in own.keywords:
+            own = replace(own, enlarges=max(1, shape[-2] // work.arguments["image"].width))
+    return replace(interface, video=len(shape) == 5, tasks={**interface.tasks, name: own})
 
 
 def _require_no_less(able: Abilities, promised: Abilities) -> None:

@@ -1,75 +1,122 @@
-"""Which of a component's weight files are loaded, and whether they are all there."""
+"""The sets of weight files in a folder, by the names that diffusers and transformers look for."""
 
+import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path, PurePath
-from typing import TypeVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
 from stages.errors import CheckpointError
 
-P = TypeVar("P", bound=PurePath)
-
 PICKLES = (".bin", ".ckpt", ".pt", ".pth")
-
 WEIGHTS = (".safetensors", *PICKLES, ".msgpack", ".h5", ".onnx", ".onnx_data", ".pb", ".gguf")
-_SHARD = re.compile(r"-(\d+)-of-(\d+)")
-_PREFERRED_VARIANTS = (None, "fp16", "bf16")
+SHARD = re.compile(r"-\d+-of-\d+")
+
+_STEMS = {"diffusers": ("diffusion_pytorch_model",), "transformers": ("model", "pytorch_model")}
+_FORMAT = r"\.(?P<format>safetensors|bin)"
+_VARIANT = r"(?:\.(?P<variant>.+))?"
+_NAMES = (
+    rf"(?P<stem>\w+){_VARIANT}{_FORMAT}",
+    rf"(?P<stem>\w+){_FORMAT}\.index{_VARIANT}\.json",
+    # Diffusers once put the variant here, and still reads that.
+    rf"(?P<stem>diffusion_pytorch_model){_FORMAT}{_VARIANT}\.index\.json",
+)
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
-    return choose_weights(sorted(folder.glob("*.safetensors")), variant)
+@dataclass(frozen=True)
+class WeightSet:
+    """All the weights of one component, in one file or in the shards that an index lists."""
+
+    entry: str
+    """The name of that file, or of the index."""
+    variant: str | None
+    pickled: bool
+
+    @property
+    def sharded(self) -> bool:
+        return self.entry.endswith(".json")
+
+    def files(self, folder: Path) -> list[str]:
+        """The names of the files that hold tensors. A sharded set's index must be in `folder`."""
+        if not self.sharded:
+            return [self.entry]
+        index = folder / self.entry
+        try:
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            outside = [shard for shard in shards if Path(shard).name != shard]
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise CheckpointError(f"{index} is damaged: {error!r}") from None
+        if outside or not shards:
+            raise CheckpointError(f"{index} is damaged: it must name shards that lie beside it")
+        return shards
 
 
-def choose_weights(files: Iterable[P], variant: str | None = None) -> list[P]:
-    """`variant` if it is there, else the plain files, else half precision, else the only one."""
-    variants = {file: variant_of(file) for file in files if file.suffix == ".safetensors"}
-    present = set(variants.values())
-    order = (variant, *_PREFERRED_VARIANTS, *(present if len(present) == 1 else ()))
-    chosen = next((name for name in order if name in present), None)
-    return [file for file, name in variants.items() if name == chosen]
+def weight_sets(names: Iterable[str], library: str) -> list[WeightSet]:
+    """The sets among a folder's file names that the library would load, one for each variant.
+
+    Where a variant is there both whole and in shards, diffusers takes the shards, and
+    transformers takes the whole file.
+    """
+    stems = _STEMS.get(library, (*_STEMS["diffusers"], *_STEMS["transformers"]))
+    ranked = []
+    for name in (name for name in names if not SHARD.search(name)):
+        match = next(filter(None, (re.fullmatch(pattern, name) for pattern in _NAMES)), None)
+        if match and match["stem"] in stems:
+            found = WeightSet(name, match["variant"], match["format"] == "bin")
+            ranked.append((found.sharded == (match["stem"] in _STEMS["diffusers"]), name, found))
+    return [*{(s.variant, s.pickled): s for _, _, s in sorted(ranked)}.values()]
 
 
-def variant_of(file: PurePath) -> str | None:
-    """`model.fp16.safetensors` and `model.fp16-00001-of-00002.safetensors` are both fp16."""
-    return _SHARD.sub("", file.stem).partition(".")[2] or None
+class Contents(NamedTuple):
+    parameters: int
+    dtype: str | None
+    """That of most parameters, or None if it is not one to compute with."""
 
 
-def checked_weights(folder: Path, variant: str | None) -> list[Path]:
-    """No files for a component that has no weights, and an error for one that has lost some."""
-    files = weight_files(folder, variant)
-    if not files and (folder / "config.json").exists():
-        if variants := sorted({str(variant_of(file)) for file in folder.glob("*.safetensors")}):
-            raise CheckpointError(f"{folder} has the variants {', '.join(variants)}; keep one")
-        pickled = any(file.suffix in PICKLES for file in folder.iterdir())
-        advice = "its pickled weights could run code, so convert them" if pickled else "add them"
-        raise CheckpointError(f"{folder} has no safetensors weights; {advice}")
-    if files and (shard := _SHARD.search(files[0].name)):
-        for number in range(1, int(shard[2]) + 1):
-            name = _SHARD.sub(f"-{number:0{len(shard[1])}}-of-{shard[2]}", files[0].name)
-            if not (folder / name).exists():
-                raise CheckpointError(f"{folder / name} is missing; download it again")
-    return files
+def contents_of(files: Iterable[Path]) -> Contents:
+    counts: Counter[str | None] = Counter()
+    for file in files:
+        if file.suffix in PICKLES:
+            counts += _count_pickled(file)
+        else:
+            for dtype, shape in tensors_in(file).values():
+                counts[_DTYPES.get(dtype)] += math.prod(shape)
+    return Contents(counts.total(), max(counts, key=counts.__getitem__, default=None))
 
 
-def shapes_in(file: Path) -> dict[str, list[int]]:
+def tensors_in(file: Path) -> dict[str, tuple[str, list[int]]]:
+    """The dtype and shape of each tensor in a safetensors file, from its header."""
     try:
-        with file.open("rb") as opened:
-            if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise CheckpointError(
-                    f"{file} is a Git LFS pointer, not the weights; run `git lfs pull` in its clone"
-                )
+        _refuse_pointer(file)
         with safe_open(file, "numpy") as weights:
             names = weights.keys()
-            return {name: weights.get_slice(name).get_shape() for name in names}
+            slices = {name: weights.get_slice(name) for name in names}
+            return {name: (part.get_dtype(), part.get_shape()) for name, part in slices.items()}
     except (SafetensorError, OSError) as error:
         raise CheckpointError(
             f"{file} is damaged or incomplete ({error}); download it again"
         ) from None
 
 
-def count_parameters(files: Iterable[Path]) -> int:
-    return sum(math.prod(shape) for file in files for shape in shapes_in(file).values())
+def _count_pickled(file: Path) -> Counter[str | None]:
+    """An estimate that unpickles nothing. Torch names the storage classes before any data."""
+    _refuse_pointer(file)
+    with file.open("rb") as opened:
+        half = re.search(rb"(Half|BFloat16)Storage", opened.read(2**20))
+    dtype = "float32" if not half else "float16" if half[1] == b"Half" else "bfloat16"
+    return Counter({dtype: file.stat().st_size // (2 if half else 4)})
+
+
+def _refuse_pointer(file: Path) -> None:
+    with file.open("rb") as opened:
+        if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise CheckpointError(
+                f"{file} is a Git LFS pointer, not the weights; run `git lfs pull` in its clone"
+            )

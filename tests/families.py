@@ -17,7 +17,8 @@ def arguments(family, **changes):
     """A small request that this family accepts."""
     common = {"prompt": "a photo of a cat", "num_inference_steps": 12, "width": 32, "height": 32}
     own = ARCHITECTURES[family].arguments if family in ARCHITECTURES else {}
-    return {**common, **own, **changes}
+    taken = {name: value for name, value in {**common, **own}.items() if value is not None}
+    return {**taken, **changes}
 
 
 def build(family, folder):

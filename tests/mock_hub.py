@@ -8,7 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 
 MEMBER, OUTSIDER = "hf_member", "hf_outsider"
 """Tokens. Only the first has been given access to the gated repositories."""
@@ -51,7 +51,8 @@ class _Handler(BaseHTTPRequestHandler):
             ]
             return self._send(200, {}, json.dumps(tree).encode())
         if route != "resolve":
-            return self._send(200, {}, json.dumps({"id": repo, "sha": commit}).encode())
+            about = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self._send(200, {}, json.dumps(about).encode())
         # A gated repository shows its list of files to anybody.
         if repo in self.server.gated and token != MEMBER:
             return self._send(403 if token else 401, {"X-Error-Code": "GatedRepo"})
@@ -85,6 +86,8 @@ def mock_hub(home, monkeypatch):
         url = f"http://127.0.0.1:{hub.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
+        # Diffusers calls through this client, which read the address when it was imported.
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_ENDPOINT", url)

@@ -42,10 +42,13 @@ function arrange() {
   const shown = new Set([...(task?.fields ?? []), "seed", "n"]);
   if (accepts?.video) shown.add("fps");
   for (const field of ["scheduler", "lora"]) if (accepts?.[CHOICES[field]].length) shown.add(field);
+  form.prompt.disabled = form.prompt.parentElement.hidden = task?.fields.includes("prompt") === false;
   for (const input of settings) {
     input.disabled = input.parentElement.hidden = !shown.has(input.name);
     if (task?.fields.includes(input.name)) input.placeholder = task.defaults[input.name] ?? "default";
   }
+  form.class_label.required = task?.defaults.class_label === undefined;
+  form.class_label.placeholder = task?.defaults.class_label ?? "";
   $("#extras").hidden = !Object.keys(extras).length;
   say($("#extras span"), `Also sent: ${JSON.stringify(extras)}`);
 }
@@ -58,7 +61,7 @@ function plain(name, value) {
   return offered && !others.length && Object.keys(only).length === 1 ? only.name : undefined;
 }
 
-async function reuse({ model, prompt, ...rest }) {
+async function reuse({ model, prompt = "", ...rest }) {
   if ([...form.model.options].some((option) => option.value === model)) form.model.value = model;
   form.prompt.value = prompt;
   await loadModel();
@@ -73,7 +76,8 @@ async function reuse({ model, prompt, ...rest }) {
 }
 
 async function request() {
-  const fields = { ...extras, prompt: form.prompt.value, model: form.model.value || undefined };
+  const fields = { ...extras, model: form.model.value || undefined };
+  if (!form.prompt.disabled) fields.prompt = form.prompt.value;
   for (const input of settings.filter((input) => !input.disabled && input.value !== "")) {
     fields[input.name] = input.type === "number" ? input.valueAsNumber : input.value;
   }

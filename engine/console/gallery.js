@@ -2,7 +2,7 @@
 
 import { call, fileOf } from "./api.js";
 import { $, flag, html, keep } from "./dom.js";
-import { isOver, isVideo, show, shownId } from "./viewer.js";
+import { captionOf, isOver, isVideo, show, shownId } from "./viewer.js";
 
 const PAGE = 24;
 const MOST = 1000;
@@ -25,7 +25,7 @@ function drawTile(item, job) {
       : isVideo(output) ? html("video", { src: fileOf(output), preload: "metadata", tabindex: -1 })
       : html("img", { src: fileOf(output), alt: "", loading: "lazy" });
     tile.className = "tile";
-    button.replaceChildren(tile, html("span", { class: "caption" }, job.settings.prompt.slice(0, 200)));
+    button.replaceChildren(tile, html("span", { class: "caption" }, captionOf(job).slice(0, 200)));
     button.ariaBusy = !isOver(job);
   }
   flag(button, "aria-current", job.id === shownId());

@@ -60,6 +60,10 @@ function state() {
   return [`Done in ${seconds(timings.total)}`, `${width} × ${height}`, `seed ${seed}`, ...job.warnings].join(" · ");
 }
 
+/** A job for a model that takes no prompt is known by its class, or else by its seed. */
+export const captionOf = ({ settings }) =>
+  settings.prompt || (settings.class_label === undefined ? `seed ${settings.seed}` : `class ${settings.class_label}`);
+
 function draw() {
   const over = isOver(job), bar = $("#viewer progress");
   if (over) {
@@ -80,7 +84,7 @@ function draw() {
   $("#reuse").hidden = $("#curl").hidden = false;
   if (job.status === "running" && job.progress.steps) bar.value = job.progress.step / job.progress.steps;
   else bar.removeAttribute("value");
-  say($("#viewer-prompt"), job.settings.prompt);
+  say($("#viewer-prompt"), captionOf(job));
   $("#viewer-state").ariaLive = job.status === "running" ? "off" : "polite";
   say($("#viewer-state"), state());
   say($("#viewer-error"), job.error?.message ?? "");

@@ -17,7 +17,7 @@ _TABLE = re.compile(re.escape(HEAD) + r"((?:\|.*\n)*)")
 
 def report_on(name, folder):
     arguments = families.arguments(name)
-    del arguments["prompt"]
+    arguments.pop("prompt", None)
     return check(Checkpoint.find(folder), Options(device="cpu"), arguments)
 
 

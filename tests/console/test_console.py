@@ -208,3 +208,27 @@ def test_a_video_plays_and_a_server_that_is_away_is_said_to_be(checkpoint, visit
         page.context.set_offline(False)
         expect(page.locator("#notice")).to_be_hidden()
     expect(page.locator("#notice")).to_contain_text("The server is not answering")
+
+
+@pytest.mark.thorough
+def test_a_model_without_a_prompt_asks_for_a_class_or_for_nothing(visit, checkpoint):
+    models = [f"--model={name}={checkpoint(name)}" for name in ("dit", "ddpm")]
+    with serving(*models, *FUSED) as client:
+        page = visit(f"{client.server.url}/")
+        for label, value in {"Class": 7, "Steps": 4, "Seed": 5}.items():
+            page.get_by_label(label, exact=True).fill(str(value))
+        expect(page.get_by_label("Prompt", exact=True)).to_be_hidden()
+        page.get_by_role("button", name="Generate").click()
+
+        request = {"num_inference_steps": 4}
+        classed = {**request, "class_labels": [7]}
+        assert_image_is_stock(downloaded(page), checkpoint("dit"), classed, 5)
+        expect(page.locator("#gallery").get_by_role("button", name="class 7")).to_be_visible()
+
+        page.locator("#form [name=model]").select_option("ddpm")
+        expect(page.get_by_label("Class", exact=True)).to_be_hidden()
+        page.get_by_role("button", name="Generate").click()
+
+        expect(page.locator("#viewer-prompt")).to_have_text("seed 5")
+        assert_image_is_stock(downloaded(page), checkpoint("ddpm"), request, 5)
+        page.close()

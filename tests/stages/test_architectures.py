@@ -29,9 +29,10 @@ def test_an_architecture_matches_stock_and_is_served_as_documented(name, checkpo
     assert table.row(name, report) in table.documented_rows()
     # Matching would say little if another sample's prompt or noise gave the same picture.
     stock, request, seed, picture = stock_calls[0]
-    other_prompt = stock.generate(request | {"prompt": "a photo of a cat"}, seed)
-    other_seed = stock.generate(request, seed + 1)
-    assert min(np.abs(other - picture).max() for other in (other_prompt, other_seed)) > 3 / 255
+    others = [stock.generate(request, seed + 1)]
+    if "prompt" in request:
+        others.append(stock.generate(request | {"prompt": "a photo of a cat"}, seed))
+    assert min(np.abs(other - picture).max() for other in others) > 3 / 255
 
 
 def test_the_table_has_every_architecture_and_25_different_denoisers():

@@ -3,12 +3,15 @@
 import json
 import shutil
 
+import diffusers
 import pytest
 import torch
 from huggingface_hub import constants
 
+from stages import Denoiser
 from stages.check import check
 from stages.checkpoint import Checkpoint
+from stages.components import FileChoice
 from stages.errors import CheckpointError
 from stages.options import Options
 from tests import families
@@ -50,6 +53,80 @@ def test_a_model_with_only_sharded_fp16_weights_matches_stock(hub, checkpoint, t
     assert found.components["unet"].variant == "fp16"
     assert found.components["unet"].parameters == half.unet.num_parameters()
     assert check(found, Options()).errors["split"] <= 1
+
+
+def test_of_two_sets_of_shards_only_the_indexed_one_counts(hub, folder, tmp_path):
+    unet = families.stock_pipeline(folder).unet
+    unet.save_pretrained(tmp_path / "older", max_shard_size="300KB")
+    shutil.rmtree(folder / "unet")
+    unet.save_pretrained(folder / "unet", max_shard_size="600KB")
+    for stale in (tmp_path / "older").glob("*.safetensors"):
+        shutil.copy(stale, folder / "unet")
+    hub.publish("owner/name", folder)
+
+    found = Checkpoint.find("owner/name")
+
+    assert len(list((folder / "unet").glob("*.safetensors"))) > 4
+    assert sum("/unet/" in name for name in weights_downloaded(hub)) == 2
+    assert found.components["unet"].parameters == unet.num_parameters()
+
+
+@pytest.fixture
+def published_in_two_variants(hub, folder):
+    """Also with files that stock never fetches."""
+    families.stock_pipeline(folder, torch.float16).save_pretrained(folder, variant="fp16")
+    (folder / "vae_1_0").mkdir()
+    for name in ("vae_1_0/config.json", "unet/notes.json", "unet/model.xml", "train.py"):
+        (folder / name).write_text("{}")
+    hub.publish("owner/name", folder)
+
+
+@pytest.mark.usefixtures("published_in_two_variants")
+def test_for_a_gpu_a_unet_model_downloads_only_its_fp16_files(hub):
+    Checkpoint.find("owner/name", files=FileChoice(on_gpu=True))
+
+    assert [".fp16." in name for name in weights_downloaded(hub)] == [True] * 3
+
+
+@pytest.mark.usefixtures("published_in_two_variants")
+@pytest.mark.parametrize("listed", [True, False], ids=["with a listing", "from an older client"])
+@pytest.mark.parametrize("variant", [None, "fp16"])
+def test_a_cache_that_stock_filled_works_offline(hub, monkeypatch, caplog, variant, listed):
+    diffusers.DiffusionPipeline.download("owner/name", variant=variant)
+    if not listed:
+        # Under another path, for which this process remembers no listing either.
+        cache, left_out = constants.HF_HUB_CACHE, shutil.ignore_patterns("trees")
+        older = shutil.copytree(cache, f"{cache}-older", symlinks=True, ignore=left_out)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", older)
+    hub.commits.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    for on_gpu in (False, True):
+        found = Checkpoint.find("owner/name", files=FileChoice(on_gpu=on_gpu))
+
+        assert {part.variant for part in found.components.values() if part.files} == {variant}
+        assert found.on_this_machine().components == found.components
+    assert ("using the cached" in caplog.text) == listed
+    assert "unet" in Denoiser("owner/name").weights
+
+
+@pytest.mark.usefixtures("published_in_two_variants")
+def test_offline_a_variant_that_was_asked_for_is_never_replaced(hub, monkeypatch):
+    diffusers.DiffusionPipeline.download("owner/name")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    with pytest.raises(CheckpointError, match="hub did not give it"):
+        Checkpoint.find("owner/name", files=FileChoice("fp16"))
+
+
+def test_pickles_are_refused_before_any_weights_are_downloaded(hub, folder):
+    weights = folder / "vae" / "diffusion_pytorch_model.safetensors"
+    weights.rename(weights.with_suffix(".bin"))
+    hub.publish("owner/name", folder)
+
+    with pytest.raises(CheckpointError, match="--allow-pickle"):
+        Checkpoint.find("owner/name")
+    assert not weights_downloaded(hub)
 
 
 def test_a_modular_model_takes_a_component_from_another_repository(hub, checkpoint, tmp_path):

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from stages import Decoder, Denoiser, Encoder, conversion, single_file
 from stages.checkpoint import Checkpoint
+from stages.components import FileChoice
 from stages.errors import CheckpointError
 from tests.architectures import single_files
 from tests.families import arguments, assert_matches, stock
@@ -124,6 +125,19 @@ def test_each_component_keeps_the_dtype_that_it_is_stored_in(tmp_path):
     }
 
 
+def test_a_ckpt_file_is_converted_when_allowed_unless_it_holds_more_than_tensors(tmp_path):
+    file, twin = write("sd", tmp_path)
+    allowed, ckpt = FileChoice(allow_pickle=True), tmp_path / "model.ckpt"
+    torch.save({"state_dict": load_file(file), "global_step": 7}, ckpt)
+
+    found = Checkpoint.find(ckpt, base=twin, files=allowed)
+
+    assert_matches(stock(found.folder, arguments("sd"), 3), stock(twin, arguments("sd"), 3))
+    torch.save({"state_dict": load_file(file), "callbacks": Path()}, ckpt)
+    with pytest.raises(CheckpointError, match=r"holds more than tensors, such as pathlib"):
+        Checkpoint.find(ckpt, base=twin, files=allowed)
+
+
 def test_a_file_is_known_by_its_content(tmp_path, conversions):
     file, twin = write("sd", tmp_path)
     first = Checkpoint.find(file, base=twin)
@@ -167,7 +181,7 @@ def test_a_file_that_lacks_a_weight_is_refused(tmp_path, component, weight):
     [
         ("a.safetensors", "lora_unet_mid_block.lora_down.weight", "is a LoRA.*--lora"),
         ("a.safetensors", "double_blocks.0.img_mlp.0.scale_weight", "is quantized.*--quantize"),
-        ("a.ckpt", "weight", "pickle"),
+        ("a.ckpt", "weight", "pickle.*--allow-pickle"),
         ("a.gguf", "weight", "not a .safetensors file"),
     ],
 )

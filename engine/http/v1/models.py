@@ -112,7 +112,9 @@ async def _accepts(model: Listed, tenant: Tenant) -> Accepts | None:
 def _task(name: str, task: findings.Task, model: Listed) -> Task:
     pictures = list(findings.TASK_INPUTS[name])
     fields = [field for field in PASSED_ON if field in task.parameters]
-    fields += ["width", "height"] * bool(pictures or "width" in task.parameters)
+    sized = "width" in task.parameters or (bool(pictures) and task.enlarges == 1)
+    fields += ["width", "height"] * sized
+    fields += ["class_label"] * bool(task.classes)
     fields += ["controlnet"] * task.needs_controlnet
     width, height = task.default_size or (None, None)
     own = {
@@ -122,7 +124,7 @@ def _task(name: str, task: findings.Task, model: Listed) -> Task:
         "num_frames": task.default_frames,
         "strength": task.default_strength,
     }
-    told = JobRequest.parse({"prompt": ""}, model.config.default).settled()
+    told = JobRequest.parse({}, model.config.default).settled()
     defaults = own | told.model_dump(include=set(fields) - {"prompt"}, exclude_none=True)
     known = {field: value for field, value in defaults.items() if value is not None}
     return Task(pictures=pictures, fields=fields, defaults=known)

@@ -98,7 +98,7 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
             "model": job.model,
             "status": _STATUS.get(job.status, "failed"),
             "progress": 100 if job.outputs else percent,
-            "prompt": asked["prompt"],
+            "prompt": asked.get("prompt", ""),
             "size": f"{width}x{height}" if width and height else "auto",
             "seconds": f"{frames / asked.get('fps', DEFAULT_FPS):g}",
             "seed": asked["seed"],
