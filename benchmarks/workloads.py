@@ -22,13 +22,14 @@ class Workload:
     """Sides, steps and counts map each value to its share of the requests."""
 
     model: str
-    """The function of `benchmarks.models` that builds it."""
+    """The function of `benchmarks.models` that builds it, or a hub id."""
     turn: int
     """How many requests a contender gets in one turn."""
     sides: Mapping[int, float]
     steps: Mapping[int, float]
     counts: Mapping[int, float] = field(default_factory=lambda: {1: 1})
     fields: Mapping[str, Any] = field(default_factory=dict)
+    prompted: bool = True
 
     def requests(self, count: int, seed: int = 0) -> list[Request]:
         """The same seed gives the same shapes, with new prompts."""
@@ -40,7 +41,7 @@ class Workload:
     def request(self, side: int, steps: int, count: int = 1) -> Request:
         number = next(_numbers)
         return {
-            "prompt": f"photo {number} of {_RUN}",
+            **({"prompt": f"photo {number} of {_RUN}"} if self.prompted else {}),
             "size": f"{side}x{side}",
             "num_inference_steps": steps,
             "n": count,
@@ -58,6 +59,7 @@ WORKLOADS = {
     "large": Workload("flux_9m", 4, {256: 1}, {20: 1}, fields=_flux(512)),
     "unet": Workload("sdxl_23m", 8, {128: 1}, {20: 1}, fields={"guidance_scale": 5.0}),
     "few-step": Workload("flux_9m_heavy_encoder", 48, {128: 1}, {4: 1}, fields=_flux(64)),
+    "published": Workload(PUBLISHED, 32, {32: 1}, {10: 1}, prompted=False),
     # The share of 30 steps and the counts are those of Alibaba's cluster-trace-v2026-GenAI.
     "mixed": Workload(
         "flux_9m",

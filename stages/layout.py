@@ -1,14 +1,10 @@
 """Fitting a module to the processor: its weights' layout and its matrix library."""
 
 import functools
-import time
-from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from diffusers.models.resnet import ResnetBlock2D
-
-CLEAR_GAIN = 1.3
-"""Where the libraries are about level, every worker is to come to the same choice."""
 
 
 class OneDnnLinear(torch.nn.Linear):
@@ -39,24 +35,15 @@ def lay_out_for_processor(module: torch.nn.Module) -> None:
             weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 
 
+def linear_for_processor(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return _one_dnn(input, weight, None) if one_dnn_is_faster() else input @ weight.t()
+
+
 @functools.cache
 def one_dnn_is_faster() -> bool:
-    """By one thread's own processor time, to which busy neighbours add nothing."""
-    if not torch.backends.mkldnn.is_available():
-        return False
-    rows, weight, threads = torch.ones(256, 512), torch.ones(512, 512), torch.get_num_threads()
-
-    def seconds(multiply: Callable[..., torch.Tensor]) -> float:
-        began = time.thread_time()
-        for _ in range(16):
-            multiply(rows, weight, None)
-        return time.thread_time() - began
-
-    torch.set_num_threads(1)
-    pairs = [(seconds(torch.nn.functional.linear), seconds(_one_dnn)) for _ in range(3)]
-    torch.set_num_threads(threads)
-    own, other = map(min, zip(*pairs, strict=True))
-    return bool(own > CLEAR_GAIN * other)
+    """It is not timed, because workers that chose differently could not share their kernels."""
+    wide = torch.backends.mkldnn.is_available() and "512" in torch.backends.cpu.get_cpu_capability()
+    return wide and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 
 
 def _one_dnn(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

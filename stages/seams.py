@@ -190,6 +190,11 @@ def subclass(owner: Any, **overrides: Any) -> None:
         object.__setattr__(owner, "__class__", kind(cls.__name__, (cls,), overrides | extras))
 
 
+def stock_class(cls: type) -> type:
+    """The class as it was before any `subclass`."""
+    return next(base for base in cls.__mro__ if "_overridden" not in vars(base))
+
+
 def _own_methods(module: torch.nn.Module) -> list[str]:
     """What its class offers besides `forward`, such as `get_text_features`."""
     names = (name for name in vars(type(module)) if not name.startswith("_"))

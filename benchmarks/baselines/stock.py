@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch._inductor.config
 from diffusers import DiffusionPipeline
 
 from benchmarks.load import Answer
@@ -20,22 +21,35 @@ def load(folder: str, tuned: bool = False, compiled: bool = False) -> Any:
     pipeline.set_progress_bar_config(disable=True)
     unet = getattr(pipeline, "unet", None)
     if tuned:
-        for module in filter(None, (unet, pipeline.vae)):
+        for module in filter(None, (unet, getattr(pipeline, "vae", None))):
             module.to(memory_format=torch.channels_last)
     if compiled:
         torch._dynamo.config.recompile_limit = 64
-        (unet or pipeline.transformer).compile_repeated_blocks(fullgraph=True, dynamic=True)
+        _compile(unet or pipeline.transformer)
     return pipeline
+
+
+def _compile(denoiser: Any) -> None:
+    if denoiser._repeated_blocks:
+        denoiser.compile_repeated_blocks(fullgraph=True, dynamic=True)
+    else:
+        # Whole, and with its weights frozen into the layouts that the CPU's libraries want.
+        frozen = torch._inductor.config.patch(freezing=True)
+        denoiser.forward = frozen(torch.compile(denoiser.forward, fullgraph=True))
 
 
 def generate(pipeline: Any, requests: Sequence[Request]) -> list[list[Any]]:
     """The images of requests that differ only in their prompts, seeds and counts."""
-    samples = [(r["prompt"], r["seed"] + index) for r in requests for index in range(r["n"])]
+    samples = [(r.get("prompt"), r["seed"] + index) for r in requests for index in range(r["n"])]
     images = []
     for start in range(0, len(samples), MAX_BATCH):
         prompts, seeds = zip(*samples[start : start + MAX_BATCH], strict=True)
         arguments = pipeline_arguments(requests[0])
-        if len(set(prompts)) == 1:
+        if "prompt" not in arguments:
+            # The one such model has a fixed size.
+            steps = arguments["num_inference_steps"]
+            arguments = {"num_inference_steps": steps, "batch_size": len(seeds)}
+        elif len(set(prompts)) == 1:
             arguments |= {"prompt": prompts[0], "num_images_per_prompt": len(prompts)}
         else:
             arguments["prompt"] = list(prompts)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import models
 from benchmarks.workloads import WORKLOADS, Workload
+from stages.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Setting:
         return replace(WORKLOADS[name], turn=self.count(WORKLOADS[name].turn))
 
     def checkpoint(self, model: str) -> str:
-        return _saved(model, self.scratch)
+        return _saved(model, self.scratch) if hasattr(models, model) else _downloaded(model)
 
     @property
     def best_flags(self) -> list[object]:
@@ -38,3 +39,8 @@ class Setting:
 def _saved(model: str, scratch: Path) -> str:
     getattr(models, model)().save_pretrained(scratch / model)
     return str(scratch / model)
+
+
+@functools.cache
+def _downloaded(hub_id: str) -> str:
+    return str(Checkpoint.find(hub_id).folder)

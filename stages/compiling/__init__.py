@@ -5,4 +5,6 @@ another process compiles it ahead of time (`build`) into a folder that all worke
 The weights are inputs of the compiled code and its lengths are symbols, so one *kernel* serves
 every block of a kind at nearly every size. `blocks` switches over once a kernel has been seen to
 agree with the block.
+
+A denoiser that names no repeated blocks is compiled as one block, for each size that it is given.
 """

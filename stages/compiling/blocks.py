@@ -42,18 +42,20 @@ class Compiler:
         self.compiled_calls = 0
         self._builder = Builder(KernelCache.for_device(device, folder))
         self._routes: dict[Skeleton, dict[Hashable, _Route]] = {}
-        self._blocks = [_Block(block, self) for m in modules for block in _repeated_blocks(m)]
+        self._blocks = [
+            _Block(block, self, whole=block is module)
+            for module in modules
+            for block in _repeated_blocks(module) or [module]
+        ]
 
     @property
     def busy(self) -> bool:
         return self._builder.busy
 
     def start(self) -> None:
-        if not self._blocks:
-            self.give_up(CannotCompile("the model names no repeated blocks"))
         for block in self._blocks:
             try:
-                block.skeleton = Skeleton.of(block.module)
+                block.skeleton = Skeleton.of(block.module, block.whole)
             except Exception as error:
                 self.give_up(error)
             else:
@@ -81,8 +83,9 @@ class Compiler:
 class _Block:
     """Takes the place of a block's `forward`."""
 
-    def __init__(self, module: torch.nn.Module, compiler: Compiler) -> None:
+    def __init__(self, module: torch.nn.Module, compiler: Compiler, whole: bool) -> None:
         self.module = module
+        self.whole = whole
         self.skeleton: Skeleton | None = None
         self.routes: dict[Hashable, _Route] = {}
         self._compiler = compiler

@@ -12,6 +12,7 @@ from torch.export import Dim, ExportedProgram
 
 from stages.calls import tensors
 from stages.compiling.cache import KernelCache
+from stages.compiling.convolutions import build_library, conv2d
 from stages.compiling.orders import Order, named_weights
 from stages.errors import one_line
 from stages.process import collect_seldom, die_with_parent
@@ -47,8 +48,10 @@ def build(cache: KernelCache, order: Order) -> None:
         aten = torch.ops.aten
         _let_one_dnn_take_any_weights()
         program = program.run_decompositions(
-            {aten.linear.default: _linear, aten.gelu.default: _gelu}
+            {aten.linear.default: _linear, aten.gelu.default: _gelu, aten.conv2d.default: conv2d}
         )
+        if program.graph.find_nodes(op="call_function", target=torch.ops.triptych.winograd.default):
+            build_library(cache.convolutions)
     inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
     calls_own = inputs[-len(order.outlines) :]
 
@@ -60,6 +63,9 @@ def build(cache: KernelCache, order: Order) -> None:
     layouts = [(value.shape, value.stride(), value.dtype) for value in inputs]
     graph = f"{program.graph_module.code} {layouts} {guards()} {program.constants and order.kind}"
     kernel = hashlib.sha256(graph.encode()).hexdigest()[:32]
+    # The same graph's code may have come out right only for other lengths than these.
+    while cache.files(kernel)[0].exists() and not cache.suits(kernel, order):
+        kernel = hashlib.sha256(kernel.encode()).hexdigest()[:32]
     code, guards_file = cache.files(kernel)
     if not code.exists():
         partial = code.with_suffix(".part.pt2")
@@ -83,7 +89,9 @@ def _export(order: Order) -> ExportedProgram:
             return tensors(torch.func.functional_call(block, state, *order.inputs(given)))
 
     given = [torch.zeros(o.shape, dtype=o.dtype, device=o.device) for o in order.outlines]
-    lengths = [{d: Dim.AUTO for d, n in enumerate(tensor.shape) if n > 1} for tensor in given]
+    # A whole model does arithmetic on its sizes that would take long to compile as symbols.
+    free = 1 if order.skeleton.whole else None
+    lengths = [{d: Dim.AUTO for d, n in enumerate(t.shape[:free]) if n > 1} for t in given]
     return torch.export.export(
         Flat(), ([*weights.values()], given), dynamic_shapes=([None] * len(weights), lengths)
     )

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from stages.compiling.cache import KernelCache
+from stages.compiling.convolutions import load_library
 from stages.compiling.orders import CannotCompile, Order
 from stages.errors import one_line
 
@@ -93,10 +94,15 @@ class Builder:
 
     def _load(self, code: Path, order: Order) -> Kernel:
         if code not in self._loaded:
+            if self._cache.convolutions.exists():
+                load_library(self._cache.convolutions)
             index = order.outlines[0].device.index
             # `aoti_load_package` wraps this in Python that takes as long as a small block.
+            # Only the model's thread runs kernels. A loader that allowed for others would make
+            # the host wait for the device before each call.
+            single_threaded = True
             loader = torch._C._aoti.AOTIModelPackageLoader(
-                str(code), "model", False, 1, -1 if index is None else index
+                str(code), "model", single_threaded, 1, -1 if index is None else index
             )
             self._loaded[code] = loader.run
         return self._loaded[code]

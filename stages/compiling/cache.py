@@ -14,6 +14,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from stages.compiling.orders import Order
 
+_RECIPE = ("build.py", "convolutions.py", "winograd.cpp")
+
 
 class KernelCache:
     """`KERNEL.pt2` is the code and `KERNEL.guards` the lengths that it is right for.
@@ -23,6 +25,7 @@ class KernelCache:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.convolutions = folder / "winograd.so"
 
     @classmethod
     def for_device(cls, device: torch.device, root: Path | None) -> "KernelCache":
@@ -30,14 +33,13 @@ class KernelCache:
         return cls((root or users).expanduser().absolute() / _toolchain(device))
 
     def find(self, order: Order) -> Path | None:
+        kernels = (entry.name for entry in sorted(self.folder.glob(f"{order.kind}/*")))
+        return next((self.files(name)[0] for name in kernels if self.suits(name, order)), None)
+
+    def suits(self, kernel: str, order: Order) -> bool:
+        code, guards = self.files(kernel)
         examples = [torch.empty(o.shape, dtype=o.dtype, device="meta") for o in order.outlines]
-        for entry in sorted(self.folder.glob(f"{order.kind}/*")):
-            code, guards = self.files(entry.name)
-            if code.exists() and ShapeEnv().evaluate_guards_expression(
-                guards.read_text(), examples
-            ):
-                return code
-        return None
+        return code.exists() and ShapeEnv().evaluate_guards_expression(guards.read_text(), examples)
 
     def files(self, kernel: str) -> tuple[Path, Path]:
         return self.folder / f"{kernel}.pt2", self.folder / f"{kernel}.guards"
@@ -59,6 +61,6 @@ def _toolchain(device: torch.device) -> str:
     """Names all that a kernel depends on besides its block."""
     instructions = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    recipe = Path(__file__).with_name("build.py").read_text()
+    recipe = [Path(__file__).with_name(f).read_text() for f in _RECIPE]
     parts = torch.__version__, metadata.version("diffusers"), instructions[:1], gpu, recipe
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import io
+import operator
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from diffusers.configuration_utils import FrozenDict
 from torch.utils import _pytree as pytree
+
+from stages.heartbeat import Heartbeat
+from stages.seams import stock_class
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -50,17 +55,28 @@ class Skeleton:
     pickled: bytes
     sources: tuple[str, ...]
     """The files that define its layers."""
+    whole: bool = False
+    """Whether it is an entire denoiser, whose kernels each serve one size at any batch size."""
 
     @classmethod
-    def of(cls, block: torch.nn.Module) -> "Skeleton":
+    def of(cls, block: torch.nn.Module, whole: bool = False) -> "Skeleton":
         layers = list(block.modules())
         if any(_is_hooked(layer) for layer in layers[1:]):
             raise CannotCompile("its layers have hooks")
         weights = {id(weight) for weight in named_weights(block).values()}
         # What wraps the block from outside keeps running around its kernel.
         wrapping = {id(vars(block)[name]) for name in _WRAPPING if name in vars(block)}
+        wrapping |= {id(layer._forward_hooks) for layer in layers}
 
         class Stripper(pickle.Pickler):
+            def reducer_override(self, item: Any) -> Any:
+                if isinstance(item, type) and (stock := stock_class(item)) is not item:
+                    return operator.getitem, ([stock], 0)
+                # A config also notes where it was loaded from, and lists names in any order.
+                if isinstance(item, FrozenDict):
+                    return FrozenDict, (sorted(p for p in item.items() if p[0][0] != "_"),)
+                return NotImplemented
+
             def persistent_id(self, item: Any) -> Any:
                 if id(item) in wrapping:
                     return "wrapping"
@@ -75,7 +91,8 @@ class Skeleton:
         stripper.fast = True  # Without a memo, equal values give equal bytes.
         stripper.dump(block)
         parts = [*layers, *(layer.processor for layer in layers if hasattr(layer, "processor"))]
-        return cls(file.getvalue(), tuple(sorted({inspect.getfile(type(p)) for p in parts})))
+        sources = tuple(sorted({inspect.getfile(type(part)) for part in parts}))
+        return cls(file.getvalue(), sources, whole)
 
     def build(self) -> torch.nn.Module:
         """The block, with weights that were never written to."""
@@ -96,7 +113,10 @@ _WRAPPING = ("forward", "_diffusers_hook", "_forward_hooks", "_forward_pre_hooks
 
 
 def _is_hooked(layer: torch.nn.Module) -> bool:
-    return any(vars(layer).get(name) for name in _WRAPPING)
+    """A heartbeat's hooks change nothing, so a kernel can do without them."""
+    hooks = (getattr(hook, "__self__", None) for hook in layer._forward_hooks.values())
+    others = (vars(layer).get(name) for name in _WRAPPING if name != "_forward_hooks")
+    return any(others) or not all(isinstance(owner, Heartbeat) for owner in hooks)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,22 @@
 """Blocks are compiled for real, once, into a folder that the later tests read."""
 
 import json
+import random
 import subprocess
 
+import diffusers
 import pytest
 import torch
 
 from benchmarks.faults import until
 from stages import Decoder, Denoiser, Encoder
+from stages.compiling import convolutions
 from stages.compiling.builder import Builder
 from stages.compiling.cache import KernelCache
 from stages.compiling.orders import CannotCompile, Skeleton
 from stages.recipe import Lora, Recipe, digest_of
 from tests.adapting import stock_with, write_lora
+from tests.architectures.promptless import plain_unet
 from tests.families import arguments, assert_matches, stock
 from tests.serving import FUSED, serving
 from tests.stages.test_batching import assert_all_match, denoise
@@ -140,3 +144,49 @@ def test_a_server_shows_its_compiled_calls_and_logs_its_hand_outs(checkpoint, ke
 
 def test_an_encoder_compiles_nothing(checkpoint):
     assert Encoder(checkpoint("pag"), compile=True).runner.model.compiler is None
+
+
+@pytest.mark.thorough
+def test_a_denoiser_without_repeated_blocks_is_compiled_whole_once_for_all_servers(
+    tmp_path, monkeypatch
+):
+    torch.manual_seed(0)
+    unet, folder = plain_unet(block_out_channels=(32, 32)), tmp_path / "model"
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(beta_end=0.004)).save_pretrained(folder)
+    kernels, requests = tmp_path / "kernels", [arguments("ddpm")] * 3
+    denoiser, compiler = compiling(folder, kernels)
+    settle(denoiser, folder, requests)
+
+    assert_all_match(folder, requests, denoise(folder, requests, denoiser))
+    assert compiler.compiled_calls >= 22 and compiler.error is None
+    assert list(kernels.glob("*/winograd.so"))
+
+    # A server has a heartbeat's hooks inside the model, and finds the same kernels.
+    kinds = set(kernels.glob("*/*"))
+    with serving("--model", folder, *FUSED, "--compile", "--compile-dir", kernels) as client:
+        until(lambda: client.generate(**requests[0]) and client.workers()[0]["compiled_calls"])
+        client.assert_stock(client.generate(**requests[0])["outputs"][0], folder, requests[0])
+    assert set(kernels.glob("*/*")) == kinds
+
+
+@pytest.fixture(scope="module")
+def winograd(tmp_path_factory):
+    convolutions.build_library(file := tmp_path_factory.mktemp("winograd") / "library.so")
+    convolutions.load_library(file)
+
+
+@pytest.mark.usefixtures("winograd")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_rewritten_convolution_is_the_plain_one_at_any_size(seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    channels, outputs, side = rng.choice([32, 96]), rng.choice([32, 64]), 1 if seed < 2 else 3
+    shapes = (rng.randint(1, 5), channels, rng.randint(8, 37), rng.randint(8, 37))
+    x, weight, bias = (
+        torch.randn(shape, generator=generator)
+        for shape in (shapes, (outputs, channels, side, side), (outputs,))
+    )
+
+    y = convolutions.conv2d(x, weight, bias, padding=[side // 2] * 2)
+
+    expected = torch.nn.functional.conv2d(x, weight, bias, padding=side // 2)
+    assert (y - expected).abs().max() < 1e-4 * expected.std()
