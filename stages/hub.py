@@ -51,7 +51,7 @@ class Snapshot:
     @classmethod
     def of(cls, repo: str, revision: str | None = None, first: str = STANDARD) -> "Snapshot":
         """With the file `first` downloaded, if the repository has it."""
-        folder = _download(repo, revision, [first])
+        folder = _download(repo, _resolved(repo, revision), [first])
         try:
             tree = huggingface_hub.get_cached_repo_tree(repo, revision=folder.name)
         except errors.CachedRepoTreeNotFoundError:
@@ -77,6 +77,15 @@ class Snapshot:
         files = sorted(self.files, key=lambda file: (file.count("/"), file))
         names = [f"{self.repo}/{file}" for file in files if file.endswith(".safetensors")]
         return f"; name one of its files, such as {' or '.join(names[:3])}" if names else ""
+
+
+def _resolved(repo: str, revision: str | None) -> str | None:
+    """As in diffusers. A download would ask for `main`, which may not be the default branch."""
+    try:
+        return huggingface_hub.resolve_revision(repo, revision=revision)
+    except Exception:
+        # The download then takes what is cached, or fails with the cause.
+        return revision
 
 
 def _download(repo: str, revision: str | None, paths: list[str]) -> Path:

@@ -22,11 +22,12 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []
 
     def publish(self, repo, folder):
-        """Commit the folder's files to `main`."""
+        """Commit the folder's files to `main`, which is the default branch."""
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
         commit = _hash(b"".join(files.values()))
-        self.commits.setdefault(repo, {}).update(dict.fromkeys(("main", commit), (commit, files)))
+        revisions = dict.fromkeys((None, "main", commit), (commit, files))
+        self.commits.setdefault(repo, {}).update(revisions)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -41,9 +42,9 @@ class _Handler(BaseHTTPRequestHandler):
             )
         if repo not in self.server.commits:
             return self._send(404 if token else 401, {"X-Error-Code": "RepoNotFound"})
-        if (revision or "main") not in self.server.commits[repo]:
+        if revision not in self.server.commits[repo]:
             return self._send(404, {"X-Error-Code": "RevisionNotFound"})
-        commit, files = self.server.commits[repo][revision or "main"]
+        commit, files = self.server.commits[repo][revision]
         if route == "tree":
             tree = [
                 {"type": "file", "path": name, "size": len(data), "oid": _hash(data)}

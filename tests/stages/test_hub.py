@@ -156,6 +156,18 @@ def test_a_model_that_is_cached_needs_no_hub(hub, folder, monkeypatch):
         Checkpoint.find("owner/other")
 
 
+def test_without_a_revision_it_takes_the_commit_that_stock_takes(hub, folder, checkpoint):
+    hub.publish("owner/name", folder)
+    default = hub.commits["owner/name"][None]
+    hub.publish("owner/name", checkpoint("sdxl"))
+    hub.commits["owner/name"][None] = default
+
+    found = Checkpoint.find("owner/name")
+
+    assert str(found.folder) == str(diffusers.DiffusionPipeline.download("owner/name"))
+    assert found.pipeline == "StableDiffusionPipeline"
+
+
 def test_another_machine_downloads_the_commit_that_the_server_found(hub, folder, checkpoint):
     hub.publish("owner/name", folder)
     found = Checkpoint.find("owner/name", "main")
