@@ -2,12 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: serve test lint install
+.PHONY: serve test lint install published
 
 serve: install
 	$(BIN)/python -m launch.serve $(ARGS)
 
-test: install
+test: install published
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install
@@ -18,11 +18,15 @@ lint: install
 
 install: $(VENV)/installed
 
+# The checkpoint of 143 MB that some tests serve. Without it they are skipped, and in CI they fail.
+published: install
+	-$(BIN)/python -c 'from stages.checkpoint import Checkpoint; Checkpoint.find("google/ddpm-cifar10-32")'
+
 # Torch goes first, so that a build which is already chosen for this machine is the one kept.
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$$(grep '^torch==' constraints.txt)"
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks,broker,dev,otel,postgres]'
-# Apart, because diffusers would import it in every process, slowly and with warnings.
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(VENV)/optional torchao
+# Apart, because diffusers would import them in every process, slowly and with warnings.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(VENV)/optional torchao bitsandbytes
 	touch $@

@@ -1,6 +1,8 @@
 """Real architectures with random weights, which take as long to run as trained ones."""
 
+import re
 import string
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import diffusers
@@ -22,10 +24,10 @@ def t5_tokenizer() -> Any:
     return transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
 
 
-def clip(width: int, layers: int, projected: bool = False) -> Any:
+def clip(width: int, layers: int, projected: bool = False, words: int | None = None) -> Any:
     tokenizer = clip_tokenizer()
     config = transformers.CLIPTextConfig(
-        vocab_size=len(tokenizer),
+        vocab_size=words or len(tokenizer),
         hidden_size=width,
         projection_dim=width,
         intermediate_size=4 * width,
@@ -38,9 +40,9 @@ def clip(width: int, layers: int, projected: bool = False) -> Any:
     return cls(config)
 
 
-def t5(width: int, layers: int) -> Any:
+def t5(width: int, layers: int, words: int | None = None) -> Any:
     config = transformers.T5Config(
-        vocab_size=len(t5_tokenizer()),
+        vocab_size=words or len(t5_tokenizer()),
         d_model=width,
         d_kv=min(64, width),
         d_ff=width * 5 // 2,
@@ -96,15 +98,35 @@ def flux_9m_heavy_encoder() -> Any:
     return flux_9m(text_width=768, text_layers=6)
 
 
-def sdxl_23m() -> Any:
+def thin_flux() -> Any:
+    """As many blocks as FLUX.1, with one small head."""
+    transformer = diffusers.FluxTransformer2DModel(
+        attention_head_dim=32,
+        num_attention_heads=1,
+        joint_attention_dim=64,
+        pooled_projection_dim=64,
+        axes_dims_rope=(8, 12, 12),
+        guidance_embeds=True,
+    )
+    return flux(transformer, clip(64, 2), t5(64, 2), vae((16, 32, 32, 64), 16, shift_factor=0.1))
+
+
+def thin_sdxl() -> Any:
+    """As many blocks as SDXL."""
+    return sdxl_23m(channels=(32, 32, 96), depths=(1, 2, 10))
+
+
+def sdxl_23m(
+    channels: tuple[int, ...] = (64, 128, 192), depths: tuple[int, ...] = (1, 1, 2)
+) -> Any:
     """SDXL's layout, with three levels of which the first has no attention."""
     torch.manual_seed(0)
     unet = diffusers.UNet2DConditionModel(
         sample_size=16,
-        block_out_channels=(64, 128, 192),
+        block_out_channels=channels,
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
         up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-        transformer_layers_per_block=(1, 1, 2),
+        transformer_layers_per_block=depths,
         attention_head_dim=(2, 4, 6),
         cross_attention_dim=192,
         use_linear_projection=True,
@@ -123,12 +145,28 @@ def sdxl_23m() -> Any:
     )
 
 
-def flux_1() -> Any:
-    """FLUX.1-dev's sizes."""
-    torch.manual_seed(0)
-    transformer = diffusers.FluxTransformer2DModel(guidance_embeds=True)
-    autoencoder = vae((128, 256, 512, 512), 16, layers=2, shift_factor=0.1)
-    return flux(transformer, clip(768, 12), t5(4096, 24), autoencoder)
+def wan(denoisers: Iterable[Any], text_config: Any, autoencoder: Any) -> Any:
+    """Wan 2.2, in which a second denoiser takes over from the first."""
+    first, second = denoisers
+    return diffusers.WanPipeline(
+        tokenizer=t5_tokenizer(),
+        text_encoder=transformers.UMT5EncoderModel(text_config),
+        vae=autoencoder,
+        scheduler=diffusers.UniPCMultistepScheduler(
+            prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
+        ),
+        transformer=first,
+        transformer_2=second,
+        boundary_ratio=0.875,
+    )
+
+
+def small_wan() -> Any:
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 24, "ffn_dim": 96, "num_layers": 2}
+    denoisers = (diffusers.WanTransformer3DModel(text_dim=64, **sizes) for _ in range(2))
+    text = {"d_model": 64, "d_kv": 32, "d_ff": 96, "num_layers": 1, "num_heads": 2}
+    config = transformers.UMT5Config(vocab_size=len(t5_tokenizer()), **text)
+    return wan(denoisers, config, diffusers.AutoencoderKLWan(base_dim=8, num_res_blocks=1))
 
 
 def stable_diffusion(unet: Any, text_encoder: Any, autoencoder: Any) -> Any:
@@ -144,8 +182,16 @@ def stable_diffusion(unet: Any, text_encoder: Any, autoencoder: Any) -> Any:
     )
 
 
-def sd_15() -> Any:
-    """Stable Diffusion 1.5's sizes."""
-    torch.manual_seed(0)
-    unet = diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
-    return stable_diffusion(unet, clip(768, 12), vae((128, 256, 512, 512), 4, layers=2))
+def random_lora(
+    modules: Mapping[str, torch.nn.Module], rank: int, seed: int
+) -> dict[str, torch.Tensor]:
+    """In diffusers' format, on the attention and feed-forward layers of these components."""
+    generator, weights = torch.Generator().manual_seed(seed), {}
+    for component, module in modules.items():
+        for path, layer in module.named_modules():
+            if isinstance(layer, torch.nn.Linear) and re.search(r"attn|ff|mlp", path):
+                shapes = {"A": (rank, layer.in_features), "B": (layer.out_features, rank)}
+                for half, shape in shapes.items():
+                    values = torch.randn(shape, generator=generator) * 0.7 / shape[1] ** 0.5
+                    weights[f"{component}.{path}.lora_{half}.weight"] = values
+    return weights

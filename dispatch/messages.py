@@ -179,6 +179,8 @@ class Failed:
 @dataclass(frozen=True)
 class OutOfMemory:
     attempt: int
+    shared: bool = False
+    """Another process was using the GPU, and may have been at its peak."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from dispatch.messages import PoolId, Stage, WorkerId
@@ -12,6 +12,13 @@ FIRST_SHUN_SECONDS = 15.0
 LONGEST_SHUN_SECONDS = 240.0
 SHARE_FOR_SEVERAL = 0.75
 """Of a device's memory, for the weights of several models. The rest is for their activations."""
+CONTEXT_BYTES = 0.75e9
+"""What a process takes of a GPU for CUDA and its libraries. `benchmarks.gpu` measures it."""
+HEADROOM = 1.2
+"""An allocator needs more than the tensors that it holds."""
+FOREIGN_SECONDS = 60.0
+"""For how long another program's memory is believed to stay on a GPU where we have no worker."""
+_USUAL_ADVICE = "use fewer workers, more GPUs or a smaller dtype"
 
 
 @dataclass(frozen=True)
@@ -34,12 +41,19 @@ class Needs:
     gpu: bool = False
     resources: Mapping[str, float] = field(default_factory=dict)
     weight_bytes: float = 0
+    working_bytes: float = 0
+    """Its context, adapters and activations. Workers that share a GPU may all be at their peak."""
 
 
 class Seat(NamedTuple):
     node: str
     gpu: int | None
     """Only tells this server's GPUs on the node apart. Ray chooses which ones they are."""
+
+
+def seating_order(pool: PoolId) -> int:
+    """The stages choose their seats by the usual size of their weights."""
+    return [Stage.DENOISER, Stage.ENCODER, Stage.DECODER].index(pool.stage)
 
 
 class Seating:
@@ -54,6 +68,8 @@ class Seating:
         self.nodes: dict[str, Node] = {}
         self.memory: dict[tuple[str, bool], float] = {}
         """By node, and whether it is a GPU's. Only a worker that sits there can tell."""
+        self.foreign: dict[Seat, tuple[float, float]] = {}
+        """The bytes that other programs hold on a GPU, and when that was seen."""
         self.seats: dict[WorkerId, Seat] = {}
         self.leaving: set[WorkerId] = set()
         """Their room can be given away, though not yet used."""
@@ -143,9 +159,47 @@ class Seating:
     def tenants(self, seat: Seat) -> list[WorkerId]:
         return [worker for worker, taken in self.seats.items() if taken == seat]
 
+    def is_beside_a_denoiser(self, pool: PoolId) -> bool:
+        """Whether any of the pool's workers shares a GPU with one."""
+        gpus = {seat for w, seat in self.seats.items() if w.pool == pool and seat.gpu is not None}
+        return any(w.stage is Stage.DENOISER and seat in gpus for w, seat in self.seats.items())
+
     def is_overfull(self, seat: Seat) -> bool:
         pools = [worker.pool for worker in self.tenants(seat)]
-        return self._weight(pools) > self._limit(seat, pools)
+        return self._excess(seat, pools) > 0
+
+    def note_free(self, seat: Seat, free: float, now: float) -> None:
+        """`free` was seen while the seat's tenants had no more than their contexts there."""
+        held = self.memory[seat.node, True] - free - CONTEXT_BYTES * len(self.tenants(seat))
+        self.foreign.pop(seat, None)
+        if held > 0:
+            self.foreign[seat] = held, now
+
+    def forget_foreign(self, now: float) -> bool:
+        """Where only a new worker could look again. True if there was any such GPU."""
+        old = [seat for seat, (_, seen) in self.foreign.items() if now - seen > FOREIGN_SECONDS]
+        return bool([self.foreign.pop(seat) for seat in old if not self.tenants(seat)])
+
+    def would_seat(self, needs: Mapping[PoolId, Needs], counts: Mapping[PoolId, int]) -> bool:
+        """Whether so many workers would all get a seat, if they had these devices to themselves."""
+        trial = self._emptied(needs)
+        pools = sorted(counts, key=seating_order)
+        workers = (WorkerId(p.stage, index, p.name) for p in pools for index in range(counts[p]))
+        return all(trial.take(worker, 0) for worker in workers)
+
+    def with_gpus(self, count: int) -> "Seating":
+        """An empty one, in which the node with the largest GPUs has enough to make `count`."""
+        trial, known = self._emptied({}), [node for node, gpu in self.memory if gpu]
+        known = [node for node in known if node in self.nodes]
+        if best := max(known, key=lambda node: self.memory[node, True], default=None):
+            added = count - sum(node.gpus for node in self.nodes.values())
+            trial.nodes[best] = replace(self.nodes[best], gpus=self.nodes[best].gpus + added)
+        return trial
+
+    def _emptied(self, needs: Mapping[PoolId, Needs]) -> "Seating":
+        trial = Seating(needs, self._budget)
+        trial.nodes, trial.memory, trial.foreign = dict(self.nodes), self.memory, self.foreign
+        return trial
 
     def demand(self, waiting: Collection[WorkerId]) -> list[dict[str, float]]:
         """What a cluster must have for these workers beside the seated, in Ray's resources."""
@@ -171,28 +225,52 @@ class Seating:
             return f"no node has {' and '.join(wants)} for {worker}; see {flags}"
         return f"no node has the cores and memory for {worker}"
 
-    def explain_misfit(self, worker: WorkerId, absent: Collection[WorkerId] = ()) -> str | None:
-        """Say so if it is for the weights alone that no device will do, and name the nearest."""
+    def explain_misfit(
+        self, worker: WorkerId, absent: Collection[WorkerId] = (), advice: str = _USUAL_ADVICE
+    ) -> str | None:
+        """Say so if it is for memory alone that no device will do, and name the nearest."""
         neighbours, misfits = self._by_node(absent), []
         for node in self.nodes.values():
             for seat, sharers in self._devices(node, worker.pool, neighbours[node.id]):
-                pools = [other.pool for other in (*sharers, worker)]
-                misfits.append((self._weight(pools), self._limit(seat, pools), seat, sharers))
-        if not misfits or any(needed <= limit for needed, limit, _, _ in misfits):
+                together = [*sharers, worker]
+                misfits.append((self._excess(seat, [w.pool for w in together]), seat, together))
+        if not misfits or any(excess <= 0 for excess, _, _ in misfits):
             return None
-        needed, limit, seat, sharers = min(misfits, key=lambda misfit: misfit[0] - misfit[1])
+        _, seat, together = min(misfits, key=lambda misfit: misfit[0])
+        names, pools = ", ".join(map(str, together)), [worker.pool for worker in together]
+        weights, working, limit = (
+            self._weight(pools),
+            self._working(pools),
+            self._limit(seat, pools),
+        )
+        need = f"the weights of {names} need {_gb(weights)}"
+        if working and weights + working > self._room(seat):
+            need, limit = f"{need}, and {_gb(working)} more to work in", self._room(seat)
         device = f"their {'machine' if seat.gpu is None else 'GPU'} has room for"
         bound = "--memory-budget is" if limit == self._budget else device
-        return (
-            f"the weights of {', '.join(map(str, (*sharers, worker)))} need {needed / 1e9:.3g} GB, "
-            f"but {bound} {limit / 1e9:.3g} GB; use fewer workers, more GPUs or a smaller dtype"
+        others = (
+            f" beside other programs' {_gb(self.foreign[seat][0])}" if seat in self.foreign else ""
         )
+        return f"{need}, but {bound} {_gb(limit)}{others}; {advice}"
+
+    def _excess(self, seat: Seat, pools: Collection[PoolId]) -> float:
+        """By how many bytes a worker of each of these pools would overfill the seat."""
+        weights, room = self._weight(pools), self._room(seat)
+        return max(weights - self._limit(seat, pools), weights + self._working(pools) - room)
+
+    def _working(self, pools: Collection[PoolId]) -> float:
+        return sum(self.needs[pool].working_bytes for pool in pools)
+
+    def _room(self, seat: Seat) -> float:
+        memory = self.memory.get((seat.node, seat.gpu is not None), math.inf)
+        return memory - self.foreign.get(seat, (0, 0))[0]
 
     def _weight(self, pools: Collection[PoolId]) -> float:
         return sum(self.needs[pool].weight_bytes for pool in pools)
 
     def _limit(self, seat: Seat, pools: Collection[PoolId]) -> float:
-        memory = self.memory.get((seat.node, seat.gpu is not None), math.inf)
+        """For the weights alone."""
+        memory = self._room(seat)
         if self._budget is not None:
             return min(self._budget, memory)
         if len(set(pools)) == len({pool.stage for pool in pools}):
@@ -222,7 +300,7 @@ class Seating:
         for seat, sharers in self._devices(node, pool, present):
             pools = [sharer.pool for sharer in sharers]
             contested = seat.gpu is not None and any(other in rivals for other in pools)
-            if not contested and self._weight([pool, *pools]) <= self._limit(seat, [pool, *pools]):
+            if not contested and self._excess(seat, [pool, *pools]) <= 0:
                 yield seat
 
     def _devices(
@@ -255,3 +333,7 @@ class Seating:
         replicas = sum(other.pool == worker.pool for other in others)
         cores = self.nodes[seat.node].cores or 1
         return *map(denoisers.count, (2, 1, 0)), replicas / cores, len(others) / cores
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:.3g} GB"

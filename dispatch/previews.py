@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from dispatch.messages import PoolId, WorkerId
 from dispatch.roster import Roster
 
+MOST_BESIDE_A_DENOISER = 2
+"""A decoder that shares a denoiser's GPU is never idle for free: its previews slow the steps."""
+
 
 def previews_due(step: int, steps: int, wanted: int) -> int:
     """They are spread evenly, and the last step has the real picture instead."""

@@ -275,7 +275,7 @@ class Scheduler:
                 else:
                     self._health.credit(hand_out.worker, job.submitted.pixels)
                     yield from self._pass_on(lot, event.tokens)
-            case m.OutOfMemory() if lot.had_company:
+            case m.OutOfMemory() if lot.had_company or (event.shared and not lot.past.crowded_out):
                 lot.past.crowded_out = True
                 yield m.Supersede(hand_out, f"{hand_out.worker} ran out of memory")
                 self._enqueue(replace(lot, rescued=True))

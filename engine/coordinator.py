@@ -7,6 +7,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 from ray.exceptions import ObjectLostError, RayTaskError
@@ -16,6 +17,7 @@ from dispatch import messages as m
 from dispatch.appetite import Appetite, Holding, appetite
 from dispatch.cores import Cores
 from dispatch.health import PROBE_SECONDS
+from dispatch.previews import MOST_BESIDE_A_DENOISER
 from dispatch.scheduler import Scheduler
 from engine import previews, refusals
 from engine.config import Config
@@ -92,6 +94,10 @@ class Coordinator:
         self._on_serving(False, model.name)
 
     def submit(self, job: LiveJob, spec: Spec) -> None:
+        if spec.demand.previews > MOST_BESIDE_A_DENOISER:
+            decoders = self.fleet.pools.models[spec.demand.model].route.get(Stage.DECODER)
+            if decoders and self.fleet.seating.is_beside_a_denoiser(decoders):
+                spec = replace(spec, demand=replace(spec.demand, previews=MOST_BESIDE_A_DENOISER))
         self._jobs[job.id] = job, spec
         self._tell(spec.demand)
         self._wake(spec)
@@ -212,9 +218,10 @@ class Coordinator:
 
         if header.tensors_lost:
             self._tell(m.TensorsLost(attempt))
+        elif header.error and header.error.code == "out_of_memory":
+            self._tell(m.OutOfMemory(attempt, header.shared), None, header)
         elif header.error:
-            outcome = m.OutOfMemory if header.error.code == "out_of_memory" else m.Failed
-            self._tell(outcome(attempt), None, header)
+            self._tell(m.Failed(attempt), None, header)
         elif header.paused:
             member.preemptions += self.scheduler.state(member.id) != "draining"
             self._tell(m.Paused(attempt), payload, header)

@@ -6,11 +6,14 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
 from dispatch.messages import PoolId, Stage
+from dispatch.placement import CONTEXT_BYTES, HEADROOM
 from engine.model_config import ModelConfig
 from engine.protocol import Blueprint
+from engine.request import Request
 from stages.checkpoint import DECODER, ENCODER, Checkpoint, stage_of
 from stages.dtypes import parse_dtype
-from stages.findings import Abilities, Findings
+from stages.findings import Abilities, DefaultSize, Findings, Footprint
+from stages.process import GPU
 from stages.work import Work
 
 
@@ -29,6 +32,10 @@ class Deployment:
     findings: Findings = field(default_factory=Findings)
     best_dtype: str | None = None
     """That of its denoisers' device, once one of them has seen it."""
+    footprint: Footprint | None = None
+    """Known along with `best_dtype`, if that device is a GPU."""
+    sizing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held by the denoiser that finds the footprint."""
     trial_work: dict[Stage, Mapping[str, Work]] = field(default_factory=dict)
     """For each stage that was tried, and the next. Held by value, to outlast every node."""
     tried: set[Stage] = field(default_factory=set)
@@ -52,6 +59,11 @@ class Deployment:
         own = [stage for stage in Stage if stage is Stage.DENOISER or stage in sizes]
         fused = {Stage.DENOISER: set(Stage) - set(own)}
         return {stage: frozenset({stage, *fused.get(stage, ())}) for stage in own}
+
+    @property
+    def default_size(self) -> DefaultSize:
+        told = Request.parse({}, self.config.default).settled()
+        return DefaultSize(told.width, told.height, told.num_frames)
 
     def refuse(self, error: BaseException) -> None:
         """It is too late once the model has served."""
@@ -84,15 +96,33 @@ class Deployment:
         sizes: dict[Hashable, float] = {}
         for held, share in shares.items():
             for name in self.checkpoint.weighted(held):
-                part, dtype = self.checkpoint.components[name], options.dtype_of(name, usual)
+                # The footprint also knows of a VAE that stays in float32.
+                seen = self.footprint.dtypes[name] if self.footprint and held == DECODER else usual
+                part, dtype = self.checkpoint.components[name], options.dtype_of(name, seen)
                 size = options.weight_bytes(name, part, dtype)
                 sizes[name, self.keys.get(name, self)] = share * size
         return sizes
+
+    def working_bytes(self, stage: Stage) -> float:
+        """What one worker of the stage needs on a GPU besides the model's weights."""
+        held, config = self.stages[stage], self.config
+        adapters = 0
+        if Stage.DENOISER in held:
+            adapters += config.lora_cache_mb * 2**20 if config.lora or config.lora_dir else 0
+            adapters += self.footprint.controlnet_bytes if self.footprint else 0
+        activations = self.footprint.activations if self.footprint else {}
+        # A worker runs one stage at a time.
+        peak = max(activations.get(name, 0) for name in held)
+        return CONTEXT_BYTES + adapters + HEADROOM * peak
+
+    def device_name(self, on_gpu: bool) -> str:
+        """A worker that was given a GPU must use it, or fail to start."""
+        return "cpu" if not on_gpu else GPU if self.config.device == "auto" else self.config.device
 
     def blueprint(self, stage: Stage, on_gpu: bool) -> Blueprint:
         """An encoder on a CPU must give a denoiser on a GPU the dtype that it expects."""
         assert self.best_dtype
         options = replace(self.config.options, best_dtype=self.best_dtype)
-        options = options if on_gpu else replace(options, device="cpu")
+        options = replace(options, device=self.device_name(on_gpu))
         stages, whole = frozenset(map(str, self.stages[stage])), bool(self.why_whole)
         return Blueprint(self.id, self.checkpoint, stages, options, whole, self.keys)

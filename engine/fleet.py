@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dispatch import messages as m
 from dispatch.loads import Load
 from dispatch.messages import Cause, PoolId, Stage, WorkerId
-from dispatch.placement import Seat
+from dispatch.placement import Seat, seating_order
 from dispatch.scaler import SCALE_SECONDS, Dismiss, Hire
 from engine.config import Config
 from engine.deployment import Deployment
@@ -48,7 +48,7 @@ class Fleet:
         self._on_progress = on_progress
         self._on_crash = on_crash
         self._changes = Changes()
-        self._onboarding = Onboarding(self.pools, self.seating, self._changes, config.start_timeout)
+        self._onboarding = Onboarding(pools, self._changes, config.start_timeout, self._reseat)
         self._nodes = nodes
         self._tasks = Tasks(self.fail)
         self._has_served = self._stopped = False
@@ -198,6 +198,15 @@ class Fleet:
             for progress in await news:
                 self._on_progress(member, progress)
 
+    def _reseat(self, node: str) -> None:
+        """They took seats before the memory was known. One whose seat changes starts again."""
+        seats = self.seating.seats
+        unloaded = (w.id for w in self.pools.members if not (w.cleared or w.dismissed))
+        here = [worker for worker in unloaded if worker in seats and seats[worker].node == node]
+        for worker in sorted(here, key=lambda worker: seating_order(worker.pool)):
+            self._scaler.unseat(worker)
+        self.scale()
+
     def _judge_node(self, member: Member, seat: Seat, loss: m.WorkerLost) -> None:
         now, seats = time.monotonic(), self.seating.seats
         mates = (seats.get(w.id) for w in self.pools.members if w.ready and w is not member)
@@ -227,7 +236,8 @@ class Fleet:
         self._changes.announce()
 
     def _seats_in_use(self) -> set[Seat]:
-        return {*self.seating.seats.values(), *self.standby.seats}
+        # If a GPU that another program fills were given back, Ray would offer it again at once.
+        return {*self.seating.seats.values(), *self.standby.seats, *self.seating.foreign}
 
     async def _keep_surveying(self) -> None:
         """Ray tells nobody when a node joins, so it has to be asked."""
@@ -241,6 +251,8 @@ class Fleet:
             for worker in (worker for worker in gone if worker in self.seating.seats):
                 self._scaler.unseat(worker)
             self.node_errors = {n: error for n, error in self.node_errors.items() if n in nodes}
+            if self.seating.forget_foreign(now):
+                await self._nodes.keep_gpus(self._seats_in_use())
             self.scale()
             # Not at a change, when the workers that wait for a seat have the first choice.
             if not changed and not self.pools.loading:

@@ -21,8 +21,9 @@ from engine.inbox import Inbox
 from engine.protocol import Assignment, Blueprint, DevicePoisoned, Header, Progress, Vitals
 from stages import media, packages
 from stages.checkpoint import DECODER
+from stages.devices import is_shared, release_memory, runtime
 from stages.errors import BadRequest, one_line
-from stages.faults import poisons_device
+from stages.faults import is_out_of_memory, poisons_device
 from stages.heartbeat import Heartbeat, is_compiling
 from stages.model import Model, weights_of
 from stages.records import StaleRecord
@@ -129,7 +130,7 @@ class ModelThread:
             batches=dict(batches),
             cache_hits=sum(runner.model.prompt_cache.hits for runner in runners),
             cache_misses=sum(runner.model.prompt_cache.misses for runner in runners),
-            memory_bytes=_memory_bytes(),
+            memory_bytes=_memory_bytes(next((r.model.device for r in runners), None)),
         )
 
     def _adapters(self) -> dict[str, int]:
@@ -171,6 +172,8 @@ class ModelThread:
         try:
             while True:
                 while not self._samples or not self._inbox.empty():
+                    if self._inbox.empty():
+                        self._make_way()
                     self._inbox.get()()
                 oldest = next(iter(self._samples.values()))
                 self._settle(self._timed(oldest.runner.advance))
@@ -180,6 +183,12 @@ class ModelThread:
             # A worker without this thread would take work and never finish it.
             traceback.print_exc()
             os._exit(1)
+
+    def _make_way(self) -> None:
+        """An idle worker's cached memory is of no use to it, and may be what a neighbour lacks."""
+        for device in {runner.model.device for runner in self.runners.values()}:
+            if is_shared(device):
+                release_memory(device)
 
     def _timed(self, step: Callable[[], T]) -> T:
         began = time.perf_counter()
@@ -247,12 +256,14 @@ class ModelThread:
         except Exception as error:
             if poisons_device(error):
                 raise
-            return None, Header(explain(error, run, sample.work))
+            shared = is_out_of_memory(error) and is_shared(sample.runner.model.device)
+            return None, Header(explain(error, run, sample.work), shared=shared)
         seconds = time.perf_counter() - sample.began
         notes, size = (*run.warnings, *warnings), payload.nbytes
         return payload, Header(None, paused, seconds, run.step, run.steps, run.tokens, notes, size)
 
 
-def _memory_bytes() -> int:
-    on_gpu = torch.cuda.is_initialized()
-    return torch.cuda.memory_reserved() if on_gpu else psutil.Process().memory_info().rss
+def _memory_bytes(device: torch.device | None) -> int:
+    if device and device.type != "cpu":
+        return int(runtime(device).memory_reserved(device))
+    return psutil.Process().memory_info().rss

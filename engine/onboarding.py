@@ -4,20 +4,22 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 from ray.exceptions import RayTaskError
 
-from dispatch.messages import PoolId, Stage
-from dispatch.placement import Seat, Seating
+from dispatch.messages import Stage
+from dispatch.placement import Seat
 from engine.deployment import Deployment
 from engine.errors import StartError
 from engine.pool import Member, Pool
+from engine.pools import Pools
 from engine.protocol import DevicePoisoned, Vitals
 from engine.tasks import Changes
 from stages.errors import CannotSplit, one_line
-from stages.findings import Abilities
+from stages.findings import Abilities, Footprint
 from stages.options import DECODE_TOKENS
 
 log = logging.getLogger(__name__)
@@ -27,33 +29,31 @@ class Onboarding:
     """What a model's trial finds out, no later worker needs to find out again."""
 
     def __init__(
-        self, pools: Mapping[PoolId, Pool], seating: Seating, changes: Changes, timeout: float
+        self, pools: Pools, changes: Changes, timeout: float, reseat: Callable[[str], None]
     ) -> None:
+        """`reseat` seats anew all the workers on a node that have loaded nothing yet."""
         self._pools = pools
-        self._seating = seating
+        self._seating = pools.seating
         self._changes = changes
         self._timeout = timeout
+        self._reseat = reseat
         self._measuring: defaultdict[Seat, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def bring_up(self, member: Member, seat: Seat) -> bool:
         """False if the device turns out too small. Raises a `StartError` or Ray's error."""
         pool, seating = self._pools[member.id.pool], self._seating
-        member.on_gpu = seat.gpu is not None
-        member.pid = await self._in_time(member, member.actor.pid.remote(), "starting")
-        device = pool.models[0].config.device if member.on_gpu else "cpu"
-        identity = await self._in_time(member, member.actor.identify.remote(device), "starting")
-        member.identity, seating.memory[seat.node, member.on_gpu] = identity, identity.memory
-        for model in pool.models if pool.id.stage is Stage.DENOISER else ():
-            model.best_dtype = model.best_dtype or identity.best_dtype
+        await self._identify(member, pool, seat)
+        await self._changes.until(lambda: any(model.best_dtype for model in pool.models))
         await self._changes.until(
             lambda: not (seating.is_overfull(seat) and seating.leaving & {*seating.tenants(seat)})
         )
         if seating.is_overfull(seat):
+            self._reseat(seat.node)
+        if seating.seats.get(member.id) != seat:
             return False
         member.cleared = True
         self._changes.announce()
 
-        await self._changes.until(lambda: any(model.best_dtype for model in pool.models))
         await self._load_any(member, pool)
         stage = pool.id.stage
         tried = await self._changes.until(lambda: [m for m in pool.models if stage in m.tried])
@@ -66,6 +66,33 @@ class Onboarding:
             member.slots = max(model.config.max_batch_size for model in pool.models)
             member.batch_tokens = DECODE_TOKENS if stage is Stage.DECODER else None
         return True
+
+    async def _identify(self, member: Member, pool: Pool, seat: Seat) -> None:
+        """Learn of the device and, from a model's first denoiser, what the model will need."""
+        member.on_gpu = seat.gpu is not None
+        member.pid = await self._in_time(member, member.actor.pid.remote(), "starting")
+        call = member.actor.identify.remote(pool.models[0].device_name(member.on_gpu))
+        member.identity = identity = await self._in_time(member, call, "starting")
+        self._seating.memory[seat.node, member.on_gpu] = identity.memory
+        tenants = [self._pools.member(worker) for worker in self._seating.tenants(seat)]
+        if identity.free is not None and member in tenants and not any(w.cleared for w in tenants):
+            self._seating.note_free(seat, identity.free, time.monotonic())
+        for model in list(pool.models) if pool.id.stage is Stage.DENOISER else ():
+            async with model.sizing:
+                if member.on_gpu and not model.best_dtype:
+                    model.footprint = await self._footprint(member, model, identity.best_dtype)
+                model.best_dtype = model.best_dtype or identity.best_dtype
+        self._pools.weigh()
+        self._changes.announce()
+
+    async def _footprint(self, member: Member, model: Deployment, best_dtype: str) -> Footprint:
+        options = replace(model.config.options, best_dtype=best_dtype)
+        call = member.actor.footprint.remote(model.checkpoint, options, model.default_size)
+        footprint: Footprint = await self._in_time(member, call, "sizing the model", False)
+        if footprint.why_unknown:
+            problem = "%s is placed by its weights alone, since a run without them failed: %s"
+            log.warning(problem, model.name, footprint.why_unknown)
+        return footprint
 
     async def try_out(self, model: Deployment) -> None:
         """Hand small requests from stage to stage, on whichever workers there come to be."""
@@ -123,7 +150,8 @@ class Onboarding:
             seat = self._seating.seats[member.id]
             warming = [w for w in self._neighbours(seat) if w.id.stage is stage or w.ready]
             member.set_threads(max(1, int(self._seating.nodes[seat.node].cores) // len(warming)))
-        call = member.actor.warm_up.remote(model.id, model.trial_work[stage], model.findings, first)
+        works, size = model.trial_work[stage], model.default_size if model.footprint else None
+        call = member.actor.warm_up.remote(model.id, works, model.findings, first, size)
         works, found = await self._in_time(member, call, "warming up", not first)
         member.warm = True
         if first:

@@ -148,4 +148,5 @@ class Pool:
         for model in self.models:
             denoisers = seating.needs.get(model.route[Stage.DENOISER], Needs(bool(gpu)))
             weights |= model.weight_bytes(stage, "bfloat16" if denoisers.gpu else "float32")
-        return Needs(bool(gpu), resources, sum(weights.values()))
+        working = max(model.working_bytes(stage) for model in self.models) if gpu else 0
+        return Needs(bool(gpu), resources, sum(weights.values()), working)

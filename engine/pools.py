@@ -11,6 +11,7 @@ from dispatch.messages import PoolId, Stage, WorkerId
 from dispatch.placement import Seating
 from dispatch.scaler import Dismiss, Hire, Scaler
 from dispatch.sizing import Size
+from engine.advice import advise
 from engine.config import Config
 from engine.deployment import Deployment
 from engine.errors import StartError, invalid
@@ -82,12 +83,16 @@ class Pools(dict[PoolId, Pool]):
         self.scaler.note_gone(worker)
         self._forget_if_unused(self[worker.pool])
 
-    def decide(self, loads: Mapping[PoolId, Load]) -> list[Hire | Dismiss]:
+    def weigh(self) -> None:
+        """Bring every pool's size and needs up to date."""
         pools = (pool for pool in self.values() if pool.models)
         # The others' weights follow the denoisers' dtype, and so their kind of device.
         for pool in sorted(pools, key=lambda pool: pool.id.stage is not Stage.DENOISER):
             self.scaler.resize(pool.id, self.size_of(pool))
             self.seating.needs[pool.id] = pool.needs(self.seating)
+
+    def decide(self, loads: Mapping[PoolId, Load]) -> list[Hire | Dismiss]:
+        self.weigh()
         # One that waits for a node of its own kind is not to hold up the others.
         loading = sorted(self.loading, key=lambda model: bool(self._hopeless(model)))
         routes = [list(model.route.values()) for model in loading]
@@ -137,7 +142,10 @@ class Pools(dict[PoolId, Pool]):
             return None
         if not all(self.member(other).identity for other in seats):
             return None  # Some device's memory may not be known yet.
-        misfit = self.seating.explain_misfit(worker, self.scaler.movable(model.route.values()))
+        movable = self.scaler.movable(model.route.values())
+        misfit = self.seating.explain_misfit(worker, movable)
+        if misfit and self.seating.needs[worker.pool].gpu:
+            misfit = self.seating.explain_misfit(worker, movable, advise(model, self.seating))
         # A cluster may yet get a node, but is unlikely to get one with more memory.
         return misfit or (None if self._on_cluster else self.seating.explain_no_seat(worker))
 

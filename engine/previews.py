@@ -43,6 +43,7 @@ async def draw(
             rank=(math.inf,),
             threads=1,
             sharing=not model.abilities.why_not_interleave,
+            preview=True,
         )
         picture, header_ref = decoder.actor.run.remote(assignment, [work, None])
         header = await header_ref

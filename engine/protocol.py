@@ -24,6 +24,8 @@ class Identity:
     """`cpu`, or `cuda:N` as the machine numbers its GPUs."""
     memory: int
     best_dtype: str
+    free: int | None = None
+    """Of a GPU's memory."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Assignment:
     previews: int = 0
     sharing: bool = True
     """Whether it may take turns with other samples while it is encoded or decoded."""
+    preview: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,3 +117,5 @@ class Header:
     size: int = 0
     """Of the other half, in bytes."""
     tensors_lost: bool = False
+    shared: bool = False
+    """Memory ran out on a GPU that another process is using too."""

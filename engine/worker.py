@@ -28,7 +28,8 @@ from engine.protocol import (
 from stages import media, packages
 from stages.checkpoint import Checkpoint
 from stages.errors import BadRequest, CheckpointError, one_line
-from stages.findings import Abilities, Findings
+from stages.findings import Abilities, DefaultSize, Findings, Footprint
+from stages.options import Options
 from stages.process import die_with_parent, keep_freed_memory, quieten_libraries
 from stages.recipe import Recipe
 from stages.work import Cursor, Work
@@ -113,6 +114,18 @@ class Worker:
             await self._on_model_thread(lambda: load(found))
         return await self._on_model_thread(self._thread.weights)
 
+    async def footprint(
+        self, checkpoint: Checkpoint, options: Options, size: DefaultSize
+    ) -> Footprint:
+        def find(found: Checkpoint) -> Footprint:
+            from stages.footprint import find_footprint
+
+            quieten_libraries()
+            return find_footprint(found, options, size)
+
+        found = await asyncio.to_thread(checkpoint.on_this_machine)
+        return await self._on_model_thread(lambda: find(found))
+
     async def forget(self, model: str) -> None:
         def forget() -> None:
             self._thread.forget(model)
@@ -123,13 +136,21 @@ class Worker:
         await self._on_model_thread(forget)
 
     async def warm_up(
-        self, model: str, works: Mapping[str, Work], known: Findings, first: bool
+        self,
+        model: str,
+        works: Mapping[str, Work],
+        known: Findings,
+        first: bool,
+        size: DefaultSize | None,
     ) -> tuple[Mapping[str, Work], Findings]:
-        from stages.warm_up import warm_up
+        from stages.warm_up import FULL_SIZE, warm_up
 
         runner, explained = self._thread.runners[model], packages.explained()(warm_up)
-        works, found = await self._on_model_thread(lambda: explained(runner, works, known, first))
+        works, found = await self._on_model_thread(
+            lambda: explained(runner, works, known, first, size)
+        )
         self._small = next(iter(works.values()))
+        self._typical = works.get(FULL_SIZE, self._small)
         return works, found
 
     async def measure(self) -> int:
@@ -142,12 +163,12 @@ class Worker:
         from stages.trial import start_compiling
 
         runner = self._thread.runner
-        await self._on_model_thread(lambda: start_compiling(runner, self._small, abilities))
+        await self._on_model_thread(lambda: start_compiling(runner, self._typical, abilities))
 
     async def limit_batches(self, tokens: int | None) -> int | None:
         """Give the limit that now holds, which memory may have made lower."""
         batcher = self._thread.runner.batcher
-        batcher.batch_tokens = min(filter(None, (tokens, batcher.batch_tokens)), default=None)
+        batcher.batch_tokens = tokens
         return batcher.batch_tokens
 
     async def set_threads(self, count: int) -> None:
@@ -187,7 +208,7 @@ class Worker:
         records, cursor = (work.records, cursor or work.cursor) if work else ((), cursor)
         # The samples of a job share one encoding, and differ only in their seeds.
         seed, kills = assignment.seed, assignment.memory_kills
-        work = Work(arguments, seed, records, cursor, kills, assignment.recipe)
+        work = Work(arguments, seed, records, cursor, kills, assignment.recipe, assignment.preview)
         if assignment.attempt in self._aborted:
             return None, ABORTED
         result = self._thread.begin(assignment, work)
@@ -257,13 +278,11 @@ def _opened(value: Any) -> Any:
 
 
 def _identify(device_name: str) -> Identity:
-    import torch
-
-    from stages.devices import best_dtype, choose_device
+    from stages.devices import best_dtype, choose_device, runtime
 
     device = choose_device(device_name)
-    name, memory = "cpu", psutil.virtual_memory().total
-    if device.type == "cuda":
-        name = f"cuda:{next(iter(ray.get_gpu_ids()), device.index)}"
-        memory = torch.cuda.get_device_properties(device).total_memory
-    return Identity(name, memory, best_dtype(device))
+    if device.type == "cpu":
+        return Identity("cpu", psutil.virtual_memory().total, best_dtype(device))
+    free, total = runtime(device).mem_get_info(device)
+    name = f"{device.type}:{next(iter(ray.get_gpu_ids()), device.index)}"
+    return Identity(name, total, best_dtype(device), free)

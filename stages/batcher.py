@@ -1,6 +1,7 @@
 """Running calls together, where that is both right and worth it."""
 
 import contextlib
+import functools
 import logging
 import statistics
 import time
@@ -11,8 +12,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from stages.batch_limit import BatchLimit
 from stages.calls import Call, cloned
-from stages.checkpoint import DECODER, DENOISER
+from stages.checkpoint import DECODER, DENOISER, ENCODER
+from stages.devices import release_memory, synchronize, with_second_try
 from stages.errors import one_line
 from stages.faults import is_out_of_memory, poisons_device
 from stages.joining import Plan, check_padding, find_plan
@@ -32,20 +35,28 @@ CLEAR_GAIN = 1.1
 
 class Batcher:
     def __init__(self, model: Model) -> None:
-        self.batch_tokens = model.options.batch_tokens
         self.batch_sizes: Counter[int] = Counter()
         """How many forward passes served each number of samples."""
         self.joined: Counter[str] = Counter()
         """How many calls of each module ran in company."""
         self.in_model = Stopwatch()
-        self._other_tokens = {DECODER: DECODE_TOKENS}
-        """What `batch_tokens` is to the denoiser, by stage."""
+        most = {ENCODER: None, DENOISER: model.options.batch_tokens, DECODER: DECODE_TOKENS}
+        self._limits = {stage: BatchLimit(tokens) for stage, tokens in most.items()}
         self._model = model
         self._plans: dict[Hashable, Plan | None] = {}
         """By call structure, and None where joining was found to be wrong."""
         self._paddings: dict[str, Padding] = {}
         self._padded: dict[Hashable, Plan | None] = {}
         """The same, for calls whose prompts differ in length."""
+
+    @property
+    def batch_tokens(self) -> int | None:
+        """The most in a denoiser's pass. Lack of memory may keep it below what was set."""
+        return self._limits[DENOISER].tokens
+
+    @batch_tokens.setter
+    def batch_tokens(self, tokens: int | None) -> None:
+        self._limits[DENOISER].most = tokens
 
     @property
     def single(self) -> bool:
@@ -56,7 +67,8 @@ class Batcher:
         """The indices of the first call, and of those that should run with it."""
         oldest = waiting[0]
         limit = self._model.options.max_batch_size
-        if (tokens := self._most_tokens(oldest.stage)) is not None:
+        self._limits[oldest.stage].note_pass()
+        if (tokens := self._limits[oldest.stage].tokens) is not None:
             limit = min(limit, tokens // oldest.tokens)
         if limit < 2 or len(waiting) < 2:
             return [0]
@@ -121,18 +133,10 @@ class Batcher:
             count = better
         return count * call.tokens
 
-    def _most_tokens(self, stage: str) -> int | None:
-        return self.batch_tokens if stage == DENOISER else self._other_tokens.get(stage)
-
     def _limit_to(self, call: Call, count: int) -> None:
-        tokens, before = count * call.tokens, self._most_tokens(call.stage)
-        if before is not None and before <= tokens:
-            return
-        if call.stage == DENOISER:
-            self.batch_tokens = tokens
-        else:
-            self._other_tokens[call.stage] = tokens
-        log.warning("a batch ran out of memory, so none will have over %d tokens", tokens)
+        release_memory(self._model.device)
+        if self._limits[call.stage].lower(tokens := count * call.tokens):
+            log.warning("a batch ran out of memory, so for now none has over %d tokens", tokens)
 
     def _plan(self, call: Call) -> Plan | None:
         problem = "calls of %s will run singly: %s"
@@ -198,7 +202,10 @@ class Batcher:
     def _forward(self, calls: Sequence[Call]) -> list[Any]:
         first = calls[0]
         if len(calls) == 1:
-            return [self._call(first, first.inputs)]
+            alone = functools.partial(self._call, first, first.inputs)
+            # Half a pass may have written into a cache, which a second try would then read.
+            stateful = first.carriers or first.state.cache
+            return [alone() if stateful else with_second_try(self._model.device, alone)]
         plan = self._plans.get(first.structure)
         if self._padded and not (plan and all(c.signature == first.signature for c in calls)):
             calls = self._paddings[first.module].level(calls)
@@ -231,6 +238,5 @@ class Batcher:
     def _seconds_each(self, call: Call, count: int) -> float:
         began = time.perf_counter()
         self._forward([call] * count)
-        if self._model.device.type != "cpu":
-            torch.accelerator.synchronize(self._model.device)
+        synchronize(self._model.device)
         return (time.perf_counter() - began) / count

@@ -141,7 +141,11 @@ def join(calls: Sequence[Call], once: Collection[int] = ()) -> tuple[Any, dict[s
             leaves.append(torch.stack(entries, dim=1).flatten(0, 2))
         else:
             rows = [v.expand(first.rows) for v in values] if role is Role.SCALAR else values
-            leaves.append(torch.stack(rows, dim=1).flatten(0, 1))
+            joined = torch.stack(rows, dim=1).flatten(0, 1)
+            # A lone number may stay on the host, but a model expects rows on its own device.
+            if not values[0].ndim:
+                joined = joined.to(tensors(first.leaves)[0].device, non_blocking=True)
+            leaves.append(joined)
     inputs: tuple[Any, dict[str, Any]] = pytree.tree_unflatten(leaves, first._tree)
     return inputs
 
@@ -200,6 +204,13 @@ def agree(left: Any, right: Any, tolerance: float) -> bool:
         a.shape == b.shape and (a.float() - b.float()).norm() <= tolerance * b.float().norm()
         for a, b in zip(lefts, rights, strict=True)
     )
+
+
+def distance(left: Any, right: Any) -> float:
+    """The largest relative error among the tensors of two values of the same shapes."""
+    pairs = zip(tensors(left), tensors(right), strict=True)
+    errors = ((a.float() - b.float()).norm() / b.float().norm() for a, b in pairs)
+    return max((float(error.nan_to_num(0, 0)) for error in errors), default=0.0)
 
 
 def is_transparent(value: Any) -> bool:

@@ -11,12 +11,10 @@ import torch
 
 from stages.errors import CheckpointError
 from stages.faults import is_out_of_memory
-from stages.process import has_gpu
+from stages.process import GPU, has_gpu
 
 T = TypeVar("T")
 
-GPU = "gpu"
-"""As a device's name, it stands for any accelerator that torch can use."""
 NEIGHBOUR_BYTES = 1e9
 """If more than this is in use outside our allocator, it is more than our own context."""
 ROOM_SECONDS = 3.0

@@ -5,6 +5,7 @@ follows from a step's inputs in one of three ways, by how the scheduler mixes in
 """
 
 import inspect
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,6 +22,27 @@ def as_if_last(step: Crossing, output: Any) -> Any:
         clean = _clean(step.owner, given["model_output"], given["timestep"], given["sample"])
         leaves[0] = clean.to(leaves[0].dtype) if clean.shape == leaves[0].shape else leaves[0]
     return pytree.tree_unflatten(leaves, tree)
+
+
+def decode_one_frame(decode: Crossing, starts_from_picture: bool) -> Any:
+    """What a call of `vae.decode` gives for one frame of its latents.
+
+    Only the first latent frame of a video decodes exactly by itself. But where that is the user's
+    own picture, a rough middle one shows more.
+    """
+    latents, *others = decode.args or [None]
+    if not isinstance(latents, torch.Tensor) or latents.ndim < 4:
+        return decode.proceed()
+    if latents.ndim == 5:
+        frame = latents.shape[2] // 2 if starts_from_picture else 0
+        return replace(decode, args=(latents[:, :, frame : frame + 1], *others)).proceed()
+    # A VAE for pictures is given frames as rows, and the pipeline expects as many back.
+    keywords = decode.kwargs | ({"num_frames": 1} if "num_frames" in decode.kwargs else {})
+    middle = latents[len(latents) // 2][None]
+    output = replace(decode, args=(middle, *others), kwargs=keywords).proceed()
+    return pytree.tree_map_only(
+        torch.Tensor, lambda t: t.expand(len(latents), *t.shape[1:]), output
+    )
 
 
 def _clean(scheduler: Any, predicted: torch.Tensor, timestep: Any, noisy: torch.Tensor) -> Any:

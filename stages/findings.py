@@ -89,6 +89,27 @@ class Findings:
     abilities: Abilities | None = None
 
 
+@dataclass(frozen=True)
+class DefaultSize:
+    """What `--default` says of a request's size. None leaves it to the pipeline."""
+
+    width: int | None = None
+    height: int | None = None
+    frames: int | None = None
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model takes of a GPU, beyond what its files tell."""
+
+    dtypes: Mapping[str, str]
+    controlnet_bytes: int
+    activations: Mapping[str, int]
+    """The most bytes of tensors that each stage holds for one sample of the default size."""
+    why_unknown: str | None = None
+    """Why there are no activations."""
+
+
 def size_arguments(parameters: Collection[str], width: int, height: int) -> dict[str, Any]:
     """Some pipelines take only the shape from the sides, and scale it to `max_area`."""
     wanted = {"width": width, "height": height, "max_area": width * height}

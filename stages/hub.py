@@ -82,7 +82,8 @@ class Snapshot:
 def _resolved(repo: str, revision: str | None) -> str | None:
     """As in diffusers. A download would ask for `main`, which may not be the default branch."""
     try:
-        return huggingface_hub.resolve_revision(repo, revision=revision)
+        offline = huggingface_hub.is_offline_mode()
+        return huggingface_hub.resolve_revision(repo, revision=revision, local_files_only=offline)
     except Exception:
         # The download then takes what is cached, or fails with the cause.
         return revision

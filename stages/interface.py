@@ -15,7 +15,7 @@ from PIL import Image
 from stages import kin
 from stages.checkpoint import DENOISER, ENCODER, stage_of
 from stages.errors import CannotSplit, CheckpointError, one_line
-from stages.findings import TASK_INPUTS, Interface, Parameters, Task, size_arguments
+from stages.findings import TASK_INPUTS, DefaultSize, Interface, Parameters, Task, size_arguments
 from stages.recipe import Recipe
 from stages.runner import Runner
 from stages.seams import Seams
@@ -134,10 +134,7 @@ def _encoded(runner: Runner, task: str, recipe: Recipe) -> Work:
     if length and isinstance(length.default, int):
         arguments["max_sequence_length"] = min(length.default, 64)
     if task != "text":
-        noise = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
-        mask = Image.linear_gradient("L").resize((side, side))
-        for field, keyword in _keywords(parameters, task).items():
-            arguments[keyword] = mask if field == "mask_image" else Image.fromarray(noise)
+        arguments |= _pictures(parameters, task, (side, side))
         # Pictures are encoded at their final size, so later stages cannot make these smaller.
         small = {"num_frames": 9, "_auto_resize": False, **size_arguments(parameters, side, side)}
         arguments |= {name: value for name, value in small.items() if name in parameters}
@@ -146,6 +143,39 @@ def _encoded(runner: Runner, task: str, recipe: Recipe) -> Work:
         return runner.complete([work], {ENCODER})[0].work()
     runner.complete([work], steps=0)
     return work
+
+
+def default_request(
+    seams: Seams,
+    task: str,
+    size: DefaultSize,
+    steps: int | None = None,
+    size_multiple: int = 16,
+    frame_multiple: int = 4,
+) -> dict[str, Any]:
+    """The arguments of a request that leaves its size to the defaults."""
+    parameters, wanted = seams.parameters, conditions(seams)
+    # Where the size follows the picture there is no default, and a modest one stands in.
+    width = height = small_side(seams) * (4 if "width" in parameters else 2)
+    if side := size.width or size.height:
+        sides = size.width or side, size.height or side
+        width, height = (side + -side % size_multiple for side in sides)
+        wanted |= size_arguments(parameters, width, height)
+    if size.frames:
+        wanted["num_frames"] = size.frames + (1 - size.frames) % frame_multiple
+    if steps:
+        wanted |= {"num_inference_steps": steps, "strength": 1.0}
+    taken = {name: value for name, value in wanted.items() if name in parameters}
+    return taken | _pictures(parameters, task, (width, height))
+
+
+def _pictures(
+    parameters: Mapping[str, Parameter], task: str, size: tuple[int, int]
+) -> dict[str, Image.Image]:
+    noise = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    picture, mask = Image.fromarray(noise), Image.linear_gradient("L").resize(size)
+    keywords = _keywords(parameters, task).items()
+    return {keyword: mask if field == "mask_image" else picture for field, keyword in keywords}
 
 
 def small_side(seams: Seams) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from stages.calls import (
     Call,
@@ -13,6 +14,7 @@ from stages.calls import (
     Splitter,
     agree,
     cloned,
+    distance,
     is_transparent,
     join,
     rounds_coarsely,
@@ -25,6 +27,9 @@ Forward = Callable[[Call, tuple[Any, dict[str, Any]]], Any]
 """Runs that call's module, in that call's state, on these inputs."""
 
 MOST_GUESSES = 40
+NUDGED_EVERY = 61
+ROUNDING_MARGIN = 2
+"""Two results may differ by this many times what the model's rounding was seen to change."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,8 @@ def find_plan(forward: Forward, call: Call) -> Plan:
     if not is_transparent(alone):
         raise ValueError("its result holds an object that cannot be taken apart")
     coarse = rounds_coarsely((a.leaves, alone))
-    loose = 0.05 if coarse else 1e-4
+    rounding = ROUNDING_MARGIN * _rounding(forward, a, alone) if coarse else 0
+    loose = max(0.05, rounding) if coarse else 1e-4
     plan, twice = _first_that_works(forward, a, alone, loose)
 
     def beside(b: Call) -> list[Any] | None:
@@ -69,11 +75,12 @@ def find_plan(forward: Forward, call: Call) -> Plan:
     if not joined:
         raise ValueError("a joined call gives another result")
     # Half precision leaves room for a wrong batch above. But batches of one size use the same
-    # kernels, so a sample's result must hardly depend on its place or on its neighbour.
+    # kernels, in which a sample's place changes at most the order of a sum, and its neighbour
+    # changes nothing.
     tight = 2e-3 if coarse else 1e-5
-    if not agree(joined, plan.run(forward, [b, a])[::-1], tight):
+    if not agree(joined, plan.run(forward, [b, a])[::-1], max(tight, rounding)):
         raise ValueError("a joined call's result depends on its order")
-    if not agree(joined[0], twice[0], tight):
+    if not _as_if_repeated(joined[0], twice[0], lambda: plan.run(forward, [a, a])[0], tight):
         raise ValueError("a joined call's result depends on its neighbour")
     return plan
 
@@ -84,10 +91,35 @@ def check_padding(forward: Forward, plan: Plan, padding: Padding, call: Call) ->
     alone = [_alone(forward, one) for one in pair]
     joined = plan.run(forward, padding.level(pair))
     coarse = rounds_coarsely((call.leaves, alone))
-    if not agree(joined, alone, 0.02 if coarse else 1e-4):
+    rounding = ROUNDING_MARGIN * _rounding(forward, call, alone[0]) if coarse else 0
+    if not agree(joined, alone, max(0.02, rounding) if coarse else 1e-4):
         raise ValueError("a padded prompt gives another result")
-    if not agree(joined, plan.run(forward, padding.level(pair, 3.0)), 2e-3 if coarse else 1e-5):
+    refilled, tight = plan.run(forward, padding.level(pair, 3.0)), 2e-3 if coarse else 1e-5
+    if not _as_if_repeated(refilled, joined, lambda: plan.run(forward, padding.level(pair)), tight):
         raise ValueError("its mask does not hide the padding")
+
+
+def _rounding(forward: Forward, call: Call, alone: Any) -> float:
+    """How far the result moves when a few of the inputs are rounded the other way.
+
+    A sum in another order does as much inside, and the deeper the model, the more it makes of it.
+    """
+
+    def nudged(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point() or tensor.ndim < 3:
+            return tensor
+        copy = tensor.clone(memory_format=torch.contiguous_format)
+        copy.view(-1)[::NUDGED_EVERY] *= 1 + torch.finfo(tensor.dtype).eps
+        return copy
+
+    return distance(forward(call, pytree.tree_map_only(torch.Tensor, nudged, call.inputs)), alone)
+
+
+def _as_if_repeated(result: Any, expected: Any, repeat: Callable[[], Any], tight: float) -> bool:
+    """Whether the two differ no more than two runs of the very same call, as some kernels do."""
+    if agree(result, expected, tight):
+        return True
+    return agree(result, expected, ROUNDING_MARGIN * distance(repeat(), expected))
 
 
 def _alone(forward: Forward, call: Call) -> Any:

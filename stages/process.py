@@ -7,6 +7,9 @@ import signal
 import warnings
 from pathlib import Path
 
+GPU = "gpu"
+"""As a device's name, it stands for any accelerator that torch can use."""
+
 PR_SET_PDEATHSIG = 1
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 

@@ -22,6 +22,7 @@ schedulers and for a key-value cache. A pipeline that keeps state between steps 
 this, and `stages.trial` finds that out.
 """
 
+import functools
 import re
 import traceback
 from collections.abc import Collection
@@ -34,7 +35,9 @@ from greenlet import GreenletExit, getcurrent, greenlet
 from stages import tiling
 from stages.calls import Call
 from stages.checkpoint import DECODER, DENOISER, ENCODER
+from stages.devices import with_second_try
 from stages.errors import CannotSplit, one_line
+from stages.estimate import decode_one_frame
 from stages.model import Model
 from stages.records import Recorder
 from stages.seams import Crossing, Seam, on_crossing
@@ -174,6 +177,8 @@ class Run:
                 self._finished = True
                 self._stop(crossing)
             case Seam.DECODE if crossing.source.endswith(".decode"):
+                if self._work.preview:
+                    return decode_one_frame(crossing, "image" in self._work.arguments)
                 vae, skip = crossing.owner, self._work.memory_kills
                 output, tiled = tiling.decode_within_memory(
                     vae, lambda: self._decode(crossing), skip
@@ -189,15 +194,16 @@ class Run:
         return self._share(crossing, self.tokens)
 
     def _share(self, crossing: Crossing, tokens: int | None = None) -> Any:
+        alone = functools.partial(with_second_try, self._model.device, crossing.proceed)
         if not self._sharing:
-            return crossing.proceed()
+            return alone()
         # A step cache is the denoiser's, and need not keep these calls apart.
         state = self._model.states.read()._replace(cache=self._model.states.initial.cache)
         self.call = Call(crossing.source, (crossing.args, crossing.kwargs), state)
         self.call.tokens = tokens or self.call.tokens
         assert self._greenlet.parent is not None
         output = self._greenlet.parent.switch()
-        return crossing.proceed() if output is UNSHARED else output
+        return alone() if output is UNSHARED else output
 
     def _denoise(self, crossing: Crossing) -> Any:
         call = Call(crossing.source, (crossing.args, crossing.kwargs), self._model.states.read())

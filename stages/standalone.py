@@ -66,7 +66,9 @@ class Denoiser(_Stage):
         runner = self.runner
         if self.abilities is None:
             self.abilities, self._small = trial.find_abilities(runner, works[0])
-            trial.start_compiling(runner, self._small, self.abilities)
+            # A GPU's kernels are tuned for the size that they are first compiled at.
+            on_cpu = runner.model.device.type == "cpu"
+            trial.start_compiling(runner, self._small if on_cpu else works[0], self.abilities)
         if len(works) > 1 and runner.batcher.batch_tokens is None:
             runner.batcher.batch_tokens = trial.measure_batch_tokens(runner, self._small)
 

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from stages.calls import agree, tensors
 from stages.checkpoint import DECODER, DENOISER
+from stages.devices import release_memory
 from stages.errors import CannotSplit, one_line
 from stages.findings import Abilities, size_arguments
 from stages.interface import small_side
@@ -96,16 +97,21 @@ def measure_batch_tokens(runner: Runner, work: Work) -> int:
         return runner.batcher.measure(run.call) if run.call and not runner.batcher.single else 1
     finally:
         runner.drop(run)
+        release_memory(runner.model.device)
 
 
 @torch.no_grad()
 def start_compiling(runner: Runner, work: Work, abilities: Abilities) -> None:
-    """Show the compiler a lone call and a joined one, whose kernels serve most later calls."""
+    """Show the compiler a lone call and a joined one, whose kernels serve most later calls.
+
+    Kernels are tuned for the size of `work`.
+    """
     if not (compiler := runner.model.compiler):
         return
     compiler.start()
     for count in [1] if abilities.why_not_interleave or runner.batcher.single else [1, 2]:
         runner.complete([replace(work, cursor=None)] * count, steps=1)
+    release_memory(runner.model.device)
 
 
 @contextmanager

@@ -5,21 +5,30 @@ from dataclasses import replace
 
 from stages import media, trial
 from stages.checkpoint import DECODER, DENOISER, ENCODER
+from stages.devices import release_memory
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.faults import poisons_device
-from stages.findings import Abilities, Findings, Interface, size_arguments
+from stages.findings import Abilities, DefaultSize, Findings, Interface, size_arguments
 from stages.interface import NOT_PICTURES, find_interface, first_work
+from stages.rehearsal import rehearse
 from stages.runner import Runner
 from stages.work import Work
 
 Works = Mapping[str, Work]
 
+FULL_SIZE = "full size"
+"""Among the works of the tasks, the key of the one that has the default size."""
 
-def warm_up(runner: Runner, works: Works, known: Findings, first: bool) -> tuple[Works, Findings]:
+
+def warm_up(
+    runner: Runner, works: Works, known: Findings, first: bool, size: DefaultSize | None = None
+) -> tuple[Works, Findings]:
     """`works` is what the stage before gave back. Only a stage's `first` worker tries them all.
 
     A task that fails is struck off, unless it is the model's own, which is always the first.
+    With a `size`, a request of the default size is rehearsed too.
     """
+    full, works = works.get(FULL_SIZE), {t: work for t, work in works.items() if t != FULL_SIZE}
     interface, abilities = known.interface, known.abilities
     if ENCODER in runner.model.stages and interface:
         works = {next(iter(interface.tasks)): first_work(runner)}
@@ -38,6 +47,9 @@ def warm_up(runner: Runner, works: Works, known: Findings, first: bool) -> tuple
                 raise
             done.pop(task, None)
             interface = interface.without(task, one_line(error))
+    if size and (full := rehearse(runner, full, interface, size)):
+        done[FULL_SIZE] = full
+    release_memory(runner.model.device)
     return done, Findings(interface, abilities)
 
 

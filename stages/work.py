@@ -56,6 +56,8 @@ class Work:
     memory_kills: int = 0
     """How many decoders were killed for lack of memory under it. Each makes its tiles smaller."""
     recipe: Recipe = field(default_factory=Recipe)
+    preview: bool = False
+    """Whether one frame of a video is enough."""
 
     @property
     def step(self) -> int:

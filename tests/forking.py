@@ -10,6 +10,7 @@ import ctypes
 import fcntl
 import functools
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -83,6 +84,8 @@ def _become_worker(line):
     os.environ.clear()
     os.environ.update(variables)
     sys.path[:0] = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
+    if "SIMULATED_GB" in variables:
+        importlib.import_module("tests.simulated.device")
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

@@ -2,16 +2,14 @@
 
 import logging
 import random
-import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 
 from benchmarks import load
 from benchmarks.baselines import stock
+from benchmarks.models import random_lora
 from benchmarks.suite.arena import Arena, pixel_error, ratio, spread
 from benchmarks.suite.setting import Setting
 from benchmarks.workloads import Request
@@ -19,21 +17,6 @@ from benchmarks.workloads import Request
 log = logging.getLogger(__name__)
 
 COUNT, SHARE, RANKS = 200, 0.17, (4, 8, 16, 32, 64)
-
-
-def random_lora(
-    modules: Mapping[str, torch.nn.Module], rank: int, seed: int
-) -> dict[str, torch.Tensor]:
-    """In diffusers' format, on the attention and feed-forward layers of these components."""
-    generator, weights = torch.Generator().manual_seed(seed), {}
-    for component, module in modules.items():
-        for path, layer in module.named_modules():
-            if isinstance(layer, torch.nn.Linear) and re.search(r"attn|ff|mlp", path):
-                shapes = {"A": (rank, layer.in_features), "B": (layer.out_features, rank)}
-                for half, shape in shapes.items():
-                    values = torch.randn(shape, generator=generator) * 0.7 / shape[1] ** 0.5
-                    weights[f"{component}.{path}.lora_{half}.weight"] = values
-    return weights
 
 
 def loras(setting: Setting) -> dict[str, Any]:

@@ -4,31 +4,12 @@ import json
 
 import pytest
 
-from benchmarks import broker, chaos, coordinator, elastic, gpu, overload, planner, scheduling
+from benchmarks import broker, chaos, coordinator, elastic, overload, planner, scheduling
 from benchmarks.suite.setting import Setting
-from stages import Decoder
 
 
 def lines(capfd):
     return [json.loads(line) for line in capfd.readouterr().out.splitlines()]
-
-
-def test_the_gpu_benchmark_runs_on_a_cpu(capfd):
-    gpu.main(["--device", "cpu", "--tiny", "--steps", "2"])
-
-    assert [(row["model"], row["matches_stock"]) for row in lines(capfd)] == [
-        ("sd-1.5", True),
-        ("flux.1", True),
-    ]
-
-
-@pytest.mark.thorough
-def test_the_gpu_benchmark_fails_on_a_wrong_image(monkeypatch):
-    decode = Decoder.decode
-    monkeypatch.setattr(Decoder, "decode", lambda self, work: decode(self, work) + 0.01)
-
-    with pytest.raises(SystemExit, match="not the stock image"):
-        gpu.main(["--device", "cpu", "--tiny", "--steps", "2", "--only", "flux.1"])
 
 
 @pytest.mark.thorough

@@ -62,6 +62,18 @@ def test_an_isolated_sample_does_not_wait_for_a_long_batch_to_end():
     assert world.endings == {greedy: Ending.FAILED} and jobs_on(world, FIRST) == ["long"]
 
 
+@pytest.mark.parametrize(("shared", "tries"), [(False, 1), (True, 2)])
+def test_a_lone_sample_that_finds_no_memory_on_a_shared_gpu_gets_one_more_try(shared, tries):
+    world = World(sizes=(0, 1, 0))
+    job = world.submit("large")
+
+    for _ in range(tries):
+        assert not world.endings
+        world.tell(m.OutOfMemory(world.held.popitem()[0], shared))
+
+    assert world.endings == {job: Ending.FAILED}
+
+
 def test_a_long_sample_that_gets_further_between_deaths_is_only_unlucky():
     world = World(sizes=(0, 1, 0))
     job = world.submit("video", steps=100)

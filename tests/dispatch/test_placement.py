@@ -157,6 +157,21 @@ def test_a_budget_below_the_memory_is_the_limit_and_is_named():
     assert "but --memory-budget is 20 GB" in seating.explain_no_seat(WorkerId(DENOISER, 0))
 
 
+def test_room_to_work_and_other_programs_memory_are_counted():
+    seating, pool = Seating({}), PoolId(DENOISER)
+    seating.needs[pool] = Needs(True, {}, 10e9, 3e9)
+    seating.nodes, seating.memory = {"a": node("a", 1)}, {("a", True): 40e9}
+    seats = [seating.take(WorkerId(DENOISER, index), 0) for index in range(4)]
+    assert seats == [Seat("a", 0)] * 3 + [None]
+
+    seating.note_free(seats[0], 30e9, now=0)
+
+    assert seating.is_overfull(seats[0]) and not seating.forget_foreign(1000)
+    seating.seats.clear()
+    assert not seating.would_seat(seating.needs, {pool: 3}) and not seating.forget_foreign(30)
+    assert seating.forget_foreign(1000) and seating.would_seat(seating.needs, {pool: 3})
+
+
 def test_the_autoscaler_is_asked_for_each_gpu_once_and_only_while_a_worker_waits():
     seating, _ = flux_on(2)
 

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from benchmarks.models import thin_flux
 from stages import Decoder, Denoiser, Encoder, calls
 from stages import batcher as batcher_module
+from stages.findings import Abilities
 from stages.joining import find_plan
 from tests.families import arguments, assert_matches, stock
 
@@ -88,6 +90,32 @@ def test_a_sound_model_batches_in_half_precision(checkpoint):
     denoiser.denoise([encoder.encode(arguments("flux"), seed) for seed in range(3)])
 
     assert denoiser.runner.batcher.batch_sizes[3] == 12
+
+
+def summing_in_another_order(layer, inputs, output):
+    """As a GPU's kernels may, for the rows of a batch after the first."""
+    if len(x := inputs[0]) > 1 and x.ndim == 3:
+        weight, half = layer.weight.float(), x.shape[-1] // 2
+        late = x[1:, :, half:].float() @ weight[:, half:].T + layer.bias.float()
+        output[1:] = (x[1:, :, :half].float() @ weight[:, :half].T).to(x.dtype) + late
+
+
+@pytest.mark.parametrize(("leak", "batch"), [(0, 2), (0.02, 1)], ids=["sound", "mixes rows"])
+def test_a_deep_model_is_judged_by_its_own_rounding(tmp_path, leak, batch):
+    torch.manual_seed(0)
+    thin_flux().save_pretrained(tmp_path)
+    denoiser = Denoiser(tmp_path, dtype="bfloat16", batch_tokens=10**6)
+    denoiser.abilities = Abilities()
+    transformer = denoiser.runner.model.seams.modules["transformer"]
+    for block in transformer.single_transformer_blocks:
+        block.proj_out.register_forward_hook(summing_in_another_order)
+    transformer.register_forward_hook(lambda *call: (call[2][0].lerp(call[2][0].mean(0), leak),))
+    encoder = Encoder(tmp_path, dtype="bfloat16")
+    request = arguments("flux", num_inference_steps=1)
+
+    denoiser.denoise([encoder.encode(request, seed) for seed in range(2)])
+
+    assert set(denoiser.runner.batcher.batch_sizes) == {batch}
 
 
 def test_a_batch_as_long_as_the_channel_count_is_taken_apart_rightly(checkpoint):

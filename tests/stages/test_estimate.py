@@ -1,11 +1,16 @@
 """What a preview shows."""
 
+from dataclasses import replace
+
 import diffusers
 import pytest
 import torch
 
+from stages import Decoder, Denoiser, Encoder
 from stages.estimate import as_if_last
 from stages.seams import Crossing, Seam
+from tests.architectures import ARCHITECTURES
+from tests.families import arguments
 
 
 @pytest.mark.parametrize(
@@ -39,3 +44,26 @@ def test_a_perfect_prediction_gives_the_clean_latents_at_once(name, options):
 
     torch.testing.assert_close(as_if_last(step, output)[0], clean, atol=1e-3, rtol=0)
     assert (output[0] - clean).abs().max() > 0.5
+
+
+VIDEOS = [name for name, kind in ARCHITECTURES.items() if "num_frames" in kind.arguments]
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[pytest.mark.thorough] * (f != "wan")) for f in VIDEOS]
+)
+def test_a_videos_preview_decodes_one_frame(checkpoint, family):
+    folder = checkpoint(family)
+    work = Encoder(folder).encode(arguments(family, num_inference_steps=3), 0)
+    [run], decoder = Denoiser(folder).runner.complete([work], steps=1), Decoder(folder)
+    work, values = replace(run.work(), cursor=run.estimate()), []
+    decoder.runner.model.seams.modules["vae"].decoder.register_forward_pre_hook(
+        lambda _, inputs: values.append(inputs[0].numel())
+    )
+    whole, all_values = decoder.decode(work), sum(values)
+    values.clear()
+
+    preview = decoder.decode(replace(work, preview=True))
+
+    assert sum(values) <= all_values / 2 and preview.shape[2:] == whole.shape[2:]
+    assert preview.std() > 0.01

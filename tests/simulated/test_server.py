@@ -1,0 +1,68 @@
+"""A real server whose workers sit on Ray's logical GPUs, and compute on the simulated device."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+from tests import forking
+from tests.families import arguments
+from tests.launch.commands import launch
+from tests.serving import events, serving
+
+pytestmark = pytest.mark.thorough
+
+FLOAT32 = ["--dtype", "float32"]
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    def cards(count, gigabytes, foreign=0):
+        for name, value in forking.environment().items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", json.dumps({"CPU": 1, "GPU": count}))
+        monkeypatch.setenv("SIMULATED_GB", str(gigabytes))
+        monkeypatch.setenv("SIMULATED_FOREIGN_GB", str(foreign))
+
+    return cards
+
+
+def refusal(*flags):
+    done = launch("serve", "--port", 0, *flags)
+    assert done.returncode == 1
+    return done.stderr.splitlines()[-1]
+
+
+def test_what_a_refusal_names_starts_and_gives_stocks_pixels(cards, checkpoint, tmp_path):
+    cards(1, 3.5)
+    folder, request = checkpoint("flux"), arguments("flux")
+    flags = ["--model", folder, "--denoisers", 4, "--state-dir", tmp_path, *FLOAT32]
+
+    advice = re.search(r"would start with `(.*?)`", refusal(*flags))[1]
+
+    assert advice == "--denoisers 2"
+    with serving(*flags, *shlex.split(advice)) as client:
+        assert [worker["device"] for worker in client.workers()] == ["sim:0"] * 4
+        client.assert_stock(client.generate(**request)["outputs"][0], folder, request)
+        body = request | {"num_inference_steps": 300, "previews": 8, "stream": True}
+        with client.stream("POST", "/generate", json=body) as answer:
+            assert 1 <= [name for name, _ in events(answer)].count("preview") <= 2
+
+
+def test_another_programs_memory_is_counted_and_named(cards, checkpoint, tmp_path):
+    cards(1, 8, foreign=7)
+
+    assert "beside other programs'" in refusal(
+        "--model", checkpoint("flux"), "--state-dir", tmp_path
+    )
+
+
+def test_a_gpu_that_torch_cannot_use_stops_the_start(cards, monkeypatch, tmp_path):
+    cards(1, 80)
+    monkeypatch.delenv("SIMULATED_GB")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
+
+    said = refusal("--state-dir", tmp_path)
+
+    assert re.search(r"torch cannot use the GPU: .*driver.* CUDA.*--device cpu", said)
