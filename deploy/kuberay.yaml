@@ -36,7 +36,7 @@ spec:
               - name: TRIPTYCH_ADMIN_API_KEY
                 valueFrom: {secretKeyRef: {name: triptych, key: admin-api-key}}
               - {name: TRIPTYCH_RAY_ADDRESS, value: auto}
-              - {name: TRIPTYCH_MODEL, value: black-forest-labs/FLUX.1-schnell}
+              - {name: TRIPTYCH_MODEL, value: stabilityai/stable-diffusion-xl-base-1.0}
               - {name: TRIPTYCH_HOST, value: 0.0.0.0}
               - {name: TRIPTYCH_STATE_DIR, value: /state}
               - {name: TRIPTYCH_DEVICE, value: cuda}
