@@ -168,9 +168,9 @@ class Seating:
         pools = [worker.pool for worker in self.tenants(seat)]
         return self._excess(seat, pools) > 0
 
-    def note_free(self, seat: Seat, free: float, now: float) -> None:
-        """`free` was seen while the seat's tenants had no more than their contexts there."""
-        held = self.memory[seat.node, True] - free - CONTEXT_BYTES * len(self.tenants(seat))
+    def note_free(self, seat: Seat, free: float, contexts: int, now: float) -> None:
+        """`free` was seen while our workers had nothing there but so many contexts."""
+        held = self.memory[seat.node, True] - free - CONTEXT_BYTES * contexts
         self.foreign.pop(seat, None)
         if held > 0:
             self.foreign[seat] = held, now

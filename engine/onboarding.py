@@ -76,7 +76,8 @@ class Onboarding:
         self._seating.memory[seat.node, member.on_gpu] = identity.memory
         tenants = [self._pools.member(worker) for worker in self._seating.tenants(seat)]
         if identity.free is not None and member in tenants and not any(w.cleared for w in tenants):
-            self._seating.note_free(seat, identity.free, time.monotonic())
+            contexts = sum(tenant.identity is not None for tenant in tenants)
+            self._seating.note_free(seat, identity.free, contexts, time.monotonic())
         for model in list(pool.models) if pool.id.stage is Stage.DENOISER else ():
             async with model.sizing:
                 if member.on_gpu and not model.best_dtype:

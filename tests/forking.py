@@ -85,6 +85,7 @@ def _become_worker(line):
     os.environ.update(variables)
     sys.path[:0] = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
     if "SIMULATED_GB" in variables:
+        sys.path.append(os.path.dirname(os.path.dirname(__file__)))
         importlib.import_module("tests.simulated.device")
     runpy.run_path(sys.argv[0], run_name="__main__")
 

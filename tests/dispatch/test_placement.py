@@ -164,7 +164,7 @@ def test_room_to_work_and_other_programs_memory_are_counted():
     seats = [seating.take(WorkerId(DENOISER, index), 0) for index in range(4)]
     assert seats == [Seat("a", 0)] * 3 + [None]
 
-    seating.note_free(seats[0], 30e9, now=0)
+    seating.note_free(seats[0], 30e9, contexts=3, now=0)
 
     assert seating.is_overfull(seats[0]) and not seating.forget_foreign(1000)
     seating.seats.clear()

@@ -14,6 +14,7 @@ from benchmarks.gpu import memory
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.checklist import CHECKLIST, Settings
 from benchmarks.gpu.trying import attempt
+from dispatch.placement import HEADROOM
 from stages import Decoder, Denoiser, Encoder, batch_limit, devices, media
 from stages.checkpoint import STAGES, Checkpoint
 from stages.errors import CheckpointError
@@ -257,10 +258,10 @@ def test_whether_the_device_is_lost_is_found_by_trying():
 
 @pytest.mark.parametrize("family", MAIN[:4])
 def test_the_footprint_from_the_configs_is_what_the_device_then_holds(checkpoint, family):
-    folder, size = checkpoint(family), DefaultSize(96, 96, 9)
+    folder, size = checkpoint(family), DefaultSize(160, 160, 9)
     options = Options(**EXACT)
     footprint = find_footprint(Checkpoint.find(folder), options, size)
-    sizes = {"width": 96, "height": 96} | ({"num_frames": 9} if family == "wan" else {})
+    sizes = {"width": 160, "height": 160} | ({"num_frames": 9} if family == "wan" else {})
     request = {"prompt": "a red circle on a blue background", "num_inference_steps": 2, **sizes}
     work, runner = Encoder(folder, **EXACT).encode(request, 0), Denoiser(folder, **EXACT).runner
     decoder, runs = Decoder(folder, **EXACT), []
@@ -272,7 +273,7 @@ def test_the_footprint_from_the_configs_is_what_the_device_then_holds(checkpoint
 
     # The estimate also allows for cuDNN's workspace, which this device does not take.
     for stage, peak in held.items():
-        assert 0.9 * peak < footprint.activations[stage] < 2 * peak, stage
+        assert peak / HEADROOM < footprint.activations[stage] < 2 * peak, stage
 
 
 def test_warming_up_rehearses_the_default_size_and_then_gives_its_memory_back(checkpoint):

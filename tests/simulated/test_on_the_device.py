@@ -34,7 +34,7 @@ def test_the_stages_work_on_a_second_device(marks):
     ids=["after a pass", "after a scheduler's step"],
 )
 def test_an_item_that_is_planted_in_the_step_loop_is_found(tmp_path, file, line, planted):
-    for folder in ("stages", "tests", "benchmarks"):
+    for folder in ("stages", "dispatch", "tests", "benchmarks"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     source = tmp_path / "stages" / file

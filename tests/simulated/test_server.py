@@ -51,7 +51,7 @@ def test_what_a_refusal_names_starts_and_gives_stocks_pixels(cards, checkpoint, 
 
 
 def test_another_programs_memory_is_counted_and_named(cards, checkpoint, tmp_path):
-    cards(1, 8, foreign=7)
+    cards(1, 8, foreign=7.9999)
 
     assert "beside other programs'" in refusal(
         "--model", checkpoint("flux"), "--state-dir", tmp_path

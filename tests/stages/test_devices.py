@@ -59,11 +59,13 @@ NF4 = """
 import pathlib, sys
 from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer as Quantizer
 from benchmarks.gpu import bench, checklist, parity
+from stages import loading
 
 # Bitsandbytes computes on a CPU, but diffusers asks for a GPU.
 Quantizer.validate_environment = lambda *_, **__: None
 Quantizer.update_device_map = lambda *_: {"": "cpu"}
 bench.Bench.require = lambda *_: None
+loading.best_dtype = lambda _: "bfloat16"
 tried = bench.Bench(checklist.Settings(pathlib.Path(sys.argv[1]), "cpu", tiny=True))
 tried.begin("shallow-flux")
 parity.nf4(tried)
@@ -76,6 +78,6 @@ def test_an_nf4_folder_counts_what_it_takes_and_wears_a_lora_as_in_stock(tmp_pat
     optional = Path(sys.prefix) / "optional"
     if not (optional / "bitsandbytes").exists():
         pytest.skip("`make install` puts bitsandbytes where only this test finds it")
-    environment = {**os.environ, "PYTHONPATH": str(optional)}
+    environment = {**os.environ, "PYTHONPATH": str(optional), "HF_HUB_OFFLINE": "1"}
 
     assert subprocess.run([sys.executable, "-c", NF4, tmp_path], env=environment).returncode == 0
