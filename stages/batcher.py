@@ -68,9 +68,11 @@ class Batcher:
         oldest = waiting[0]
         limit = self._model.options.max_batch_size
         self._limits[oldest.stage].note_pass()
+        if len(waiting) < 2:
+            return [0]
         if (tokens := self._limits[oldest.stage].tokens) is not None:
             limit = min(limit, tokens // oldest.tokens)
-        if limit < 2 or len(waiting) < 2:
+        if limit < 2:
             return [0]
         alike = [
             index
@@ -218,8 +220,12 @@ class Batcher:
         name, _, method = first.module.partition(".")
         function = getattr(self._model.seams.modules[name], method or "__call__")
         timed = self.in_model if first.stage == DENOISER else contextlib.nullcontext()
-        with self._model.states.use(first.state), torch.inference_mode(), timed:
-            output = function(*args, **kwargs)
+        self._model.states.enter(first.state)
+        try:
+            with torch.inference_mode(), timed:
+                output = function(*args, **kwargs)
+        finally:
+            self._model.states.leave()
         # Inference mode saves a few percent, but pipelines could not write into its tensors.
         return cloned(output)
 

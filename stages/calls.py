@@ -49,17 +49,50 @@ class Call:
         self.state = state
         values = (*inputs[0], *inputs[1].values())
         self.rows = next((len(value) for value in values if _has_rows(value)), 0)
-        self.leaves, self._tree = pytree.tree_flatten(inputs, lambda v: _is_row_list(v, self.rows))
         self.carriers: list[Any] = []
         """Objects in which the module may keep things from one call to the next."""
-        self.roles = [self._role(leaf) for leaf in self.leaves]
+        shapes: list[tuple[int, ...]] = []
+        self._look_through(values, shapes)
+        self.shapes: tuple[str, Hashable] = module, tuple(shapes)
+        """What decides the shape of the answer. Equal in every process."""
+
+    def _look_through(self, values: Iterable[Any], shapes: list[tuple[int, ...]]) -> None:
+        """All that a lone call needs, in a fraction of the time that flattening it takes."""
+        for value in values:
+            if isinstance(value, torch.Tensor):
+                shapes.append(tuple(value.shape))
+            elif isinstance(value, _PLAIN):
+                pass
+            elif type(value) is dict:
+                self._look_through(value.values(), shapes)
+            elif _is_row_list(value, self.rows):
+                shapes += (tuple(tensor.shape) for tensor in tensors(value))
+            elif not pytree.tree_is_leaf(value):
+                parts = pytree.tree_leaves(value, lambda v: _is_row_list(v, self.rows))
+                self._look_through(parts, shapes)
+            elif holds_state(value):
+                self.carriers.append(value)
+
+    @cached_property
+    def _flat(self) -> tuple[list[Any], pytree.TreeSpec]:
+        return pytree.tree_flatten(self.inputs, lambda value: _is_row_list(value, self.rows))
+
+    @property
+    def leaves(self) -> list[Any]:
+        return self._flat[0]
+
+    @property
+    def _tree(self) -> pytree.TreeSpec:
+        return self._flat[1]
+
+    @cached_property
+    def roles(self) -> list[Role]:
+        return [self._role(leaf) for leaf in self.leaves]
 
     def _role(self, leaf: Any) -> Role:
         if isinstance(leaf, list):
             return Role.LIST
         if not isinstance(leaf, torch.Tensor):
-            if not isinstance(leaf, _PLAIN) and holds_state(leaf):
-                self.carriers.append(leaf)
             return Role.SHARED
         if leaf.ndim and len(leaf) == self.rows:
             return Role.ROWS
@@ -80,13 +113,6 @@ class Call:
         pairs = zip(self.leaves, self.roles, strict=True)
         outlines = tuple(_outline(leaf, role is Role.SHARED) for leaf, role in pairs)
         return self.structure, self.state.adapters, outlines
-
-    @property
-    def shapes(self) -> tuple[str, Hashable]:
-        """What decides the shape of the answer. Equal in every process."""
-        parts = (tensors(leaf) if isinstance(leaf, list) else [leaf] for leaf in self.leaves)
-        found = (item for part in parts for item in part if isinstance(item, torch.Tensor))
-        return self.module, tuple(tuple(tensor.shape) for tensor in found)
 
     @cached_property
     def tokens(self) -> int:

@@ -1,7 +1,7 @@
 """State that a pipeline sets on what all samples share: the modules and the thread."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +42,7 @@ class ModelStates:
             for layer in module.modules()
             if hasattr(layer, "processor") and hasattr(layer, "set_processor")
         ]
+        self._attributes = [vars(layer) for layer in self._attention]
         decoders = (module for name, module in modules.items() if stage_of(name) == DECODER)
         self._decoders = [module for module in decoders if list(module.parameters())]
         self._decoder_weights = [next(module.parameters()) for module in self._decoders]
@@ -52,22 +53,29 @@ class ModelStates:
         return self.initial._replace(cache=cache, adapters=adapters)
 
     def read(self) -> ModelState:
+        # This runs three times in every step, and `getattr` on a module is slow.
+        processors = tuple(map(dict.get, self._attributes, repeat("processor")))
+        if not all(processors):
+            # A processor that has weights is kept among the layer's submodules instead.
+            processors = tuple(layer.processor for layer in self._attention)
         return ModelState(
-            tuple(layer.processor for layer in self._attention),
-            tuple(weight.dtype for weight in self._decoder_weights),
+            processors,
+            tuple([weight.dtype for weight in self._decoder_weights]),
             torch.is_autocast_enabled(self._device_type),
             torch.get_autocast_dtype(self._device_type),
             self._cache,
             self._adapters,
         )
 
-    @contextmanager
-    def use(self, state: ModelState) -> Iterator[None]:
+    def enter(self, state: ModelState) -> None:
+        """`leave` must follow, whatever happens in between."""
         self._change(self.initial, state)
-        try:
-            yield
-        finally:
-            self._change(self.read(), self.initial)
+
+    def leave(self) -> ModelState:
+        """Put the initial state back, and give the one that the sample has come to."""
+        state = self.read()
+        self._change(state, self.initial)
+        return state
 
     def _change(self, old: ModelState, new: ModelState) -> None:
         if old == new:

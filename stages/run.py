@@ -110,14 +110,16 @@ class Run:
     def resume(self, output: Any = None) -> None:
         """Run on to the next denoiser call or the end. An exception is raised in the pipeline."""
         self._greenlet.parent = getcurrent()
-        with self._model.states.use(self._state):
+        self._model.states.enter(self._state)
+        try:
             if isinstance(output, BaseException):
                 self._greenlet.throw(output)
             elif self._greenlet:
                 self._greenlet.switch(output)
             else:
                 launch(self._greenlet)
-            self._state = self._model.states.read()
+        finally:
+            self._state = self._model.states.leave()
         if self._greenlet.dead:
             self.ended, self.call = True, None
 

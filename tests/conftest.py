@@ -27,6 +27,7 @@ LONGEST = [
     "broker/test_fleet.py",
     "engine/test_cluster.py",
     "launch/test_commands.py",
+    "simulated/test_on_the_device.py",
     "engine/test_jobs.py",
     "engine/test_tasks.py",
     "engine/test_fidelity.py",
@@ -46,6 +47,9 @@ LONGEST = [
     "engine/test_openai_videos.py",
     "dispatch/test_simulation.py",
     "engine/test_engine.py",
+    "engine/test_published.py",
+    "engine/test_promptless.py",
+    "engine/test_published_sizes.py",
 ]
 """A file runs in one process. These start first, so that none is left running alone at the end."""
 

@@ -57,6 +57,7 @@ def test_a_lowered_batch_limit_comes_back_and_more_slowly_each_time():
 
 NF4 = """
 import pathlib, sys
+import bitsandbytes
 from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer as Quantizer
 from benchmarks.gpu import bench, checklist, parity
 from stages import loading
@@ -64,6 +65,8 @@ from stages import loading
 # Bitsandbytes computes on a CPU, but diffusers asks for a GPU.
 Quantizer.validate_environment = lambda *_, **__: None
 Quantizer.update_device_map = lambda *_: {"": "cpu"}
+# On some processors it would switch to a kernel of their own, which rounds to bfloat16.
+bitsandbytes.nn.modules.has_avx512bf16 = lambda: False
 bench.Bench.require = lambda *_: None
 loading.best_dtype = lambda _: "bfloat16"
 tried = bench.Bench(checklist.Settings(pathlib.Path(sys.argv[1]), "cpu", tiny=True))
