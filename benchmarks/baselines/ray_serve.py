@@ -53,6 +53,7 @@ def _application(folder: str, replicas: int, batched: bool) -> Any:
                 mode: stock.load(folder, tuned=True, compiled=mode == "compiled")
                 for mode in ("eager", "compiled")
             }
+            self._warm: set[str] = set()
 
         async def __call__(self, http: Any) -> dict[str, Any]:
             asked = http.url.path.split("/")[2], await http.json()
@@ -73,7 +74,13 @@ def _application(folder: str, replicas: int, batched: bool) -> Any:
             alike, files = defaultdict(list), {}
             for place, (mode, request) in enumerate(asked):
                 alike[mode, request["size"], request["num_inference_steps"]].append(place)
-            for (mode, *_), places in alike.items():
+            for (mode, size, _), places in alike.items():
+                if batched and mode == "compiled" and size not in self._warm:
+                    # A batch size that is first met on the clock would be compiled on the clock.
+                    self._warm.add(size)
+                    for count in (MAX_BATCH, 1, 2):
+                        request = {**asked[places[0]][1], "n": count, "num_inference_steps": 1}
+                        stock.generate(self._pipelines[mode], [request])
                 made = stock.generate(self._pipelines[mode], [asked[p][1] for p in places])
                 for place, images in zip(places, made, strict=True):
                     files[place] = [base64.b64encode(stock.as_png(i)).decode() for i in images]
