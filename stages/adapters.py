@@ -19,11 +19,16 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from stages.checkpoint import DECODER, DENOISER, ENCODER, stage_of
 from stages.errors import BadRequest, one_line
 from stages.faults import raise_if_grave
+from stages.lora_formats import LOKR, kinds_in
+from stages.notices import Notices
 from stages.recipe import Lora, Recipe, digest_of
+from stages.weight_files import tensors_in
 
 SMALLEST_BYTES = 2**16
 """What a stack counts for at least, so that those with no layers here are bounded too."""
@@ -44,6 +49,8 @@ class Stack:
     places: list[_Place]
     nbytes: int
     changes_prompts: bool
+    warnings: list[tuple[int, str]]
+    """Each with the index of its LoRA, whose name may differ from one request to the next."""
     scales: tuple[float, ...] = ()
 
 
@@ -96,12 +103,22 @@ class Adapters:
                 self._recent.popitem(last=False)
         return Adapted(stack, tuple(lora.scale for lora in recipe.loras)) if stack.places else None
 
+    def try_out(self, lora: Lora) -> list[str]:
+        """Give its warnings, and keep nothing. Raises `BadRequest` if it does not suit."""
+        if all(map(_is_hollow, self._bare.values())):
+            return []
+        with self._loading:
+            return [text for _, text in self._load("", (lora,)).warnings]
+
     @torch.no_grad()
     def _load(self, key: str, loras: tuple[Lora, ...]) -> Stack:
         twins = {name: _twin(module) for name, module in self._bare.items()}
+        warnings: list[tuple[int, str]] = []
         for index, lora in enumerate(loras):
             try:
-                self._load_into(twins, lora, _adapter_name(index))
+                with Notices() as notices:
+                    left_out = self._load_into(twins, lora, _adapter_name(index))
+                warnings += ((index, text) for text in (*left_out, *notices))
             except Exception as error:
                 raise_if_grave(error)
                 raise BadRequest("lora", f"{lora.name!r}: {one_line(error)}") from None
@@ -110,17 +127,22 @@ class Adapters:
         for component, twin in twins.items():
             layers = self._layers[component]
             for path, wrapper in _wrappers(twin):
+                if path not in layers:
+                    problem = f"it needs {component}.{path}, a fused or doubly adapted layer"
+                    raise BadRequest("lora", f"{problem}, which is not served")
                 if wrapper.base_layer.weight.shape != layers[path].weight.shape:
                     raise BadRequest("lora", f"it changes the shape of {component}.{path}")
                 wrapper.set_adapter([_adapter_name(index) for index in range(len(loras))])
-                size += sum(w.nbytes for n, w in wrapper.named_parameters() if "lora_" in n)
+                own = wrapper.named_parameters()
+                size += sum(w.nbytes for name, w in own if not name.startswith("base_layer"))
                 wrapper.eval().base_layer = layers[path]
                 parent, _, name = path.rpartition(".")
                 places.append(_Place(layers[parent]._modules, name, wrapper))
                 stages.add(stage_of(component))
-        return Stack(key, places, max(size, SMALLEST_BYTES), ENCODER in stages)
+        return Stack(key, places, max(size, SMALLEST_BYTES), ENCODER in stages, warnings)
 
-    def _load_into(self, twins: Mapping[str, Any], lora: Lora, adapter: str) -> None:
+    def _load_into(self, twins: Mapping[str, Any], lora: Lora, adapter: str) -> list[str]:
+        """Say what was left out, which diffusers often does not."""
         pipeline = copy.copy(self._pipeline)
         given = dict(twins)
         if lora.target and stage_of(lora.target) == DENOISER:
@@ -129,12 +151,18 @@ class Adapters:
         vars(pipeline).update(given)
         wanted = [twins[lora.target]] if lora.target else list(twins.values())
         addressed: list[Any] = []
+        offered: set[str] = set()
+        taken: set[str] = set()
 
         def load_part(load: Callable[..., None], keys: Any, *args: Any, **kwargs: Any) -> None:
             """The pipeline calls this for each component, with the keys in diffusers' own form."""
             twin = next(v for v in (*args, *kwargs.values()) if isinstance(v, torch.nn.Module))
             prefixes = tuple(f"{name}." for name, other in given.items() if other is twin)
-            if twin in wanted and any(key.startswith(prefixes) for key in keys):
+            own = {key for key in keys if key.startswith(prefixes)}
+            offered.update(keys)
+            # Diffusers takes a component's keys for those of one kind of adapter.
+            taken.update({key for key in own if LOKR in kinds_in([key])} or own)
+            if twin in wanted and own:
                 addressed.append(twin)
                 if not _is_hollow(twin):
                     load(keys, *args, **kwargs)
@@ -145,11 +173,30 @@ class Adapters:
         with tempfile.TemporaryDirectory() as folder:
             # A copy, because the weights stay mapped from it, and users overwrite their files.
             # Diffusers would also take one with its suffix in capitals for a pickle.
-            if digest_of(shutil.copyfile(lora.path, Path(folder, _FILE))) != lora.digest:
+            if digest_of(file := shutil.copyfile(lora.path, Path(folder, _FILE))) != lora.digest:
                 raise ValueError("its file has changed since the job was accepted")
+            stored = tensors_in(file)
+            if any(dtype.startswith("F8") for dtype, _ in stored.values()):
+                _widen(file)
             pipeline.load_lora_weights(folder, weight_name=_FILE, adapter_name=adapter)
         if not addressed or not all(_is_hollow(t) or _wears(t, adapter) for t in addressed):
             raise ValueError(f"its keys match no layer of {lora.target or 'this model'}")
+        kinds = sorted(kinds_in(stored) - kinds_in(taken))
+        parts = {key.partition(".")[0] for key in offered} - {k.partition(".")[0] for k in taken}
+        missed = [f"its {kind} weights" for kind in kinds]
+        missed += (f"its weights for {part[:100]}" for part in sorted(parts)[:5])
+        return [f"{part} were left out, as diffusers cannot apply them here" for part in missed]
+
+
+def _widen(file: Path) -> None:
+    """Torch cannot compute with eight-bit floats."""
+    with safe_open(file, "pt") as opened:
+        metadata = opened.metadata()
+    stored = load_file(file).items()
+    wide = {k: t.float() if t.is_floating_point() and t.itemsize == 1 else t for k, t in stored}
+    # Beside it first, since the other tensors are still mapped from it.
+    save_file(wide, wider := file.with_suffix(".wide"), metadata)
+    wider.replace(file)
 
 
 def lora_targets(pipeline: Any, modules: Mapping[str, Any]) -> tuple[str, ...]:

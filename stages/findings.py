@@ -34,6 +34,8 @@ class Task:
     """How many class labels there are, if a request must give one."""
     enlarges: int = 1
     """By how much an upscaler multiplies the sides of its picture."""
+    strength_rounding: str | None = None
+    """Whether `strength` times the steps is rounded "down" or "up" to those that it takes."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class Interface:
     lora_targets: tuple[str, ...] = ()
     why_not: Mapping[str, str] = field(default_factory=dict)
     """For the tasks that were tried, and failed."""
+    flow_shift: float | None = None
+    """That of its own scheduler, if it is a flow-matching model."""
+    lacking: Mapping[str, str] = field(default_factory=dict)
+    """Schedulers that are not there, each with the package that it needs."""
 
     @property
     def own(self) -> Task:

@@ -3,7 +3,7 @@
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -13,6 +13,8 @@ class Heartbeat:
 
     def __init__(self) -> None:
         self.count = 0
+        self.between_blocks: Callable[[], None] | None = None
+        """It may raise, to end the pass."""
 
     def beat(self) -> None:
         self.count += 1
@@ -31,6 +33,8 @@ class Heartbeat:
         # A compiled graph would be specialised on the count, and compiled again at every step.
         if not torch.compiler.is_compiling():
             self.count += 1
+            if check := self.between_blocks:
+                check()
 
 
 def is_compiling(thread: threading.Thread) -> bool:

@@ -70,13 +70,15 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
     scheduler = getattr(seams.pipeline, "scheduler", None)
     factors = (getattr(seams.pipeline, name, None) for name in _FRAME_FACTORS)
     interface = Interface(
-        tasks={task: _describe(model.seams_for(w.recipe), task, w) for task, w in works.items()},
+        tasks={task: _describe(runner, task, w) for task, w in works.items()},
         size_multiple=_size_multiple(runner, work),
         frame_multiple=next(filter(None, factors), 1),
         scheduler=scheduler and type(scheduler).__name__,
         schedulers=_schedulers() if scheduler else {},
         lora_targets=model.adapters.targets,
         why_not=why_not,
+        flow_shift=scheduler and _flow_shift(scheduler),
+        lacking=_lacking_schedulers(),
     )
     return interface, works
 
@@ -188,7 +190,9 @@ def _keywords(parameters: Mapping[str, Parameter], task: str) -> dict[str, str]:
     return {field: field if field in parameters else "image" for field in TASK_INPUTS[task]}
 
 
-def _describe(seams: Seams, task: str, work: Work) -> Task:
+def _describe(runner: Runner, task: str, work: Work) -> Task:
+    seams = runner.model.seams_for(work.recipe)
+
     def default(name: str) -> Any:
         value = getattr(seams.parameters.get(name), "default", None)
         return value if isinstance(value, int | float) else None
@@ -207,7 +211,21 @@ def _describe(seams: Seams, task: str, work: Work) -> Task:
         default_frames=default("num_frames"),
         default_strength=default("strength"),
         classes=_classes(seams),
+        strength_rounding=_strength_rounding(runner, work) if default("strength") else None,
     )
+
+
+def _strength_rounding(runner: Runner, work: Work) -> str | None:
+    """None if it takes steps whatever the strength."""
+
+    def takes_a_step(strength: float) -> bool:
+        arguments = {**work.arguments, "num_inference_steps": 4, "strength": strength}
+        runner.drop(run := runner.start(replace(work, arguments=arguments, records=())))
+        return bool(run.tokens)
+
+    if takes_a_step(0) or not takes_a_step(0.25):
+        return None
+    return "up" if takes_a_step(0.2) else "down"
 
 
 def _plain(parameters: Mapping[str, Parameter]) -> Parameters:
@@ -232,6 +250,19 @@ def _schedulers() -> dict[str, Parameters]:
         for cls in classes
         if cls.__module__.startswith("diffusers.schedulers.")
     }
+
+
+def _lacking_schedulers() -> dict[str, str]:
+    classes = (getattr(diffusers, name) for name in dir(diffusers) if name.endswith("Scheduler"))
+    placeholders = (cls for cls in classes if ".dummy_" in cls.__module__)
+    return {cls.__name__: cls._backends[-1] for cls in placeholders}
+
+
+def _flow_shift(scheduler: Any) -> float | None:
+    config = getattr(scheduler, "config", {})
+    if "FlowMatch" in type(scheduler).__name__:
+        return float(config.get("shift", 1))
+    return float(config.get("flow_shift", 1)) if config.get("use_flow_sigmas") else None
 
 
 def _size_multiple(runner: Runner, work: Work) -> int:

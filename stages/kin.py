@@ -10,6 +10,7 @@ import diffusers
 
 from stages.errors import BadRequest, one_line
 from stages.recipe import Recipe
+from stages.seams import Crossing
 
 _WORDS = {
     "control": "ControlNet",
@@ -51,3 +52,16 @@ def build(pipeline: Any, recipe: Recipe, controlnets: Mapping[str, Any]) -> Any:
         except Exception as error:
             raise BadRequest("scheduler", one_line(error)) from None
     return pipeline
+
+
+def plan_from_the_start(plan: Crossing) -> Any:
+    """Make the call of `set_timesteps`, for a pipeline that takes all the steps.
+
+    Karras sigmas can round the first two timesteps to the same. A scheduler then takes the second
+    for its start, and runs past its end.
+    """
+    result, scheduler = plan.proceed(), plan.owner
+    first = scheduler.timesteps[:2].tolist() if hasattr(scheduler, "set_begin_index") else []
+    if len(first) == 2 and first[0] == first[1] and scheduler.order == 1:
+        scheduler.set_begin_index(0)
+    return result

@@ -10,7 +10,7 @@ from typing import Any
 import diffusers
 import torch
 from accelerate import init_empty_weights
-from diffusers import ConfigMixin, ModelMixin, pipelines
+from diffusers import ConfigMixin, DiffusionPipeline, ModelMixin, pipelines
 from diffusers.models.model_loading_utils import load_state_dict
 from diffusers.pipelines.pipeline_loading_utils import (
     ALL_IMPORTABLE_CLASSES,
@@ -79,7 +79,8 @@ def assemble(checkpoint: Checkpoint, module: Callable[[str], Any]) -> Any:
         return _modular_pipeline(checkpoint, {name: module(name) for name in weighted})
     # Through its own class: `DiffusionPipeline` would load an optional component anew.
     cls = _pipeline_class(checkpoint)
-    taken = cls._get_signature_keys(cls)[0]
+    # It may be a placeholder without this method, whose `from_pretrained` names a missing package.
+    taken = DiffusionPipeline._get_signature_keys(cls)[0]
     pipeline = cls.from_pretrained(
         checkpoint.folder,
         use_safetensors=True,

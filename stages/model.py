@@ -17,6 +17,7 @@ from stages.loading import choose_dtypes, load_pipeline
 from stages.model_state import ModelStates
 from stages.modular import ModularSeams
 from stages.options import Options, parse_step_cache
+from stages.randomness import Randomness
 from stages.recipe import Recipe
 from stages.seams import Seams
 from stages.shelf import Shelf
@@ -34,6 +35,7 @@ class Model:
     ) -> None:
         """The components that `keys` names are taken from the `shelf`, if it has them."""
         shelf = shelf or Shelf()
+        Randomness.give_back()
         self.stages = frozenset(stages)
         self.options = options
         self.device = choose_device(options.device)

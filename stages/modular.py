@@ -5,7 +5,6 @@ a block stands in for `encode_prompt`, that the inputs are declared, and that gu
 of the guider.
 """
 
-import copy
 from collections.abc import Iterator, Mapping
 from inspect import Parameter
 from typing import Any
@@ -15,20 +14,20 @@ from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.modular_pipelines import LoopSequentialPipelineBlocks
 
 from stages.checkpoint import ENCODER, stage_of
-from stages.seams import Crossing, Seam, Seams, on_crossing, subclass
+from stages.seams import Crossing, Seam, Seams, on_crossing, output_type_for, subclass
 
 _GUIDANCE = "guidance_scale"
 
 
 class ModularSeams(Seams):
     def call(self, pipeline: Any, arguments: Mapping[str, Any], generator: torch.Generator) -> Any:
-        keywords = copy.deepcopy(dict(arguments))
+        keywords = self._keywords(arguments)
         # The pipeline would only warn, and make something that was not asked for.
         if unknown := keywords.keys() - self.parameters.keys():
             raise TypeError(f"this pipeline takes no {min(unknown)}")
         if self._guided and keywords.get(_GUIDANCE) is not None:
             pipeline.guider.guidance_scale = keywords[_GUIDANCE]
-        keywords |= {"generator": generator, "output_type": "np"}
+        keywords |= {"generator": generator, "output_type": output_type_for(arguments)}
         state = pipeline(**{name: keywords[name] for name in keywords.keys() & self._declared})
         videos = state.get("videos")
         return (state.get("images") if videos is None else videos,)

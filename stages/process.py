@@ -4,8 +4,9 @@ import ctypes
 import gc
 import os
 import signal
-import warnings
 from pathlib import Path
+
+from stages.notices import divert_warnings
 
 GPU = "gpu"
 """As a device's name, it stands for any accelerator that torch can use."""
@@ -19,6 +20,9 @@ def set_library_defaults() -> None:
     # On a GPU, transformers would download kernels in place of its layers. That fails offline,
     # and runs code that nobody asked for.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
+    # Torch's threads would spin for milliseconds on one that has lost its core to another program.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     # Memory that is cached in fixed segments can seldom be given back to the card's other users.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -52,6 +56,6 @@ def quieten_libraries() -> None:
     import transformers
 
     for library in (diffusers, transformers):
-        library.utils.logging.set_verbosity_error()
+        library.utils.logging.disable_default_handler()
         library.utils.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", module="diffusers|peft")
+    divert_warnings()

@@ -13,10 +13,13 @@ from stages.calls import agree, tensors
 from stages.checkpoint import DECODER, stage_of
 from stages.errors import CannotSplit
 from stages.model import Model
+from stages.notices import Notices
 from stages.packing import pack, unpack
+from stages.randomness import Randomness
 from stages.seams import Crossing, Seams
 from stages.work import Record, Work
 
+CUT_SHORT = "the prompt was cut short"
 GLIMPSE = 4096
 """So many values of an input tell whether another seed's noise has got into it."""
 
@@ -29,7 +32,7 @@ class Recorder:
     """Answers one sample's encoding calls, in the order in which the pipeline makes them."""
 
     def __init__(
-        self, model: Model, seams: Seams, work: Work, pipeline: Any, generator: torch.Generator
+        self, model: Model, seams: Seams, work: Work, pipeline: Any, randomness: Randomness
     ) -> None:
         self.records = list(work.records)
         self.recording = False
@@ -37,7 +40,7 @@ class Recorder:
         self._seams = seams
         self._seed = work.seed
         self._pipeline = pipeline
-        self._generator = generator
+        self._randomness = randomness
         self._position = 0
         self._warnings: list[str] = []
 
@@ -51,7 +54,8 @@ class Recorder:
         pending = self._position < len(self.records)
         # Inside a method that samples, the modules' results are still the same for every seed.
         if not isinstance(crossing.owner, torch.nn.Module) and (
-            any(leaf is self._generator for leaf in leaves) or not (pending or may_encode)
+            any(leaf is self._randomness.generator for leaf in leaves)
+            or not (pending or may_encode)
         ):
             return crossing.proceed()
         if pending and (misfit := self._misfit(self.records[self._position], crossing, leaves)):
@@ -67,7 +71,7 @@ class Recorder:
         result, settings, randomness = unpack(record.result, self._model.device)
         vars(self._pipeline).update(settings)
         if randomness is not None:
-            self._generator.set_state(randomness.cpu())
+            self._randomness.restore(randomness)
         return result
 
     def tokenize(self, crossing: Crossing) -> Any:
@@ -91,9 +95,8 @@ class Recorder:
         return None
 
     def _record(self, crossing: Crossing, leaves: list[Any]) -> Record:
-        fresh = torch.Generator(self._generator.device).manual_seed(self._seed)
         # Numbers that were drawn earlier may or may not have found their way into this call.
-        drawn = not torch.equal(fresh.get_state(), self._generator.get_state())
+        drawn = self._randomness.has_drawn()
         glimpse = pack(_glimpse(leaves), self._model.device) if drawn else None
         # Pictures seldom come twice, are slow to digest, and would crowd the prompts out.
         if isinstance(crossing.owner, torch.nn.Module) and stage_of(crossing.source) == DECODER:
@@ -120,13 +123,14 @@ class Recorder:
 
     def _encode(self, crossing: Crossing, leaves: list[Any]) -> Record:
         before, outline = self._seams.settings(self._pipeline), _outline(leaves)
-        randomness = self._generator.get_state()
+        randomness = self._randomness.state()
         self.recording, earlier = True, len(self._warnings)
         try:
-            result = crossing.proceed()
+            with Notices() as notices:
+                result = crossing.proceed()
         finally:
             self.recording = False
-        drew = not torch.equal(randomness, randomness := self._generator.get_state())
+        drew, randomness = self._randomness.has_drawn(randomness), self._randomness.state()
         if len(self._warnings) == earlier:
             self._check_sequence_length(crossing)
         changed = {
@@ -135,7 +139,7 @@ class Recorder:
             if name not in before or before[name] is not value
         }
         packed = pack((result, changed, randomness if drew else None), self._model.device)
-        warnings = tuple(self._warnings[earlier:])
+        warnings = (*self._warnings[earlier:], *notices)
         return Record(crossing.source, packed, warnings, outline, self._seed if drew else None)
 
     def _check_sequence_length(self, crossing: Crossing) -> None:
@@ -148,7 +152,7 @@ class Recorder:
             self._note_cut("max_sequence_length", limit)
 
     def _note_cut(self, cause: str, limit: int) -> None:
-        self._warnings.append(f"the prompt was cut short: {cause} allows {limit} tokens")
+        self._warnings.append(f"{CUT_SHORT}: {cause} allows {limit} tokens")
 
 
 def _outline(leaves: list[Any]) -> tuple[Any, ...]:

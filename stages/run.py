@@ -24,22 +24,24 @@ this, and `stages.trial` finds that out.
 
 import functools
 import re
+import threading
 import traceback
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-import torch
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from stages import tiling
+from stages import kin, tiling
 from stages.calls import Call
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.devices import with_second_try
 from stages.errors import CannotSplit, one_line
 from stages.estimate import decode_one_frame
 from stages.model import Model
-from stages.records import Recorder
+from stages.notices import Notices
+from stages.randomness import Randomness
+from stages.records import CUT_SHORT, Recorder
 from stages.seams import Crossing, Seam, on_crossing
 from stages.stacks import launch
 from stages.trail import Trail
@@ -65,6 +67,7 @@ class Run:
         stages: Collection[str] | None = None,
         whole: bool = False,
         sharing: bool = False,
+        cancelled: threading.Event | None = None,
     ) -> None:
         self.call: Call | None = None
         self.ended = False
@@ -76,18 +79,21 @@ class Run:
         self.rank: tuple[float, ...] = ()
         """Of the runs that wait together, the lowest goes first."""
         self.whole = whole
+        self.cancelled = cancelled
+        """Set by another thread once nobody wants the result."""
+        self.randomness = Randomness(work.seed, work.recipe.generator_device, model.device)
+        self.notices = Notices(work.arguments)
         self._sharing = sharing and not whole
         self._model = model
         self._work = work
         self._stages = model.stages if stages is None else stages
-        self._generator = torch.Generator(work.recipe.generator_device)
         self._seams = model.seams_for(work.recipe)
         self._pipeline, self._stateful = self._seams.copy_for_sample()
-        self._recorder = Recorder(model, self._seams, work, self._pipeline, self._generator)
+        self._recorder = Recorder(model, self._seams, work, self._pipeline, self.randomness)
         self._finished = False
         self._tiled = False
         self._state = model.states.for_new_sample(model.adapters.choose(work.recipe))
-        self._trail = Trail(self._stateful, self._generator, self._state.cache, model.device)
+        self._trail = Trail(self._stateful, self.randomness, self._state.cache, model.device)
         self._greenlet = greenlet(self._main)
 
     @property
@@ -105,11 +111,19 @@ class Run:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self._recorder.warnings, *[tiling.WARNING] * self._tiled]
+        adapted, loras = self._state.adapters, self._work.recipe.loras
+        of_loras = adapted.stack.warnings if adapted else []
+        told = [*self._recorder.warnings, *self.notices, *[tiling.WARNING] * self._tiled]
+        told += (f"lora: {loras[index].name!r}: {text}" for index, text in of_loras)
+        # The libraries say these too, in words that are meant for programmers.
+        cut = any(text.startswith(CUT_SHORT) for text in told)
+        said = r"Potential NSFW" + r"|was truncated|Token indices sequence length" * cut
+        return [text for text in dict.fromkeys(told) if not re.search(said, text)]
 
     def resume(self, output: Any = None) -> None:
         """Run on to the next denoiser call or the end. An exception is raised in the pipeline."""
         self._greenlet.parent = getcurrent()
+        self.randomness.borrow()
         self._model.states.enter(self._state)
         try:
             if isinstance(output, BaseException):
@@ -140,10 +154,11 @@ class Run:
     def _main(self) -> None:
         on_crossing.set(self._answer)
         try:
-            self._generator.manual_seed(self._work.seed)
             if self._work.cursor:
                 self._trail.follow(self._work.cursor)
-            self.result = self._seams.call(self._pipeline, self._work.arguments, self._generator)
+            with self.notices:
+                generator = self.randomness.generator
+                self.result = self._seams.call(self._pipeline, self._work.arguments, generator)
             self._finished = True
             if DECODER not in self._stages and not self.step:
                 raise CannotSplit("it ends without a step of its scheduler")
@@ -173,6 +188,8 @@ class Run:
                 return self._trail.take_step(crossing, noting=not self.whole)
             case Seam.PLAN:
                 self._trail.begin_leg(crossing.owner)
+                if self._work.recipe.scheduler and "strength" not in self._seams.parameters:
+                    return kin.plan_from_the_start(crossing)
             case Seam.DECODE if DECODER not in self._stages:
                 if not self.step:
                     raise CannotSplit(f"it calls {crossing.source} before denoising is over")

@@ -1,12 +1,16 @@
 """The step loop: samples join and leave between any two forward passes."""
 
+import threading
 from collections.abc import Collection
 
 import torch
 
 from stages.batcher import Batcher
+from stages.calls import Call
 from stages.checkpoint import DENOISER
 from stages.model import Model
+from stages.notices import Notices
+from stages.randomness import Randomness
 from stages.run import UNSHARED, Run
 from stages.stacks import under_root
 from stages.work import Work
@@ -27,6 +31,8 @@ class Runner:
         self.batcher = Batcher(model)
         self.waiting: list[Run] = []
         """Runs that are paused at a call, the oldest call first."""
+        self.current: list[Run] = []
+        """Those that the model is working for at this moment."""
         self._passes = 0
 
     # Grad mode belongs to the thread. Entered here, it is also what each pipeline's own `no_grad`
@@ -38,8 +44,9 @@ class Runner:
         stages: Collection[str] | None = None,
         rank: tuple[float, ...] = (),
         sharing: bool = False,
+        cancelled: threading.Event | None = None,
     ) -> Run:
-        run = Run(self.model, work, stages, self.whole, sharing)
+        run = Run(self.model, work, stages, self.whole, sharing, cancelled)
         run.rank = rank
         self._resume(run, None)
         return run
@@ -51,12 +58,15 @@ class Runner:
         ranked = self._passes % FAIR_TURN
         queue = sorted(self.waiting, key=lambda run: run.rank) if ranked else self.waiting
         calls = [run.call for run in queue if run.call]
+        if len(calls) > 1:
+            # Choosing may try the model, which is not to draw from any sample's noise.
+            Randomness.give_back()
         chosen = self.batcher.choose(calls) if joining and not self.whole else [0]
         runs = [queue[index] for index in chosen]
         if self.whole or (len(chosen) == 1 and calls[0].stage != DENOISER):
             outputs = [UNSHARED]
         else:
-            outputs = self.batcher.run([calls[index] for index in chosen])
+            outputs = self._forward(runs, [calls[index] for index in chosen])
         for run, output in zip(runs, outputs, strict=True):
             self.waiting.remove(run)
             self._resume(run, output)
@@ -102,8 +112,21 @@ class Runner:
         finally:
             for run in goals:
                 self.drop(run)
+            Randomness.give_back()
+
+    def _forward(self, runs: list[Run], calls: list[Call]) -> list[object]:
+        self.current = runs
+        runs[0].randomness.borrow()
+        with Notices() as notices:
+            outputs = self.batcher.run(calls)
+        for run in runs if notices else ():
+            for text in notices:
+                run.notices.add(text)
+        return outputs
 
     def _resume(self, run: Run, output: object) -> None:
+        self.current = [run]
         run.resume(output)
+        self.current = []
         if not run.ended:
             self.waiting.append(run)

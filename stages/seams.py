@@ -79,6 +79,9 @@ class Seams:
             # Some pipelines call a part of an encoder, such as its vision tower.
             for own, part in module.named_children():
                 _divert(part, f"{name}.{own}", {"__call__": Seam.ENCODE})
+            # Transformers 5 took this level out of CLIP, and `clip_skip` still goes through it.
+            if hasattr(module, "final_layer_norm") and not hasattr(module, "text_model"):
+                subclass(module, text_model=property(_itself_within_a_sample))
             # Some move an encoder to the device before they use it, which takes its weights.
             if any(weight.is_meta for weight in module.parameters()):
                 subclass(module, to=lambda self, *_, **__: self)
@@ -135,9 +138,18 @@ class Seams:
         return pipeline, stateful
 
     def call(self, pipeline: Any, arguments: Mapping[str, Any], generator: torch.Generator) -> Any:
-        # A copy, because pipelines write into the lists and dicts that they are given.
+        own = {"generator": generator, "output_type": output_type_for(arguments)}
+        return pipeline(**self._keywords(arguments) | own)
+
+    def _keywords(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy, because pipelines write into what they are given, with the tuples JSON lacks."""
         keywords = copy.deepcopy(dict(arguments))
-        return pipeline(**{**keywords, "generator": generator, "output_type": "np"})
+        for name, value in keywords.items():
+            if isinstance(value, list) and (parameter := self.parameters.get(name)):
+                kinds = f"{parameter.annotation} {type(parameter.default).__name__}".lower()
+                if "tuple" in kinds and "list" not in kinds:
+                    keywords[name] = tuple(value)
+        return keywords
 
     def default_size(self, arguments: Mapping[str, Any]) -> tuple[int, int] | None:
         """The width and height that the pipeline has filled in by the time it checks its inputs."""
@@ -174,6 +186,18 @@ class _Equal(type):
 
     def __hash__(cls) -> int:
         return hash(cls.__base__)
+
+
+def _itself_within_a_sample(module: torch.nn.Module) -> torch.nn.Module:
+    """Elsewhere it must stay absent, since LoRA loaders name the layers by it."""
+    if on_crossing.get(None) is None:
+        raise AttributeError("text_model")
+    return module
+
+
+def output_type_for(arguments: Mapping[str, Any]) -> str:
+    """Only as PIL images can a pipeline paste the part that it has cropped back in."""
+    return "np" if arguments.get("padding_mask_crop") is None else "pil"
 
 
 def is_scheduler(component: Any) -> bool:

@@ -30,6 +30,7 @@ class Stock:
 
     def generate(self, arguments: Mapping[str, Any], seed: int) -> np.ndarray:
         generator = torch.Generator("cpu").manual_seed(seed)
+        torch.manual_seed(seed)
         output = self._pipeline(**copy.deepcopy(arguments), generator=generator, output_type="np")
         return np.asarray(
             output.get("images", output.get("videos")) if self._modular else output[0]

@@ -20,6 +20,7 @@ from stages.calls import Call, cloned, holds_state
 from stages.errors import CannotSplit
 from stages.estimate import as_if_last
 from stages.packing import pack, unpack
+from stages.randomness import Randomness, State
 from stages.seams import Crossing, is_scheduler
 from stages.step_cache import CacheState
 from stages.work import Cursor
@@ -37,7 +38,7 @@ class _Leg(NamedTuple):
     length: int
     output: Any
     scheduler: dict[str, Any]
-    randomness: torch.Tensor
+    randomness: State
 
 
 @dataclass
@@ -57,7 +58,7 @@ class Trail:
     def __init__(
         self,
         stateful: Mapping[str, Any],
-        generator: torch.Generator,
+        randomness: Randomness,
         cache: CacheState | None,
         device: torch.device,
     ) -> None:
@@ -65,7 +66,7 @@ class Trail:
         self.behind = 0
         """How many calls of `scheduler.step` are still to be skipped."""
         self._components = {name: part for name, part in stateful.items() if not is_scheduler(part)}
-        self._generator = generator
+        self._randomness = randomness
         self._cache = cache
         self._device = device
         self._moment = _Moment()
@@ -148,7 +149,7 @@ class Trail:
         moment, state = self._moment, _copy_containers(vars(crossing.owner))
         self._last_calls[index] = crossing
         # A clone, because some pipelines write into the latents that a step gave them.
-        randomness = self._generator.get_state()
+        randomness = self._randomness.state()
         moment.legs[index] = _Leg(self._lengths[index], cloned(output), state, randomness)
         for name, part in self._components.items():
             moment.components[name] = _copy_containers(vars(part))
@@ -163,7 +164,7 @@ class Trail:
             raise CannotSplit("it starts a scheduler that no earlier step used")
         if self._lengths[index] == leg.length:
             vars(scheduler).update(_copy_containers(leg.scheduler))
-            self._generator.set_state(leg.randomness.cpu())
+            self._randomness.restore(leg.randomness)
         self.behind -= 1
         if not self.behind:
             for name, state in moment.components.items():

@@ -68,4 +68,5 @@ def stock_with(folder, arguments, seed, pipeline=None, loras=(), scheduler=None,
     if loras:
         made.set_adapters([f"l{n}" for n in range(len(loras))], [scale for _, scale, _ in loras])
     generator = torch.Generator("cpu").manual_seed(seed)
+    torch.manual_seed(seed)
     return made(**arguments, generator=generator, output_type="np")[0]

@@ -43,6 +43,7 @@ def stock_pipeline(folder, dtype=torch.float32, device="cpu"):
 def stock(folder, arguments, seed, dtype=torch.float32, device="cpu"):
     generator = torch.Generator("cpu").manual_seed(seed)
     pipeline = stock_pipeline(folder, dtype, device)
+    torch.manual_seed(seed)
     output = pipeline(**arguments, generator=generator, output_type="np")
     return output.get("images") if isinstance(pipeline, diffusers.ModularPipeline) else output[0]
 

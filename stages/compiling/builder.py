@@ -20,6 +20,7 @@ from stages.errors import one_line
 Kernel = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 """From a block's weights and then a call's tensors, to the tensors of its result."""
 
+NICENESS = 2
 MAX_BUILDS = 32
 """A block whose plain arguments differ at every call must not keep the compiler busy for ever."""
 
@@ -86,8 +87,8 @@ class Builder:
             # A model's own code is found through the path, too.
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
         ) as process:
-            # Even a little competition for a core makes a step on several threads far slower.
-            os.sched_setscheduler(process.pid, os.SCHED_IDLE, os.sched_param(0))
+            # A little below the workers. With only idle time, a busy server would never be done.
+            os.setpriority(os.PRIO_PROCESS, process.pid, min(os.nice(0) + NICENESS, 19))
             printed = process.communicate(pickle.dumps((self._cache, orders)))[0]
         lines = printed.decode(errors="replace").splitlines()
         return lines[-1] if lines else f"the compiler exited with status {process.returncode}"

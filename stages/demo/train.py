@@ -96,6 +96,9 @@ def train_vae(steps: int, rng: random.Random) -> Any:
         return l1_loss(decoded, target) + mse_loss(decoded, target) + beyond
 
     fit(vae, loss, steps, 3e-3)
+    # Only the mean was trained. Pipelines sample around it, so the variance is set to nothing.
+    variances = slice(vae.config.latent_channels, None)
+    vae.quant_conv.weight.data[variances], vae.quant_conv.bias.data[variances] = 0, -30
     return vae
 
 

@@ -64,6 +64,9 @@ class Card(_DummyBackendModule):
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 
+    def manual_seed(self, _):
+        """Its kernels draw from the host's generator."""
+
     def get_rng_state(self, *_):
         return torch.get_rng_state()
 

@@ -143,6 +143,15 @@ def test_a_video_has_exactly_the_size_and_frames_asked_for(width, height, frames
     assert bool(rendition.warnings) == (pixel_format != "yuv420p")
 
 
+@pytest.mark.parametrize("made", [(192, 128), (24, 16)])
+def test_a_picture_of_a_size_that_the_pipeline_chose_is_scaled_whole_with_a_warning(made):
+    array, rendition = np.asarray(photo(*made)) / 255, Rendition("png", 48, planned=(48, 32))
+
+    assert distance(opened(render(array, rendition).data), photo(48, 32)) < 2
+    assert rendition.warnings_about(array)[0].startswith(f"size: the pipeline chose {made[0]}x")
+    assert not rendition.warnings_about(np.asarray(photo(48, 32)))
+
+
 def test_a_video_as_an_image_is_its_middle_frame():
     assert distance(opened(render(clip(), Rendition("png")).data), clip()[4] * 255) < 0.5
 

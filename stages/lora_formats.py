@@ -1,0 +1,20 @@
+"""Which kinds of adapter a file holds, by its tensors' names."""
+
+import re
+from collections.abc import Iterable
+
+LORA, LOKR = "LoRA", "LoKr"
+_MARKS = {
+    "DoRA": re.compile(r"dora_scale|lora_magnitude_vector"),
+    LOKR: re.compile(r"lokr_"),
+    "LoHa": re.compile(r"hada_"),
+    "OFT": re.compile(r"(^|[._])oft_"),
+    "IA3": re.compile(r"ia3_|\.on_input$"),
+    # Kohya's names all begin with `lora_`, whatever their kind.
+    LORA: re.compile(r"lora[._]?(a|b|down|up|linear_layer)\b|lora\d*\.", re.IGNORECASE),
+}
+
+
+def kinds_in(names: Iterable[str]) -> set[str]:
+    kinds = (next((kind for kind, mark in _MARKS.items() if mark.search(n)), None) for n in names)
+    return set(filter(None, kinds))
