@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from dispatch.deadlines import Deadlines
+from dispatch.forecast import Forecast
 from dispatch.messages import JobId, Submitted
 from dispatch.queues import FairQueue, Order, Place
 
@@ -87,6 +88,7 @@ class Admission:
         """Without `turns`, positions are those of one line for all tenants."""
         self.accepting = False
         self.max_queue = max_queue
+        self.forecast = Forecast()
         self._max_wait = max_wait
         self._order = order
         self._turns = turns
@@ -135,6 +137,7 @@ class Admission:
         clock = self._clocks[job.model]
         self._waiting[job.job] = _Waiting(place, lease, clock)
         self._line.add(place, job.job)
+        self.forecast.add(job)
         self._per_tenant[job.job.tenant] += 1
         clock.deadlines[Expiry.QUEUE].set(job.job, clock.read(now) + self._max_wait)
         self.renew(job.job, now)
@@ -147,18 +150,21 @@ class Admission:
         if job in self._waiting:
             self._gaps.append(self._any_clock.read(now) - self._gap_began)
             self._gap_began = self._any_clock.read(now)
+            self.forecast.start(job, now)
             self.leave(job, served=True)
 
     def leave(self, job: JobId, served: bool = False) -> None:
         """Give up the job's place in the queue. Its id stays in use."""
         if waiting := self._waiting.pop(job, None):
             self._line.remove(waiting.place, served)
+            self.forecast.stop_waiting(job)
             self._per_tenant[job.tenant] -= 1
             for deadlines in waiting.clock.deadlines.values():
                 deadlines.clear(job)
 
     def release(self, job: JobId) -> None:
         self.leave(job)
+        self.forecast.remove(job)
         self._known.discard(job)
 
     def cancel_early(self, job: JobId, now: float) -> None:
@@ -193,6 +199,12 @@ class Admission:
 
     def position(self, job: JobId) -> int | None:
         return self._line.position(self._waiting[job].place) if job in self._waiting else None
+
+    def estimated_wait(self, job: JobId, position: int, now: float) -> float | None:
+        """While no running job tells the pace, it goes by the recent starts."""
+        wait = self.forecast.wait(job, position, self._line.upcoming(), now)
+        pace = self.seconds_per_job
+        return wait if wait is not None else position * pace if pace else None
 
     @property
     def seconds_per_job(self) -> float | None:

@@ -9,9 +9,8 @@ from dispatch.messages import Cause, PoolId, WorkerId
 
 PROBE_SECONDS = 3.0
 MISSES_WHEN_READY = 3
-MISSES_BEFORE_FIRST_ANSWER = 15
-MISSES_WHILE_LOADING = 40
-"""Importing torch from a cold disk can keep a whole process from answering."""
+MISSES_BEFORE_FIRST_ANSWER = MISSES_WHILE_LOADING = 100
+"""Importing torch on a busy machine, or from a cold disk, can keep a process from answering."""
 
 STALL_SECONDS = 30.0
 STALL_STEPS = 10
@@ -103,7 +102,7 @@ class Health:
     def retire(self, loss: m.WorkerLost, now: float) -> m.Retire:
         ready_at = self._watches.pop(loss.worker).ready_at
         previous = self._backoffs.pop(loss.worker, 0.0)
-        if loss.cause is Cause.DRAINED:
+        if loss.cause in (Cause.DRAINED, Cause.STUCK):
             return m.Retire(loss, 0.0)
         if ready_at is not None and now - ready_at >= PROVEN_SECONDS:
             previous = 0.0

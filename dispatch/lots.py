@@ -136,6 +136,9 @@ class Lot:
             self.past.kills = 0
 
     def note_death(self, cause: m.Cause) -> None:
+        if cause is m.Cause.STUCK:
+            # Else another tenant could fail it, by cancelling large jobs.
+            return
         self.past.deaths += 1
         self.past.kills += not self.had_company
         self.past.memory_kills += cause is m.Cause.OUT_OF_MEMORY and not self.had_company

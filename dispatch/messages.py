@@ -50,6 +50,7 @@ class Cause(StrEnum):
     STALLED = "stopped making progress"
     FAILED_TO_START = "could not start"
     DRAINED = "was drained"
+    STUCK = "was stuck in the work of a cancelled job"
 
 
 # Events

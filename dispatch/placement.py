@@ -213,7 +213,18 @@ class Seating:
             for n in needs
         ]
 
+    def awaits_measuring(self, worker: WorkerId) -> bool:
+        """Whether a device that might do is still to say how large it is."""
+        neighbours = self._by_node()
+        return self._budget is None and any(
+            sharers and self._room(seat) == math.inf
+            for node in self.nodes.values()
+            for seat, sharers in self._devices(node, worker.pool, neighbours[node.id])
+        )
+
     def explain_no_seat(self, worker: WorkerId) -> str:
+        if self.awaits_measuring(worker):
+            return "the first worker on its device has yet to say how much memory that has"
         if misfit := self.explain_misfit(worker):
             return misfit
         if self.has_vacancy(worker.pool):

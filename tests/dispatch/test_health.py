@@ -87,9 +87,9 @@ def test_a_worker_that_never_starts_is_given_up_but_one_that_loads_is_not():
     for ward in (silent, loading):
         ward.tell(m.WorkerStarted(FIRST))
 
-    assert silent.seconds_until_retired() == 48
+    assert silent.seconds_until_retired() == 303
     assert loading.seconds_until_retired(lambda: [m.Pulse(FIRST)]) is None
-    assert loading.seconds_until_retired() == 123
+    assert loading.seconds_until_retired() == 303
 
 
 @pytest.mark.parametrize(
