@@ -6,18 +6,21 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
+import httpx
 import psutil
 
 from benchmarks.faults import until
 from benchmarks.server import family_of, free_port
 
-_RABBIT = Path("/usr/lib/rabbitmq/bin")
+_PGBOUNCER = Path("/usr/sbin/pgbouncer")
+_RABBIT = Path(os.environ.get("RABBITMQ_SBIN", "/usr/lib/rabbitmq/bin"))
 
 
 class Missing(Exception):
@@ -166,3 +169,50 @@ class Postgres(_Service):
             self._process = None
             process.send_signal(signal.SIGQUIT)
             process.wait()
+
+
+class PgBouncer(_Service):
+    """In transaction mode. It resets the connection after each, so whatever was set on it shows."""
+
+    def __init__(self, postgres: Postgres) -> None:
+        super().__init__()
+        self._postgres = postgres
+
+    def _prepare(self) -> None:
+        if not _PGBOUNCER.exists():
+            raise Missing("PgBouncer is not installed (apt install pgbouncer)")
+        self.folder.chmod(0o755)
+        (self.folder / "users").write_text('"ada" ""\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self._postgres.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = trust\nauth_file = users\npool_mode = transaction\n"
+            "server_reset_query_always = 1\n"
+        )
+
+    def start(self) -> None:
+        user = None if os.getuid() else "nobody"
+        self._launch(_PGBOUNCER, "pgbouncer.ini", cwd=self.folder, user=user)
+
+
+class S3(_Service):
+    """Moto's, with one bucket. The `environment` keeps a client from looking for credentials."""
+
+    url = "s3://outputs/triptych"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {
+            "FSSPEC_S3_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.port}",
+            "AWS_ACCESS_KEY_ID": "ada",
+            "AWS_SECRET_ACCESS_KEY": "bucket-pass-3",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+    def _prepare(self) -> None:
+        pass
+
+    def start(self) -> None:
+        self._launch(sys.executable, "-m", "moto.server", "-H127.0.0.1", f"-p{self.port}")
+        httpx.put(f"http://127.0.0.1:{self.port}/outputs", trust_env=False).raise_for_status()

@@ -15,6 +15,10 @@ class Database(ABC):
         """`sql` has a ? for each value. A row's columns are found by name."""
 
     @abstractmethod
+    def change(self, sql: str, *values: object) -> int:
+        """Give how many rows it changed. `RETURNING` would need SQLite 3.35."""
+
+    @abstractmethod
     def transaction(self) -> AbstractContextManager[object]: ...
 
     @abstractmethod

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import json
 import os
 import time
@@ -17,7 +18,7 @@ from engine.errors import StartError
 from engine.jobs import Job, Status
 from engine.store.database import Database
 from engine.store.folder import StateFolder
-from engine.store.outputs import FILE_NAME, Folder, Outputs
+from engine.store.outputs import FILE_NAME, Bucket, Folder, Outputs
 from engine.store.rows import Entry, Row, decode, encode_result
 from engine.store.sqlite import Sqlite
 from stages.errors import one_line
@@ -25,6 +26,8 @@ from stages.errors import one_line
 P = ParamSpec("P")
 T = TypeVar("T")
 
+DELETED_AT_ONCE = 100
+"""Everybody else's calls wait for no more than one such batch."""
 _FILES = "SELECT json_extract(value, '$.file') FROM jobs, json_each(result, '$.outputs')"
 
 
@@ -44,7 +47,7 @@ def _off_the_loop(
 
 
 class JobStore:
-    """Files are written before the row that names them, and removed after it."""
+    """Files are written before the row that names them, and removed before it too."""
 
     def __init__(
         self,
@@ -59,6 +62,8 @@ class JobStore:
         self._keep_seconds, self._keep_bytes = keep_seconds, keep_bytes
         self._thread = ThreadPoolExecutor(1, "store")
         self._db, self._outputs = shared or (Sqlite(folder.path), Folder(folder.outputs))
+        self.remote = isinstance(self._outputs, Bucket)
+        self._pruning = self._prune_again = False
         try:
             self.id: str = self._db.execute("SELECT id FROM identity")[0]["id"]
             self._bytes = 0 if shared else self._count_bytes()
@@ -72,21 +77,31 @@ class JobStore:
         self._db.close()
 
     @_off_the_loop
+    def check(self) -> None:
+        """Raises `StoreError` if a new job would be refused."""
+        self._require_room()
+        self._db.execute("SELECT id FROM identity")
+
+    @_off_the_loop
     def add(self, entry: Entry, keep_pictures: bool = True) -> int | None:
         """The new row's serial, or None if the id is taken."""
-        if self._outputs.full:
-            raise StoreError("the disk is full")
+        self._require_room()
         request, pictures = json.dumps(entry.without_pictures().request), entry.pictures
         with self._db.transaction():
-            added = self._db.execute(
+            added = self._db.change(
                 "INSERT INTO jobs (tenant, id, model, request, output_format, detached, base_url,"
                 " created_at, status) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'queued')"
-                " ON CONFLICT DO NOTHING RETURNING serial",
+                " ON CONFLICT DO NOTHING",
                 *(*entry.id, entry.model, request, entry.request.get("output_format")),
                 *(int(entry.detached), entry.base_url, entry.created_at),
             )
-            serial: int | None = added[0]["serial"] if added else None
-            if serial and keep_pictures and pictures:
+            if not added:
+                return None
+            found = self._db.execute(
+                "SELECT serial FROM jobs WHERE tenant = ? AND id = ?", *entry.id
+            )
+            serial: int = found[0]["serial"]
+            if keep_pictures and pictures:
                 self._db.execute("INSERT INTO pictures VALUES (?, ?)", serial, json.dumps(pictures))
         return serial
 
@@ -102,6 +117,17 @@ class JobStore:
             return None
         with self._failing():
             return await asyncio.to_thread(self._outputs.fetch, name)
+
+    async def file_size(self, name: str) -> int | None:
+        if not FILE_NAME.fullmatch(name):
+            return None
+        with self._failing():
+            return await asyncio.to_thread(self._outputs.size, name)
+
+    async def read(self, name: str, start: int, end: int) -> bytes:
+        """Part of a file that `file_size` has found."""
+        with self._failing():
+            return await asyncio.to_thread(self._outputs.read, name, start, end)
 
     async def with_data(self, job: Job) -> Job | None:
         """None if its files have been deleted."""
@@ -187,27 +213,90 @@ class JobStore:
         return self._select("webhook_due = 1 AND ended_at < ?", ended_before)
 
     @_off_the_loop
+    def webhook_is_settled(self, serial: int) -> bool:
+        return bool(
+            self._db.execute("SELECT 1 FROM jobs WHERE serial = ? AND webhook_due = 0", serial)
+        )
+
+    @_off_the_loop
     def settle_webhook(self, serial: int) -> None:
         self._db.execute("UPDATE jobs SET webhook_due = 0 WHERE serial = ?", serial)
 
-    @_off_the_loop
-    def delete(self, serial: int) -> None:
-        self._delete("serial = ?", serial)
+    async def delete(self, serial: int) -> None:
+        await self._delete(await self._doomed("serial = ?", serial))
 
-    @_off_the_loop
-    def delete_finished(self, tenant: str) -> int:
-        return self._delete("tenant = ? AND ended_at IS NOT NULL", tenant)
+    async def delete_finished(self, tenant: str) -> int:
+        deleted = last = 0
+        finished = "tenant = ? AND serial > ? AND ended_at IS NOT NULL ORDER BY serial"
+        while rows := await self._doomed(finished, tenant, last):
+            deleted, last = deleted + await self._delete(rows), rows[-1]["serial"]
+        return deleted
 
-    @_off_the_loop
-    def prune(self) -> None:
-        """Forget what is too old, then the oldest while there is too much. The newest job stays."""
-        self._delete("ended_at < ?", time.time() - self._keep_seconds)
+    async def prune(self) -> None:
+        """Forget what is too old, then the oldest while there is too much. The newest job stays.
+
+        A call that finds another under way leaves the work to that one.
+        """
+        self._prune_again = True
+        if self._pruning:
+            return
+        self._pruning = True
+        try:
+            while self._prune_again:
+                self._prune_again = False
+                await self._prune()
+        finally:
+            self._pruning = False
+
+    async def _prune(self) -> None:
+        while rows := await self._doomed("ended_at < ?", time.time() - self._keep_seconds):
+            await self._delete(rows)
         if self.shared:
-            self._bytes = self._count_bytes()
-        oldest = "ended_at = (SELECT min(ended_at) FROM jobs)"
-        not_newest = "ended_at < (SELECT max(ended_at) FROM jobs)"
-        while self._bytes > self._keep_bytes and self._delete(f"{oldest} AND {not_newest}"):
-            pass
+            await self._recount()
+        oldest = "ended_at < (SELECT max(ended_at) FROM jobs) ORDER BY ended_at"
+        while self._bytes > self._keep_bytes and (rows := await self._doomed(oldest)):
+            before = itertools.accumulate((row["bytes"] for row in rows), initial=0)
+            excess = self._bytes - self._keep_bytes
+            await self._delete(
+                [r for r, freed in zip(rows, before, strict=False) if freed < excess]
+            )
+
+    @_off_the_loop
+    def _recount(self) -> None:
+        self._bytes = self._count_bytes()
+
+    @_off_the_loop
+    def _doomed(self, condition: str, *values: object) -> list[Any]:
+        query = f"SELECT serial, result, bytes FROM jobs WHERE {condition} LIMIT {DELETED_AT_ONCE}"
+        return self._db.execute(query, *values)
+
+    async def _delete(self, rows: list[Any]) -> int:
+        """Files go first: that makes room on a full disk, and a failure then orphans none."""
+        began, files = time.monotonic(), _files_in(rows)
+        await self._remove(files)
+        gone = await self._delete_rows([row["serial"] for row in rows])
+        # A job may have ended in between.
+        await self._remove(_files_in(gone) - files)
+        if len(rows) == DELETED_AT_ONCE:
+            # It shares the interpreter and the disk with every request.
+            await asyncio.sleep(min(time.monotonic() - began, 1))
+        return len(gone)
+
+    async def _remove(self, files: set[str]) -> None:
+        if files:
+            with self._failing():
+                await asyncio.to_thread(self._outputs.remove, files)
+
+    @_off_the_loop
+    def _delete_rows(self, serials: list[int]) -> list[Any]:
+        rows = self._db.execute(f"SELECT result, bytes FROM jobs WHERE {_among(serials)}")
+        self._db.execute(f"DELETE FROM jobs WHERE {_among(serials)}")
+        self._bytes -= sum(row["bytes"] for row in rows)
+        return rows
+
+    def _require_room(self) -> None:
+        if self._outputs.full:
+            raise StoreError("the disk is full")
 
     def _write_outputs(self, job: Job) -> None:
         try:
@@ -221,11 +310,13 @@ class JobStore:
     def _finish(self, serial: int, entry: Entry, job: Job) -> bool:
         result = encode_result(job)
         request = json.dumps(entry.without_pictures().request)
-        size = len(request) + len(result) + sum(len(output.data) for output in job.outputs)
+        block = self._outputs.block
+        blocks = sum(-(-len(output.data) // block) for output in job.outputs)
+        size = len(request) + len(result) + blocks * block
         with self._db.transaction():
-            first = self._db.execute(
+            first = self._db.change(
                 "UPDATE jobs SET status = ?, result = ?, ended_at = ?, bytes = ?, webhook_due = ?"
-                " WHERE serial = ? AND ended_at IS NULL RETURNING serial",
+                " WHERE serial = ? AND ended_at IS NULL",
                 *(str(job.status), result, time.time(), size),
                 *(int("webhook_url" in entry.request), serial),
             )
@@ -253,11 +344,10 @@ class JobStore:
         rows = self._db.execute(f"SELECT * FROM jobs WHERE {condition}", *values)
         return [decode(row) for row in rows]
 
-    def _delete(self, condition: str, *values: object) -> int:
-        rows = self._db.execute(f"DELETE FROM jobs WHERE {condition} RETURNING *", *values)
-        self._bytes -= sum(row["bytes"] for row in rows)
-        self._outputs.remove(output.file for row in rows for output in decode(row).job.outputs)
-        return len(rows)
+
+def _files_in(rows: list[Any]) -> set[str]:
+    results = (json.loads(row["result"]) for row in rows if row["result"])
+    return {output["file"] for result in results for output in result["outputs"]}
 
 
 def _among(serials: Collection[int]) -> str:

@@ -1,6 +1,7 @@
 """Output files, in a folder or in any file system of fsspec. Every method blocks."""
 
 import contextlib
+import logging
 import os
 import re
 import shutil
@@ -14,6 +15,8 @@ from engine.errors import StartError
 from engine.store.folder import write_durably
 from stages.errors import one_line
 
+log = logging.getLogger(__name__)
+
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.[a-z0-9]+")
 
 RESERVE_BYTES = 64 * 2**20
@@ -23,12 +26,21 @@ RESERVE_BYTES = 64 * 2**20
 class Outputs(ABC):
     """A failure is an `OSError`."""
 
+    block = 1
+    """A file takes a multiple of so many bytes."""
+
     @abstractmethod
     def write(self, name: str, data: bytes) -> None: ...
 
     @abstractmethod
     def fetch(self, name: str) -> os.PathLike[str] | None:
         """The file on this machine, for at least as long as the result is held."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None: ...
+
+    @abstractmethod
+    def read(self, name: str, start: int, end: int) -> bytes: ...
 
     @abstractmethod
     def remove(self, names: Iterable[str]) -> None: ...
@@ -41,9 +53,17 @@ class Outputs(ABC):
 class Folder(Outputs):
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.block = os.statvfs(path).f_frsize
 
     def write(self, name: str, data: bytes) -> None:
-        write_durably(self._path / name, data)
+        write_durably(self._made() / name, data)
+
+    def size(self, name: str) -> int | None:
+        return file.stat().st_size if (file := self.fetch(name)) else None
+
+    def read(self, name: str, start: int, end: int) -> bytes:
+        with (self._path / name).open("rb") as file:
+            return os.pread(file.fileno(), end - start, start)
 
     def fetch(self, name: str) -> Path | None:
         return self._path / name if (self._path / name).is_file() else None
@@ -54,12 +74,23 @@ class Folder(Outputs):
 
     @property
     def full(self) -> bool:
-        return shutil.disk_usage(self._path).free < RESERVE_BYTES
+        return shutil.disk_usage(self._made()).free < RESERVE_BYTES
 
     def sweep(self, kept: Collection[str]) -> None:
-        """Remove what a crash left behind, and nothing that this server could not have written."""
-        found = (file.name for file in self._path.iterdir() if file.name not in kept)
-        self.remove([name for name in found if FILE_NAME.fullmatch(name.removesuffix(".part"))])
+        """Remove half-written files. Whole ones may be all that is left of a lost database."""
+        found = [file.name for file in self._path.iterdir() if file.name not in kept]
+        self.remove(n for n in found if n.endswith(".part") and FILE_NAME.fullmatch(n[:-5]))
+        if orphans := [name for name in found if FILE_NAME.fullmatch(name)]:
+            log.warning(
+                "%s has %d outputs that no stored job names, such as %s. The database may be lost "
+                "or older than they are. They stay, and do not count toward --keep-gb",
+                *(self._path, len(orphans), min(orphans)),
+            )
+
+    def _made(self) -> Path:
+        """Somebody may have removed it to make room."""
+        self._path.mkdir(0o700, exist_ok=True)
+        return self._path
 
 
 class Bucket(Outputs):
@@ -78,10 +109,25 @@ class Bucket(Outputs):
             return _Copy(self._files.cat_file(f"{self._prefix}/{name}"))
         return None
 
+    def size(self, name: str) -> int | None:
+        with contextlib.suppress(FileNotFoundError), _as_os_error():
+            return int(self._files.size(f"{self._prefix}/{name}"))
+        return None
+
+    def read(self, name: str, start: int, end: int) -> bytes:
+        with _as_os_error():
+            return bytes(self._files.cat_file(f"{self._prefix}/{name}", start=start, end=end))
+
     def remove(self, names: Iterable[str]) -> None:
-        for name in names:
+        paths = [f"{self._prefix}/{name}" for name in names]
+        # One request on S3. Other file systems stop at the first file that is already gone.
+        if len(paths) > 1:
             with contextlib.suppress(FileNotFoundError), _as_os_error():
-                self._files.rm_file(f"{self._prefix}/{name}")
+                self._files.rm(paths)
+                return
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError), _as_os_error():
+                self._files.rm_file(path)
 
 
 class _Copy(os.PathLike[str]):
@@ -90,8 +136,6 @@ class _Copy(os.PathLike[str]):
         weakref.finalize(self, os.unlink, self._path)
         with open(descriptor, "wb") as file:
             file.write(data)
-        # A file's ETag is made from its time, and a player's next range has to meet the same one.
-        os.utime(self._path, (0, 0))
 
     def __fspath__(self) -> str:
         return self._path
@@ -101,6 +145,7 @@ def shared_outputs(url: str) -> Outputs:
     """Raises `StartError` unless a file can be written there."""
     probe = f"{os.urandom(16).hex()}.probe"
     try:
+        url = re.sub(r"^(file|local)://", "", url)
         if "://" in url:
             outputs: Outputs = Bucket(url)
         else:

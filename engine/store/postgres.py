@@ -1,6 +1,7 @@
 """The database that several front ends share. Its tables are as in `sqlite`."""
 
 import logging
+import re
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -52,6 +53,7 @@ MIGRATIONS = [
 ]
 """Script i takes the schema `triptych` from version i to the next, and adds a row to `versions`."""
 
+_TABLE = re.compile(r"\b(FROM|INTO|UPDATE|JOIN) (?=(jobs|pictures|models|identity|versions)\b)")
 _PATIENCE = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10}
 """Without these, a database that has vanished would hold the store's one thread for minutes."""
 
@@ -74,14 +76,21 @@ class Postgres(Database):
             raise StartError(f"--database-url: {one_line(error)}") from None
 
     def execute(self, sql: str, *values: object) -> list[Any]:
-        cursor = self._connection().execute(sql.replace("?", "%s"), values or None)
+        cursor = self._run(sql, values)
         return cursor.fetchall() if cursor.description else []
+
+    def change(self, sql: str, *values: object) -> int:
+        return self._run(sql, values).rowcount
 
     def transaction(self) -> AbstractContextManager[object]:
         return self._connection().transaction()
 
     def close(self) -> None:
         self._db.close()
+
+    def _run(self, sql: str, values: tuple[object, ...]) -> psycopg.Cursor[Any]:
+        qualified = _TABLE.sub(r"\1 triptych.", sql).replace("?", "%s")
+        return self._connection().execute(qualified, values or None)
 
     def _connection(self) -> psycopg.Connection[Any]:
         """The call that finds the connection broken fails, and the next one makes a new one."""
@@ -95,14 +104,16 @@ class Postgres(Database):
         return self._db
 
     def _connect(self) -> psycopg.Connection[Any]:
-        connection = psycopg.connect(autocommit=True, row_factory=dict_row, **self._settings)
-        connection.execute("SET search_path = triptych")
-        return connection
+        """Nothing is set or prepared on it, since a pooler gives each transaction another."""
+        return psycopg.connect(
+            autocommit=True, row_factory=dict_row, prepare_threshold=None, **self._settings
+        )
 
     def _migrate(self) -> None:
         self.execute("SELECT pg_advisory_xact_lock(hashtext('triptych'))")
         if not self.execute("SELECT 1 FROM pg_namespace WHERE nspname = 'triptych'"):
             self.execute("CREATE SCHEMA triptych")
+        self.execute("SET LOCAL search_path = triptych")
         self.execute("CREATE TABLE IF NOT EXISTS versions (version INTEGER PRIMARY KEY)")
         version = len(self.execute("SELECT version FROM versions"))
         if version > len(MIGRATIONS):

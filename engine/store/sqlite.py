@@ -70,6 +70,9 @@ class Sqlite(Database):
     def execute(self, sql: str, *values: object) -> list[Any]:
         return self._db.execute(sql, values).fetchall()
 
+    def change(self, sql: str, *values: object) -> int:
+        return self._db.execute(sql, values).rowcount
+
     def transaction(self) -> AbstractContextManager[object]:
         self._db.execute("BEGIN")
         return self._db

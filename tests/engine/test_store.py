@@ -1,17 +1,20 @@
 import asyncio
+import os
 import shutil
 import sqlite3
 import time
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from benchmarks.services import PgBouncer
 from dispatch.messages import JobId
 from engine.errors import StartError
 from engine.jobs import Output, Status
-from engine.store import Entry, JobStore
+from engine.store import Entry, JobStore, StoreError
 from engine.store.folder import StateFolder
 from engine.store.outputs import shared_outputs
 from engine.store.postgres import Postgres
@@ -27,7 +30,7 @@ def either(request, tmp_path):
     if request.param == "sqlite":
         return partial(opened, tmp_path)
     url = request.getfixturevalue("postgres").new_database()
-    # Through fsspec, into the folder where SQLite's files would be.
+    # Into the folder where SQLite's files would be.
     outputs = f"file://{tmp_path}/outputs"
     return lambda **keep: opened(
         tmp_path, shared=lambda: (Postgres(url), shared_outputs(outputs)), **keep
@@ -64,7 +67,7 @@ def test_the_oldest_finished_jobs_are_pruned_by_size_also_after_a_restart(either
         for name, size in [("a", None), ("b", 10_000), ("c", 10_000), ("d", 10_000)]:
             add(store, name, size)
 
-    with either(keep_bytes=25_000) as store:
+    with either(keep_bytes=28_000) as store:
         assert kept(store) == "acd"
         add(store, "e", 90_000)
         assert kept(store) == "ae"
@@ -99,13 +102,90 @@ def test_only_a_jobs_first_end_is_kept_also_if_it_is_stored_twice(either):
         assert asyncio.run(store.add(entry)) is None
 
 
-def test_what_a_crash_left_is_swept_but_not_a_strangers_file(tmp_path):
+def test_a_lost_database_costs_no_output_and_the_log_says_so(tmp_path, caplog):
     (tmp_path / "outputs").mkdir()
-    for name in (f"{'a' * 32}.png", f"{'b' * 32}.png.part", "holiday.png"):
+    whole = {f"{'a' * 32}.png", "holiday.png", "holiday.png.part"}
+    for name in (*whole, f"{'b' * 32}.png.part"):
         (tmp_path / "outputs" / name).touch()
 
     with opened(tmp_path) as store:
-        assert [file.name for file in store.folder.outputs.iterdir()] == ["holiday.png"]
+        assert {file.name for file in store.folder.outputs.iterdir()} == whole
+    assert "has 1 outputs that no stored job names" in caplog.text
+
+
+def test_a_tiny_output_counts_for_the_block_that_it_takes(tmp_path):
+    with opened(tmp_path, keep_bytes=3.5 * os.statvfs(tmp_path).f_frsize) as store:
+        for name in "abcdefgh":
+            add(store, name, 1)
+
+        assert kept(store) == "fgh"
+
+
+def test_others_are_served_between_the_batches_of_a_large_delete(tmp_path):
+    async def delete_and_read(store):
+        deleting = asyncio.create_task(store.delete_finished(""))
+        counts = set()
+        while not deleting.done():
+            counts.add(len(await store.page("", None, None, [], 1000)))
+        return await deleting, counts
+
+    with opened(tmp_path) as store:
+        for number in range(250):
+            add(store, str(number), 1)
+
+        deleted, counts = asyncio.run(delete_and_read(store))
+
+        assert deleted == 250 and counts >= {150, 50} and kept(store) == ""
+
+
+def test_a_delete_that_fails_orphans_no_file(either, monkeypatch):
+    with either() as store:
+        add(store, "a", 1)
+        with monkeypatch.context() as patch:
+            patch.setattr(store._outputs, "remove", Mock(side_effect=OSError("away")))
+            with pytest.raises(StoreError):
+                asyncio.run(store.delete_finished(""))
+
+        assert kept(store) == "a"
+
+
+def test_a_removed_outputs_folder_is_made_again(tmp_path):
+    with opened(tmp_path) as store:
+        store.folder.outputs.rmdir()
+        add(store, "a", 1)
+
+        assert kept(store) == "a"
+
+
+def test_no_statement_needs_an_sqlite_newer_than_debian_11s(tmp_path):
+    statements = []
+    with opened(tmp_path) as store:
+        store._db._db.set_trace_callback(statements.append)
+        add(store, "a", 1)
+        assert asyncio.run(store.delete_finished("")) == 1
+
+    assert statements and not [sql for sql in statements if "RETURNING" in sql]
+
+
+def test_a_file_url_names_a_folder_that_is_made(tmp_path):
+    shared_outputs(f"file://{tmp_path}/new/folder").write("a", b"1")
+
+    assert (tmp_path / "new" / "folder" / "a").read_bytes() == b"1"
+
+
+def test_a_store_works_behind_a_pooler_in_transaction_mode(postgres, tmp_path):
+    with PgBouncer(postgres) as pooler:
+        url = postgres.new_database().replace(f":{postgres.port}/", f":{pooler.port}/")
+
+        def shared():
+            return Postgres(url), shared_outputs(str(tmp_path / "outputs"))
+
+        with opened(tmp_path, shared=shared) as store:
+            for name in "abcdefghij":
+                add(store, name, 1)
+
+            assert kept(store) == "abcdefghij"
+            assert asyncio.run(store.delete_finished("")) == 10
 
 
 def test_a_folder_is_held_by_one_server_at_a_time(tmp_path):
