@@ -8,6 +8,7 @@ from engine.errors import invalid
 from engine.model_config import ModelSettings
 from engine.pipeline_args import check_arguments
 from engine.request import PICTURE_FIELDS, Request, suggest
+from engine.samplers import find_scheduler
 from stages.findings import TASK_INPUTS, Interface, Task
 from stages.recipe import Lora, Recipe
 
@@ -30,7 +31,9 @@ def choose_task(request: Request, interface: Interface) -> Task:
 
 
 def require_conditions(request: Request, task: Task) -> None:
-    """Refuse a request that lacks the prompt or the class label which its pipeline needs."""
+    """Refuse a request that lacks the prompt, the class label or the mask which it needs."""
+    if request.keep_unmasked and request.mask_image is None:
+        raise invalid("keep_unmasked", "needs a mask_image")
     if "prompt" in task.parameters and request.prompt is None:
         raise invalid("prompt", "field required")
     if task.classes and class_label(request, task) is None:
@@ -75,11 +78,10 @@ def _scheduler(
         return None, {}
     options = {key: value for key, value in (request.scheduler or {}).items() if value is not None}
     asked = str(options.pop("name", interface.scheduler))
-    spellings = asked.lower(), f"{asked}scheduler".lower()
-    name = next((name for name in interface.schedulers if name.lower() in spellings), None)
-    if name is None:
-        problem = f"there is none called {asked[:100]!r}{suggest(asked, interface.schedulers)}"
-        raise invalid("scheduler" if request.scheduler else "flow_shift", problem)
+    name, implied = find_scheduler(
+        asked, interface, "scheduler" if request.scheduler else "flow_shift"
+    )
+    options = implied | options
     # Lists are left out: they hold a model's own betas, and would keep a recipe from being a key.
     offered = interface.schedulers[name].items()
     parameters = {key: types for key, types in offered if not {list, dict} & set(types)}

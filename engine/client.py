@@ -10,8 +10,9 @@ from urllib.parse import quote
 
 import httpx
 
-from engine.errors import JobError, cancelled
+from engine.errors import JobError, cancelled, invalid
 from engine.jobs import Job, Output, Status
+from engine.python_values import as_json
 
 
 class Client:
@@ -79,6 +80,13 @@ class Client:
                 raise KeyError("workers")
             return status
 
+    def lora_digest(self, name: str, model: str | None = None) -> str | None:
+        """The SHA-256 of the file that the name stands for now."""
+        path = f"/v1/models/{quote(model or 'default', safe='')}?lora={quote(name, safe='')}"
+        with self._call("GET", path) as answer:
+            digest: str | None = json.loads(answer.read()).get("lora_sha256")
+            return digest
+
     def _job(self, method: str, path: str, body: Any = None) -> Job:
         with self._call(method, path, body) as answer:
             return Job.from_json(json.loads(answer.read()))
@@ -126,7 +134,7 @@ class Client:
 
     @contextmanager
     def _call(self, method: str, path: str, body: Any = None) -> Iterator[httpx.Response]:
-        content = None if body is None else json.dumps(body)
+        content = None if body is None else _encoded(body)
         try:
             with self._http.stream(method, self.url + path, content=content) as answer:
                 if not answer.is_success:
@@ -138,6 +146,16 @@ class Client:
         except (ValueError, KeyError, TypeError) as error:
             problem = f"{self.url} does not answer like a Triptych server"
             raise JobError("unavailable", problem) from error
+
+
+def _encoded(fields: dict[str, Any]) -> str:
+    parts = []
+    for name, value in as_json(fields).items():
+        try:
+            parts.append(f"{json.dumps(name)}: {json.dumps(value)}")
+        except (TypeError, ValueError) as error:
+            raise invalid(name, str(error)) from None
+    return f"{{{', '.join(parts)}}}"
 
 
 def _path(job_id: str) -> str:

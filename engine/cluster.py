@@ -6,6 +6,7 @@ The server, the tests and the benchmarks all come through here.
 import atexit
 import functools
 import logging
+import math
 import os
 import secrets
 import shutil
@@ -16,15 +17,17 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
 from engine.errors import StartError
+from engine.reaper import reaped
 from stages.errors import one_line
 
 _ALWAYS = {
@@ -42,10 +45,19 @@ _QUIET = {
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_raylet_check_gc_period_milliseconds": "1000",
     "RAY_local_fs_monitor_interval_ms": "1000",
+    # Ray would run workers at 15, where any other busy program leaves them 3% of a core.
+    "RAY_worker_niceness": "0",
+    # On a busy machine these would end starts that are getting on.
+    "RAY_worker_register_timeout_seconds": "600",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_raylet_start_wait_time_s": "300",
 }
+
+log = logging.getLogger(__name__)
 
 _lock = threading.Lock()
 _users = 0
+_leftovers = ExitStack()
 # Ray's processes die with the thread that started them, so that one lives as long as we do.
 _ray_thread = ThreadPoolExecutor(1, "ray")
 
@@ -92,7 +104,8 @@ def _connected(connect: Callable[[], None]) -> Iterator[None]:
         with _lock:
             _users -= ours
             if ours and not _users:
-                ray.shutdown(wait_for_processes=True)
+                with _leftovers:
+                    ray.shutdown(wait_for_processes=True)
 
 
 def _connect_uninterrupted(connect: Callable[[], None]) -> None:
@@ -127,6 +140,30 @@ def _start(num_gpus: int | None) -> None:
         raise StartError(f"Ray did not start: {one_line(error)}") from error
     finally:
         os.environ["HOME"] = home
+    _leftovers.enter_context(reaped(_agents()))
+    _check_shared_memory()
+
+
+def _agents() -> list[int]:
+    """Once the raylet is dead, these spend a minute on telling the head, which is dead too."""
+    node = ray._private.worker.global_worker.node
+    assert node
+    [raylet] = node.all_processes["raylet"]
+    return [child.pid for child in psutil.Process(raylet.process.pid).children()]
+
+
+def _check_shared_memory() -> None:
+    wanted, there = ray.cluster_resources().get("object_store_memory", 0), _shared_memory()
+    if there < wanted:
+        log.warning(
+            "/dev/shm has %d MB, so Ray's object store of %d MB is a file on disk, which is "
+            "slower; in Docker, pass --shm-size=%dg",
+            *(there / 2**20, wanted / 2**20, math.ceil(1.1 * wanted / 2**30)),
+        )
+
+
+def _shared_memory() -> int:
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
 
 
 def _join(address: str) -> None:

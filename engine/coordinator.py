@@ -35,6 +35,7 @@ from engine.timeline import End, Timeline
 from stages.errors import one_line
 
 log = logging.getLogger(__name__)
+LEAST_ABORT_SECONDS = 3.0
 _NO_HEADER = Header()
 
 
@@ -139,7 +140,7 @@ class Coordinator:
             case m.Abort(hand_out):
                 self._timeline.end(hand_out.attempt, End.CANCELLED)
                 member(hand_out.worker).attempts.pop(hand_out.attempt, None)
-                member(hand_out.worker).actor.abort.remote(hand_out.attempt)
+                member(hand_out.worker).converse(self._abort, hand_out.attempt)
             case m.Pause(hand_out):
                 member(hand_out.worker).actor.pause.remote(hand_out.attempt)
             case m.Save(hand_out):
@@ -232,6 +233,12 @@ class Coordinator:
             self._tell(m.Finished(attempt, header.tokens), payload, header)
         if going := self._jobs.get(hand_out.job):
             self._wake(going[1])
+
+    async def _abort(self, member: Member, attempt: int) -> None:
+        """One operation cannot be interrupted. Waiting for it must not cost more than a restart."""
+        patience = max(LEAST_ABORT_SECONDS, member.start_seconds / 2)
+        if not await member.actor.abort.remote(attempt, patience):
+            self._tell(m.WorkerLost(member.id, m.Cause.STUCK))
 
     async def _save(self, member: Member, attempt: int) -> None:
         cursor, header_ref = member.actor.save.remote(attempt)

@@ -24,10 +24,12 @@ from engine.jobs import Job
 from engine.listing import State
 from engine.local_ledger import LocalLedger
 from engine.preflight import check_defaults, find_checkpoint
+from engine.python_values import as_json
 from engine.request import Request
 from engine.service import OnProgress, Service
 from engine.store import JobStore
 from engine.store.folder import StateFolder
+from engine.telemetry.collector import open_traces
 from engine.timeline import Span, Timeline
 from stages.checkpoint import Checkpoint
 
@@ -77,7 +79,7 @@ class Engine(Service):
         self, prompt: str | None = None, *, on_progress: OnProgress | None = None, **fields: Any
     ) -> Job:
         """Like `generate`. Cancelling the task cancels the job."""
-        request = self._parse({"prompt": prompt, **fields})
+        request = await asyncio.to_thread(self._parse, {"prompt": prompt, **fields})
         return await asyncio.wrap_future(self._schedule(self.run(request, on_progress=on_progress)))
 
     @property
@@ -134,11 +136,7 @@ class Engine(Service):
             self.folder = stack.enter_context(closing(StateFolder(path)))
             store = stack.enter_context(self._open_store())
             self.timeline = stack.enter_context(closing(Timeline(config.timeline_file)))
-            traces = None
-            if config.otlp_endpoint:
-                from engine.telemetry.traces import Traces
-
-                traces = stack.enter_context(closing(Traces(config.otlp_endpoint)))
+            traces = stack.enter_context(open_traces(config.otlp_endpoint))
             stack.enter_context(self._event_loop())
             catalog = Catalog(config, self.folder.path)
             self.ledger = LocalLedger(config, catalog, store, self._tasks, traces)
@@ -167,7 +165,7 @@ class Engine(Service):
     def _parse(self, fields: dict[str, Any]) -> Request:
         if self._loop is None:
             raise refusals.closed()
-        return self.catalog.parse(fields)
+        return self.catalog.parse(as_json(fields))
 
     def _find_checkpoints(self, gpus: bool | None = None) -> dict[Served, Checkpoint]:
         found = {}

@@ -17,6 +17,10 @@ from engine.live_job import Preview as Preview
 HEARTBEAT_SECONDS = 2.0
 POSITION_SECONDS = 0.5
 """Every start moves every waiting job, so positions are looked up at this pace instead."""
+FEW_LISTENERS = 8
+"""Up to so many of one job are told of every step."""
+EVENTS_PER_SECOND = 150
+"""More are told only of the latest, at this pace for all together, but at every heartbeat."""
 
 
 async def follow(live: LiveJob | Job) -> AsyncGenerator[Job | Preview | None]:
@@ -27,18 +31,30 @@ async def follow(live: LiveJob | Job) -> AsyncGenerator[Job | Preview | None]:
     if isinstance(live, Job):
         yield live
         return
+    live.listeners += 1
+    try:
+        async with contextlib.aclosing(_updates(live)) as updates:
+            async for update in updates:
+                yield update
+    finally:
+        live.listeners -= 1
+
+
+async def _updates(live: LiveJob) -> AsyncGenerator[Job | Preview | None]:
     told: Job | None = None
     shown: dict[int, int] = {}
     heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
     while True:
         changed, job = live.next_change(), live.snapshot()
+        crowded = live.listeners > FEW_LISTENERS
         if told is None:
             yield job
         elif job.status is Status.QUEUED:
             if job.position not in (told.position, None):
                 yield job
         else:
-            for step in range(told.step + 1, job.step + 1):
+            for step in range(told.step + 1, job.step + 1)[-1 if crowded else 0 :]:
+                heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS if crowded else heartbeat_at
                 yield replace(job, status=Status.RUNNING, step=step)
         for preview in filter(None, [sample.preview for sample in live.samples]):
             if shown.get(preview.sample) != preview.index and (told or not job.status.final):
@@ -54,6 +70,12 @@ async def follow(live: LiveJob | Job) -> AsyncGenerator[Job | Preview | None]:
         if time.monotonic() >= heartbeat_at:
             heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
             yield None
+        if crowded and not live.outcome:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(
+                    min(live.listeners / EVENTS_PER_SECOND, HEARTBEAT_SECONDS)
+                ):
+                    await live.ended.wait()
         patience = heartbeat_at - time.monotonic()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(

@@ -27,9 +27,15 @@ def explain(error: Exception, run: Run, work: Work) -> JobError:
     # The model's own scheduler, and a plain picture, were tried at the start.
     if work.recipe.scheduler and not run.step:
         return invalid("scheduler", f"does not suit this model or these arguments: {described}")
-    if not run.step and work.arguments.keys() - _OWN_ARGUMENTS:
-        return invalid("pipeline_args", f"the pipeline could not start with these: {described}")
+    if not began and isinstance(error, IndexError) and "clip_skip" in work.arguments:
+        return invalid("clip_skip", "the text encoder has fewer layers than that")
+    if work.arguments.keys() - _OWN_ARGUMENTS and (not run.step or isinstance(error, ValueError)):
+        failed = "fails" if run.step else "could not start"
+        return invalid("pipeline_args", f"the pipeline {failed} with these: {described}")
+    single = work.arguments.get("num_inference_steps") == 1
+    if single and not began and isinstance(error, ZeroDivisionError | IndexError):
+        return invalid("num_inference_steps", f"the pipeline needs more than one ({described})")
     if not began and (field := next((f for f in PICTURE_FIELDS if f in work.arguments), None)):
-        advice = "it may be too small, or strength may leave no step of num_inference_steps"
-        return invalid(field, f"the pipeline could not start from it; {advice} ({described})")
+        problem = "the pipeline could not start from it; it may be too small"
+        return invalid(field, f"{problem} ({described})")
     return invalid(None, message) if refused else JobError("generation_failed", described)

@@ -24,6 +24,8 @@ from engine.tasks import Changes, Tasks
 
 log = logging.getLogger(__name__)
 
+MOST_STARTS = 3
+
 
 class Fleet:
     """A process ends in one way only: `tell` hears of it, and the scheduler has it retired."""
@@ -153,7 +155,9 @@ class Fleet:
         log.log(logging.INFO if drained else logging.ERROR, "%s", story)
         if member.dismissed:
             return self._remove(member)
-        if not (drained or member.ready or self.seating.has_untried_seat(member.id)):
+        # One that raised would raise again. One that was killed or frozen may have been unlucky.
+        hopeless = loss.cause is Cause.FAILED_TO_START or member.restarts + 1 >= MOST_STARTS
+        if hopeless and not (drained or member.ready or self.seating.has_untried_seat(member.id)):
             blamed = member.trying or member.guest or self.pools[member.id.pool].models[0]
             blamed.refuse(StartError(story))
         # It keeps its seat meanwhile, so that nobody else takes its GPU.
@@ -194,9 +198,10 @@ class Fleet:
         resumes = member.id.stage is Stage.DENOISER and not abilities.why_not_resume
         self._tell(m.WorkerReady(member.id, member.slots, member.batch_tokens, resumes))
         self._changes.announce()
-        async for news in member.actor.progress.remote():
-            for progress in await news:
-                self._on_progress(member, progress)
+        while True:
+            async for news in member.actor.progress.remote():
+                for progress in await news:
+                    self._on_progress(member, progress)
 
     def _reseat(self, node: str) -> None:
         """They took seats before the memory was known. One whose seat changes starts again."""

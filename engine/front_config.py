@@ -123,6 +123,10 @@ class FrontEndConfig(BrokerSettings, JobSettings):
     admin_api_key: tuple[SecretStr, ...] = Field((), description="a key for the admin routes")
     keys_file: Path | None = Field(None, description="a TOML file of tenants and their keys")
     cors_origin: tuple[str, ...] = Field((), description="an origin whose pages may call the API")
+    allowed_host: tuple[str, ...] = Field(
+        (), description="a further name that clients may reach a server without keys by"
+    )
+    alive_file: Path | None = Field(None, description="a file that is touched while /live is 200")
     log_format: Literal["text", "json"] = Field("text", description="text or json")
     allow_no_key: bool = Field(False, description="listen beyond loopback without any key")
 
@@ -132,6 +136,14 @@ class FrontEndConfig(BrokerSettings, JobSettings):
         for key in keys:
             check_key(key.get_secret_value())
         return keys
+
+    @field_validator("allowed_host")
+    @classmethod
+    def _without_ports(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        names = [re.fullmatch(r"(?:https?://)?([\w.-]+)(?::\d+)?/?", h.lower()) for h in hosts]
+        if not all(names):
+            raise ValueError("must be a name like host.docker.internal")
+        return tuple(name[1] for name in names if name)
 
     @field_validator("cors_origin")
     @classmethod

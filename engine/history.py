@@ -25,15 +25,19 @@ async def page(
     oldest_first: bool = False,
 ) -> tuple[list[LiveJob | Row], bool]:
     """A tenant's jobs that follow `after`, newest first, and whether there are more."""
-    last = (
-        await ledger.store.get(JobId(tenant, str(after))) if JOB_ID.fullmatch(after or "") else None
-    )
-    if after and last is None:
-        raise invalid("after", "there is no job with this id")
-    start = last.serial if last else None
-    live = {job.serial: job for job in ledger.live.values() if job.serial}
-    running = [serial for serial, job in live.items() if job.status is Status.RUNNING]
+    start = await _serial_of(ledger, JobId(tenant, after)) if after else None
+    started = (ledger.live.get(job) for job in ledger.admission.forecast.running)
+    running = [job.serial for job in started if job and job.serial and job.status is Status.RUNNING]
     rows = await ledger.store.page(
         tenant, start, status, running, limit + 1, output_format, oldest_first
     )
-    return [live.get(row.serial, row) for row in rows[:limit]], len(rows) > limit
+    pairs = ((row, ledger.live.get(row.entry.id)) for row in rows[:limit])
+    found = [job if job and job.serial == row.serial else row for row, job in pairs]
+    return found, len(rows) > limit
+
+
+async def _serial_of(ledger: Ledger[Any], job: JobId) -> int:
+    row = await ledger.store.get(job) if JOB_ID.fullmatch(job.name) else None
+    if serial := row.serial if row else ledger.deleted.get(job):
+        return serial
+    raise invalid("after", "there is no job with this id")

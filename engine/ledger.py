@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -25,11 +26,12 @@ from engine.store import Entry, JobStore, Row, StoreError
 from engine.tasks import Tasks
 from engine.telemetry.job_log import log_job
 from engine.telemetry.metrics import Metrics
-from engine.webhooks import LONGEST_SECONDS, Webhooks
+from engine.webhooks import TAKEOVER_SECONDS, Webhooks
 
 log = logging.getLogger(__name__)
 
 PRUNE_SECONDS = 60
+REMEMBERED_DELETES = 10_000
 
 
 J = TypeVar("J", bound=LiveJob)
@@ -50,6 +52,8 @@ class Ledger(ABC, Generic[J]):
         self.catalog = catalog
         self.store = store
         self.live: dict[JobId, J] = {}
+        self.deleted: OrderedDict[JobId, int] = OrderedDict()
+        """The serials of the last ones, which a client may still be paging from."""
         self.metrics = Metrics()
         self._intake = Intake()
         self._config = config
@@ -58,7 +62,8 @@ class Ledger(ABC, Generic[J]):
         self._webhooks = Webhooks(config.webhook_host, secret or None, store.folder.path)
         self._storing: dict[JobId, asyncio.Event] = {}
         self._calling: set[int] = set()
-        self._checking = 0
+        self._picture_bytes = 0
+        """Of the live jobs, and of the requests that are being checked."""
         self._timer: asyncio.TimerHandle | None = None
 
     async def restore(self) -> None:
@@ -69,7 +74,8 @@ class Ledger(ABC, Generic[J]):
     def report(self) -> dict[str, Any]:
         """Its part of `/status`."""
         queue = {"waiting": self.admission.waiting, "capacity": self.admission.max_queue}
-        return {"queue": queue, "latency": self.metrics.latency()}
+        running = len(self.admission.forecast.running)
+        return {"queue": queue, "running": running, "latency": self.metrics.latency()}
 
     @abstractmethod
     def _new_job(self, entry: Entry, warnings: Sequence[str], spec: Spec) -> J: ...
@@ -125,7 +131,7 @@ class Ledger(ABC, Generic[J]):
         # Someone who waits for the answer in one piece has a connection, which serves as a lease.
         self._admit(spec.demand, request.lease_seconds if detached or request.stream else None)
         entry = Entry(job_id, model.name, stored, detached, base_url, time.time())
-        job = self.live[job_id] = self._new_job(entry, warnings, spec)
+        job = self._enter(self._new_job(entry, warnings, spec))
         storing = self._storing[job_id] = asyncio.Event()
         self._tasks.spawn(self._see_in(job, spec))
         try:
@@ -163,6 +169,9 @@ class Ledger(ABC, Generic[J]):
         found = await self._cancel(await self.find(job_id))
         assert found.serial
         await self.store.delete(found.serial)
+        self.deleted[job_id] = found.serial
+        if len(self.deleted) > REMEMBERED_DELETES:
+            self.deleted.popitem(last=False)
         if not isinstance(found, Row):
             self._forget(found)
 
@@ -192,16 +201,15 @@ class Ledger(ABC, Generic[J]):
     @contextlib.contextmanager
     def _holding(self, size: int) -> Iterator[None]:
         """Count pictures that are being checked together with those of the live jobs."""
-        jobs = self.live.values() if size else ()
-        held = self._checking + sum(picture_bytes(job.entry.request) for job in jobs)
+        held = self._picture_bytes
         if size and held and held + size > self._config.max_upload_mb * 2**20:
             problem = f"unfinished jobs hold {held >> 20} MB of pictures (--max-upload-mb)"
             raise JobError("queue_full", problem, retry_after=self.admission.retry_after)
-        self._checking += size
+        self._picture_bytes += size
         try:
             yield
         finally:
-            self._checking -= size
+            self._picture_bytes -= size
 
     def _admit(self, demand: Submitted, lease: float | None) -> None:
         self.admission.admit(demand, lease, time.monotonic())
@@ -269,9 +277,15 @@ class Ledger(ABC, Generic[J]):
             self._tasks.spawn(self._call_back(row))
         return first
 
+    def _enter(self, job: J) -> J:
+        self.live[job.id] = job
+        self._picture_bytes += picture_bytes(job.entry.request)
+        return job
+
     def _forget(self, job: J) -> None:
         if self.live.get(job.id) is job:
             del self.live[job.id]
+            self._picture_bytes -= picture_bytes(job.entry.request)
             self.admission.release(job.id)
 
     async def _take_up_webhooks(self, ended_before: float) -> None:
@@ -284,10 +298,16 @@ class Ledger(ABC, Generic[J]):
         self._calling.add(row.serial)
         with contextlib.suppress(JobError):  # the host may have been allowed only before a restart
             self._webhooks.check(row.entry.request["webhook_url"])
-            await self._webhooks.deliver(row)
+            await self._webhooks.deliver(row, self._is_settled)
         with contextlib.suppress(StoreError):  # at worst it is delivered once more
             await self.store.settle_webhook(row.serial)
         self._calling.discard(row.serial)
+
+    async def _is_settled(self, row: Row) -> bool:
+        """By another front end."""
+        with contextlib.suppress(StoreError):
+            return self.store.shared and await self.store.webhook_is_settled(row.serial)
+        return False
 
     async def _keep_pruning(self) -> None:
         while True:
@@ -296,7 +316,7 @@ class Ledger(ABC, Generic[J]):
             if self.store.shared and self._config.webhook_host:
                 # Those of a front end that has not come back.
                 with contextlib.suppress(StoreError):
-                    await self._take_up_webhooks(time.time() - LONGEST_SECONDS)
+                    await self._take_up_webhooks(time.time() - TAKEOVER_SECONDS)
 
     async def _prune(self) -> None:
         try:

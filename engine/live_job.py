@@ -74,6 +74,7 @@ class LiveJob:
         self.outcome: Job | None = None
         self.ended = asyncio.Event()
         self.saving_tried = asyncio.Event()
+        self.listeners = 0
         self.shelved = False
         """The server is stopping, and the job will run after its next start."""
         self._admission = admission
@@ -100,6 +101,8 @@ class LiveJob:
     def advance(self, index: int, step: int, steps: int) -> None:
         self._steps, sample = steps, self.samples[index]
         sample.step, sample.furthest = step, max(sample.furthest, step)
+        done = sum(sample.furthest for sample in self.samples) / len(self.samples)
+        self._admission.forecast.advance(self.id, min(done / (steps or 1), 1), time.monotonic())
         self._note_resumed(index)
         self._changes.announce()
 
@@ -167,11 +170,12 @@ class LiveJob:
             name: max(s.seconds[stage] for s in self.samples) for stage, name in _TIMINGS.items()
         }
         timings |= {"queue": (self._until_denoiser or total) - timings["encode"], "total": total}
-        position, pace = self._admission.position(self.id), self._admission.seconds_per_job
+        position = self._admission.position(self.id)
+        wait = position and self._admission.estimated_wait(self.id, position, time.monotonic())
         return self.entry.as_job(
             self.status,
             position=position,
-            estimated_wait=round(position * pace, 1) if position and pace else None,
+            estimated_wait=None if wait is None else round(wait, 1),
             step=sum(sample.furthest for sample in self.samples) // len(self.samples),
             steps=self._steps,
             timings=timings,

@@ -48,7 +48,7 @@ class LocalLedger(Ledger[LiveJob]):
     async def restore(self) -> None:
         """Its jobs can be read and cancelled while their models load."""
         for row in await self.store.unfinished():
-            job = self.live[row.entry.id] = LiveJob(row.entry, self.admission)
+            job = self._enter(LiveJob(row.entry, self.admission))
             job.serial = row.serial
             if not row.entry.detached:
                 job.end(Status.CANCELLED)
@@ -69,6 +69,8 @@ class LocalLedger(Ledger[LiveJob]):
         """Take up the model's stored jobs, and then new ones."""
         restored = self._unfinished(model)
         for job in restored:
+            # There may be thousands, and requests are being answered meanwhile.
+            await asyncio.sleep(0)
             try:
                 spec = await self._intake.specify(
                     Request.parse(job.entry.request, {}), job.id, model
@@ -104,7 +106,7 @@ class LocalLedger(Ledger[LiveJob]):
             raise refusals.closed()
         fields = request.model_dump(exclude_defaults=True)
         entry = Entry(job_id, model.name, fields, False, "", time.time())
-        job = self.live[job_id] = self._new_job(entry, (*warnings, *spec.rendition.warnings), spec)
+        job = self._enter(self._new_job(entry, (*warnings, *spec.rendition.warnings), spec))
         self._admit(spec.demand, None)
         self._coordinator.submit(job, spec)
         self._tasks.spawn(self._see_off(job))

@@ -20,6 +20,7 @@ from engine.errors import JobError, StartError, invalid
 from engine.model_config import ModelConfig
 from engine.request import suggest
 from engine.store.folder import read_versioned, write_durably
+from stages.lora_formats import LOKR, LORA, kinds_in
 from stages.recipe import Lora, digest_of
 
 INDEX_VERSION = 1
@@ -62,11 +63,15 @@ class Loras:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         return self._folder / f"{secrets.token_hex(16)}.part"
 
-    def add(self, name: str, file: Path) -> str:
+    def examine(self, name: str, file: Path) -> Lora:
+        """A file that is yet to be added."""
         try:
-            digest = _identify(file)
+            return Lora(name, file, _identify(file))
         except ValueError as error:
             raise invalid(None, f"the file {error}") from None
+
+    def add(self, name: str, file: Path) -> str:
+        digest = self.examine(name, file).digest
         with file.open("rb") as written:
             os.fsync(written.fileno())
         with self._lock:
@@ -140,6 +145,8 @@ def _identify(file: Path) -> str:
 def _digest(file: Path, *_stamp: int) -> str:
     with safe_open(file, "numpy") as weights:
         names = weights.keys()
-    if not any("lora" in name.lower() for name in names):
+    if (kinds := kinds_in(names)) and not kinds & {LORA, LOKR}:
+        raise ValueError(f"is a {min(kinds)} adapter; diffusers loads only LoRA and LoKr")
+    if not (kinds or any("lora" in name.lower() for name in names)):
         raise ValueError("holds no LoRA weights; a whole model goes to --model")
     return digest_of(file)

@@ -17,6 +17,7 @@ from dispatch.messages import REPORT_SECONDS, Pulse, Stage, WorkerId
 from dispatch.previews import previews_due
 from engine.errors import cancelled
 from engine.failures import explain
+from engine.free_cores import FreeCores
 from engine.inbox import Inbox
 from engine.protocol import Assignment, Blueprint, DevicePoisoned, Header, Progress, Vitals
 from stages import media, packages
@@ -49,6 +50,7 @@ class _Sample:
     began: float = 0.0
     reported: int = 0
     pausing: bool = False
+    cancelled: threading.Event = field(default_factory=threading.Event)
 
     def has_urgent_news(self, run: Run) -> bool:
         """The scheduler acts on the first step, on the last, and when a preview falls due."""
@@ -70,8 +72,10 @@ class ModelThread:
         self._reported_at = 0.0
         self._inbox = Inbox()
         self._samples: dict[Run, _Sample] = {}
-        self._unanswered: set[Future[Result]] = set()
+        self._unanswered: dict[int, _Sample] = {}
         self._heartbeat = Heartbeat()
+        self._free_cores = FreeCores()
+        self._share = 0
         self._busy = Stopwatch()
         self._slowest_step = 0.0
         self._last_vitals = time.monotonic(), 0.0
@@ -103,6 +107,11 @@ class ModelThread:
 
     def forget(self, model: str) -> None:
         self.runners = {name: runner for name, runner in self.runners.items() if name != model}
+
+    def set_share(self, cores: int) -> None:
+        """Only on this thread. It uses fewer while other programs keep them busy."""
+        self._share = cores
+        torch.set_num_threads(cores)
 
     def weights(self) -> dict[str, int]:
         return weights_of(runner.model for runner in self.runners.values())
@@ -144,8 +153,8 @@ class ModelThread:
         sample = _Sample(assignment, work, self.runners[assignment.model], reported=work.step)
         if not self._unanswered:
             self._heartbeat.beat()
-        self._unanswered.add(sample.result)
-        sample.result.add_done_callback(self._unanswered.discard)
+        self._unanswered[assignment.attempt] = sample
+        sample.result.add_done_callback(lambda _: self._unanswered.pop(assignment.attempt, None))
         self._inbox.put(lambda: self._begin(sample))
         return sample.result
 
@@ -162,7 +171,19 @@ class ModelThread:
         return None, None
 
     def abort(self, attempt: int) -> None:
+        """A pass that is for nobody else ends at its next block."""
+        if sample := self._unanswered.get(attempt):
+            sample.cancelled.set()
+            self._heartbeat.between_blocks = self._leave_if_unwanted
         self._inbox.put(lambda: self._abort(attempt))
+
+    def holds(self, attempt: int) -> bool:
+        return attempt in self._unanswered
+
+    def wasted_beat(self) -> int | None:
+        """The count of beats, if all that the model may be working for is cancelled."""
+        runs = [run for r in self.runners.values() for run in r.current or list(r.waiting)]
+        return self._heartbeat.count if _all_cancelled(runs) and not self._loading else None
 
     def pause(self, attempt: int) -> None:
         """Hand the sample back with a cursor, but not before it has gained a step here."""
@@ -173,6 +194,7 @@ class ModelThread:
             while True:
                 while not self._samples or not self._inbox.empty():
                     if self._inbox.empty():
+                        self._free_cores.note_rest()
                         self._make_way()
                     self._inbox.get()()
                 oldest = next(iter(self._samples.values()))
@@ -184,13 +206,27 @@ class ModelThread:
             traceback.print_exc()
             os._exit(1)
 
+    def _leave_if_unwanted(self) -> None:
+        if _all_cancelled([run for runner in self.runners.values() for run in runner.current]):
+            raise cancelled()
+
     def _make_way(self) -> None:
         """An idle worker's cached memory is of no use to it, and may be what a neighbour lacks."""
         for device in {runner.model.device for runner in self.runners.values()}:
             if is_shared(device):
                 release_memory(device)
 
+    def _fit_threads(self) -> None:
+        if self._share > 1:
+            self._free_cores.note_work(time.monotonic())
+            count = min(self._share, self._free_cores.count or self._share)
+            if count != torch.get_num_threads():
+                torch.set_num_threads(count)
+        else:
+            self._free_cores.note_rest()
+
     def _timed(self, step: Callable[[], T]) -> T:
+        self._fit_threads()
         began = time.perf_counter()
         with self._busy:
             result = step()
@@ -201,7 +237,8 @@ class ModelThread:
     def _begin(self, sample: _Sample) -> None:
         sample.began = time.perf_counter()
         rank, sharing = sample.assignment.rank, sample.assignment.sharing
-        run = self._timed(lambda: sample.runner.start(sample.work, rank=rank, sharing=sharing))
+        start = sample.runner.start
+        run = self._timed(lambda: start(sample.work, None, rank, sharing, sample.cancelled))
         self._samples[run] = sample
         self._settle([run])
 
@@ -209,6 +246,8 @@ class ModelThread:
         for run in self._runs_of(attempt):
             self._samples[run].runner.drop(run)
             self._samples.pop(run).result.set_result((None, ABORTED))
+        if not any(sample.cancelled.is_set() for sample in list(self._unanswered.values())):
+            self._heartbeat.between_blocks = None
 
     def _pause(self, attempt: int) -> None:
         for run in self._runs_of(attempt):
@@ -261,6 +300,10 @@ class ModelThread:
         seconds = time.perf_counter() - sample.began
         notes, size = (*run.warnings, *warnings), payload.nbytes
         return payload, Header(None, paused, seconds, run.step, run.steps, run.tokens, notes, size)
+
+
+def _all_cancelled(runs: list[Run]) -> bool:
+    return bool(runs) and all(run.cancelled and run.cancelled.is_set() for run in runs)
 
 
 def _memory_bytes(device: torch.device | None) -> int:

@@ -1,7 +1,6 @@
 """Ray's nodes: which there are, and getting a process on one of them."""
 
 import asyncio
-import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -60,9 +59,7 @@ class Nodes:
         """Ask Ray's autoscaler for a cluster that holds these. It replaces the last request."""
         if bundles != self._demanded:
             self._demanded = bundles
-            # Ray takes only whole amounts, and one is enough for a mark like `small`.
-            whole = [{key: math.ceil(amount) for key, amount in b.items()} for b in bundles]
-            await self._ask(lambda: request_resources(bundles=whole))
+            await self._ask(lambda: request_resources(bundles=bundles))
 
     def close(self) -> None:
         self._inbox.put(lambda: setattr(self, "_closed", True))

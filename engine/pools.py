@@ -102,6 +102,8 @@ class Pools(dict[PoolId, Pool]):
         """Also refuse each new model that would wait for ever."""
         for worker in self.scaler.unseated:
             member, reason = self.member(worker), self.seating.explain_no_seat(worker)
+            if self.seating.awaits_measuring(worker):
+                continue
             if not member.waiting:
                 log.warning("%s is waiting: %s", worker, reason)
             member.error, member.waiting = reason, True

@@ -33,6 +33,16 @@ _NOT_SETTINGS = {
     *("webhook_url", "stream", "traceparent"),
 }
 
+OTHER_TOOLS_NAMES = {
+    "cfg": "guidance_scale",
+    "cfg_scale": "guidance_scale",
+    "sampler": "scheduler",
+    "sampler_name": "scheduler",
+    "steps": "num_inference_steps",
+    "denoise": "strength",
+    "denoising_strength": "strength",
+}
+"""What AUTOMATIC1111 and ComfyUI call these fields."""
 _SIDE = r"([1-9][0-9]*) ?(?:px|pixels)?"
 # A comma after a single digit is that of "1,280".
 _SIZE = re.compile(rf"{_SIDE}(?: ?(?:[x\u00d7\u0445*]|by|(?<=\d\d),) ?{_SIDE})?")
@@ -102,6 +112,7 @@ class Request(BaseModel):
     true_cfg_scale: float | None = Field(None, ge=-100, le=100)
     max_sequence_length: int | None = Field(None, ge=1, le=4096)
     strength: float | None = Field(None, ge=0, le=1)
+    clip_skip: int | None = Field(None, ge=0, le=64)
     num_frames: int | None = Field(None, ge=1)
     width: int | None = Field(None, ge=1)
     height: int | None = Field(None, ge=1)
@@ -112,16 +123,17 @@ class Request(BaseModel):
 
     image: _Pictures = Field(None, repr=False, description="base64 or data URLs")
     mask_image: str | None = Field(None, repr=False, description="white is repainted")
+    keep_unmasked: bool = Field(False, description="paste the image back outside the mask")
     control_image: _Pictures = Field(None, repr=False, description="one for each ControlNet")
     lora: _Choices = None
     controlnet: _Choices = None
-    scheduler: _Scheduler = Field(None, description='a class name, or {"name", ...options}')
+    scheduler: _Scheduler = Field(None, description='a name, or {"name", ...options}')
     flow_shift: float | None = Field(None, ge=0.01, le=100, description="the scheduler's shift")
 
     output_format: Literal["png", "jpeg", "webp", "mp4"] | None = Field(
         None, description="without it png, or mp4 from a video model"
     )
-    fps: int | None = Field(None, ge=1, le=240)
+    fps: int | float | None = Field(None, ge=1, le=240)
     previews: int = Field(0, ge=0, le=8, description="how many `preview` events of each output")
     pipeline_args: dict[str, JsonValue] = Field(
         {}, description="further keywords of the pipeline's __call__"
@@ -140,7 +152,7 @@ class Request(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _no_booleans(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and info.field_name != "stream":
+        if isinstance(value, bool) and info.field_name not in ("stream", "keep_unmasked"):
             raise ValueError("cannot be true or false")
         return value
 
@@ -170,12 +182,18 @@ class Request(BaseModel):
     def _any_spelling(cls, value: Any) -> Any:
         return value.lower().replace("jpg", "jpeg") if isinstance(value, str) else value
 
-    @field_validator(*MAX_JSON_BYTES)
+    @field_validator(*MAX_JSON_BYTES, mode="before")
     @classmethod
     def _small(cls, value: Any, info: ValidationInfo) -> Any:
-        limit = MAX_JSON_BYTES[str(info.field_name)]
-        if len(json.dumps(value, ensure_ascii=False, allow_nan=False).encode()) > limit:
-            raise ValueError(f"must be at most {limit} bytes as JSON")
+        """Before it is walked, which takes far longer for each byte."""
+        size, limit = 0, MAX_JSON_BYTES[str(info.field_name)]
+        encoder = json.JSONEncoder(skipkeys=True, ensure_ascii=False, allow_nan=False, default=str)
+        try:
+            for piece in encoder.iterencode(value):
+                if (size := size + len(piece[: limit + 1].encode())) > limit:
+                    raise ValueError(f"must be at most {limit} bytes as JSON")
+        except RecursionError:
+            raise ValueError("is nested too deeply") from None
         return value
 
     @classmethod
@@ -239,6 +257,8 @@ def describe(error: ValidationError) -> tuple[str, str]:
 def suggest(name: str, known: Iterable[str]) -> str:
     known = list(known)
     name = name[:100].lower()
+    if OTHER_TOOLS_NAMES.get(name) in known:
+        return f"; did you mean {OTHER_TOOLS_NAMES[name]}?"
     nearest = [other for other in known if name in other.split("_")]
     nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.8) or nearest
     nearest = nearest or difflib.get_close_matches(name, known, n=1)

@@ -7,13 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from dispatch.admission import Tenant
 from engine import refusals
 from engine.commands import Command, LoraFile
-from engine.errors import RayLost, cancelled
+from engine.errors import RayLost, StartError, cancelled
 from engine.events import follow
 from engine.jobs import Job, Status
 from engine.ledger import Ledger
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 OnProgress = Callable[[int, int], None]
 
+ALIVE_SECONDS = 5
 SIGNAL_SECONDS = 1
 """A signal that the kernel gave to another thread is handled only once the main one wakes."""
 
@@ -68,6 +70,22 @@ class Service(ABC):
         """Do without the grace period when stopping. Safe in a signal handler."""
         if loop := self._loop:
             loop.call_soon_threadsafe(self._hurry.set)
+
+    def show_life(self, file: Path | None) -> None:
+        """Keep touching the file from the event loop, for health checks that have no HTTP."""
+
+        async def keep_touching(file: Path) -> None:
+            while not self.crashed.is_set():
+                with suppress(OSError):
+                    await asyncio.to_thread(file.touch)
+                await asyncio.sleep(ALIVE_SECONDS)
+
+        if file and self._loop:
+            try:
+                (file := file.expanduser()).touch()
+            except OSError as error:
+                raise StartError(f"--alive-file {file}: {error.strerror}") from None
+            self._loop.call_soon_threadsafe(self._tasks.spawn, keep_touching(file))
 
     def wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the engine's loop, from another thread."""

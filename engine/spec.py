@@ -1,5 +1,6 @@
 """From a request to the arguments of the served pipeline."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from dispatch.messages import JobId, Submitted
 from engine.choices import choose_recipe, choose_task, class_label
 from engine.errors import invalid
+from engine.listing import Listed
 from engine.model_config import ModelConfig
 from engine.pictures import Pictures
 from engine.pipeline_args import check_arguments
@@ -25,6 +27,7 @@ PASSED_ON = (
     "true_cfg_scale",
     "max_sequence_length",
     "strength",
+    "clip_skip",
     "num_frames",
 )
 DEFAULT_FPS = 16
@@ -58,7 +61,7 @@ def specify(
     size = _size_to_make(request, task, pictures, interface.size_multiple, config.max_pixels)
     arguments = _plain_arguments(request, task, interface, config)
     arguments = (size_arguments(task.parameters, *size) if size else {}) | arguments
-    arguments |= _picture_arguments(request, task, pictures, size)
+    arguments |= _picture_arguments(request, task, pictures, size, config)
 
     width, height = size or _default_size(task, pictures) or (1024, 1024)
     pixels = width * height * arguments.get("num_frames", task.default_frames or 1)
@@ -73,11 +76,27 @@ def specify(
         request.previews,
         config.name,
     )
-    rendition = _rendition(request, interface)
+    rendition = _rendition(request, interface, pictures, arguments)
+    if not rendition.stretch:
+        rendition = replace(rendition, planned=size)
     if rendition.format == "png" and not config.no_png_settings:
         fields = request.model_dump(exclude_defaults=True, exclude={"n"})
         rendition = replace(rendition, settings=settings_of(fields, config.name))
     return Spec(demand, arguments, request.seed, rendition, recipe)
+
+
+def rough_work(fields: Mapping[str, Any], model: Listed | None) -> float:
+    """As `specify` counts it, for a stored request whose pictures are not at hand."""
+    own = model.interface.own if model and model.interface else Task("", {}, {})
+    width, height = own.default_size or (1024, 1024)
+    usual: dict[str, int | None] = {
+        "n": 1,
+        "width": width,
+        "height": height,
+        "num_frames": own.default_frames,
+    }
+    usual["num_inference_steps"] = own.default_steps
+    return float(math.prod(fields.get(name) or default or 1 for name, default in usual.items()))
 
 
 def _plain_arguments(
@@ -102,13 +121,18 @@ def _plain_arguments(
     if steps and strength and steps * strength < 1:
         # The default would leave no step at all, at which stock diffusers raises.
         arguments.setdefault("strength", min(1, 1.001 / steps))
+    _require_a_step(request, task)
+    if request.fps and "fps" in task.parameters:
+        arguments["fps"] = request.fps
     if "num_frames" in arguments:
         # The decoder drops those that are left over.
         arguments["num_frames"] = 1 + _round_up(
             arguments["num_frames"] - 1, interface.frame_multiple
         )
 
-    for key in request.pipeline_args.keys() & Request.model_fields.keys():
+    # Programs give `clip_skip` either way.
+    own = Request.model_fields.keys() - ({"clip_skip"} - arguments.keys())
+    for key in request.pipeline_args.keys() & own:
         raise invalid(f"pipeline_args.{key}", f"give this as the request's own field {key}")
     others = dict(request.pipeline_args)
     if (label := class_label(request, task)) is not None:
@@ -118,8 +142,21 @@ def _plain_arguments(
     return arguments | {key: value for key, value in others.items() if value is not None}
 
 
+def _require_a_step(request: Request, task: Task) -> None:
+    steps, strength = request.num_inference_steps or task.default_steps, request.strength
+    overruled = request.pipeline_args.keys() & {"timesteps", "sigmas", "denoising_start"}
+    if strength is None or not (steps and task.strength_rounding) or overruled:
+        return
+    if not strength:
+        raise invalid("strength", "must be above 0, which would leave no step to take")
+    if task.strength_rounding == "down" and steps * strength < 1:
+        least = math.ceil(1000 / steps) / 1000
+        problem = f"{strength:g} of {steps} steps leaves none to take"
+        raise invalid("strength", f"{problem}; give at least {least:g}, or more steps")
+
+
 def _picture_arguments(
-    request: Request, task: Task, pictures: Pictures, size: Size | None
+    request: Request, task: Task, pictures: Pictures, size: Size | None, config: ModelConfig
 ) -> dict[str, Any]:
     if len(pictures.images) > 1 and "strength" in task.parameters:
         raise invalid("image", f"{task.pipeline} takes only one")
@@ -131,6 +168,13 @@ def _picture_arguments(
         keyword: _one_or_all([Input(upload, fitted) for upload in given[field]])
         for field, keyword in task.keywords.items()
     }
+    if pictures.mask and request.pipeline_args.get("padding_mask_crop") is not None:
+        # The pipeline finds the part to crop in the mask's pixels, and takes it from the image's.
+        whole = fitted or (pictures.images[0].width, pictures.images[0].height)
+        if whole[0] * whole[1] > config.max_pixels:
+            problem = f"the output has the image's size, which is over {config.max_pixels} pixels"
+            raise invalid("pipeline_args.padding_mask_crop", f"{problem} (--max-pixels)")
+        arguments[task.keywords["mask_image"]] = Input(pictures.mask, whole)
     if request.controlnet and "controlnet_conditioning_scale" not in request.pipeline_args:
         scales = [float(choice.scale) for choice in request.controlnet]
         arguments["controlnet_conditioning_scale"] = _one_or_all(scales)
@@ -150,7 +194,7 @@ def _default_size(task: Task, pictures: Pictures) -> Size | None:
 def _size_to_make(
     request: Request, task: Task, pictures: Pictures, multiple: int, max_pixels: int
 ) -> Size | None:
-    """The next size up that the model can make. The decoder crops it to the one asked for."""
+    """The next size up that the model can make. The decoder fits it to the one asked for."""
     width, height = _default_size(task, pictures) or (request.height, request.width)
     if not (request.width or request.height):
         if task.enlarges > 1 and (width or 0) * (height or 0) > max_pixels:
@@ -178,11 +222,20 @@ def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _rendition(request: Request, interface: Interface) -> Rendition:
+def _rendition(
+    request: Request, interface: Interface, pictures: Pictures, arguments: Mapping[str, Any]
+) -> Rendition:
     chosen = request.output_format or ("mp4" if interface.video else "png")
     if chosen == "mp4" and not interface.video:
         raise invalid("output_format", f"{interface.pipeline} makes images, not video")
     if chosen != "mp4" and interface.video and request.num_frames != 1:
         raise invalid("output_format", "must be mp4 for a video; num_frames: 1 makes an image")
     fps = request.fps or DEFAULT_FPS
-    return Rendition(chosen, request.width, request.height, request.num_frames, fps)
+    # With this, the size is only that at which the cropped part is painted.
+    pasted = "padding_mask_crop" in arguments
+    width, height = (None, None) if pasted else (request.width, request.height)
+    uploaded = bool(pictures.images or pictures.controls)
+    rendition = Rendition(chosen, width, height, request.num_frames, fps, stretch=uploaded)
+    if request.keep_unmasked and pictures.mask:
+        return replace(rendition, unmasked=(pictures.images[0], pictures.mask))
+    return rendition

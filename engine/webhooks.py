@@ -4,11 +4,14 @@ import asyncio
 import base64
 import hashlib
 import hmac
+import itertools
 import json
 import logging
+import random
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 
 import httpx
@@ -19,9 +22,12 @@ from engine.store.folder import write_durably
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = (1, 2, 4, 15, 60, 300, 1800)
+RETRY_SECONDS = (1, 2, 4, 15, 60, 300, 1800, *(3600 * hours for hours in (2, 5, 10, 14, 20, 24)))
 TIMEOUT_SECONDS = 10
 LONGEST_SECONDS = sum(RETRY_SECONDS) + (len(RETRY_SECONDS) + 1) * TIMEOUT_SECONDS
+TAKEOVER_SECONDS = 2400
+"""After this long, any front end that shares the store tries too."""
+JITTER = 0.1
 
 
 class Webhooks:
@@ -51,23 +57,34 @@ class Webhooks:
         if not self._hosts & {url.host, f"{url.host}:{port}"}:
             raise invalid("webhook_url", "its host is not allowed on this server (--webhook-host)")
 
-    async def deliver(self, row: Row) -> None:
-        """Return once the receiver has answered 2xx, or has had all its chances."""
+    async def deliver(
+        self, row: Row, is_settled: Callable[[Row], Awaitable[bool]] | None = None
+    ) -> None:
+        """Return once the receiver has answered 2xx or 410, or has had all its chances."""
         url = row.entry.request["webhook_url"]
         body = json.dumps(row.job.as_json(row.entry.base_url)).encode()
         # The same for every try, also after a restart, so that a receiver can drop repeats.
         message_id = "msg_" + hashlib.sha256(repr(row.entry).encode()).hexdigest()[:32]
-        for delay in (0, *RETRY_SECONDS):
-            await asyncio.sleep(delay)
+        # After a restart, the schedule goes on from where it had come to.
+        age, due = time.time() - (row.ended_at or time.time()), itertools.accumulate(RETRY_SECONDS)
+        delays = [delay for delay, at in zip(RETRY_SECONDS, due, strict=True) if at > age]
+        asked = 0.0
+        for delay in (0, *delays):
+            await asyncio.sleep(max(delay * random.uniform(1, 1 + JITTER), asked))
+            if delay and is_settled and await is_settled(row):
+                return
             try:
                 async with self._connections, asyncio.timeout(TIMEOUT_SECONDS):
-                    if await self._post(url, message_id, body):
-                        return
+                    answer = await self._post(url, message_id, body)
             except (httpx.HTTPError, httpx.InvalidURL, TimeoutError):
+                asked = 0
                 continue
+            if answer.is_success or answer.status_code == 410:
+                return
+            asked = min(_seconds_in(answer.headers.get("retry-after", "")), RETRY_SECONDS[-1])
         log.warning("gave up on the webhook of job %s", row.job.id)
 
-    async def _post(self, url: str, message_id: str, body: bytes) -> bool:
+    async def _post(self, url: str, message_id: str, body: bytes) -> httpx.Response:
         timestamp = str(int(time.time()))
         digest = hmac.digest(self._key, f"{message_id}.{timestamp}.".encode() + body, "sha256")
         headers = {
@@ -79,4 +96,14 @@ class Webhooks:
         # A client each, so that no cookie passes between tenants. The answer's body is not read.
         client = httpx.AsyncClient(verify=self._tls, timeout=None, trust_env=False)
         async with client, client.stream("POST", url, content=body, headers=headers) as answer:
-            return answer.is_success
+            return answer
+
+
+def _seconds_in(retry_after: str) -> float:
+    """It is a number of seconds or a date."""
+    try:
+        if retry_after.isdecimal():
+            return float(retry_after)
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    except (ValueError, OverflowError):
+        return 0

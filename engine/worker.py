@@ -3,7 +3,9 @@
 import asyncio
 import gc
 import importlib
+import math
 import os
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import replace
@@ -31,11 +33,13 @@ from stages.errors import BadRequest, CheckpointError, one_line
 from stages.findings import Abilities, DefaultSize, Findings, Footprint
 from stages.options import Options
 from stages.process import die_with_parent, keep_freed_memory, quieten_libraries
-from stages.recipe import Recipe
+from stages.recipe import Lora, Recipe
 from stages.work import Cursor, Work
 
 T = TypeVar("T")
 
+REPORTS_PER_STREAM = 10_000
+"""Ray keeps a little for every item of a stream, until the stream ends."""
 FETCH_SECONDS = 10
 SLOWEST_LINK = 5e6
 """Bytes a second. Ray would wait for minutes for an object on a node that is cut off."""
@@ -153,6 +157,13 @@ class Worker:
         self._typical = works.get(FULL_SIZE, self._small)
         return works, found
 
+    async def try_lora(self, model: str, lora: Lora) -> list[str] | JobError:
+        """Its warnings, or why it does not suit the model."""
+        try:
+            return await asyncio.to_thread(self._thread.runners[model].model.adapters.try_out, lora)
+        except BadRequest as error:
+            return invalid(None, f"the LoRA does not suit this model: {error.problem}")
+
     async def measure(self) -> int:
         from stages.trial import measure_batch_tokens
 
@@ -172,11 +183,9 @@ class Worker:
         return batcher.batch_tokens
 
     async def set_threads(self, count: int) -> None:
-        import torch
-
         if count != self._threads:
             self._threads = count
-            self._thread.call(lambda: torch.set_num_threads(count))
+            self._thread.call(lambda: self._thread.set_share(count))
 
     @ray.method(num_returns=2)
     async def run(self, assignment: Assignment, source: list[Any]) -> tuple[Any, Header]:
@@ -217,6 +226,8 @@ class Worker:
         payload, header = await asyncio.wrap_future(result)
         if header.error or isinstance(payload, Work):
             return payload, header
+        scaled = assignment.rendition.warnings_about(payload)
+        header = replace(header, warnings=(*header.warnings, *scaled))
         return await asyncio.to_thread(media.render, payload, assignment.rendition), header
 
     async def _prepare(self, assignment: Assignment) -> tuple[Mapping[str, Any], object]:
@@ -237,9 +248,18 @@ class Worker:
         plain = recipe == Recipe() and not any(map(_is_picture, arguments.values()))
         return (arguments, None) if plain else await asyncio.to_thread(prepare)
 
-    async def abort(self, attempt: int) -> None:
+    async def abort(self, attempt: int, patience: float = math.inf) -> bool:
+        """False if one operation of a cancelled sample has gone on for `patience` seconds."""
         self._aborted.append(attempt)
         self._thread.abort(attempt)
+        beat, since = None, time.monotonic()
+        while self._thread.holds(attempt):
+            if (now := self._thread.wasted_beat()) is None or now != beat:
+                beat, since = now, time.monotonic()
+            elif time.monotonic() - since > patience:
+                return False
+            await asyncio.sleep(0.1)
+        return True
 
     async def pause(self, attempt: int) -> None:
         self._paused.append(attempt)
@@ -257,11 +277,12 @@ class Worker:
         return await self._on_model_thread(lambda: self._thread.estimate(attempt))
 
     async def progress(self) -> AsyncIterator[list[Progress]]:
-        """Never ends, so its caller also learns at once when this process dies."""
+        """Its caller is always waiting on it, and so learns at once when this process dies."""
         self._serving = True
-        while isinstance(news := await self._news.get(), list):
+        for _ in range(REPORTS_PER_STREAM):
+            if not isinstance(news := await self._news.get(), list):
+                raise news
             yield news
-        raise news
 
     async def _on_model_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.call(function))

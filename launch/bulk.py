@@ -33,10 +33,16 @@ class Prompt:
     """Its files' names. Their suffix depends on the model."""
 
 
-def plan(rows: Sequence[Row], shared: Mapping[str, Any], model: str) -> list[Prompt]:
+def plan(
+    rows: Sequence[Row],
+    shared: Mapping[str, Any],
+    model: str,
+    lora_digest: Callable[[str, str | None], str | None] = lambda *_: None,
+) -> list[Prompt]:
     """Raises `BadLine`. `shared` has the fields for rows that leave them out.
 
     A name ends in a digest of the settings, so that a row which is changed is made again.
+    So is one whose LoRA is another file by now, which `lora_digest(name, model)` tells.
     """
     prompts, outputs = [], 0
     shared = {name: value for name, value in shared.items() if value is not None}
@@ -52,6 +58,7 @@ def plan(rows: Sequence[Row], shared: Mapping[str, Any], model: str) -> list[Pro
         if prompted and request.prompt is None:
             raise BadLine(row.line, "prompt: field required")
         decisive = settings_of(settled, request.model or model), *map(settled.get, PICTURE_FIELDS)
+        decisive += tuple(lora_digest(lora.name, request.model) for lora in request.lora or ())
         digest = hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:8]
         words = re.sub(r"[^a-z0-9]+", "-", (request.prompt or "").lower())[:40].strip("-")
         stem = "-".join(filter(None, (f"{number:05}", words, digest)))

@@ -2,8 +2,10 @@
 
 import argparse
 import base64
+import functools
 import logging
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from engine import Client, Config, Job, JobError
+from engine.loras import Loras
 from engine.request import Request
 from engine.telemetry import job_log
 from launch import bulk
@@ -151,8 +154,9 @@ def _save(job: Job, path: Path) -> None:
 
 def _make_many(options: argparse.Namespace, fields: dict[str, Any], config: Config | None) -> None:
     model, folder = config.served[0].name if config and config.model else "default", options.out
+    lora_digest = functools.cache(functools.partial(_lora_digest, options, config))
     try:
-        prompts = bulk.plan(read_prompts(options.prompts), fields, model)
+        prompts = bulk.plan(read_prompts(options.prompts), fields, model, lora_digest)
     except BadLine as error:
         fail(f"{options.prompts}, {error}")
     if not prompts:
@@ -168,6 +172,23 @@ def _make_many(options: argparse.Namespace, fields: dict[str, Any], config: Conf
         if failed:
             fail(f"{failed} of {len(prompts)} prompts failed; this command tries only those again")
     print(f"{sum(len(prompt.stems) for prompt in prompts)} outputs are in {folder}")
+
+
+def _lora_digest(
+    options: argparse.Namespace, config: Config | None, name: str, model: str | None
+) -> str | None:
+    """None for a name that means nothing, whose rows then fail like any other bad ones."""
+    try:
+        if config is None:
+            with Client(options.url, options.api_key) as client:
+                return client.lora_digest(name, model)
+        served = next((m for m in config.served if model in (m.name, m.source)), config.served[0])
+        with failing_in_one_line(), tempfile.TemporaryDirectory() as empty:
+            return Loras(served, (config.state_dir or Path(empty)).expanduser()).find(name).digest
+    except JobError as error:
+        if error.code in ("unavailable", "unauthorized"):
+            raise
+        return None
 
 
 if __name__ == "__main__":

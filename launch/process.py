@@ -1,7 +1,9 @@
 """What every command that runs an engine does for its process: logging and signals."""
 
 import logging
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +15,7 @@ from engine.errors import StartError
 from engine.service import SIGNAL_SECONDS, Service
 from launch.flags import fail
 
+EXIT_SECONDS = 10
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _EXTRAS = {
     "aio_pika": "broker",
@@ -64,6 +67,10 @@ def stay(*services: Service) -> None:
     """Until a signal comes, or one of them crashes."""
     while not (crashed := next((s for s in services if s.crashed.is_set()), None)):
         services[0].crashed.wait(SIGNAL_SECONDS)
+    # Stopping Ray waits for processes that may be frozen. They die with this one.
+    last_resort = threading.Timer(EXIT_SECONDS, os._exit, [1])
+    last_resort.daemon = True
+    last_resort.start()
     fail(f"the coordinator failed: {crashed.failure}; its jobs are stored")
 
 

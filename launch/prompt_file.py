@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from engine.request import Request
+from engine.request import OTHER_TOOLS_NAMES, Request
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +19,10 @@ _ALIASES = {
     "prompts": "prompt",
     "classlabels": "class_label",
     "negative": "negative_prompt",
-    "steps": "num_inference_steps",
     "guidance": "guidance_scale",
     "frames": "num_frames",
     "mask": "mask_image",
+    **{name.replace("_", ""): field for name, field in OTHER_TOOLS_NAMES.items()},
 }
 _FIELDS = {name.replace("_", ""): name for name in Request.model_fields} | _ALIASES
 _DELIMITERS = ",;\t|"
@@ -175,7 +175,7 @@ def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int
 def _value(field: str, cell: str, line: int) -> Any:
     annotation = Request.model_fields[field].annotation
     kinds = get_args(annotation) or (annotation,)
-    if int in kinds and _GROUPED.fullmatch(cell):
+    if int in kinds and float not in kinds and _GROUPED.fullmatch(cell):
         if re.fullmatch(r"\d+[.,]000", cell):
             whole = cell[:-4]
             raise BadLine(line, f"{field}: {cell} is ambiguous; write {whole} or {whole}000")

@@ -55,6 +55,8 @@ def _serve_with_broker(
             stack.enter_context(front.opened(engine.folder))
             stack.enter_context(serving(front, config, listener))
             stack.enter_context(front.running())
+        else:
+            engine.show_life(config.alive_file)
         stack.enter_context(engine.running())
         if listener:
             # Both grace periods run side by side.

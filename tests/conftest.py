@@ -19,8 +19,6 @@ torch.set_num_threads(1)
 os.environ.setdefault("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')
 # The README's own server measures this, as users' do.
 os.environ.setdefault("TRIPTYCH_BATCH_TOKENS", "16384")
-# Its threads are then not to spin for long while waiting for one another.
-os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 LONGEST = [
     "engine/test_failover.py",
@@ -40,6 +38,8 @@ LONGEST = [
     "test_docs.py",
     "engine/test_demo_server.py",
     "console/test_console.py",
+    "console/test_truthfulness.py",
+    "engine/test_staying_up.py",
     "engine/test_adapter_routes.py",
     "engine/test_models.py",
     "stages/test_families.py",

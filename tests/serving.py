@@ -77,7 +77,7 @@ def serving(*flags, key=None, forked=True, env=(), **popen):
 
 
 @contextmanager
-def webhook_receiver(statuses, port=0):
+def webhook_receiver(statuses, port=0, headers=()):
     """Answers posts with these statuses. Gives its URL, and a queue of (path, headers, body)."""
     received, statuses = queue.Queue(), iter(statuses)
 
@@ -85,7 +85,8 @@ def webhook_receiver(statuses, port=0):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["content-length"]))
             self.send_response(next(statuses))
-            self.send_header("Location", "/elsewhere")
+            for name, value in {"Location": "/elsewhere", **dict(headers)}.items():
+                self.send_header(name, value)
             self.end_headers()
             received.put((self.path, dict(self.headers), body))
 

@@ -130,7 +130,7 @@ def _timed(action: Callable[[], None]) -> float:
 
 
 def _answer_from_memory(module: Any) -> None:
-    forward, answers = module.forward, []
+    forward, answers = module.forward, list[Any]()
 
     def remembered(*args: Any, **kwargs: Any) -> Any:
         if not answers:

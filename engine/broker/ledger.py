@@ -21,7 +21,7 @@ from engine.errors import JobError
 from engine.front_config import JobSettings
 from engine.jobs import Status
 from engine.ledger import Ledger
-from engine.spec import Spec
+from engine.spec import Spec, rough_work
 from engine.store import Entry, JobStore, Row, StoreError
 from engine.tasks import Tasks
 
@@ -157,11 +157,13 @@ class FleetLedger(Ledger[RemoteJob]):
             job.end_as_stored()
             await job.saving_tried.wait()
         if row and unfinished and job_id not in self.live:
-            job = self.live[job_id] = RemoteJob(row.entry, self.admission)
+            job = self._enter(RemoteJob(row.entry, self.admission))
             self._file(job, row.serial)
             request, model = row.entry.request, row.entry.model
             lease = request.get("lease_seconds") if row.entry.detached else None
-            self._admit(Submitted(job_id, priority=request.get("priority", 0), model=model), lease)
+            work = rough_work(request, self.catalog.get(model))
+            priority = request.get("priority", 0)
+            self._admit(Submitted(job_id, priority=priority, work=work, model=model), lease)
             if sent:
                 self.outbox.note_seen(job)
             else:

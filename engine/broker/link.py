@@ -39,12 +39,23 @@ _MISTAKES = (
 Handlers = Mapping[type[Message], Callable[[Any], None]]
 
 
+def _name_alarms(record: logging.LogRecord) -> bool:
+    """The library tells of these in no other way. Nothing else of its log is let through."""
+    if "was blocked" in str(record.msg) and isinstance(record.args, tuple):
+        log.warning("the broker takes no messages while its alarm lasts: %r", record.args[-1])
+    elif "was unblocked" in str(record.msg):
+        log.info("the broker's alarm is over")
+    return False
+
+
 class Link:
     def __init__(self, settings: BrokerSettings, tasks: Tasks, prefetch: int) -> None:
         assert settings.broker
         # They log every break with a traceback, and at lower levels each frame, the login too.
         for name in ("aio_pika", "aiormq"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
+        logging.getLogger("aiormq.connection").setLevel(logging.WARNING)
+        logging.getLogger("aiormq.connection").addFilter(_name_alarms)
         url = URL(settings.broker.get_secret_value())
         heartbeat = url.query.get("heartbeat", "")
         self.heartbeat = (heartbeat.isdecimal() and int(heartbeat)) or HEARTBEAT_SECONDS
@@ -116,7 +127,9 @@ class Link:
                 await prepare(session)
             except Away as away:
                 cause = away.__cause__
-                if not first.done() and any(
+                # The broker says that of a queue whose node is down.
+                passing = isinstance(cause, exceptions.ChannelNotFoundEntity)
+                if not (first.done() or passing) and any(
                     isinstance(error, _MISTAKES) for error in (cause, cause and cause.__cause__)
                 ):
                     await session.close()

@@ -27,13 +27,14 @@ from engine.store import StoreError
 
 
 def create_app(service: Service, config: FrontEndConfig, keys: Keys) -> FastAPI:
+    asks_for_keys = keys.required or config.admin_api_key
     app: FastAPI = FastAPIOffline(
         title="Triptych",
         version=version("triptych-serve"),
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},
         # Only so that the reference mentions the key. `Guard` checks it.
-        dependencies=[Depends(HTTPBearer(auto_error=False))] if keys.required else [],
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if asks_for_keys else [],
         responses={
             "4XX": {"model": reference.Refusal, "description": "Refused"},
             "5XX": {"model": reference.Refusal, "description": "Failed, or not available"},

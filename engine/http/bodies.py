@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -12,8 +13,8 @@ from engine.errors import JobError, invalid
 SMALL_BYTES = 2**16
 """A body of this size is always read, so that uploads cannot lock plain requests out."""
 
-MAX_JSON_PARTS = 2_000_000
-"""Parsed, a body full of `[],` would take thirty times its size."""
+MAX_JSON_PARTS = 100_000
+"""Each takes time on the event loop. The fields' own limits allow no more than this."""
 
 SILENCE_SECONDS = 60
 
@@ -61,7 +62,7 @@ async def read_body(request: Request, max_mb: int) -> bytearray:
 def parse_json(text: bytes | bytearray, param: str | None = None) -> Any:
     subject = "is" if param else "the body is"
     if sum(text.count(mark) for mark in b",[{") > MAX_JSON_PARTS:
-        raise invalid(param, f"{subject} JSON of more than {MAX_JSON_PARTS} parts")
+        raise invalid(param, f"{subject} JSON of more than {MAX_JSON_PARTS} parts{_culprit(text)}")
     try:
         return json.loads(text)
     except UnicodeDecodeError as error:
@@ -69,3 +70,12 @@ def parse_json(text: bytes | bytearray, param: str | None = None) -> Any:
         raise invalid(param, f"{subject} {problem}") from None
     except (ValueError, RecursionError) as error:
         raise invalid(param, f"{subject} not valid JSON: {error}") from None
+
+
+def _culprit(text: bytes | bytearray) -> str:
+    """The first field that opens a list or an object with a great many parts right after it."""
+    for count, field in enumerate(re.finditer(rb'"(\w{1,40})"\s*:\s*[\[{]', text[:SMALL_BYTES])):
+        following = text[field.end() : field.end() + 2048]
+        if count < 20 and following.count(b",") > 50 and not re.search(rb"[\]}]", following):
+            return f"; look at {field[1].decode()}"
+    return ""

@@ -13,7 +13,9 @@ from engine.front_config import FrontEndConfig
 from engine.http.exchange import error_response
 from engine.http.keys import Caller, Keys
 
-_NEEDS_NO_KEY = re.compile(r"/|/health|/live|/(files|console)/[^/]+")
+_NEEDS_NO_KEY = re.compile(
+    r"/|/health|/live|/docs|/openapi\.json|/(files|console|static-offline-docs)/[^/]+"
+)
 _ADMIN = re.compile(r"/(pools|workers|models)(/.*)?", re.DOTALL)
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::\d+)?")
 
@@ -62,13 +64,15 @@ class Guard:
         if not parts or self._keys.required:
             return
         host = parts[1] or parts[2]
-        if is_loopback(host) or host in (self._config.host.lower(), self._public.hostname):
+        known = self._config.host.lower(), self._public.hostname, *self._config.allowed_host
+        if is_loopback(host) or host in known:
             return
         is_address = parts[1] or re.fullmatch(r"[\d.]+", host)
         if is_loopback(self._config.host) or not (
             is_address or host == socket.gethostname().lower()
         ):
-            raise JobError("forbidden", "unknown Host; set --public-url to it, or use --api-key")
+            advice = f"pass --allowed-host {host[:253]}, set --public-url to it"
+            raise JobError("forbidden", f"unknown Host; {advice}, or use --api-key")
 
     def _check_origin(self, headers: Headers) -> None:
         """Browsers send simple POSTs anywhere without asking, so CORS alone would not stop one."""

@@ -4,10 +4,8 @@ import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import FileResponse
 
 from engine import history
-from engine.errors import JobError
 from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.exchange import (
@@ -19,6 +17,7 @@ from engine.http.exchange import (
     traced,
     while_connected,
 )
+from engine.http.files import file_response
 from engine.http.stream import EventStream, job_events
 from engine.jobs import Status
 from engine.live_job import LiveJob
@@ -129,10 +128,8 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
 
     @router.get("/files/{name}", response_class=Response, responses=reference.gives(*_FORMATS))
     @router.head("/files/{name}", include_in_schema=False)
-    async def output_file(name: str) -> Response:
+    async def output_file(request: Request, name: str) -> Response:
         """An output, or a range of it. It needs no key, since its name cannot be guessed."""
-        if not (path := await ledger.store.file(name)):
-            raise JobError("not_found", "there is no such file")
-        return FileResponse(path, media_type=CONTENT_TYPES.get(name.partition(".")[2]))
+        return await file_response(request, ledger.store, name)
 
     return router

@@ -10,9 +10,13 @@ import uvicorn
 from engine.errors import StartError
 from engine.front_config import FrontEndConfig
 from engine.http.app import create_app
+from engine.http.connections import Listener, Protocol, raise_descriptor_limit
 from engine.http.guard import is_loopback
 from engine.http.keys import Keys
 from engine.service import Service
+
+KEEP_ALIVE_SECONDS = 75
+"""Load balancers reuse a connection for 60 s, and answer 502 if it closes under them."""
 
 # Connections inherit these from the listening socket.
 _TCP_OPTIONS = {
@@ -41,7 +45,8 @@ def listen(config: FrontEndConfig) -> socket.socket:
     for name, value in _TCP_OPTIONS.items():
         if hasattr(socket, name):
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return listener
+    raise_descriptor_limit()
+    return Listener(fileno=listener.detach())
 
 
 @contextmanager
@@ -53,7 +58,9 @@ def serving(service: Service, config: FrontEndConfig, listener: socket.socket) -
         log_config=None,
         access_log=False,
         lifespan="off",
+        http=Protocol,
         ws="none",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=3,
     )
     server = uvicorn.Server(settings)
@@ -65,6 +72,7 @@ def serving(service: Service, config: FrontEndConfig, listener: socket.socket) -
         server.should_exit = True
         await task
 
+    service.show_life(config.alive_file)
     task = service.wait(start())
     try:
         yield

@@ -17,9 +17,10 @@ def status_routes(service: Service) -> APIRouter:
 
     @router.get("/health", response_model=reference.Health)
     async def health() -> Response:
-        """200 while some model can be served. A pool that sleeps counts."""
+        """200 while jobs can be stored and some model served. A pool that sleeps counts."""
         if not service.healthy:
             raise JobError("unavailable", "no model is ready; see /status")
+        await service.ledger.store.check()
         return Json({"status": "ok"})
 
     @router.get("/live", response_model=reference.Health)
@@ -30,9 +31,9 @@ def status_routes(service: Service) -> APIRouter:
         return Json({"status": "ok"})
 
     @router.get("/status", response_model=dict[str, Any])
-    async def status() -> Response:
+    async def status(request: Request) -> Response:
         """The queue, and every model, worker and node."""
-        return Json(await service.report())
+        return Json(await service.report() | {"admin": request.state.admin})
 
     @router.get("/metrics", response_class=Response, responses=reference.gives("text/plain"))
     async def metrics() -> Response:

@@ -68,14 +68,32 @@ class EventStream(Response):
             return ": the server is stopping, and has kept the job\n\n"
 
         try:
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            # Else one who reads nothing, but whose buffers hold it all, would pass for idle.
+            headers = self.raw_headers + [(b"connection", b"close")] * (scope["method"] == "GET")
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
             last_word = await while_connected(Request(scope, receive), tell())
         except JobError:
             return
         finally:
             self._on_leaving()
-        with contextlib.suppress(TimeoutError):
+        transport: asyncio.Transport | None = scope.get("state", {}).get("transport")
+        try:
             await write(last_word, LAST_WORD_SECONDS, more=False)
+        except TimeoutError:
+            if transport:
+                transport.abort()
+                # Uvicorn complains of an unfinished answer unless it has seen the connection go.
+                await asyncio.sleep(0)
+            return
+        if transport and (unsent := transport.get_write_buffer_size()):
+            seconds = LAST_WORD_SECONDS + unsent / SLOW_BYTES_PER_SECOND
+            asyncio.get_running_loop().call_later(seconds, _drop_if_stuck, transport)
+
+
+def _drop_if_stuck(transport: asyncio.Transport) -> None:
+    """Closing waits for what is unsent, however long that takes."""
+    if transport.is_closing() and transport.get_write_buffer_size():
+        transport.abort()
 
 
 def job_events(name: str, base_url: str, inline: bool = False) -> Wording:

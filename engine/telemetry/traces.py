@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -22,12 +22,13 @@ EXPORT_SECONDS = 3
 class Traces:
     """A job's spans are made when it ends, and sent from a thread of their own."""
 
-    def __init__(self, endpoint: str) -> None:
-        service = {"service.name": "triptych", "service.version": version("triptych-serve")}
-        self._provider = TracerProvider(resource=Resource.create(service), shutdown_on_exit=False)
-        exporter = OTLPSpanExporter(
-            f"{endpoint.removesuffix('/v1/traces')}/v1/traces", timeout=EXPORT_SECONDS
-        )
+    def __init__(self, endpoint: str | None) -> None:
+        """Without an `endpoint`, the exporter finds one in OpenTelemetry's own variables."""
+        ours = Resource({"service.name": "triptych", "service.version": version("triptych-serve")})
+        resource = Resource.create().merge(ours).merge(OTELResourceDetector().detect())
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        url = endpoint and f"{endpoint.removesuffix('/v1/traces')}/v1/traces"
+        exporter = OTLPSpanExporter(url, timeout=EXPORT_SECONDS)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("triptych")
 

@@ -1,5 +1,6 @@
 """Mistakes in the settings, and a broker that is not there yet."""
 
+import asyncio
 import subprocess
 import sys
 from urllib.parse import quote
@@ -8,9 +9,12 @@ import pytest
 
 from benchmarks.server import free_port
 from engine import StartError
+from engine.broker.link import Link
+from engine.front_config import BrokerSettings
 from engine.store.postgres import Postgres
+from engine.tasks import Tasks
 from launch import frontend, serve
-from tests.serving import assert_error, serving
+from tests.serving import assert_error, serving, until
 
 NOWHERE = "amqp://ada:hunter2@127.0.0.1:1"
 
@@ -69,3 +73,38 @@ def test_a_front_end_waits_for_its_broker():
         assert_error(client.get("/health"), 503, "unavailable")
         assert_error(client.post("/jobs", json={"prompt": "a cat"}), 503, "unavailable")
         assert client.json("/v1/models")["data"] == []
+
+
+@pytest.mark.thorough
+def test_a_memory_alarm_is_named_in_the_log(rabbit, tmp_path):
+    flags = ["--broker", rabbit.url, "--queue-name", "alarm"]
+    with (
+        (tmp_path / "log").open("w") as log,
+        serving(*flags, command="frontend", stderr=log) as client,
+    ):
+        rabbit.control("set_vm_memory_high_watermark", "0.000001")
+        try:
+            until(
+                lambda: client.get("/status") and "low on memory" in (tmp_path / "log").read_text()
+            )
+        finally:
+            rabbit.control("set_vm_memory_high_watermark", "0.4")
+        until(lambda: "alarm is over" in (tmp_path / "log").read_text())
+
+
+def test_a_404_from_the_broker_is_waited_out(rabbit):
+    """That is its answer for a queue whose node is down."""
+    tries = []
+
+    async def prepare(session):
+        tries.append(session)
+        if len(tries) == 1:
+            await session.do(session._inbound.get_queue("on-a-node-that-is-down"))
+
+    async def start():
+        link = Link(BrokerSettings(broker=rabbit.url), Tasks(pytest.fail), 1)
+        await link.start(prepare)
+        assert await asyncio.wait_for(link.connected(), 60) is tries[1]
+        await link.close()
+
+    asyncio.run(start())

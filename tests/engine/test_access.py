@@ -49,14 +49,14 @@ def using(client):
 
 
 @pytest.mark.parametrize("key", [None, "wrong", "first-secre", TENANTS.split('"')[3]])
-def test_without_a_valid_key_only_probes_and_files_answer(client, using, key):
+def test_without_a_valid_key_only_probes_files_and_the_reference_answer(client, using, key):
     [output] = client.generate(**REQUEST)["outputs"]
     stranger = using(key)
 
     assert output["seed"] == 42
-    for path in ("/health", "/live", output["url"]):
+    for path in ("/health", "/live", "/docs", "/openapi.json", output["url"]):
         assert stranger.get(path).is_success
-    for path in ("/status", "/jobs", "/jobs/a/events", "/docs", "/openapi.json", "/nowhere"):
+    for path in ("/status", "/jobs", "/jobs/a/events", "/nowhere"):
         assert_error(stranger.get(path), 401, "unauthorized")
     assert_error(stranger.post("/generate", json=REQUEST), 401, "unauthorized")
 

@@ -7,6 +7,7 @@ import pytest
 
 from engine import Config, StartError
 from engine.loras import Loras
+from launch import generate
 from stages.demo import CHECKPOINT
 from tests.adapting import as_json, picture, stock_with, write_lora
 from tests.serving import assert_error, events, serving, until
@@ -100,6 +101,28 @@ def test_a_lora_for_another_model_is_an_error_and_never_the_base_image(client, f
     assert "match no layer" in assert_error(answer, 400, "invalid_request", "lora")
 
 
+def test_a_lora_for_another_model_is_refused_at_its_upload(client, checkpoint, tmp_path):
+    for family, component in [("flux", "transformer"), ("sdxl", "unet")]:
+        file = write_lora(checkpoint(family), tmp_path / "other.safetensors", [component])
+
+        answer = client.put("/models/demo/loras/other", content=file.read_bytes())
+
+        assert "does not suit this model" in assert_error(answer, 400, "invalid_request")
+    assert {"name": "other"} not in client.json("/models/demo/loras")["data"]
+
+
+def test_a_prompts_file_is_made_again_after_its_lora_was_overwritten(client, files, tmp_path):
+    (prompts := tmp_path / "prompts.csv").write_text("prompt,lora\na circle,ink\na square,\n")
+    flags = ["--url", client.server.url, "--api-key", "admin", "--steps", 2, "--out", tmp_path]
+    counts = []
+    for name in ("one", "one", "two"):
+        shutil.copy(files / f"{name}.safetensors", files / "dir" / "ink.safetensors")
+        generate.main(["--prompts", str(prompts), *map(str, flags)])
+        counts.append(len(list(tmp_path.glob("*.png"))))
+
+    assert counts == [2, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
@@ -114,9 +137,10 @@ def test_a_lora_for_another_model_is_an_error_and_never_the_base_image(client, f
         ({"mask_image": picture(0)}, "image"),
         ({"image": [picture(0), picture(1)]}, "image"),
         ({"image": picture(0, (1, 1))}, "image"),
-        ({"image": picture(0, (64, 64)), "strength": 0.01}, "image"),
+        ({"image": picture(0, (64, 64)), "strength": 0.01}, "strength"),
         ({"strength": 0.5}, "strength"),
-        ({"pipeline_args": {"clip_skip": 99}}, "pipeline_args"),
+        ({"pipeline_args": {"clip_skip": 99}}, "clip_skip"),
+        ({"pipeline_args": {"timesteps": ["x"]}}, "pipeline_args"),
         ({"scheduler": "Eulr"}, "scheduler"),
         ({"scheduler": "FlowMatchEulerDiscrete"}, "scheduler"),
         ({"scheduler": {"name": "DDIM", "beta_schedule": "odd"}}, "scheduler"),

@@ -128,6 +128,7 @@ def test_a_full_disk_refuses_new_jobs_and_loses_none(flags, small_disk, checkpoi
         assert "disk is full" in assert_error(
             client.post("/jobs", json=REQUEST), 503, "unavailable"
         )
+        assert "disk is full" in assert_error(client.get("/health"), 503, "unavailable")
         assert client.cancel(holder)["status"] == "cancelled"
         until(lambda: client.workers()[0]["completed"] == 1)
         assert client.job(accepted)["status"] == "running"
@@ -137,3 +138,7 @@ def test_a_full_disk_refuses_new_jobs_and_loses_none(flags, small_disk, checkpoi
         client.assert_stock(client.ended(accepted)["outputs"][0], checkpoint("flux"), REQUEST)
         assert client.generate(**REQUEST)["warnings"] == []
         assert len(list((small_disk / "outputs").iterdir())) == 2
+
+        filler.write_bytes(bytes(os.statvfs(small_disk).f_bavail * disk.f_frsize))
+        client.delete("/jobs").raise_for_status()
+        assert not list((small_disk / "outputs").iterdir())

@@ -1,6 +1,7 @@
 """Seats, taken on Ray's logical GPUs."""
 
 import asyncio
+import contextlib
 
 import pytest
 import ray
@@ -62,3 +63,14 @@ def test_another_programs_gpus_are_not_counted_and_ours_are_given_back(nodes):
     asyncio.run(nodes.keep_gpus([]))
     remove_placement_group(theirs)
     until(lambda: ray.available_resources().get("GPU") == 4)
+
+
+def test_the_autoscaler_is_asked_for_a_mark_as_the_fraction_that_it_is(monkeypatch):
+    """Rounded up to 1, nine workers would ask for nine nodes that have one such mark each."""
+    asked, bundles = [], [{"GPU": 1, "accelerator_type:H100": 0.001}] * 9
+    monkeypatch.setattr("engine.nodes.request_resources", lambda bundles: asked.extend(bundles))
+
+    with contextlib.closing(Nodes()) as cluster:
+        asyncio.run(cluster.demand(bundles))
+
+    assert asked == bundles

@@ -166,6 +166,22 @@ def test_a_video_can_be_the_answer_itself_and_is_served_in_ranges(client, assert
     assert (part.status_code, part.content) == (206, answer.content[4:100])
 
 
+def test_a_rate_need_not_be_whole(client):
+    [output] = client.generate(**STOCK, fps=23.976)["outputs"]
+
+    assert float(played(client.get(output["url"]).content)[1][2]) == pytest.approx(23.976, abs=1e-4)
+
+
+def test_each_video_can_be_deleted_while_paging(api):
+    for _ in range(3):
+        finished(api, api.videos.create(prompt="a cat"))
+
+    for video in api.videos.list(limit=2):
+        api.videos.delete(video.id)
+
+    assert api.videos.list().data == []
+
+
 def test_the_generate_command_writes_an_mp4(client, assert_stock, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

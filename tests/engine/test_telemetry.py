@@ -17,6 +17,7 @@ from engine.model_config import ModelConfig
 from engine.request import Request
 from engine.spec import specify
 from engine.store import Entry
+from engine.telemetry.collector import open_traces
 from engine.telemetry.job_log import log_job
 from stages.findings import Interface, Task
 from tests.families import arguments
@@ -178,3 +179,17 @@ def test_the_settings_can_be_kept_out_of_pngs(off):
     spec = specify(Request(prompt=SECRET, seed=1), JobId("", "a"), interface, config)
 
     assert (SECRET in str(spec.rendition.with_seed(1))) is not off
+
+
+def test_opentelemetrys_own_variables_give_the_endpoint_and_the_name(monkeypatch):
+    entry = Entry(JobId("", "a"), "demo", {"request_id": "a"}, True, "", 0)
+    with webhook_receiver([200]) as (url, posts):
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", url)
+        monkeypatch.setenv("OTEL_SERVICE_NAME", "pictures")
+        with open_traces(None) as traces:
+            traces.send(entry, entry.as_job(Status.CANCELLED), [])
+        path, _, body = posts.get(timeout=60)
+
+    [export] = ExportTraceServiceRequest.FromString(body).resource_spans
+    names = {pair.key: pair.value.string_value for pair in export.resource.attributes}
+    assert (path, names["service.name"]) == ("/hook/v1/traces", "pictures")

@@ -114,3 +114,10 @@ def test_flags_fill_in_and_no_two_outputs_share_a_seed_or_a_name(tmp_path):
     stems = {*first.stems, *second.stems, *third.stems}
     assert len(stems) == 4 and all("/" not in stem and len(stem.encode()) < 200 for stem in stems)
     assert orders(tmp_path, "a.csv", text, seed="11")[0].stems != first.stems
+
+
+def test_other_tools_columns_are_understood_and_a_rate_keeps_its_point(tmp_path):
+    [row] = orders(tmp_path, "a.csv", "Prompt,CFG,Sampler,FPS\na cat,6.5,Euler a,23.976\n")
+
+    expected = {"guidance_scale": 6.5, "scheduler": {"name": "Euler a"}, "fps": 23.976}
+    assert row.fields.items() >= expected.items()

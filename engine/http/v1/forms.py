@@ -54,6 +54,7 @@ async def _parse_form(request: Request, body: bytearray) -> FormData | None:
         for start in range(0, len(body), 2**20):
             yield bytes(body[start : start + 2**20])
             await asyncio.sleep(0)  # the coordinator shares this event loop
+        yield b""  # as a request's own stream ends; else some Starlettes drop the last field
 
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     try:

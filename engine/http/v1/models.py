@@ -1,14 +1,15 @@
 """What is served."""
 
 import time
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
 from dispatch.admission import Tenant
+from engine.commands import Command
 from engine.front_config import FrontEndConfig
-from engine.intake import check_model
+from engine.intake import check_adapters, check_model
 from engine.listing import Listed, State
 from engine.request import Request as JobRequest
 from engine.service import Service
@@ -40,6 +41,7 @@ class Accepts(BaseModel):
 
 class ModelDetails(Model):
     accepts: Accepts | None = Field(description="null unless it is ready")
+    lora_sha256: str | None = Field(None, description="of the `lora` that was asked about")
 
 
 class Models(BaseModel):
@@ -71,11 +73,17 @@ def model_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         return Models(data=[Model(id=name, created=started) for name in usable])
 
     @router.get("/models/{model:path}")
-    async def read_model(request: Request, model: str) -> ModelDetails:
+    async def read_model(
+        request: Request, model: str, lora: Annotated[str, Query(max_length=200)] = ""
+    ) -> ModelDetails:
         """By any name that a request could give it, and with what it can be asked for."""
-        found = usable(request, model)
+        found, digest = usable(request, model), None
+        if lora:
+            check_adapters(JobRequest.parse({"lora": lora}, {}), request.state.tenant)
+            command = Command(action="list_loras", model=found.name, name=lora)
+            digest = (await service.administer(command))["data"][0].get("sha256")
         accepts = await _accepts(found, request.state.tenant)
-        return ModelDetails(id=found.name, created=started, accepts=accepts)
+        return ModelDetails(id=found.name, created=started, accepts=accepts, lora_sha256=digest)
 
     @router.get("/model_info")
     async def model_info(request: Request) -> ModelInfo:
@@ -115,6 +123,7 @@ def _task(name: str, task: findings.Task, model: Listed) -> Task:
     sized = "width" in task.parameters or (bool(pictures) and task.enlarges == 1)
     fields += ["width", "height"] * sized
     fields += ["class_label"] * bool(task.classes)
+    fields += ["keep_unmasked"] * ("mask_image" in pictures)
     fields += ["controlnet"] * task.needs_controlnet
     width, height = task.default_size or (None, None)
     own = {

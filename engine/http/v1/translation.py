@@ -24,6 +24,7 @@ ALIASES = {
     "num_videos_per_prompt": "n",
 }
 MAX_WARNINGS = 20
+MAX_FIELDS = 10_000
 
 _PICTURES = {*PICTURE_FIELDS, *(name for name in ALIASES if ALIASES[name] in PICTURE_FIELDS)}
 
@@ -45,6 +46,8 @@ class Translation:
         sent |= _object(sent, "extra_body")
         keywords = _object(sent, "diffusers_kwargs")
         arguments = _object(sent, "pipeline_args")
+        if len(sent) + len(keywords) > MAX_FIELDS:
+            raise invalid(None, f"the request has more than {MAX_FIELDS} fields")
         for name, value in sent.items():
             self.set(ALIASES.get(name, name), value, name)
         for key, value in keywords.items():

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import FileResponse
 from pydantic import BaseModel, Field
 
 from dispatch.messages import JobId
@@ -16,6 +15,7 @@ from engine.errors import JobError, cancelled, invalid
 from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.exchange import Id, Json, base_url
+from engine.http.files import file_response
 from engine.http.v1.translation import SCHEMAS, Translation
 from engine.jobs import Status
 from engine.live_job import LiveJob
@@ -154,14 +154,16 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         response_class=Response,
         responses=reference.gives("video/mp4", "image/webp"),
     )
-    async def download_video(job: Id, variant: Literal["video", "thumbnail"] = "video") -> Response:
+    async def download_video(
+        request: Request, job: Id, variant: Literal["video", "thumbnail"] = "video"
+    ) -> Response:
         """The first output, or its first frame. It is a 404 until the video is completed."""
         found = history.present(await find(job))
+        if found.outputs and variant == "video":
+            return await file_response(request, ledger.store, found.outputs[0].file)
         if not (path := found.outputs and await ledger.store.file(found.outputs[0].file)):
             status = _STATUS.get(found.status, "failed")
             raise JobError("not_found", f"there is no file, and the video's status is {status}")
-        if variant == "video":
-            return FileResponse(path, media_type="video/mp4")
         return Response(await asyncio.to_thread(thumbnail, path), media_type="image/webp")
 
     return router
