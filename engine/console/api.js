@@ -1,6 +1,6 @@
 // The public API. Paths are relative, so the console also works under a proxy's prefix.
 
-import { $, say } from "./dom.js";
+import { $, flag, say } from "./dom.js";
 
 const PATIENCE_MS = 10_000;
 const AWAY = "The server is not answering. This page keeps trying, and stored jobs are safe.";
@@ -14,18 +14,22 @@ export class Refusal extends Error {
 
 export const storedKey = (kind = "key") => sessionStorage.getItem(kind);
 
-/** Resolves to whether a key was given. */
-export function askForKey(reason, kind = "key") {
+/** Resolves to the key, or to "" if none was given. */
+export function askForKey(reason) {
   const dialog = $("#key-dialog"), input = $("input", dialog);
   say($("#key-reason"), reason);
   input.value = dialog.returnValue = "";
   dialog.showModal();
   return new Promise((resolve) => {
-    dialog.onclose = () => {
-      if (dialog.returnValue) sessionStorage.setItem(kind, input.value.trim());
-      resolve(Boolean(dialog.returnValue));
-    };
+    dialog.onclose = () => resolve(dialog.returnValue && input.value.trim());
   });
+}
+
+/** Loads the page anew, so that nothing of the last key's is left: no picture, and no right. */
+export function startOver(kept = {}) {
+  sessionStorage.clear();
+  for (const [name, value] of Object.entries(kept)) sessionStorage.setItem(name, value);
+  location.reload();
 }
 
 // A seed can be too large for a JavaScript number, so it is text here and a number in JSON.
@@ -54,16 +58,33 @@ export async function call(path, options = {}) {
   return parse(await (await send(path, { signal, ...options })).text());
 }
 
-/** The admin's key is kept apart, as it has a history of its own. */
+const isDenied = (error) => ["forbidden", "unauthorized"].includes(error.code);
+
+/** The admin's key is kept apart, as it has a history of its own, and only once it has worked. */
 export async function administer(path, options) {
+  let [typed, reason] = ["", "This needs the admin key."];
   for (;;) {
+    const keep = () => typed && sessionStorage.setItem("admin-key", typed);
     try {
-      return await call(path, { ...options, key: storedKey("admin-key") ?? storedKey() });
+      const answer = await call(path, { ...options, key: typed || storedKey("admin-key") || storedKey() });
+      keep();
+      return answer;
     } catch (error) {
-      const denied = ["forbidden", "unauthorized"].includes(error.code);
-      if (!(denied && (await askForKey("This needs the admin key.", "admin-key")))) throw error;
+      if (!isDenied(error)) {
+        if (error.code === "invalid_request") keep();
+        throw error;
+      }
+      sessionStorage.removeItem("admin-key");
+      if (typed) reason = "That is not the admin key.";
+      if (!(typed = await askForKey(reason))) throw error;
     }
   }
+}
+
+/** Shows an error, and takes it away when the server is back if it was only about its absence. */
+export function report(element, error, message = error?.message) {
+  say(element, message ?? "");
+  flag(element, "data-passing", ["away", "unavailable"].includes(error?.code));
 }
 
 export const jobPath = (id) => `jobs/${encodeURIComponent(id)}`;
@@ -85,10 +106,13 @@ export async function* events(id, signal) {
   }
 }
 
-export function asCurl(fields) {
+/** A command for each output, since one answer is one file. */
+export function asCurl({ n = 1, seed, ...fields }, contentType) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const key = storedKey() ? ' -H "Authorization: Bearer $KEY"' : "";
-  return `curl ${quoted(new URL("generate", location).href)}${key} -d ${quoted(stringify(fields))}`;
+  const start = `curl --fail ${quoted(new URL("generate", location).href)}${key} -H 'Accept: ${contentType}'`;
+  const seeds = Array.from({ length: n }, (_, index) => String(BigInt(seed) + BigInt(index)));
+  return seeds.map((seed) => `${start} -d ${quoted(stringify({ ...fields, seed }))} -o ${seed}.${contentType.split("/")[1]}`).join("\n");
 }
 
 export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

@@ -1,11 +1,14 @@
 // The request form. It shows the fields that the model takes with the pictures that are given.
 
-import { call } from "./api.js";
+import { call, pause, report } from "./api.js";
 import { $, flag, offer, say } from "./dom.js";
 import * as pictures from "./pictures.js";
-import { onReuse, show } from "./viewer.js";
+import { onReuse, picturesOf, show } from "./viewer.js";
 
 const PREVIEWS = 6;
+/** A second click within this time is part of a double one. */
+const DOUBLE_CLICK_MS = 600;
+const PICTURES = { image: "an image", mask_image: "a mask", control_image: "a control image" };
 const CHOICES = { scheduler: "schedulers", lora: "loras", controlnet: "controlnets" };
 
 const form = $("#form");
@@ -14,13 +17,24 @@ let accepts = null;
 let states = "";
 /** Reused settings that the form has no field for. */
 let extras = {};
+/** The pictures that reused settings came with. */
+let wanted = [];
+/** For each job that was made here, the version of the pictures that it got. */
+const sentWith = new Map();
+let task = null;
+let lastSent = null;
 
 export async function refreshForm(status) {
   const now = JSON.stringify(status.models.map((model) => [model.name, model.state]));
   if (now === states) return;
   offer(form.model, (await call("v1/models")).data.map((model) => model.id));
+  choose(sessionStorage.getItem("model"));
   await loadModel();
   states = now;
+}
+
+function choose(model) {
+  if ([...form.model.options].some((option) => option.value === model)) form.model.value = model;
 }
 
 async function loadModel() {
@@ -38,7 +52,7 @@ function arrange() {
   const tasks = Object.values(accepts?.tasks ?? {});
   pictures.allow(new Set(tasks.flatMap((task) => task.pictures)));
   const given = String(pictures.given());
-  const task = tasks.find((task) => String(task.pictures) === given) ?? tasks[0];
+  task = tasks.find((task) => String(task.pictures) === given) ?? tasks[0];
   const shown = new Set([...(task?.fields ?? []), "seed", "n"]);
   if (accepts?.video) shown.add("fps");
   for (const field of ["scheduler", "lora"]) if (accepts?.[CHOICES[field]].length) shown.add(field);
@@ -47,10 +61,26 @@ function arrange() {
     input.disabled = input.parentElement.hidden = !shown.has(input.name);
     if (task?.fields.includes(input.name)) input.placeholder = task.defaults[input.name] ?? "default";
   }
+  for (const [side, length] of Object.entries(fitted())) form[side].placeholder = length;
+  const missing = wanted.filter((field) => !pictures.given().includes(field));
+  $("#wanted").hidden = !missing.length;
+  say($("#wanted span"), `These settings came with ${missing.map((field) => PICTURES[field]).join(" and ")}, which the server does not keep.`);
   form.class_label.required = task?.defaults.class_label === undefined;
   form.class_label.placeholder = task?.defaults.class_label ?? "";
   $("#extras").hidden = !Object.keys(extras).length;
   say($("#extras span"), `Also sent: ${JSON.stringify(extras)}`);
+}
+
+/** The sides that are left empty, so that the image keeps its proportions at the model's usual area. */
+function fitted() {
+  const ratio = pictures.proportions(), usual = task?.defaults ?? {};
+  if (!ratio || form.width.disabled) return {};
+  const even = (length) => Math.max(2 * Math.round(length / 2), 2);
+  const [width, height] = [form.width.valueAsNumber, form.height.valueAsNumber];
+  if (width) return height ? {} : { height: even(width / ratio) };
+  if (height) return { width: even(height * ratio) };
+  const area = usual.width * usual.height;
+  return area ? { width: even(Math.sqrt(area * ratio)), height: even(Math.sqrt(area / ratio)) } : {};
 }
 
 /** As the form would hold it, or undefined if it cannot. */
@@ -61,8 +91,14 @@ function plain(name, value) {
   return offered && !others.length && Object.keys(only).length === 1 ? only.name : undefined;
 }
 
-async function reuse({ model, prompt = "", ...rest }) {
-  if ([...form.model.options].some((option) => option.value === model)) form.model.value = model;
+async function reuse(job) {
+  const { model, prompt = "", keep_unmasked: keep = false, ...rest } = job.settings;
+  choose(model);
+  sessionStorage.setItem("model", form.model.value);
+  complain(null);
+  if (sentWith.get(job.id) !== pictures.version) pictures.clear();
+  wanted = picturesOf(job);
+  if (wanted.includes("mask_image")) $("#keep-unmasked").checked = keep;
   form.prompt.value = prompt;
   await loadModel();
   extras = { ...rest };
@@ -76,40 +112,70 @@ async function reuse({ model, prompt = "", ...rest }) {
 }
 
 async function request() {
-  const fields = { ...extras, model: form.model.value || undefined };
+  const fields = { ...extras, ...fitted(), model: form.model.value || undefined };
   if (!form.prompt.disabled) fields.prompt = form.prompt.value;
   for (const input of settings.filter((input) => !input.disabled && input.value !== "")) {
     fields[input.name] = input.type === "number" ? input.valueAsNumber : input.value;
   }
+  if (pictures.given().includes("mask_image")) fields.keep_unmasked = $("#keep-unmasked").checked;
   if (accepts?.previews) fields.previews = PREVIEWS;
   // The server does not keep pictures, and a command that repeats the job must ask for them.
   if (pictures.given().length) fields.metadata = { pictures: pictures.given() };
   return { ...fields, ...(await pictures.read()) };
 }
 
+/** Beside the field at fault, and by its label instead of the API's name and the server's flags. */
 function complain(error) {
-  say($("#refusal"), error?.message ?? "");
-  for (const input of form.elements) flag(input, "aria-invalid", input.name && input.name === error?.param);
-  $("[aria-invalid]", form)?.focus();
+  const param = error?.param === "size" ? "width" : error?.param, notice = $("#refusal");
+  const input = param && (pictures.inputOf(param) ?? form.elements.namedItem(param));
+  const label = input?.checkVisibility() ? input.closest("label") : null;
+  const words = label && `${label.firstChild.textContent.trim()}: ${error.message.replace(`${error.param}: `, "")}`;
+  report(notice, error, words?.replace(/ \(--[\w-]+\)/, "").replace(/: (string|input) should /, ": should ") || undefined);
+  for (const other of form.elements) flag(other, "aria-invalid", other === input);
+  if (label) label.after(notice);
+  else $("#generate").before(notice);
+  if (label) input.focus({ preventScroll: true });
+  if (error) notice.scrollIntoView({ block: "nearest" });
+}
+
+async function submit() {
+  const missing = wanted.find((field) => !pictures.given().includes(field));
+  if (missing) throw { param: missing, message: `these settings need ${PICTURES[missing]}; give it again, or press “Do without”` };
+  const { version } = pictures;
+  const job = await call("jobs", { method: "POST", body: await request() });
+  sentWith.set(job.id, version);
+  wanted = [];
+  show(job, { reveal: true });
 }
 
 form.onsubmit = async (event) => {
   event.preventDefault();
+  const sent = JSON.stringify([[...new FormData(form)], pictures.version]);
+  if (sent === lastSent) return;
+  lastSent = sent;
+  const doubleClickIsOver = pause(DOUBLE_CLICK_MS);
   complain(null);
-  try {
-    show(await call("jobs", { method: "POST", body: await request() }), { reveal: true });
-  } catch (error) {
-    complain(error);
-  }
+  await submit().then(() => doubleClickIsOver, complain);
+  if (lastSent === sent) lastSent = null;
 };
+
 form.prompt.onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
 };
-form.model.onchange = () => loadModel().catch(complain);
+form.model.onchange = () => {
+  sessionStorage.setItem("model", form.model.value);
+  loadModel().catch(complain);
+};
+form.width.oninput = form.height.oninput = arrange;
+$("#wanted button").onclick = () => {
+  wanted = [];
+  complain(null);
+  arrange();
+};
 $("#extras button").onclick = () => {
   extras = {};
   arrange();
 };
 pictures.onChange(arrange);
-onReuse((fields) => reuse(fields).catch(complain));
+onReuse((job) => reuse(job).catch(complain));
 arrange();

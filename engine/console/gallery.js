@@ -2,7 +2,7 @@
 
 import { call, fileOf } from "./api.js";
 import { $, flag, html, keep } from "./dom.js";
-import { captionOf, isOver, isVideo, show, shownId } from "./viewer.js";
+import { captionOf, isOver, isVideo, refreshWait, show, shownId } from "./viewer.js";
 
 const PAGE = 24;
 const MOST = 1000;
@@ -12,6 +12,7 @@ let limit = PAGE;
 export async function refreshGallery() {
   const { data: jobs, has_more: more } = await call(`jobs?limit=${limit}`);
   if (!shownId() && jobs.length) show(jobs[0]);
+  refreshWait(jobs);
   keep($("#gallery"), jobs, (job) => job.id, () => html("li", {}, html("button")), drawTile);
   $("#older").hidden = !more || limit === MOST;
 }
@@ -26,6 +27,10 @@ function drawTile(item, job) {
       : html("img", { src: fileOf(output), alt: "", loading: "lazy" });
     tile.className = "tile";
     button.replaceChildren(tile, html("span", { class: "caption" }, captionOf(job).slice(0, 200)));
+    const count = job.settings.n ?? 1, kind = !output ? "output" : isVideo(output) ? "video" : "image";
+    const what = count > 1 ? `${count} ${kind}s` : kind === "video" ? kind : "";
+    const facts = [what, job.model].filter(Boolean).join(" · ");
+    button.append(html("span", { class: "caption facts", title: facts }, facts));
     button.ariaBusy = !isOver(job);
   }
   flag(button, "aria-current", job.id === shownId());

@@ -9,11 +9,29 @@ const uploads = { image: $("#image"), control_image: $("#control") };
 const photo = $("#painter img"), canvas = $("#painter canvas"), ring = $("#painter .brush");
 let allowed = new Set();
 let painted = false;
-let changed = () => {};
+let listener = () => {};
+/** It differs after every change to any picture. */
+export let version = 0;
 /** The brush, as shares of the width and the height. */
 let place = [0.5, 0.5];
 
-export const onChange = (listener) => (changed = listener);
+export const onChange = (given) => (listener = given);
+
+function changed() {
+  version += 1;
+  listener();
+}
+
+/** The width of the image over its height, as far as the browser can tell. */
+export const proportions = () =>
+  given().includes("image") && photo.naturalWidth ? photo.naturalWidth / photo.naturalHeight : null;
+
+export const inputOf = (field) => ({ ...uploads, mask_image: canvas.hidden ? uploads.image : canvas })[field];
+
+export function clear() {
+  uploads.image.value = uploads.control_image.value = "";
+  uploads.image.onchange();
+}
 
 export function allow(fields) {
   allowed = fields;
@@ -74,10 +92,8 @@ function moveBrush(to, painting) {
   pen.moveTo(from[0] * canvas.width + 0.01, from[1] * canvas.height);
   pen.lineTo(place[0] * canvas.width, place[1] * canvas.height);
   pen.stroke();
-  if (!painted) {
-    painted = true;
-    changed();
-  }
+  painted = true;
+  changed();
 }
 
 const pointed = (event) => [event.offsetX / canvas.clientWidth, event.offsetY / canvas.clientHeight];

@@ -13,15 +13,16 @@ export const laneOf = (engine, worker) => (engine ? `${engine}/${worker}` : work
 const spansIn = ({ spans }, lane) =>
   spans.filter((span) => laneOf(span.engine, span.worker) === lane).sort((a, b) => a.began - b.began);
 
-/** How much of the last seconds a worker held any sample. */
-export function busyShare(timeline, lane) {
-  let [covered, until] = [0, timeline.now - BUSY_SECONDS];
+/** How much of the last seconds a worker held any sample, counting from `since` at the earliest. */
+export function busyShare(timeline, lane, since = 0) {
+  const start = Math.max(timeline.now - BUSY_SECONDS, since);
+  let [covered, until] = [0, start];
   for (const span of spansIn(timeline, lane)) {
     const ended = span.ended ?? timeline.now;
     covered += Math.max(ended - Math.max(span.began, until), 0);
     until = Math.max(until, ended);
   }
-  return covered / BUSY_SECONDS;
+  return covered / (timeline.now - start || 1);
 }
 
 function colour({ job }) {

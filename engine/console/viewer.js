@@ -1,6 +1,6 @@
 // One job at a time, followed live. Browsers allow too few connections to follow them all.
 
-import { asCurl, call, events, fileOf, jobPath, pause } from "./api.js";
+import { asCurl, call, events, fileOf, jobPath, pause, report } from "./api.js";
 import { $, html, keep, say, seconds } from "./dom.js";
 
 const RETRY_MS = 1000;
@@ -11,16 +11,32 @@ let following = new AbortController();
 
 export const shownId = () => job?.id;
 
-export const onReuse = (listener) => ($("#reuse").onclick = () => listener(job.settings));
+export const onReuse = (listener) => ($("#reuse").onclick = () => listener(job));
 
 export const isOver = ({ status }) => !["queued", "running"].includes(status);
 
 export const isVideo = (output) => output.content_type.startsWith("video/");
 
+/** The console notes them with its jobs. Of another client's, the settings tell what they can. */
+export function picturesOf({ settings, metadata }) {
+  const noted = [metadata?.pictures].flat();
+  const has = { image: "strength" in settings || settings.keep_unmasked, mask_image: settings.keep_unmasked, control_image: settings.controlnet };
+  return Object.keys(has).filter((field) => has[field] || noted.includes(field));
+}
+
+/** Events come only when a job's place changes, and its wait shrinks in between. */
+export function refreshWait(jobs) {
+  const now = jobs.find(({ id }) => id === job?.id);
+  if (job?.status !== "queued" || now?.status !== "queued") return;
+  job = { ...job, estimated_wait: now.estimated_wait };
+  draw();
+}
+
 export function show(chosen, { reveal = false } = {}) {
   following.abort();
   [job, previews, following] = [chosen, new Map(), new AbortController()];
   $("#command").hidden = true;
+  report($("#viewer-error"), null);
   say($("#curl"), "Copy as curl");
   draw();
   if (reveal) $("#viewer").scrollIntoView({ block: "nearest" });
@@ -32,7 +48,8 @@ async function follow(signal) {
     try {
       for await (const [name, data] of events(job.id, signal)) {
         if (signal.aborted) return;
-        if (name === "queued") job = { ...job, ...data };
+        // After a restart, a job that was running waits again, and starts from its seed.
+        if (name === "queued") [job, previews] = [{ ...job, ...data, status: "queued" }, new Map()];
         else if (name === "progress") job = { ...job, status: "running", progress: data };
         else if (name === "preview") previews.set(data.sample, data);
         else if (name !== "error") job = data;
@@ -43,6 +60,10 @@ async function follow(signal) {
         job = { ...job, status: "failed", error };
         draw();
       }
+    }
+    if (!signal.aborted && !isOver(job)) {
+      [job, previews] = [{ ...job, status: "queued", position: null }, new Map()];
+      draw();
     }
     await pause(RETRY_MS);
   }
@@ -87,15 +108,17 @@ function draw() {
   say($("#viewer-prompt"), captionOf(job));
   $("#viewer-state").ariaLive = job.status === "running" ? "off" : "polite";
   say($("#viewer-state"), state());
-  say($("#viewer-error"), job.error?.message ?? "");
+  if (over) report($("#viewer-error"), null, job.error?.message);
 }
 
 $("#cancel").onclick = () =>
-  call(`${jobPath(job.id)}/cancel`, { method: "POST" }).catch((error) => say($("#viewer-error"), error.message));
+  call(`${jobPath(job.id)}/cancel`, { method: "POST" }).catch((error) => report($("#viewer-error"), error));
 
 $("#curl").onclick = async () => {
-  const asked = [job.metadata?.pictures ?? []].flat().map((field) => [field, "YOUR PICTURE AS BASE64"]);
-  const command = asCurl({ ...job.settings, ...Object.fromEntries(asked) });
+  const asked = picturesOf(job).map((field) => [field, "YOUR PICTURE AS BASE64"]);
+  const format = job.settings.output_format ?? (job.settings.num_frames > 1 ? "mp4" : "png");
+  const type = job.outputs[0]?.content_type ?? `${format === "mp4" ? "video" : "image"}/${format}`;
+  const command = asCurl({ ...job.settings, ...Object.fromEntries(asked) }, type);
   say($("#command"), command);
   $("#command").hidden = false;
   try {

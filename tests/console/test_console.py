@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import os
 import re
 import subprocess
@@ -76,8 +75,8 @@ def test_a_picture_is_made_downloaded_and_made_again_from_its_settings(page, cli
     expect(page.get_by_role("button", name="Copied")).to_be_visible()
     command = page.evaluate("navigator.clipboard.readText()")
     assert KEY not in command
-    answer = subprocess.check_output(command, shell=True, env={**os.environ, "KEY": KEY})
-    assert_image_is_stock(client.image(json.loads(answer)["outputs"][0]), CHECKPOINT, request, seed)
+    subprocess.run(command, shell=True, check=True, cwd=tmp_path, env={**os.environ, "KEY": KEY})
+    assert_image_is_stock(Image.open(tmp_path / f"{seed}.png"), CHECKPOINT, request, seed)
 
     page.get_by_role("button", name="Use these settings").click()
     expect(page.get_by_label("Seed", exact=True)).to_have_value(str(seed))
@@ -119,6 +118,7 @@ def test_a_mask_that_is_painted_on_a_phones_photo_is_inpainted(page, client, tmp
     for key in ("ArrowDown",) * 13 + ("Space",):
         canvas.press(key)
 
+    page.get_by_label("Keep the unpainted part").uncheck()
     sent, _ = generate(page, Steps=4, Seed=1, Strength=1, Width=96, Height=64)
 
     mask = opened(sent["mask_image"]).convert("RGB")
@@ -136,7 +136,7 @@ def test_a_mask_that_is_painted_on_a_phones_photo_is_inpainted(page, client, tmp
 def test_a_refused_field_is_marked_and_explained(page):
     generate(page, Width=90000, Height=90000)
 
-    expect(page.locator("#refusal")).to_contain_text("width: an image can have at most")
+    expect(page.locator("#refusal")).to_contain_text("Width: an image can have at most")
     expect(page.get_by_label("Width")).to_be_focused()
 
 
