@@ -8,14 +8,16 @@ WORKDIR /source
 COPY constraints.txt .
 RUN pip install --no-cache-dir --constraint constraints.txt torch
 COPY . .
-RUN pip install --no-cache-dir --constraint constraints.txt '.[broker,otel,postgres]'
+RUN pip install --no-cache-dir --constraint constraints.txt '.[broker,otel,postgres,s3]'
 
-RUN useradd --create-home triptych && install -d -o triptych /data
+RUN useradd --create-home --uid 1000 triptych && install -d -o triptych /data
 USER triptych
 WORKDIR /data
 VOLUME /data
 ENV TRIPTYCH_HOST=0.0.0.0 TRIPTYCH_STATE_DIR=/data/state HF_HOME=/data/models XDG_CACHE_HOME=/data/cache
+ENV TRIPTYCH_ALIVE_FILE=/tmp/triptych-alive
 EXPOSE 8000
-HEALTHCHECK --start-period=1m CMD ["python", "-c", "import httpx; httpx.get('http://127.0.0.1:8000/live').raise_for_status()"]
+# By a file, since the port can be any, and an engine with --no-http has none.
+HEALTHCHECK --start-period=1m CMD test -n "$(find "$TRIPTYCH_ALIVE_FILE" -mmin -1)"
 ENTRYPOINT ["triptych"]
 CMD ["serve"]
