@@ -79,8 +79,8 @@ def assemble(checkpoint: Checkpoint, module: Callable[[str], Any]) -> Any:
         return _modular_pipeline(checkpoint, {name: module(name) for name in weighted})
     # Through its own class: `DiffusionPipeline` would load an optional component anew.
     cls = _pipeline_class(checkpoint)
-    # It may be a placeholder without this method, whose `from_pretrained` names a missing package.
-    taken = DiffusionPipeline._get_signature_keys(cls)[0]
+    # It may be only a placeholder, whose `from_pretrained` names the package that is missing.
+    taken = cls._get_signature_keys(cls)[0] if issubclass(cls, DiffusionPipeline) else ()
     pipeline = cls.from_pretrained(
         checkpoint.folder,
         use_safetensors=True,
