@@ -1,7 +1,7 @@
 """What the job store needs of a database."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 
@@ -20,6 +20,10 @@ class Database(ABC):
 
     @abstractmethod
     def transaction(self) -> AbstractContextManager[object]: ...
+
+    def spare_room(self) -> AbstractContextManager[object]:
+        """For deleting rows, which has to be written down before it frees anything."""
+        return nullcontext()
 
     @abstractmethod
     def close(self) -> None: ...

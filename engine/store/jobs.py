@@ -290,7 +290,8 @@ class JobStore:
     @_off_the_loop
     def _delete_rows(self, serials: list[int]) -> list[Any]:
         rows = self._db.execute(f"SELECT result, bytes FROM jobs WHERE {_among(serials)}")
-        self._db.execute(f"DELETE FROM jobs WHERE {_among(serials)}")
+        with self._db.spare_room():
+            self._db.execute(f"DELETE FROM jobs WHERE {_among(serials)}")
         self._bytes -= sum(row["bytes"] for row in rows)
         return rows
 

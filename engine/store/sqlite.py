@@ -1,12 +1,16 @@
 """The database of one server, in its state folder."""
 
+import os
 import sqlite3
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from engine.errors import StartError
 from engine.store.database import Database
+
+BALLAST_BYTES = 2 * 2**20
 
 MIGRATIONS = [
     """
@@ -66,6 +70,8 @@ class Sqlite(Database):
             self._migrate(folder)
         except sqlite3.Error as error:
             raise StartError(f"cannot open {path}: {error}") from None
+        self._ballast = folder / "ballast"
+        self._fill_ballast()
 
     def execute(self, sql: str, *values: object) -> list[Any]:
         return self._db.execute(sql, values).fetchall()
@@ -77,8 +83,21 @@ class Sqlite(Database):
         self._db.execute("BEGIN")
         return self._db
 
+    @contextmanager
+    def spare_room(self) -> Iterator[None]:
+        self._ballast.unlink(missing_ok=True)
+        try:
+            yield
+        finally:
+            self._fill_ballast()
+
     def close(self) -> None:
         self._db.close()
+
+    def _fill_ballast(self) -> None:
+        """On a full disk it stays short, until a later delete finds room."""
+        with suppress(OSError), self._ballast.open("ab") as file:
+            os.posix_fallocate(file.fileno(), 0, BALLAST_BYTES)
 
     def _migrate(self, folder: Path) -> None:
         version = self._db.execute("PRAGMA user_version").fetchone()[0]
