@@ -112,7 +112,7 @@ def test_a_killed_node_takes_its_tensors_but_no_job_with_it(
 
     until(lambda: "no node has text" in (client.workers("encoder")[0]["error"] or ""))
     assert client.get("/health").status_code == 503
-    until(lambda: re.search(r"'text': 1.*request_resources", autoscalers_view(cluster)))
+    until(lambda: re.search(r"'text': 0\.001.*request_resources", autoscalers_view(cluster)))
 
     cluster.start(1, {"text": 1})
 

@@ -49,6 +49,8 @@ def test_a_prompt_that_is_cut_short_leaves_a_warning(checkpoint, family):
 
     def warnings(prompt):
         extra = {"max_sequence_length": 200} if family == "qwen_image" else {}
+        # Else it warns that the package for cleaning is not installed.
+        extra |= {"clean_caption": False} if family == "pixart" else {}
         work = encoder.encode(arguments(family, prompt=prompt, **extra), 0)
         return [warning for record in work.records for warning in record.warnings]
 
