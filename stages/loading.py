@@ -1,9 +1,12 @@
 """Loading a pipeline with the weights of some stages only."""
 
+import fcntl
 import importlib
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from diffusers.pipelines.pipeline_loading_utils import (
     ALL_IMPORTABLE_CLASSES,
     get_class_obj_and_candidates,
 )
+from diffusers.utils import HF_MODULES_CACHE
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 
 from stages import packages
@@ -81,12 +85,14 @@ def assemble(checkpoint: Checkpoint, module: Callable[[str], Any]) -> Any:
     cls = _pipeline_class(checkpoint)
     # It may be only a placeholder, whose `from_pretrained` names the package that is missing.
     taken = cls._get_signature_keys(cls)[0] if issubclass(cls, DiffusionPipeline) else ()
-    pipeline = cls.from_pretrained(
-        checkpoint.folder,
-        use_safetensors=True,
-        trust_remote_code=checkpoint.trust_remote_code,
-        **{name: module(name) for name in weighted if name in taken},
-    )
+    modules = {name: module(name) for name in weighted if name in taken}
+    with _own_code_in_turn(checkpoint):
+        pipeline = cls.from_pretrained(
+            checkpoint.folder,
+            use_safetensors=True,
+            trust_remote_code=checkpoint.trust_remote_code,
+            **modules,
+        )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -101,9 +107,10 @@ def import_classes(checkpoint: Checkpoint) -> None:
 
 def _modular_pipeline(checkpoint: Checkpoint, modules: dict[str, Any]) -> Any:
     """Not with `load_components`, which follows stale paths and carries on after a failure."""
-    pipeline = diffusers.ModularPipeline.from_pretrained(
-        str(checkpoint.folder), trust_remote_code=checkpoint.trust_remote_code
-    )
+    with _own_code_in_turn(checkpoint):
+        pipeline = diffusers.ModularPipeline.from_pretrained(
+            str(checkpoint.folder), trust_remote_code=checkpoint.trust_remote_code
+        )
     others = {
         name: class_of(checkpoint, name).from_pretrained(part.folder)
         for name, part in checkpoint.components.items()
@@ -226,26 +233,45 @@ def _pipeline_class(checkpoint: Checkpoint) -> Any:
                 "need a newer one"
             )
         return getattr(diffusers, checkpoint.pipeline)
-    return get_class_from_dynamic_module(
-        checkpoint.folder,
-        module_file=f"{checkpoint.pipeline_module}.py",
-        class_name=checkpoint.pipeline,
-        trust_remote_code=checkpoint.trust_remote_code,
-    )
+    with _own_code_in_turn(checkpoint):
+        return get_class_from_dynamic_module(
+            checkpoint.folder,
+            module_file=f"{checkpoint.pipeline_module}.py",
+            class_name=checkpoint.pipeline,
+            trust_remote_code=checkpoint.trust_remote_code,
+        )
+
+
+@contextmanager
+def _own_code_in_turn(checkpoint: Checkpoint) -> Iterator[None]:
+    """Diffusers copies a model's code into a folder that all processes share, at every import.
+
+    A worker could so read half a file, or another model's of the same name.
+    """
+    if not checkpoint.trust_remote_code:
+        yield
+        return
+    Path(HF_MODULES_CACHE).mkdir(parents=True, exist_ok=True)
+    with Path(HF_MODULES_CACHE, "triptych.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        # Python takes files of one size that were written in the same second for the same.
+        shutil.rmtree(Path(HF_MODULES_CACHE, "diffusers_modules/local/__pycache__"), True)
+        yield
 
 
 def class_of(checkpoint: Checkpoint, name: str) -> Any:
     component = checkpoint.components[name]
-    cls = get_class_obj_and_candidates(
-        component.library,
-        component.class_name,
-        ALL_IMPORTABLE_CLASSES,
-        pipelines,
-        is_pipeline_module=hasattr(pipelines, component.library),
-        component_name=name,
-        cache_dir=str(checkpoint.folder),
-        trust_remote_code=checkpoint.trust_remote_code,
-    )[0]
+    with _own_code_in_turn(checkpoint):
+        cls = get_class_obj_and_candidates(
+            component.library,
+            component.class_name,
+            ALL_IMPORTABLE_CLASSES,
+            pipelines,
+            is_pipeline_module=hasattr(pipelines, component.library),
+            component_name=name,
+            cache_dir=str(checkpoint.folder),
+            trust_remote_code=checkpoint.trust_remote_code,
+        )[0]
     if not component.parameters or issubclass(cls, torch.nn.Module):
         return cls
     # A modular index may say `AutoModel`, which leaves the class to the component's own config.

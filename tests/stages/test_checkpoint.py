@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
 import pytest
@@ -10,7 +11,7 @@ from stages import Decoder, Denoiser, Encoder
 from stages.checkpoint import Checkpoint
 from stages.components import FileChoice
 from stages.errors import CheckpointError
-from stages.loading import choose_dtypes
+from stages.loading import _pipeline_class, choose_dtypes
 from stages.options import Options
 from tests.families import arguments, assert_matches, stock, stock_pipeline
 
@@ -272,3 +273,16 @@ def test_a_checkpoint_with_both_indexes_uses_its_standard_pipeline(folder, check
     found = Checkpoint.find(folder)
 
     assert (found.pipeline, found.modular) == ("StableDiffusionPipeline", False)
+
+
+def test_models_whose_own_code_is_loaded_at_once_each_get_their_own(checkpoint, tmp_path):
+    def loaded(name):
+        folder = shutil.copytree(checkpoint("averages_its_steps"), tmp_path / name)
+        with (folder / "averages_its_steps.py").open("a") as code:
+            code.write(f"\nOddPipeline.owner = {name!r}\n")
+        found = Checkpoint.find(folder, trust_remote_code=True)
+        return {_pipeline_class(found).owner for _ in range(50)}
+
+    checkpoint("averages_its_steps")
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(loaded, "abcd")) == [{"a"}, {"b"}, {"c"}, {"d"}]
