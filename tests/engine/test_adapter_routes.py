@@ -167,7 +167,7 @@ def test_a_picture_is_fitted_to_the_size_that_is_asked_for(client, steps):
 
 
 def test_previews_show_the_picture_long_before_it_is_done_and_leave_it_as_it_is(client):
-    request = {**REQUEST, "num_inference_steps": 200}
+    request = {**REQUEST, "num_inference_steps": 200, "seed": 1}
 
     fields = {**request, "previews": 3, "stream": True}
     with client.stream("POST", "/generate", json=fields) as answer:
