@@ -24,6 +24,7 @@ def attempted(name, model, folder):
     return attempt(check, Bench(Settings(folder, "cpu", tiny=True, steps=2, batch=2)))
 
 
+@pytest.mark.thorough
 def test_parity_passes_and_then_fails_on_a_wrong_image(tmp_path, monkeypatch):
     assert attempted("parity", "flux.1", tmp_path)["outcome"] == "passed"
 

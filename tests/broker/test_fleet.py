@@ -371,6 +371,7 @@ def test_200_jobs_end_once_while_an_engine_a_front_end_and_the_broker_are_killed
         assert len(files) == 1
 
 
+@pytest.mark.thorough
 def test_a_job_that_outlasts_the_acknowledgement_timeout_is_run_once(fleet, hold, rabbit):
     rabbit.kill()
     rabbit.start({"consumer_timeout": 1000}, "-rabbit channel_tick_interval 500")

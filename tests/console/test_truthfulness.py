@@ -99,6 +99,7 @@ def test_the_reference_opens_without_a_key_and_takes_one(client, visit):
     expect(page.get_by_text("/generate", exact=True)).to_be_visible()
 
 
+@pytest.mark.thorough
 def test_a_pool_with_no_ready_worker_is_announced_and_its_paused_job_counted(page, client):
     client.reached(client.submit(prompt="", num_inference_steps=ENDLESS_STEPS), "running")
     page.get_by_role("link", name="Operate").click()

@@ -17,7 +17,7 @@ POOLS = {
 }
 
 
-LIKE_ANOTHER = ("sd", "sd3", "pixart", "z_image", "pag")
+LIKE_ANOTHER = ("sd", "sdxl", "qwen_image", "sd3", "pixart", "z_image", "pag")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from tests.adapting import as_json, picture
 from tests.families import assert_image_is_stock
 from tests.serving import FUSED, assert_error, serving
 
+pytestmark = pytest.mark.thorough
+
 STEPS = {"num_inference_steps": 4}
 
 

@@ -19,6 +19,8 @@ from benchmarks.server import free_port, running
 from stages.demo import CHECKPOINT
 from tests.serving import ENDLESS_STEPS, FUSED, Client, events, serving, survivors, until
 
+pytestmark = pytest.mark.thorough
+
 REQUEST = {"prompt": "a red circle on a blue background", "num_inference_steps": 4}
 
 
@@ -98,7 +100,6 @@ def test_the_alive_file_keeps_being_touched(client, log):
     until(log.with_name("alive").exists)
 
 
-@pytest.mark.thorough
 def test_an_idle_connection_outlasts_a_load_balancers_minute(client):
     with socket.create_connection(("127.0.0.1", httpx.URL(client.server.url).port), 62) as line:
         line.sendall(b"HEAD /files/none HTTP/1.1\r\nHost: localhost\r\n\r\n")
@@ -108,12 +109,10 @@ def test_an_idle_connection_outlasts_a_load_balancers_minute(client):
             line.recv(1)
 
 
-@pytest.mark.thorough
 def test_listeners_that_never_read_are_closed_quietly(tmp_path, forked):
     assert stress.deaf(tmp_path) == {"open": 0, "complaints": 0}
 
 
-@pytest.mark.thorough
 def test_six_workers_start_beside_three_busy_loops_for_each_core():
     pools = ["--encoders", 1, "--denoisers", 4, "--decoders", 1]
     loops = stress.busy_loops(3 * len(os.sched_getaffinity(0)))
@@ -131,7 +130,6 @@ def test_workers_have_normal_priority_and_nothing_outlives_a_killed_server():
         until(lambda: not survivors(processes), seconds=10)
 
 
-@pytest.mark.thorough
 def test_a_frozen_raylet_ends_the_server_with_1():
     with serving(*FUSED, forked=False) as client:
         processes = client.server.processes
@@ -141,7 +139,6 @@ def test_a_frozen_raylet_ends_the_server_with_1():
         until(lambda: not survivors(processes), seconds=10)
 
 
-@pytest.mark.thorough
 def test_a_worker_that_is_killed_while_it_starts_is_started_again():
     def strike():
         early = Client(SimpleNamespace(url=f"http://127.0.0.1:{port}"))
@@ -160,7 +157,6 @@ def test_a_worker_that_is_killed_while_it_starts_is_started_again():
             assert client.workers()[0]["restarts"] == 1
 
 
-@pytest.mark.thorough
 def test_a_small_dev_shm_is_named_once_and_unknown_memory_never(tmp_path):
     small = [
         "unshare",
@@ -192,6 +188,5 @@ def test_ctrl_c_during_the_imports_is_quiet(command):
         assert process.wait() == -signal.SIGINT
 
 
-@pytest.mark.thorough
 def test_a_server_under_steady_load_gets_its_kernels(tmp_path, forked):
     assert stress.compiling(tmp_path)["seconds"] is not None

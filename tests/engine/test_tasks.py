@@ -120,7 +120,7 @@ MODELS = {
 """With enough steps for all of a model's cases to be under way together for seconds."""
 
 
-LIKE_ANOTHER = ("flux_kontext", "qwen_image_edit", "wan_ti2v")
+LIKE_ANOTHER = ("flux_kontext", "qwen_image_edit", "wan_ti2v", "anima")
 
 
 @pytest.mark.parametrize(
