@@ -8,15 +8,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 from stages.pictures import Upload
+
+# Only videos import PyAV, so that a card can be tried on a machine without it.
+if TYPE_CHECKING:
+    from av import VideoFrame
 
 CONTENT_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp", "mp4": "video/mp4"}
 
@@ -128,12 +130,16 @@ def render(array: np.ndarray, rendition: Rendition) -> Picture:
 
 def thumbnail(video: os.PathLike[str]) -> bytes:
     """The first frame, as WebP."""
+    import av
+
     with av.open(os.fspath(video)) as container:
         return _still(Image.fromarray(levels_of(next(container.decode(video=0)))), "webp")
 
 
-def levels_of(frame: av.VideoFrame) -> np.ndarray:
+def levels_of(frame: "VideoFrame") -> np.ndarray:
     """The frame's own conversion keeps threads, on which a later fork hangs, such as Ray's."""
+    from av.video.reformatter import VideoReformatter
+
     return VideoReformatter().reformat(frame, format="rgb24", threads=1).to_ndarray()
 
 
@@ -153,6 +159,8 @@ def _still(image: Image.Image, format: str, settings: Mapping[str, Any] | None =
 
 
 def _video(images: Iterable[Image.Image], size: tuple[int, int], fps: float) -> bytes:
+    import av
+
     # 1001 is the denominator of television's rates.
     (width, height), rate = size, Fraction(fps).limit_denominator(1001)
     # To put the index first, so that playing can start at once, FFmpeg opens the file by name.
