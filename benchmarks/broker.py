@@ -15,12 +15,12 @@ import numpy as np
 import psutil
 
 from benchmarks import load
-from benchmarks.faults import until
-from benchmarks.server import processor_seconds, running_server
-from benchmarks.services import Postgres, Rabbit
+from benchmarks.harness.faults import until
+from benchmarks.harness.server import processor_seconds, running_server
+from benchmarks.harness.services import Postgres, Rabbit
+from benchmarks.harness.workloads import Workload
 from benchmarks.suite.arena import Arena, Contender, ratio, spread
 from benchmarks.suite.setting import Setting
-from benchmarks.workloads import Workload
 
 
 def measure(setting: Setting, shared: bool) -> dict[str, Any]:

@@ -27,9 +27,9 @@ import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 
-from benchmarks import cluster as namespaces
-from benchmarks.faults import Fault, Saboteur, until
-from benchmarks.server import running_server
+from benchmarks.harness import cluster as namespaces
+from benchmarks.harness.faults import Fault, Saboteur, until
+from benchmarks.harness.server import running_server
 from stages.checkpoint import STAGES
 from stages.demo import CHECKPOINT
 from stages.demo.scenes import random_scene

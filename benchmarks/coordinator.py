@@ -17,23 +17,23 @@ from typing import Any
 
 import ray
 
-from dispatch.admission import Admission
+from dispatch.admission.admission import Admission
+from dispatch.cluster.placement import Node, Seat
 from dispatch.messages import JobId, Pulse, Submitted, WorkerId
-from dispatch.placement import Node, Seat
-from engine.cluster import private_ray
 from engine.config import Config
-from engine.coordinator import Coordinator
-from engine.deployment import Deployment
+from engine.executors.ray.cluster import private_ray
+from engine.executors.ray.executor import Nodes
+from engine.job_service.live_job import LiveJob
 from engine.jobs import Status
-from engine.live_job import LiveJob
-from engine.nodes import Nodes
-from engine.protocol import Assignment, Blueprint, Header, Identity
-from engine.spec import Spec
+from engine.requests.spec import Spec
+from engine.runtime.coordinator import Coordinator
+from engine.runtime.deployment import Deployment
 from engine.store import Entry
+from engine.worker.protocol import Assignment, Blueprint, Header, Identity
 from stages import demo
 from stages.checkpoint import DECODER, Checkpoint
-from stages.findings import Abilities, Findings
-from stages.media import Picture, Rendition
+from stages.media.rendering import Picture, Rendition
+from stages.probe.results import Abilities, Findings
 from stages.recipe import Recipe
 from stages.work import Work
 
@@ -42,7 +42,7 @@ JOBS_FOR_EACH_WORKER = {"saturated": 6.0, "mostly_idle": 0.5}
 
 
 class IdleWorker:
-    """Answers every call of `engine.worker.Worker` at once."""
+    """Answers every call of `engine.worker.worker.Worker` at once."""
 
     async def pid(self) -> int:
         return 0

@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks import models
-from benchmarks.faults import until
-from dispatch import lots
+from benchmarks.harness import models
+from benchmarks.harness.faults import until
+from dispatch.scheduling import work_items
 from engine import Engine, JobError
 
 
@@ -28,7 +28,7 @@ def main() -> None:
     """When each sample's steps were reported."""
 
     def rate(share: float) -> float:
-        with patch("dispatch.lots.SAVING_SHARE", share):
+        with patch("dispatch.scheduling.work_items.SAVING_SHARE", share):
             starts = [len(times) - 1 for times in marks]
             time.sleep(options.seconds)
         spans = [times[start:] for times, start in zip(marks, starts, strict=True)]
@@ -47,7 +47,7 @@ def main() -> None:
             for times in marks:
                 threads.submit(keep_busy, engine, times)
             until(lambda: all(len(times) > 20 for times in marks))
-            ratios = [rate(lots.SAVING_SHARE) / rate(1e-9) for _ in range(options.pairs)]
+            ratios = [rate(work_items.SAVING_SHARE) / rate(1e-9) for _ in range(options.pairs)]
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     print(
         json.dumps({"with / without": statistics.geometric_mean(ratios), "standard error": error})

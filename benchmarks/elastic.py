@@ -15,15 +15,15 @@ from typing import Any
 import httpx
 
 from benchmarks import load
-from benchmarks.faults import until
-from benchmarks.server import running_server
+from benchmarks.harness.faults import until
+from benchmarks.harness.server import running_server
 from benchmarks.suite.arena import all_good
 from benchmarks.suite.setting import Setting
+from dispatch.cluster.sizing import Size
 from dispatch.messages import Stage
 from dispatch.planning.published import PUBLISHED
 from dispatch.planning.simulator import Outcome, Setup, Simulator
 from dispatch.planning.traffic import PRODUCTION_MODELS, Arrival, production_day
-from dispatch.sizing import Size
 
 DAY = 24 * 3600
 REQUESTS = 26_823

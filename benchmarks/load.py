@@ -19,7 +19,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from benchmarks.workloads import WORKLOADS, Request
+from benchmarks.harness.workloads import WORKLOADS, Request
 from launch.flags import positive
 
 

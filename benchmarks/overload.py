@@ -17,8 +17,8 @@ import httpx
 import numpy as np
 import psutil
 
-from benchmarks import models
-from benchmarks.server import Server, running_server
+from benchmarks.harness import models
+from benchmarks.harness.server import Server, running_server
 
 CLIENTS = 24
 

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks import load
-from benchmarks.server import processor_seconds
+from benchmarks.harness.server import processor_seconds
+from benchmarks.harness.workloads import WORKLOADS, Request, pipeline_arguments
 from benchmarks.suite.arena import CLIENTS, Arena, all_good, ratio
 from benchmarks.suite.setting import Setting
-from benchmarks.workloads import WORKLOADS, Request, pipeline_arguments
 from dispatch.messages import Stage
 from dispatch.planning.profiles import Profile
 from dispatch.planning.published import PUBLISHED
@@ -27,7 +27,7 @@ from dispatch.planning.workers import Overheads
 from engine.profiling import measure
 from stages.checkpoint import Checkpoint
 from stages.options import Options
-from stages.process import quieten_libraries
+from stages.runtime.process import quieten_libraries
 
 CONFIGURATIONS = [("small", (1, 2, 1)), ("small", (0, 2, 0)), ("large", (1, 1, 1))]
 TURN_SECONDS = 15

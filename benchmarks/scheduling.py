@@ -14,9 +14,9 @@ from collections import deque
 
 from dispatch import PoolDispatcher, Stage
 from dispatch import messages as m
-from dispatch.admission import Admission, Tenant
-from dispatch.queues import Order
-from dispatch.scheduler import Scheduler
+from dispatch.admission.admission import Admission, Tenant
+from dispatch.scheduling.queues import Order
+from dispatch.scheduling.scheduler import Scheduler
 
 
 class Backlog:

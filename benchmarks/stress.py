@@ -23,8 +23,8 @@ import httpx
 import psutil
 from PIL import Image
 
-from benchmarks.faults import until
-from benchmarks.server import Server, free_port, running_server
+from benchmarks.harness.faults import until
+from benchmarks.harness.server import Server, free_port, running_server
 from engine.store.sqlite import Sqlite
 
 Figures = dict[str, Any]

@@ -12,7 +12,7 @@ import httpx
 
 from engine.errors import JobError, cancelled, invalid
 from engine.jobs import Job, Output, Status
-from engine.python_values import as_json
+from engine.requests.python_values import as_json
 
 
 class Client:

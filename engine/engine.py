@@ -10,27 +10,28 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from pathlib import Path
 from typing import Any, Self
 
-from engine import refusals, status
-from engine.administration import Administration
-from engine.catalog import Catalog, Served
-from engine.cluster import cluster_has_gpus, joined_ray, private_ray
-from engine.commands import Command, LoraFile
+from engine import status
 from engine.config import Config
-from engine.coordinator import Coordinator
 from engine.errors import StartError
-from engine.fleet import Fleet
-from engine.hosting import Hosting, give_up
+from engine.executors.ray.cluster import cluster_has_gpus, joined_ray, private_ray
+from engine.job_service import refusals
+from engine.job_service.local_runner import LocalLedger
 from engine.jobs import Job
-from engine.listing import State
-from engine.local_ledger import LocalLedger
-from engine.preflight import check_defaults, find_checkpoint
-from engine.python_values import as_json
-from engine.request import Request
+from engine.models.admin import Administration
+from engine.models.catalog import Catalog, Served
+from engine.models.commands import Command, LoraFile
+from engine.models.lifecycle import Hosting, give_up
+from engine.models.preflight import check_defaults, find_checkpoint
+from engine.requests.catalog import State
+from engine.requests.python_values import as_json
+from engine.requests.request import Request
+from engine.runtime.coordinator import Coordinator
+from engine.runtime.supervisor import Fleet
 from engine.service import OnProgress, Service
 from engine.store import JobStore
 from engine.store.folder import StateFolder
 from engine.telemetry.collector import open_traces
-from engine.timeline import Span, Timeline
+from engine.telemetry.timeline import Span, Timeline
 from stages.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)

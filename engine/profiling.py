@@ -12,16 +12,16 @@ import torch
 
 from dispatch.messages import Stage
 from dispatch.planning.profiles import Profile
-from stages import media
-from stages.batcher import WORTHWHILE_GAIN
+from stages.batching.batcher import WORTHWHILE_GAIN
+from stages.batching.runner import Runner
 from stages.checkpoint import Checkpoint
-from stages.devices import choose_device
 from stages.errors import CannotSplit
-from stages.interface import first_work
-from stages.model import Model
+from stages.media import rendering
+from stages.model.model import Model
 from stages.options import Options
-from stages.process import keep_freed_memory
-from stages.runner import Runner
+from stages.probe.interface import first_work
+from stages.runtime.devices import choose_device
+from stages.runtime.process import keep_freed_memory
 from stages.work import Work
 
 TIMED_STEPS = 6
@@ -122,8 +122,8 @@ class _Timer:
 
     def _render(self, work: Work) -> None:
         assert self._runner
-        pixels = media.pixels(self._runner.complete([work])[0].result)
-        media.render(pixels, media.Rendition("mp4" if pixels.ndim == 5 else "png"))
+        pixels = rendering.pixels(self._runner.complete([work])[0].result)
+        rendering.render(pixels, rendering.Rendition("mp4" if pixels.ndim == 5 else "png"))
 
     def _seconds(self, action: Callable[[], object], repeats: int = REPEATS) -> float:
         """Every action ends by copying its result to the host, and so waits for the device."""

@@ -11,17 +11,17 @@ from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dispatch.admission import Tenant
-from engine import refusals
-from engine.commands import Command, LoraFile
+from dispatch.admission.admission import Tenant
 from engine.errors import RayLost, StartError, cancelled
-from engine.events import follow
+from engine.job_service import refusals
+from engine.job_service.events import follow
+from engine.job_service.service import Ledger
 from engine.jobs import Job, Status
-from engine.ledger import Ledger
-from engine.listing import Listed, Listing
-from engine.request import Request
+from engine.models.commands import Command, LoraFile
+from engine.requests.catalog import Listed, Listing
+from engine.requests.request import Request
 from engine.tasks import Tasks
-from engine.timeline import Span
+from engine.telemetry.timeline import Span
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

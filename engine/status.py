@@ -3,12 +3,12 @@
 from dataclasses import asdict
 from typing import Any
 
-from engine.catalog import Served
-from engine.coordinator import Coordinator
-from engine.fleet import Fleet
-from engine.local_ledger import LocalLedger
-from engine.pool import Member
-from engine.request import Request
+from engine.job_service.local_runner import LocalLedger
+from engine.models.catalog import Served
+from engine.requests.request import Request
+from engine.runtime.coordinator import Coordinator
+from engine.runtime.supervisor import Fleet
+from engine.runtime.worker_handle import Member
 
 
 def report(ledger: LocalLedger, coordinator: Coordinator | None) -> dict[str, Any]:

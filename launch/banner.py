@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import ServerConfig
-from engine.front_config import FrontEndConfig
+from engine.config.front_end import FrontEndConfig
 
 
 def banner(config: ServerConfig, port: int | None, status: dict[str, Any]) -> str:

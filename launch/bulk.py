@@ -14,7 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from engine import Job, JobError
-from engine.request import PICTURE_FIELDS, Request, settings_of
+from engine.requests.request import PICTURE_FIELDS, Request, settings_of
 from launch.prompt_file import BadLine, Row
 
 LEAST_IN_FLIGHT = 32

@@ -7,15 +7,15 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from engine import Config, StartError
-from engine.model_config import ModelConfig
-from engine.preflight import find_checkpoint
+from engine.config.model import ModelConfig
+from engine.models.preflight import find_checkpoint
 from launch.flags import Parser, fail
 from stages.errors import CheckpointError, one_line
 from stages.options import Options
-from stages.process import collect_seldom
+from stages.runtime.process import collect_seldom
 
 if TYPE_CHECKING:
-    from stages.check import Report
+    from stages.probe.check import Report
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -50,7 +50,7 @@ def run_check(config: ModelConfig, arguments: dict[str, Any]) -> "Report":
     import diffusers
     import transformers
 
-    from stages.check import check
+    from stages.probe.check import check
 
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()

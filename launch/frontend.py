@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from engine.front_config import FrontEndConfig
+from engine.config.front_end import FrontEndConfig
 from engine.http.server import listen, serving
 from engine.store.folder import StateFolder
 from launch.banner import front_end_banner
@@ -21,7 +21,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def serve(config: FrontEndConfig) -> None:
-    from engine.broker.front_end import FrontEnd
+    from engine.broker.frontend.front_end import FrontEnd
 
     listener = listen(config)
     port, front = listener.getsockname()[1], FrontEnd(config)

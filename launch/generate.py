@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from engine import Client, Config, Job, JobError
-from engine.loras import Loras
-from engine.request import Request
+from engine.models.loras import Loras
+from engine.requests.request import Request
 from engine.telemetry import job_log
 from launch import bulk
 from launch.flags import Parser, fail, positive

@@ -12,10 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 from dispatch.planning.profiles import Profile
 from dispatch.planning.published import PUBLISHED
 from dispatch.planning.search import Goal, fewest_gpus, plan
+from engine.config.model import ModelConfig
 from engine.errors import StartError
-from engine.model_config import ModelConfig
-from engine.preflight import find_checkpoint
-from engine.request import describe, suggest
+from engine.models.preflight import find_checkpoint
+from engine.requests.request import describe, suggest
 from launch.flags import Parser, fail, positive
 from launch.plan_report import draw, report
 from stages import demo
@@ -115,7 +115,7 @@ def _time(parser: Parser, options: argparse.Namespace) -> tuple[Profile, float |
         checkpoint = find_checkpoint(config)
         # Only now, so that a mistake does not wait for torch.
         from engine.profiling import measure
-        from stages.process import quieten_libraries
+        from stages.runtime.process import quieten_libraries
 
         quieten_libraries()
         print("timing the stages", file=sys.stderr)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from engine.request import OTHER_TOOLS_NAMES, Request
+from engine.requests.request import OTHER_TOOLS_NAMES, Request
 
 log = logging.getLogger(__name__)
 

@@ -38,8 +38,8 @@ def _serve_with_broker(
     config: ServerConfig, listener: socket.socket | None, port: int | None
 ) -> None:
     """Its own requests go through the broker too, so that any engine can take them."""
-    from engine.broker.engine import BrokerEngine
-    from engine.broker.front_end import FrontEnd
+    from engine.broker.consumer.engine import BrokerEngine
+    from engine.broker.frontend.front_end import FrontEnd
 
     default = config.default_model or config.served[0].name
     engine = BrokerEngine(config=config)

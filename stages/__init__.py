@@ -1,12 +1,12 @@
 """Model work: a stock diffusers pipeline, cut into an encoder, a denoiser and a decoder.
 
-`stages.run` explains the cut. Nothing here needs Ray.
+`stages.cut.run` explains the cut. Nothing here needs Ray.
 """
 
 from typing import TYPE_CHECKING, Any
 
 from stages.errors import CannotSplit
-from stages.process import set_library_defaults
+from stages.runtime.process import set_library_defaults
 from stages.work import Work
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stages.checkpoint import DENOISER, stage_of
-from stages.components import Component, FileChoice
-from stages.dtypes import DTYPE_BYTES, dtype_in, parse_dtype
-from stages.process import has_gpu
+from stages.checkpoint.components import Component, FileChoice
+from stages.checkpoint.dtypes import DTYPE_BYTES, dtype_in, parse_dtype
+from stages.runtime.process import has_gpu
 
 DECODE_TOKENS = 2048
 """Samples are decoded together up to this many denoiser tokens. A larger one fills a device."""

@@ -7,14 +7,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from stages import media, trial
+from stages.batching.runner import Runner
 from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint
 from stages.errors import CannotSplit
-from stages.findings import Abilities
-from stages.model import Model
+from stages.media import rendering
+from stages.model.model import Model
 from stages.options import Options
+from stages.probe import capabilities as trial
+from stages.probe.results import Abilities
 from stages.recipe import Recipe
-from stages.runner import Runner
 from stages.work import Work
 
 
@@ -93,4 +94,4 @@ class Decoder(_Stage):
         """What stock `pipeline(..., output_type="np")[0]` gives."""
         if not work.finished:
             raise ValueError(f"this work is only at step {work.step}; denoise it to the end first")
-        return media.pixels(self.runner.complete([work])[0].result)
+        return rendering.pixels(self.runner.complete([work])[0].result)

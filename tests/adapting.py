@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from benchmarks.models import random_lora
+from benchmarks.harness.models import random_lora
 from tests.families import stock_pipeline
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.services import Missing, Postgres, Rabbit
-from stages.process import collect_seldom
+from benchmarks.harness.services import Missing, Postgres, Rabbit
+from stages.runtime.process import collect_seldom
 from tests import families, forking, odd_pipelines
 from tests.mock_hub import mock_hub
 
@@ -21,35 +21,35 @@ os.environ.setdefault("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')
 os.environ.setdefault("TRIPTYCH_BATCH_TOKENS", "16384")
 
 LONGEST = [
-    "engine/test_failover.py",
-    "broker/test_fleet.py",
-    "engine/test_cluster.py",
+    "engine/runtime/test_failover.py",
+    "engine/broker/test_fleet.py",
+    "engine/executors/test_cluster.py",
     "launch/test_commands.py",
     "simulated/test_on_the_device.py",
-    "engine/test_jobs.py",
+    "engine/http/test_jobs.py",
     "engine/test_tasks.py",
     "engine/test_fidelity.py",
-    "engine/test_openai.py",
-    "engine/test_elastic.py",
-    "stages/test_architectures.py",
+    "engine/http/test_openai.py",
+    "engine/runtime/test_elastic.py",
+    "stages/probe/test_architectures.py",
     "launch/test_bulk.py",
-    "stages/test_compiling.py",
-    "engine/test_durability.py",
+    "stages/features/test_compiling.py",
+    "engine/job_service/test_durability.py",
     "test_docs.py",
     "engine/test_demo_server.py",
-    "console/test_console.py",
-    "console/test_truthfulness.py",
-    "engine/test_staying_up.py",
-    "engine/test_adapter_routes.py",
-    "engine/test_models.py",
-    "stages/test_families.py",
-    "stages/test_cut.py",
-    "engine/test_openai_videos.py",
-    "dispatch/test_simulation.py",
+    "engine/console/test_console.py",
+    "engine/console/test_truthfulness.py",
+    "engine/executors/test_staying_up.py",
+    "engine/models/test_adapter_routes.py",
+    "engine/models/test_models.py",
+    "stages/cut/test_families.py",
+    "stages/cut/test_cut.py",
+    "engine/http/test_openai_videos.py",
+    "dispatch/scheduling/test_simulation.py",
     "engine/test_engine.py",
     "engine/test_published.py",
-    "engine/test_promptless.py",
-    "engine/test_published_sizes.py",
+    "engine/requests/test_promptless.py",
+    "engine/runtime/test_published_sizes.py",
 ]
 """A file runs in one process. These start first, so that none is left running alone at the end."""
 

@@ -12,8 +12,8 @@ import httpx
 import psutil
 from PIL import Image
 
-from benchmarks.faults import until
-from benchmarks.server import running_server
+from benchmarks.harness.faults import until
+from benchmarks.harness.server import running_server
 from tests import forking
 from tests.families import assert_image_is_stock
 

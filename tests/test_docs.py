@@ -12,10 +12,10 @@ import pytest
 from pillow_heif import from_pillow
 
 from engine.config import ServerConfig
-from engine.front_config import FrontEndConfig
+from engine.config.front_end import FrontEndConfig
 from engine.http import reference
 from engine.http.keys import Keys
-from engine.request import Request
+from engine.requests.request import Request
 from launch.flags import Parser
 from stages.demo import CHECKPOINT
 from tests.adapting import picture, write_lora
@@ -135,4 +135,7 @@ def test_every_promise_names_a_test_that_exists():
 
     assert len(cells) == page.count("`test_") > 20
     for file, name in cells:
-        assert f"def {name}(" in (ROOT / "tests" / (file or "engine/test_failover.py")).read_text()
+        assert (
+            f"def {name}("
+            in (ROOT / "tests" / (file or "engine/runtime/test_failover.py")).read_text()
+        )

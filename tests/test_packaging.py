@@ -7,7 +7,7 @@ import venv
 import zipfile
 from pathlib import Path
 
-from benchmarks.server import announced, running
+from benchmarks.harness.server import announced, running
 from stages.demo import CHECKPOINT
 from tests.serving import FUSED, Client
 

@@ -16,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from benchmarks.server import Server, announced, free_port, running
-from benchmarks.workloads import Request
-from engine.cluster import private_ray
+from benchmarks.harness.server import Server, announced, free_port, running
+from benchmarks.harness.workloads import Request
+from engine.executors.ray.cluster import private_ray
 from engine.service import SIGNAL_SECONDS
 
 MAX_BATCH = 8

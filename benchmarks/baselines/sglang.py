@@ -14,9 +14,9 @@ from pathlib import Path
 import httpx
 
 from benchmarks.baselines.ray_serve import KEEP_FREED_MEMORY
-from benchmarks.faults import until
-from benchmarks.server import Server, free_port, running
-from benchmarks.workloads import Request
+from benchmarks.harness.faults import until
+from benchmarks.harness.server import Server, free_port, running
+from benchmarks.harness.workloads import Request
 
 
 def extra_fields(request: Request) -> Request:

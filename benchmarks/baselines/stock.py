@@ -9,8 +9,8 @@ import torch
 import torch._inductor.config
 from diffusers import DiffusionPipeline
 
+from benchmarks.harness.workloads import Request, pipeline_arguments
 from benchmarks.load import Answer
-from benchmarks.workloads import Request, pipeline_arguments
 
 MAX_BATCH = 8
 

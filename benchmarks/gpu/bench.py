@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from diffusers import DiffusionPipeline
 
-from benchmarks import full_size, models
 from benchmarks.gpu.checklist import Settings
+from benchmarks.harness import full_size, models
 from stages import Decoder, Denoiser, Encoder, Work, demo
 from stages.checkpoint import Checkpoint
-from stages.devices import choose_device, release_memory, runtime, synchronize
-from stages.findings import DefaultSize
-from stages.loading import choose_dtypes
+from stages.model.loading import choose_dtypes
 from stages.options import Options
+from stages.probe.results import DefaultSize
+from stages.runtime.devices import choose_device, release_memory, runtime, synchronize
 
 FLUX_BYTES = 34e9
 

@@ -13,9 +13,9 @@ import torch
 import transformers
 
 from benchmarks.gpu.bench import Bench
-from stages.devices import best_dtype, release_memory, runtime
 from stages.errors import CheckpointError, one_line
-from stages.faults import is_out_of_memory, poisons_device
+from stages.runtime.devices import best_dtype, release_memory, runtime
+from stages.runtime.faults import is_out_of_memory, poisons_device
 
 _CHOOSE_A_GPU = "from stages.devices import choose_device; choose_device('gpu')"
 

@@ -13,7 +13,7 @@ import torch
 import stages as package
 from benchmarks.gpu.bench import Bench, Stages, levels
 from stages.checkpoint import DENOISER, stage_of
-from stages.stacks import under_root
+from stages.runtime.stacks import under_root
 
 MOST_ADDED_MS = 0.2
 TIMED_STEPS = 100

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.gpu.bench import Bench, Skipped, levels
-from benchmarks.models import random_lora
+from benchmarks.harness.models import random_lora
 from stages.checkpoint import Checkpoint
 from stages.recipe import Lora, Recipe, digest_of
 

@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.gpu.bench import Bench, Skipped
 from benchmarks.gpu.checklist import Check
 from stages.errors import one_line
-from stages.process import die_with_parent, quieten_libraries
+from stages.runtime.process import die_with_parent, quieten_libraries
 
 
 def attempt(check: Check, bench: Bench) -> dict[str, Any]:

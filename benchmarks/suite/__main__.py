@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks.harness.workloads import WORKLOADS
 from benchmarks.suite import ablations, machine, plots
 from benchmarks.suite.comparison import compare
 from benchmarks.suite.loras import loras
 from benchmarks.suite.setting import Setting
 from benchmarks.suite.trades import trades
-from benchmarks.workloads import WORKLOADS
 
 
 def coordinator(setting: Setting) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks import load
+from benchmarks.harness.workloads import work
 from benchmarks.suite.arena import Arena, all_good, ratio, spread
 from benchmarks.suite.setting import Setting
-from benchmarks.workloads import work
 from dispatch.policies import POLICIES
 
 log = logging.getLogger(__name__)

@@ -14,10 +14,10 @@ from PIL import Image
 
 from benchmarks import load
 from benchmarks.baselines import stock
-from benchmarks.faults import until
+from benchmarks.harness.faults import until
+from benchmarks.harness.server import Server, running_server
+from benchmarks.harness.workloads import Request, Workload
 from benchmarks.load import Answer, Target
-from benchmarks.server import Server, running_server
-from benchmarks.workloads import Request, Workload
 
 log = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ import psutil
 from benchmarks import load
 from benchmarks.baselines import sglang, stock
 from benchmarks.baselines.ray_serve import running_ray_serve
+from benchmarks.harness.workloads import Workload
 from benchmarks.load import Target
 from benchmarks.suite.arena import CLIENTS, Arena, Contender, fastest, ratio, spread
 from benchmarks.suite.machine import flops_per_image
 from benchmarks.suite.setting import Setting
-from benchmarks.workloads import Workload
-from dispatch.health import PROBE_SECONDS
+from dispatch.scheduling.health import PROBE_SECONDS
 
 log = logging.getLogger(__name__)
 

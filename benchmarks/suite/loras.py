@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 
 from benchmarks import load
 from benchmarks.baselines import stock
-from benchmarks.models import random_lora
+from benchmarks.harness.models import random_lora
+from benchmarks.harness.workloads import Request
 from benchmarks.suite.arena import Arena, pixel_error, ratio, spread
 from benchmarks.suite.setting import Setting
-from benchmarks.workloads import Request
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.baselines import stock
+from benchmarks.harness.workloads import Workload
 from benchmarks.suite.setting import Setting
-from benchmarks.workloads import Workload
-from stages.layout import OneDnnLinear
+from stages.features.layout import OneDnnLinear
 
 
 def describe(setting: Setting) -> dict[str, Any]:

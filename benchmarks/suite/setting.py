@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from benchmarks import models
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.harness import models
+from benchmarks.harness.workloads import WORKLOADS, Workload
 from stages.checkpoint import Checkpoint
 
 

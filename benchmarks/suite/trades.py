@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.baselines import stock
+from benchmarks.harness.workloads import pipeline_arguments
 from benchmarks.suite.arena import ratio
 from benchmarks.suite.setting import Setting
-from benchmarks.workloads import pipeline_arguments
 from stages import Decoder, Denoiser, Encoder
 
 TRADES: dict[str, dict[str, str]] = {

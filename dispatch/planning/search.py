@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from dispatch.cluster.sizing import Size
 from dispatch.messages import Stage
 from dispatch.planning.profiles import Profile
 from dispatch.planning.simulator import DoesNotFit, Outcome, Setup, Simulator
 from dispatch.planning.traffic import Arrival, poisson
-from dispatch.sizing import Size
 
 CLEAR_GAIN = 1.02
 """Splitting must beat fusing by more than the simulation's own noise."""

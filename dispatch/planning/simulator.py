@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from dispatch import messages as m
+from dispatch.cluster.placement import Needs, Node, Seat, Seating
+from dispatch.cluster.scaler import SCALE_SECONDS, Dismiss, Hire, Scaler
+from dispatch.cluster.sizing import Rules, Size
 from dispatch.dispatcher import PoolDispatcher
-from dispatch.health import PROBE_SECONDS
 from dispatch.messages import PoolId, Stage, WorkerId
-from dispatch.placement import Needs, Node, Seat, Seating
 from dispatch.planning.hardware import Clock, Processor, Thread
 from dispatch.planning.profiles import Profile
 from dispatch.planning.traffic import Arrival
 from dispatch.planning.workers import Overheads, Sample, Worker
-from dispatch.scaler import SCALE_SECONDS, Dismiss, Hire, Scaler
-from dispatch.scheduler import Scheduler
-from dispatch.sizing import Rules, Size
+from dispatch.scheduling.health import PROBE_SECONDS
+from dispatch.scheduling.scheduler import Scheduler
 
 GPUS_ON_A_NODE = 8
 

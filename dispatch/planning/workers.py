@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from dispatch import messages as m
-from dispatch.lots import SAVE_SECONDS, SAVING_SHARE
 from dispatch.messages import Stage
 from dispatch.planning.hardware import Action, Processor, Stint
 from dispatch.planning.profiles import Profile
+from dispatch.scheduling.work_items import SAVE_SECONDS, SAVING_SHARE
 
 Report = Callable[[list[m.Event], float, float], None]
 """Takes events, what hearing them costs the serving process, and over how long that is spread."""

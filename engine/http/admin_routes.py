@@ -5,11 +5,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from engine.commands import Command, LoraFile, PoolSizes
+from engine.config.front_end import FrontEndConfig
+from engine.config.model import ModelSettings
 from engine.errors import invalid
-from engine.front_config import FrontEndConfig
 from engine.http.exchange import Json, read_json
-from engine.model_config import ModelSettings
+from engine.models.commands import Command, LoraFile, PoolSizes
 from engine.service import Service
 
 Only = Annotated[str | None, Query(description="behind a broker, the id of the only one to ask")]

@@ -10,8 +10,8 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from engine.config.front_end import FrontEndConfig
 from engine.errors import JobError, invalid
-from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.admin_routes import admin_routes
 from engine.http.bodies import Bodies

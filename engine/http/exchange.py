@@ -9,10 +9,10 @@ from fastapi import Depends, Request
 from fastapi.responses import JSONResponse
 
 from dispatch.messages import JobId
+from engine.config.front_end import FrontEndConfig
 from engine.errors import JobError
-from engine.front_config import FrontEndConfig
 from engine.http.bodies import parse_json, read_body
-from engine.request import JOB_ID, MAX_TRACEPARENT
+from engine.requests.request import JOB_ID, MAX_TRACEPARENT
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from fastapi.responses import FileResponse, StreamingResponse
 
 from engine.errors import JobError
 from engine.store import JobStore
-from stages.media import CONTENT_TYPES
+from stages.media.rendering import CONTENT_TYPES
 
 PIECE_BYTES = 4 * 2**20
 """A player asks for all the rest of a video, and hangs up once it has enough."""

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from engine.config.front_end import FrontEndConfig
 from engine.errors import JobError
-from engine.front_config import FrontEndConfig
 from engine.http.exchange import error_response
 from engine.http.keys import Caller, Keys
 

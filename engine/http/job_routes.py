@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
-from engine import history
-from engine.front_config import FrontEndConfig
+from engine.config.front_end import FrontEndConfig
 from engine.http import reference
 from engine.http.exchange import (
     Id,
@@ -19,11 +18,12 @@ from engine.http.exchange import (
 )
 from engine.http.files import file_response
 from engine.http.stream import EventStream, job_events
+from engine.job_service import history
+from engine.job_service.live_job import LiveJob
 from engine.jobs import Status
-from engine.live_job import LiveJob
 from engine.service import Service
 from engine.store import Row
-from stages.media import CONTENT_TYPES
+from stages.media.rendering import CONTENT_TYPES
 
 _FORMATS = {content_type: name for name, content_type in CONTENT_TYPES.items()}
 _MEDIA = ("image/", "video/")

@@ -11,9 +11,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError
 
-from dispatch.admission import Tenant
+from dispatch.admission.admission import Tenant
+from engine.config.front_end import FrontEndConfig, check_key
 from engine.errors import StartError
-from engine.front_config import FrontEndConfig, check_key
 
 log = logging.getLogger(__name__)
 

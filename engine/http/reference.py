@@ -6,8 +6,8 @@ from pydantic import BaseModel, Field
 
 from dispatch.messages import Stage
 from engine.jobs import Failover, Status
-from engine.request import Request
-from engine.timeline import End
+from engine.requests.request import Request
+from engine.telemetry.timeline import End
 
 _BINARY = {"type": "string", "format": "binary"}
 

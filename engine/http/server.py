@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import uvicorn
 
+from engine.config.front_end import FrontEndConfig
 from engine.errors import StartError
-from engine.front_config import FrontEndConfig
 from engine.http.app import create_app
 from engine.http.connections import Listener, Protocol, raise_descriptor_limit
 from engine.http.guard import is_loopback

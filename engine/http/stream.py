@@ -12,10 +12,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from engine.errors import JobError
-from engine.events import Preview, follow
 from engine.http.exchange import while_connected
+from engine.job_service.events import Preview, follow
+from engine.job_service.live_job import LiveJob
 from engine.jobs import Job, Status
-from engine.live_job import LiveJob
 
 STALL_SECONDS = 5
 """A listener is dropped once its connection has been too full to write to for this long."""

@@ -8,7 +8,7 @@ from typing import Any
 from dispatch.messages import JobId
 from engine.errors import JobError
 from engine.jobs import Failover, Job, Output, Status
-from engine.request import PICTURE_FIELDS, settings_of
+from engine.requests.request import PICTURE_FIELDS, settings_of
 
 
 @dataclass(frozen=True)

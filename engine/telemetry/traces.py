@@ -13,7 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from engine.jobs import Job
 from engine.store import Entry
-from engine.timeline import End, Span
+from engine.telemetry.timeline import End, Span
 
 EXPORT_SECONDS = 3
 """A collector that is away holds up the server's exit for about this long."""

@@ -7,7 +7,7 @@ side sixteen times, which keeps the tokens few.
 import diffusers
 import transformers
 
-from benchmarks.models import clip, clip_tokenizer, t5, t5_tokenizer, vae
+from benchmarks.harness.models import clip, clip_tokenizer, t5, t5_tokenizer, vae
 from tests.architectures import parts
 from tests.architectures.registry import architecture
 

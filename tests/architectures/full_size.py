@@ -8,7 +8,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 
-from benchmarks import full_size
+from benchmarks.harness import full_size
 from tests.architectures.parts import byte_tokenizer, flow_scheduler
 
 

@@ -7,7 +7,7 @@ import transformers
 from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 
-from benchmarks.models import t5_tokenizer
+from benchmarks.harness.models import t5_tokenizer
 
 LANGUAGE_MODEL = {
     "vocab_size": 300,

@@ -3,7 +3,7 @@
 import diffusers
 import transformers
 
-from benchmarks.models import vae
+from benchmarks.harness.models import vae
 from tests.architectures import parts
 from tests.architectures.registry import architecture
 

@@ -5,8 +5,8 @@ import re
 import diffusers
 import torch
 
-from benchmarks import models
-from benchmarks.models import clip, t5, vae
+from benchmarks.harness import models
+from benchmarks.harness.models import clip, t5, vae
 from tests.architectures import ARCHITECTURES, parts
 
 _RESNET = {

@@ -4,9 +4,9 @@ import re
 import tempfile
 from pathlib import Path
 
-from stages.check import check
 from stages.checkpoint import Checkpoint
 from stages.options import Options
+from stages.probe.check import check
 from tests import families
 from tests.architectures import ARCHITECTURES
 

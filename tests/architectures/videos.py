@@ -4,7 +4,7 @@ import diffusers
 import torch
 import transformers
 
-from benchmarks.models import clip, clip_tokenizer, t5, t5_tokenizer, vae
+from benchmarks.harness.models import clip, clip_tokenizer, t5, t5_tokenizer, vae
 from tests.architectures import parts
 from tests.architectures.parts import byte_tokenizer, flow_scheduler, language_model
 from tests.architectures.registry import architecture

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from benchmarks import load
+from benchmarks.harness.workloads import WORKLOADS
 from benchmarks.load import Answer, Target
-from benchmarks.workloads import WORKLOADS
 
 
 @pytest.fixture

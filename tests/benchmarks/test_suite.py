@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
+from benchmarks.harness.workloads import WORKLOADS
 from benchmarks.load import Answer
 from benchmarks.suite import __main__ as suite
 from benchmarks.suite.arena import Arena, Contender
 from benchmarks.suite.comparison import _ratios
-from benchmarks.workloads import WORKLOADS
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 from dispatch import PoolDispatcher
 from dispatch import messages as m
-from dispatch.health import PROBE_SECONDS
 from dispatch.messages import Cause, Stage, WorkerId
-from dispatch.queues import Order
+from dispatch.scheduling.health import PROBE_SECONDS
+from dispatch.scheduling.queues import Order
 from tests.dispatch.promises import Promises
 from tests.dispatch.world import scheduler_for
 

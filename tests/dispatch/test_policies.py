@@ -85,7 +85,7 @@ def test_each_stage_has_a_policy_of_its_own():
 
 def test_dispatch_imports_only_the_standard_library_and_no_clock():
     imported = set()
-    for file in Path(dispatch.__file__).parent.glob("*.py"):
+    for file in Path(dispatch.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name for alias in node.names}

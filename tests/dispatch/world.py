@@ -5,8 +5,8 @@ from collections import Counter
 from dispatch import PoolDispatcher
 from dispatch import messages as m
 from dispatch.messages import JobId, Stage, WorkerId
-from dispatch.queues import Order
-from dispatch.scheduler import Scheduler
+from dispatch.scheduling.queues import Order
+from dispatch.scheduling.scheduler import Scheduler
 
 
 def scheduler_for(stages, dispatcher, *settings, **keywords):

@@ -14,7 +14,7 @@ import ray
 from engine import Engine, JobError
 from engine.config import ServerConfig
 from engine.http.server import listen, serving
-from engine.live_job import LiveJob
+from engine.job_service.live_job import LiveJob
 from stages import Work
 from tests import forking
 from tests.families import arguments, assert_image_is_stock

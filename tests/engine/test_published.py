@@ -13,7 +13,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from PIL import Image
 
-from benchmarks.workloads import PUBLISHED
+from benchmarks.harness.workloads import PUBLISHED
 from tests.launch.commands import launch
 from tests.serving import serving, until
 

@@ -9,7 +9,7 @@ import av
 import numpy as np
 import pytest
 
-from stages import media
+from stages.media import rendering
 from tests.adapting import as_json, left_half, picture, stock_with, write_kohya_lora, write_lora
 from tests.architectures import controlnet
 from tests.families import arguments, stock
@@ -176,11 +176,13 @@ def assert_is(client, output, array, another_cases):
         return
     # H.264 is lossy, so stock's frames go through it too.
     ours = frames(client.get(output["url"]).content)
-    stocks = (frames(media.render(a, media.Rendition("mp4")).data) for a in (array, another_cases))
+    stocks = (
+        frames(rendering.render(a, rendering.Rendition("mp4")).data) for a in (array, another_cases)
+    )
     error, other_error = (np.abs(ours - theirs).mean() for theirs in stocks)
     assert error < min(2, other_error / 2)
 
 
 def frames(file):
     with av.open(io.BytesIO(file)) as video:
-        return np.stack([media.levels_of(f) for f in video.decode(video=0)]).astype(int)
+        return np.stack([rendering.levels_of(f) for f in video.decode(video=0)]).astype(int)

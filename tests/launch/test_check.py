@@ -10,9 +10,10 @@ import pytest
 
 from launch.__main__ import main as triptych
 from launch.check import main
-from stages import check, media
 from stages.demo import CHECKPOINT
-from stages.model import Model
+from stages.media import rendering
+from stages.model.model import Model
+from stages.probe import check
 
 pytestmark = pytest.mark.usefixtures("quick_collections")
 
@@ -48,8 +49,8 @@ def test_a_model_that_can_be_served_somehow_passes_and_says_how(checkpoint, caps
 
 
 def test_pixels_that_are_not_stocks_fail_the_check(checkpoint, capsys, monkeypatch):
-    pixels = media.pixels
-    monkeypatch.setattr(media, "pixels", lambda output: pixels(output) + 2 / 255)
+    pixels = rendering.pixels
+    monkeypatch.setattr(rendering, "pixels", lambda output: pixels(output) + 2 / 255)
 
     with pytest.raises(SystemExit, match="not stock's when the model runs split or resumed"):
         checked(capsys, checkpoint("plain"))

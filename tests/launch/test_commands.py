@@ -10,7 +10,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from benchmarks.server import family_of
+from benchmarks.harness.server import family_of
 from engine.config import ServerConfig
 from launch.flags import Parser
 from stages.demo import CHECKPOINT

@@ -1,7 +1,7 @@
 import pytest
 
+from dispatch.cluster.sizing import Size
 from dispatch.messages import Stage
-from dispatch.sizing import Size
 from engine.config import ServerConfig
 from launch.flags import Parser
 

@@ -11,13 +11,13 @@ import psycopg
 import pytest
 import torch
 
-from engine.broker import messages
-from engine.broker.seal import Seal
+from engine.broker.transport import messages
+from engine.broker.transport.envelope import Seal
 from stages import Decoder, Denoiser
 from stages.demo import CHECKPOINT
-from stages.packing import unpack
+from stages.runtime.packing import unpack
 from tests.adapting import picture, stock_with
-from tests.broker.stranger import stranger
+from tests.engine.broker.stranger import stranger
 from tests.families import assert_matches
 from tests.serving import FUSED, serving
 

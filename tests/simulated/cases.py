@@ -14,18 +14,21 @@ from benchmarks.gpu import memory
 from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.checklist import CHECKLIST, Settings
 from benchmarks.gpu.trying import attempt
-from dispatch.placement import HEADROOM
-from stages import Decoder, Denoiser, Encoder, batch_limit, devices, media
+from dispatch.cluster.placement import HEADROOM
+from stages import Decoder, Denoiser, Encoder
+from stages.batching import batch_limit
+from stages.batching.runner import Runner
 from stages.checkpoint import STAGES, Checkpoint
 from stages.errors import CheckpointError
-from stages.faults import poisons_device
-from stages.findings import DefaultSize, Findings
-from stages.footprint import find_footprint
-from stages.model import Model
+from stages.media import rendering
+from stages.model.model import Model
 from stages.options import Options
+from stages.probe.footprint import find_footprint
+from stages.probe.results import DefaultSize, Findings
+from stages.probe.warm_up import FULL_SIZE, warm_up
 from stages.recipe import Lora, Recipe, digest_of
-from stages.runner import Runner
-from stages.warm_up import FULL_SIZE, warm_up
+from stages.runtime import devices
+from stages.runtime.faults import poisons_device
 from tests.adapting import left_half, picture, stock_with, write_lora
 from tests.architectures import controlnet
 from tests.families import arguments, assert_matches, stock
@@ -82,7 +85,7 @@ def test_the_automatic_dtypes_give_exactly_what_stock_gives_in_them(checkpoint, 
     [run] = runner.complete([stages.Work(request, 0)])
 
     expected = pipeline(**request, generator=torch.Generator().manual_seed(0), output_type="np")[0]
-    assert (media.pixels(run.result) == expected).all() and expected.std() > 0.01
+    assert (rendering.pixels(run.result) == expected).all() and expected.std() > 0.01
     assert dtypes["vae"] == (torch.float32 if family == "wan" else torch.float16)
 
 
@@ -244,7 +247,7 @@ def test_a_decode_that_does_not_fit_is_tiled_and_says_so(checkpoint, flux):
 
     [run] = decoder.complete([work])
 
-    assert media.pixels(run.result).shape == (1, 64, 64, 3) and "tiles" in run.warnings[0]
+    assert rendering.pixels(run.result).shape == (1, 64, 64, 3) and "tiles" in run.warnings[0]
 
 
 def test_whether_the_device_is_lost_is_found_by_trying():
@@ -283,7 +286,7 @@ def test_warming_up_rehearses_the_default_size_and_then_gives_its_memory_back(ch
 
     assert works[FULL_SIZE].arguments["width"] == 128 and card.reserved < card.peak
     [run] = runner.complete([works[FULL_SIZE]])
-    assert media.pixels(run.result).shape == (1, 96, 128, 3)
+    assert rendering.pixels(run.result).shape == (1, 96, 128, 3)
     card.total = card.allocated + 1.2 * peak_of(lambda: warm_up(runner, {}, findings, False))
     with pytest.raises(CheckpointError, match="no room for a request of the default size"):
         warm_up(runner, {}, findings, False, DefaultSize(256, 256))

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from engine.front_config import FrontEndConfig
+from engine.config.front_end import FrontEndConfig
 from engine.http.v1.chat import chat_routes
 from engine.http.v1.images import image_routes
 from engine.http.v1.models import model_routes

@@ -6,8 +6,8 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ValidationError
 
+from engine.config.front_end import FrontEndConfig
 from engine.errors import invalid
-from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.exchange import Json, base_url, while_connected
 from engine.http.v1.images import parse_for_images

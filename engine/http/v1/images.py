@@ -9,16 +9,16 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from engine import request as schema
+from engine.config.front_end import FrontEndConfig
 from engine.errors import cancelled, invalid
-from engine.events import Preview
-from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.exchange import Json, base_url, while_connected
 from engine.http.stream import EventStream, Wording, frame
 from engine.http.v1.translation import SCHEMAS, Translation
+from engine.job_service.events import Preview
 from engine.jobs import Job, Output, Status
 from engine.service import Service
-from stages.media import Picture
+from stages.media.rendering import Picture
 
 _FIELDS: dict[str, Any] = {
     "response_format": {"enum": ["b64_json", "url", None]},

@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 
-from dispatch.admission import Tenant
-from engine.commands import Command
-from engine.front_config import FrontEndConfig
-from engine.intake import check_adapters, check_model
-from engine.listing import Listed, State
-from engine.request import Request as JobRequest
+from dispatch.admission.admission import Tenant
+from engine.config.front_end import FrontEndConfig
+from engine.models.commands import Command
+from engine.requests.catalog import Listed, State
+from engine.requests.intake import check_adapters, check_model
+from engine.requests.request import Request as JobRequest
+from engine.requests.spec import PASSED_ON
 from engine.service import Service
-from engine.spec import PASSED_ON
-from stages import findings
+from stages.probe import results as findings
 
 
 class Model(BaseModel):

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from fastapi import Request as HttpRequest
 
+from engine.config.front_end import FrontEndConfig
 from engine.errors import JobError, invalid
-from engine.front_config import FrontEndConfig
 from engine.http.exchange import traced
 from engine.http.v1.forms import read_fields
-from engine.request import PICTURE_FIELDS, Request, suggest
+from engine.requests.request import PICTURE_FIELDS, Request, suggest
 
 ALIASES = {
     "images": "image",

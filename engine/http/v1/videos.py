@@ -9,20 +9,20 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from dispatch.messages import JobId
-from engine import history
 from engine import request as schema
+from engine.config.front_end import FrontEndConfig
 from engine.errors import JobError, cancelled, invalid
-from engine.front_config import FrontEndConfig
 from engine.http import reference
 from engine.http.exchange import Id, Json, base_url
 from engine.http.files import file_response
 from engine.http.v1.translation import SCHEMAS, Translation
+from engine.job_service import history
+from engine.job_service.live_job import LiveJob
 from engine.jobs import Status
-from engine.live_job import LiveJob
+from engine.requests.spec import DEFAULT_FPS
 from engine.service import Service
-from engine.spec import DEFAULT_FPS
 from engine.store import Row
-from stages.media import thumbnail
+from stages.media.rendering import thumbnail
 
 _FIELDS: dict[str, Any] = {
     "seconds": {"type": ["string", "number", "null"], "description": "num_frames / fps"},

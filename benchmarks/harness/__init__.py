@@ -1,0 +1,1 @@
+"""What benchmarks and tests share: servers, services, clusters, faults and models."""

@@ -1,0 +1,216 @@
+"""Which jobs get in, and what becomes of them until their first step."""
+
+import itertools
+import math
+from collections import Counter, OrderedDict, defaultdict, deque
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from dispatch.admission.deadlines import Deadlines
+from dispatch.admission.forecast import Forecast
+from dispatch.messages import JobId, Submitted
+from dispatch.scheduling.queues import FairQueue, Order, Place
+
+EARLY_CANCEL_SECONDS = 30.0
+EARLY_CANCELS = 1024
+"""For each tenant, so that none can push out another's."""
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """Who a job belongs to, and what they may ask for. None is no limit."""
+
+    name: str = ""
+    max_priority: int | None = None
+    max_queued: int | None = None
+    models: frozenset[str] | None = None
+    adapters: frozenset[str] | None = None
+
+    def may_use(self, model: str) -> bool:
+        return self.models is None or model in self.models
+
+
+class Refusal(Enum):
+    CLOSED = auto()
+    PRIORITY = auto()
+    DUPLICATE = auto()
+    CANCELLED = auto()
+    QUOTA = auto()
+    FULL = auto()
+
+
+class Expiry(Enum):
+    QUEUE = auto()
+    LEASE = auto()
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    place: Place
+    lease: float | None
+    clock: "_Clock"
+
+
+class _Clock:
+    """Stands still while nothing could be served, and holds the deadlines that go by it."""
+
+    def __init__(self) -> None:
+        self.deadlines = {Expiry.LEASE: Deadlines(), Expiry.QUEUE: Deadlines()}
+        self._down_since: float | None = 0.0
+        self._downtime = 0.0
+
+    @property
+    def running(self) -> bool:
+        return self._down_since is None
+
+    @property
+    def next_expiry(self) -> float:
+        earliest = min(deadlines.earliest for deadlines in self.deadlines.values())
+        return earliest + self._downtime if self.running else math.inf
+
+    def read(self, now: float) -> float:
+        return (now if self._down_since is None else self._down_since) - self._downtime
+
+    def set_running(self, running: bool, now: float) -> None:
+        if running and self._down_since is not None:
+            self._downtime += now - self._down_since
+            self._down_since = None
+        elif not running and self._down_since is None:
+            self._down_since = now
+
+
+class Admission:
+    """A job is known here from `admit` to `release`, and waits until `start` or `leave`."""
+
+    def __init__(
+        self, max_queue: int, max_wait: float, order: Order = Order.OLDEST, turns: bool = True
+    ) -> None:
+        """Without `turns`, positions are those of one line for all tenants."""
+        self.accepting = False
+        self.max_queue = max_queue
+        self.forecast = Forecast()
+        self._max_wait = max_wait
+        self._order = order
+        self._turns = turns
+        self._known: set[JobId] = set()
+        self._waiting: dict[JobId, _Waiting] = {}
+        self._line: FairQueue[JobId] = FairQueue()
+        self._per_tenant: Counter[str] = Counter()
+        self._early_cancels: defaultdict[str, OrderedDict[str, float]] = defaultdict(OrderedDict)
+        self._clocks: defaultdict[str, _Clock] = defaultdict(_Clock)
+        """By model."""
+        self._any_clock = _Clock()
+        self._serial = itertools.count()
+        self._gaps: deque[float] = deque(maxlen=64)
+        self._gap_began = 0.0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def refusal(self, job: Submitted, tenant: Tenant, now: float) -> Refusal | None:
+        cancelled_at = self._early_cancels[tenant.name].get(job.job.name, -math.inf)
+        checks = {
+            Refusal.CLOSED: not self.accepting,
+            Refusal.PRIORITY: tenant.max_priority is not None
+            and job.priority > tenant.max_priority,
+            Refusal.DUPLICATE: job.job in self._known,
+            Refusal.CANCELLED: now < cancelled_at + EARLY_CANCEL_SECONDS,
+            Refusal.QUOTA: tenant.max_queued is not None
+            and self._per_tenant[tenant.name] >= tenant.max_queued,
+            Refusal.FULL: self.waiting >= self.max_queue and not self._has_claim(job.model),
+        }
+        return next((refusal for refusal, applies in checks.items() if applies), None)
+
+    def _has_claim(self, model: str) -> bool:
+        """A busy model cannot take another's even share of the queue."""
+        share = max(self.max_queue // max(len(self._clocks), 1), 1)
+        return len(self._clocks[model].deadlines[Expiry.QUEUE]) < share
+
+    def admit(self, job: Submitted, lease: float | None, now: float) -> None:
+        """Take a job that has no `refusal`, or one that was admitted before a restart."""
+        if not self._waiting:
+            self._gap_began = self._any_clock.read(now)
+        key = (self._order.key(now, job.work), next(self._serial))
+        place = Place(job.priority, job.job.tenant if self._turns else "", key)
+        self._known.add(job.job)
+        clock = self._clocks[job.model]
+        self._waiting[job.job] = _Waiting(place, lease, clock)
+        self._line.add(place, job.job)
+        self.forecast.add(job)
+        self._per_tenant[job.job.tenant] += 1
+        clock.deadlines[Expiry.QUEUE].set(job.job, clock.read(now) + self._max_wait)
+        self.renew(job.job, now)
+
+    def renew(self, job: JobId, now: float) -> None:
+        if (waiting := self._waiting.get(job)) and waiting.lease:
+            waiting.clock.deadlines[Expiry.LEASE].set(job, waiting.clock.read(now) + waiting.lease)
+
+    def start(self, job: JobId, now: float) -> None:
+        if job in self._waiting:
+            self._gaps.append(self._any_clock.read(now) - self._gap_began)
+            self._gap_began = self._any_clock.read(now)
+            self.forecast.start(job, now)
+            self.leave(job, served=True)
+
+    def leave(self, job: JobId, served: bool = False) -> None:
+        """Give up the job's place in the queue. Its id stays in use."""
+        if waiting := self._waiting.pop(job, None):
+            self._line.remove(waiting.place, served)
+            self.forecast.stop_waiting(job)
+            self._per_tenant[job.tenant] -= 1
+            for deadlines in waiting.clock.deadlines.values():
+                deadlines.clear(job)
+
+    def release(self, job: JobId) -> None:
+        self.leave(job)
+        self.forecast.remove(job)
+        self._known.discard(job)
+
+    def cancel_early(self, job: JobId, now: float) -> None:
+        cancels = self._early_cancels[job.tenant]
+        cancels[job.name] = now
+        cancels.move_to_end(job.name)
+        if len(cancels) > EARLY_CANCELS:
+            cancels.popitem(last=False)
+
+    def forget_early_cancel(self, job: JobId) -> None:
+        self._early_cancels[job.tenant].pop(job.name, None)
+
+    def set_serving(self, serving: bool, now: float, model: str = "") -> None:
+        """No job expires for the time in which nothing could have served its model."""
+        self._clocks[model].set_running(serving, now)
+        self._any_clock.set_running(any(clock.running for clock in self._clocks.values()), now)
+
+    def expire(self, now: float) -> list[tuple[JobId, Expiry]]:
+        """The jobs whose time is up. They leave the queue."""
+        expired = []
+        for clock in self._clocks.values():
+            for reason, deadlines in clock.deadlines.items():
+                for job in deadlines.passed(clock.read(now)):
+                    self.leave(job)
+                    expired.append((job, reason))
+        return expired
+
+    @property
+    def next_expiry(self) -> float:
+        """When `expire` is next worth calling; infinity for never, as things stand."""
+        return min((clock.next_expiry for clock in self._clocks.values()), default=math.inf)
+
+    def position(self, job: JobId) -> int | None:
+        return self._line.position(self._waiting[job].place) if job in self._waiting else None
+
+    def estimated_wait(self, job: JobId, position: int, now: float) -> float | None:
+        """While no running job tells the pace, it goes by the recent starts."""
+        wait = self.forecast.wait(job, position, self._line.upcoming(), now)
+        pace = self.seconds_per_job
+        return wait if wait is not None else position * pace if pace else None
+
+    @property
+    def seconds_per_job(self) -> float | None:
+        """The recent time from one start to the next, not counting when nobody waited."""
+        return sum(self._gaps) / len(self._gaps) if self._gaps else None
+
+    @property
+    def retry_after(self) -> int:
+        return max(1, math.ceil(self.seconds_per_job or 0))

@@ -1,0 +1,1 @@
+"""Which work runs on which worker, and what happens to it when a worker fails."""

@@ -1,0 +1,51 @@
+"""How much work each pool has before it, as the scaler wants to know it."""
+
+import statistics
+from dataclasses import dataclass
+
+from dispatch.scheduling.routes import Pool
+
+
+@dataclass
+class Load:
+    """Work is in the unit of the pool's stage."""
+
+    samples: int = 0
+    """Those that run here, or wait for nothing but this pool."""
+    work: float = 0.0
+    """What is left of them."""
+    near: bool = False
+    """Whether any sample is in this stage or the one before."""
+    coming: bool = False
+    """Whether any sample has yet to pass this stage."""
+    offered: float = 0.0
+    used_at: float = 0.0
+    speed: float | None = None
+    """Work a second, of one busy worker."""
+    busy: frozenset[int] = frozenset()
+    """The indices of the workers that hold a sample."""
+
+
+def load_of(pool: Pool) -> Load:
+    stage, workers = pool.id.stage, pool.roster.slots
+    load = Load(offered=pool.offered, used_at=pool.used_at)
+    if speeds := [speed for slots in workers.values() if (speed := slots.pace.speed)]:
+        load.speed = statistics.fmean(speeds)
+    load.busy = frozenset(index for index, slots in workers.items() if slots.taken)
+    for route in (route for route in pool.routes.values() if route.jobs):
+        place = route.stages.index(stage)
+        # More workers would not help a queue that a later stage holds back. They would help all
+        # that this stage holds back itself.
+        awaited = next(route.upcoming(stage), None) is not None
+        holding = awaited and len(route.queues[stage]) >= route.look_ahead
+        for lot in (lot for job in route.jobs for lot in job.lots):
+            distance = place - route.stages.index(lot.stage)
+            load.coming |= distance >= 0
+            load.near |= distance in (0, 1)
+            if distance == 0 and (awaited or lot.hand_out):
+                load.samples, load.work = load.samples + 1, load.work + lot.work
+            elif distance > 0 and holding:
+                count = len(lot.samples)
+                load.samples += count
+                load.work += count * lot.job.work_in(stage)
+    return load

@@ -1,0 +1,109 @@
+"""A model's way through the pools. Each model has its own queues, also at a pool that it shares."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from dispatch.messages import PoolId, Stage
+from dispatch.policies import DispatchPolicy
+from dispatch.scheduling.capacity import Roster
+from dispatch.scheduling.previews import Previews
+from dispatch.scheduling.queues import SECONDS_PER_PRIORITY, FairQueue, Order, Place
+from dispatch.scheduling.work_items import Job, Lot
+
+OVERTAKING_LOOK_AHEADS = 4
+
+
+@dataclass(eq=False)
+class Pool:
+    id: PoolId
+    policy: DispatchPolicy
+    roster: Roster = field(default_factory=Roster)
+    routes: dict[str, "Route"] = field(default_factory=dict)
+    queued: dict["Route", float] = field(default_factory=dict)
+    """The routes that have work waiting here, and since when each has had no turn."""
+    previews: Previews = field(default_factory=Previews)
+    open: bool = False
+    offered: float = 0.0
+    """All the work that was ever submitted for it."""
+    used_at: float = 0.0
+
+    def next_lot(self, now: float) -> "tuple[Route, Lot] | None":
+        """Models take turns, and one that is passed over for its priority gains on the others."""
+        best, highest = None, 0.0
+        for route, since in self.queued.items():
+            route.age(now)
+            if lot := next(route.upcoming(self.id.stage), None):
+                rank = lot.priority + (now - since) / SECONDS_PER_PRIORITY
+                if best is None or rank > highest:
+                    best, highest = (route, lot), rank
+        return best
+
+
+class Route:
+    """`pools` has the stages with a pool of their own, in order; the denoisers do the rest."""
+
+    def __init__(self, model: str, pools: dict[Stage, Pool], order: Order) -> None:
+        self.model = model
+        self.pools = pools
+        self.stages = tuple(pools)
+        self.serving = False
+        self.jobs: dict[Job, None] = {}
+        self.queues: dict[Stage, FairQueue[Lot]] = {stage: FairQueue() for stage in pools}
+        self.standings: Counter[float] = Counter()
+        """How many samples on the denoisers have each standing."""
+        self.encoding: Counter[int] = Counter()
+        """How many jobs on the encoders have each priority."""
+        self._order = order
+        self._now = 0.0
+
+    @property
+    def look_ahead(self) -> int:
+        """A stage is held back once enough of its results wait to fill every denoiser slot."""
+        return max(1, self.pools[Stage.DENOISER].roster.total)
+
+    def age(self, now: float) -> None:
+        """Call before any change that happens at `now`."""
+        if now != self._now:
+            self._now = now
+            for queue in self.queues.values():
+                queue.age(now)
+
+    def place(self, lot: Lot) -> Place:
+        job = lot.job
+        key = self._order.key(job.time, job.submitted.work * lot.share_left)
+        tenant = None if lot.rescued else job.submitted.job.tenant
+        return Place(lot.priority, tenant, (key, job.serial, lot.samples[0]))
+
+    def add(self, lot: Lot) -> None:
+        self.queues[lot.stage].add(self.place(lot), lot)
+        self.pools[lot.stage].queued.setdefault(self, self._now)
+
+    def remove(self, lot: Lot, served: bool = False) -> None:
+        queue, queued = self.queues[lot.stage], self.pools[lot.stage].queued
+        queue.remove(self.place(lot), served)
+        if served or not queue:
+            del queued[self]
+        if queue:
+            queued.setdefault(self, self._now)
+
+    def drop_preview(self, attempt: int) -> None:
+        if decoders := self.pools.get(Stage.DECODER):
+            decoders.previews.waiting.pop(attempt, None)
+
+    def upcoming(self, stage: Stage) -> Iterator[Lot]:
+        """What the stage may take, in order."""
+        queue = self.queues[stage]
+        if stage is self.stages[-1] or not queue:
+            return queue.upcoming()
+        look_ahead = self.look_ahead
+        if stage is Stage.DENOISER:
+            return queue.upcoming(lambda _: len(self.queues[Stage.DECODER]) < look_ahead)
+        # Each priority has a look-ahead of its own, as only an encoded sample can displace another.
+        encoded, encoding = self.queues[Stage.DENOISER], self.encoding
+        if self._order is Order.SHORTEST:
+            # What would pass those that are encoded is not to wait here until they have left.
+            first, most = next(queue.upcoming()), OVERTAKING_LOOK_AHEADS * look_ahead
+            if encoded.count(first.priority) < most and encoded.would_lead(self.place(first)):
+                return iter([first])
+        return queue.upcoming(lambda level: encoded.count(level) + encoding[level] < look_ahead)

@@ -1,0 +1,58 @@
+"""How much more a worker can take."""
+
+from collections.abc import Container, Hashable
+from dataclasses import dataclass, field, replace
+
+from dispatch.scheduling.throughput import Pace
+
+ALONE = -1
+"""In place of a sample's tokens: it is to have a worker to itself."""
+
+
+@dataclass
+class Slots:
+    """One worker's capacity: a count of samples, and the tokens that are worth running at once."""
+
+    total: int
+    batch_tokens: int | None
+    can_pause: bool = False
+    taken: dict[int, int | None] = field(default_factory=dict)
+    """Tokens by attempt. None is a size not yet known, and 0 a sample that is about to leave."""
+    suspect: bool = False
+    draining: bool = False
+    pace: Pace = field(default_factory=Pace)
+    adapters: frozenset[str] = frozenset()
+
+    @property
+    def open(self) -> bool:
+        return not (self.suspect or self.draining)
+
+    @property
+    def room(self) -> Hashable:
+        """Equal for workers that have the same `free` slots at every size, and None if full."""
+        if not self.open or len(self.taken) >= self.total or ALONE in self.taken.values():
+            return None
+        sizes = self._sizes(self.batch_tokens or 0)
+        return self.total, len(sizes), self.batch_tokens, sum(sizes), max(sizes, default=0)
+
+    def without(self, attempts: Container[int]) -> "Slots":
+        """These slots as they will be once those attempts have left."""
+        return replace(self, taken={a: size for a, size in self.taken.items() if a not in attempts})
+
+    def free(self, tokens: int | None) -> int:
+        """How many samples of this size would fit. An empty worker takes one of any size."""
+        if not self.open or ALONE in self.taken.values():
+            return 0
+        if tokens == ALONE:
+            return 0 if self.taken else 1
+        unused = self.total - len(self.taken)
+        budget = self.batch_tokens
+        if budget is None:
+            return unused
+        sizes = self._sizes(budget)
+        # A sample of unknown size is taken to be like those here, and alone to fill the worker.
+        fitting = (budget - sum(sizes)) // (tokens or max(sizes, default=0) or budget)
+        return min(unused, max(fitting, 0 if any(sizes) else 1))
+
+    def _sizes(self, unknown: int) -> list[int]:
+        return [unknown if size is None else size for size in self.taken.values()]

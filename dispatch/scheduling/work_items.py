@@ -1,0 +1,145 @@
+"""What the scheduler knows about a job and its samples, and what it concludes from their past."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from dispatch import messages as m
+from dispatch.messages import Stage
+from dispatch.scheduling.queues import SECONDS_PER_DOUBLING
+from dispatch.scheduling.slots import ALONE
+
+DEATHS_BEFORE_ISOLATION = 2
+MAX_KILLS = 3
+"""A sample fails once it has been alone on this many dying workers, without getting further."""
+MAX_RESTARTS = 8
+"""A sample fails once it has lost its tensors this often, as when two nodes cannot connect."""
+
+DISPLACING_DOUBLINGS = 1
+"""In `Order.SHORTEST`, a job displaces one that has over 2 to this power times its work left."""
+
+SAVING_SHARE = 0.01
+"""Of a denoiser's time, for cursors."""
+SAVE_SECONDS = 0.004
+"""The processor time of one small cursor, nearly all of it Ray's, in both processes."""
+SAVE_BYTES_PER_SECOND = 500e6
+
+
+@dataclass
+class Past:
+    """One sample's mishaps in one stage."""
+
+    deaths: int = 0
+    kills: int = 0
+    memory_kills: int = 0
+    fell_at: int = 0
+    """The furthest step at which a worker died under it."""
+    crowded_out: bool = False
+
+
+@dataclass(eq=False)
+class Job:
+    submitted: m.Submitted
+    time: float
+    serial: int
+    unfinished: int
+    started: bool = False
+    ended: bool = False
+    lots: list["Lot"] = field(default_factory=list)
+    pasts: defaultdict[tuple[Stage, int], Past] = field(default_factory=lambda: defaultdict(Past))
+    restarts: Counter[int] = field(default_factory=Counter)
+
+    def work_in(self, stage: Stage) -> float:
+        """Of one hand-out, in a unit that holds for this stage only."""
+        if stage is Stage.DENOISER:
+            return self.submitted.work / self.submitted.samples
+        return 1 if stage is Stage.ENCODER else self.submitted.pixels or 1
+
+
+@dataclass(eq=False)
+class Lot:
+    """Samples of one job, waiting for a stage or running in it."""
+
+    job: Job
+    samples: tuple[int, ...]
+    stage: Stage
+    tokens: int | None = None
+    rescued: bool = False
+    """A worker failed it or was drained, so it goes before newer work from now on."""
+    share_left: float = 1.0
+    step: int = 0
+    cursor_bytes: int = 0
+    previews: int = 0
+    """How many have fallen due."""
+
+    # The rest is about the attempt that is under way.
+    hand_out: m.HandOut | None = None
+    standing: float = 0
+    """The claim that another must beat to displace it."""
+    had_company: bool = False
+    saved_at: float | None = None
+    """None while a cursor is being fetched."""
+
+    @property
+    def priority(self) -> int:
+        return self.job.submitted.priority
+
+    @property
+    def adapters(self) -> str | None:
+        return None if self.stage is Stage.DECODER else self.job.submitted.adapters
+
+    @property
+    def past(self) -> Past:
+        return self.job.pasts[self.stage, self.samples[0]]
+
+    @property
+    def isolated(self) -> bool:
+        return self.past.crowded_out or self.past.deaths >= DEATHS_BEFORE_ISOLATION
+
+    @property
+    def size(self) -> int | None:
+        return ALONE if self.isolated else self.tokens
+
+    @property
+    def work(self) -> float:
+        """What is left of it in this stage."""
+        return self.job.work_in(self.stage) * self.share_left
+
+    def batches_with(self, other: "Lot") -> bool:
+        same_size = self.job.submitted.pixels == other.job.submitted.pixels
+        return same_size and self.adapters == other.adapters and self.tokens in (None, other.tokens)
+
+    def claim(self, priority: int) -> float:
+        """An isolated sample displaces its equals. Waiting for them to end would idle the pool."""
+        return priority + 0.5 * self.isolated
+
+    def shortness(self, running_at: float | None = None) -> float:
+        """What `Order.SHORTEST` adds to a claim: always less than isolation does.
+
+        A running sample counts as shorter by its age, so that it is not displaced for ever.
+        """
+        doublings = math.log2(max(self.job.submitted.work * self.share_left, 1))
+        if running_at is not None:
+            age = (running_at - self.job.time) / SECONDS_PER_DOUBLING
+            doublings -= DISPLACING_DOUBLINGS + age
+        return 0.25 / (1 + max(round(doublings), 0))
+
+    def save_is_due(self, batch: int, now: float) -> bool:
+        """With `batch` samples on the worker, each gets that part of the share."""
+        cost = SAVE_SECONDS + self.cursor_bytes / SAVE_BYTES_PER_SECOND
+        return self.saved_at is not None and now - self.saved_at >= batch * cost / SAVING_SHARE
+
+    def note_cursor(self, saved: m.Saved, now: float) -> None:
+        self.saved_at, self.cursor_bytes = now, saved.size
+        if saved.step > self.past.fell_at:
+            # It got past the place where it fell, so that was bad luck.
+            self.past.kills = 0
+
+    def note_death(self, cause: m.Cause) -> None:
+        if cause is m.Cause.STUCK:
+            # Else another tenant could fail it, by cancelling large jobs.
+            return
+        self.past.deaths += 1
+        self.past.kills += not self.had_company
+        self.past.memory_kills += cause is m.Cause.OUT_OF_MEMORY and not self.had_company
+        self.past.fell_at = max(self.past.fell_at, self.step)

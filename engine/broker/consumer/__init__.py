@@ -1,0 +1,1 @@
+"""The side that runs the jobs in the broker's queues, and stores none."""

@@ -1,0 +1,220 @@
+"""An engine's side of a job: from its message to the acknowledgement, which comes last."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from dispatch.cluster.prefetch import Appetite, Holding
+from engine.broker.consumer.job_handler import Errand
+from engine.broker.consumer.subscriptions import Tap, Taps
+from engine.broker.transport import results
+from engine.broker.transport.connection import Handlers, Link
+from engine.broker.transport.delivery import Delivery
+from engine.broker.transport.envelope import Malformed
+from engine.broker.transport.messages import Cancel, Claim, Done, Result, Submission
+from engine.broker.transport.session import Away, NoSuchQueue, Refused, Session
+from engine.errors import JobError
+from engine.job_service.local_runner import LocalLedger
+from engine.tasks import Changes, Tasks
+
+log = logging.getLogger(__name__)
+
+SUSPECT, GUILTY = 2, 3
+"""After so many engines were lost with it, a job runs alone, and then it fails."""
+CLAIM_SECONDS = 3.0
+"""A job that comes back is run again once no engine has claimed it for so long."""
+MOST_IN_DOUBT = 64
+"""After a crash, a broker says of every message that it has come back."""
+REMEMBERED = 20_000
+
+
+@dataclass(eq=False)
+class Held:
+    model: str
+    delivery: Delivery
+    """The latest one."""
+    errand: Errand | None = None
+    doubted_until: float = 0.0
+
+
+class Taker:
+    def __init__(
+        self,
+        ledger: LocalLedger,
+        link: Link,
+        appetite: Callable[[str, Collection[Holding]], Appetite],
+        tasks: Tasks,
+    ) -> None:
+        self.held: dict[str, Held] = {}
+        self.handlers: Handlers = {Cancel: self._end, Done: self._end, Claim: self._defer}
+        self.changes = Changes()
+        self._ledger = ledger
+        self._link = link
+        self._appetite = appetite
+        self._tasks = Tasks(tasks.on_crash)
+        self._ended: OrderedDict[str, type[Cancel | Done]] = OrderedDict()
+        self._alone: Held | None = None
+        self._unsettled = 0
+
+    @property
+    def claims(self) -> list[str]:
+        return [t for t, h in self.held.items() if not (h.doubted_until or h.delivery.pending)]
+
+    async def begin(self, session: Session) -> None:
+        await session.declare(session.queues.dead)
+        self._tasks.spawn(self._keep_taking(session))
+
+    async def finish(self) -> None:
+        """Once the ledger has ended every job."""
+        self.changes.announce()
+        await self.changes.until(lambda: not self._unsettled)
+
+    def abandon(self) -> None:
+        """What is held now counts as lost with this engine."""
+        self._tasks.cancel()
+
+    async def _keep_taking(self, session: Session) -> None:
+        taps = Taps(session, self._arrive)
+        with contextlib.suppress(Away):
+            while not session.ended.done():
+                changed = self.changes.next
+                if not await taps.adjust(self._wanted()):
+                    await changed.wait()
+
+    def _wanted(self) -> dict[Tap, int]:
+        wanted: dict[Tap, int] = {}
+        in_doubt = sum(bool(held.doubted_until) for held in self.held.values())
+        for model in self._ledger.catalog if not self._alone and in_doubt < MOST_IN_DOUBT else ():
+            own = (h for h in self.held.values() if h.model == model.name and not h.doubted_until)
+            holdings = [held.errand.holding if held.errand else Holding(1) for held in own]
+            now, soon = self._appetite(model.name, holdings)
+            wanted |= {Tap(model.name, 1): now, Tap(model.name, 0): soon}
+        return wanted
+
+    def _arrive(self, model: str, delivery: Delivery) -> None:
+        held = self.held.get(delivery.ticket)
+        if held and held.delivery.pending:
+            self._tasks.spawn(_settle_copy(delivery))
+        elif held and not held.doubted_until:
+            held.delivery = delivery
+        else:
+            held = self.held[delivery.ticket] = Held(model, delivery)
+            held.doubted_until = delivery.redelivered * (time.monotonic() + CLAIM_SECONDS)
+            self._unsettled += 1
+            self._tasks.spawn(self._see_to(held))
+        self.changes.announce()
+
+    def _end(self, news: Cancel | Done) -> None:
+        self._ended[news.ticket] = type(news)
+        if len(self._ended) > REMEMBERED:
+            self._ended.popitem(last=False)
+        if isinstance(news, Cancel) and (held := self.held.get(news.ticket)) and held.errand:
+            held.errand.cancel()
+        self.changes.announce()
+
+    def _defer(self, claim: Claim) -> None:
+        for held in filter(None, map(self.held.get, claim.tickets)):
+            if held.doubted_until:
+                held.doubted_until = time.monotonic() + CLAIM_SECONDS
+
+    async def _see_to(self, held: Held) -> None:
+        with contextlib.suppress(Away, Refused):
+            await self._decide(held)
+        self._release(held)
+        await held.delivery.requeue()
+        self._unsettled -= 1
+        self.changes.announce()
+
+    async def _decide(self, held: Held) -> None:
+        delivery, ticket = held.delivery, held.delivery.ticket
+        strikes = delivery.count("strikes")
+        await self.changes.until(
+            lambda: (
+                held.doubted_until < time.monotonic()
+                or self._ended.get(ticket) is Done
+                or not (delivery.pending and self._ledger.admission.accepting)
+            )
+        )
+        # A front end sends a job afresh if the broker has lost its result.
+        if self._ended.get(ticket) is Done and (delivery.redelivered or strikes):
+            return await delivery.settle()
+        if held.doubted_until > time.monotonic() or not delivery.pending:
+            return None
+        if delivery.redelivered:
+            return await self._put_back(held, strikes + 1)
+        try:
+            submission = await delivery.open(Submission)
+            if submission.ticket != ticket:
+                raise Malformed("ticket: must be its message_id too")
+        except Malformed as flaw:
+            return await self._bury(held, str(flaw))
+        if strikes >= GUILTY:
+            problem = f"{strikes} engines were lost with this job, the last while it ran alone"
+            error = JobError("generation_failed", problem)
+            await self._reply(submission, results.refusal(ticket, error))
+            return await self._bury(held, problem)
+        await self._run(held, submission, strikes)
+
+    async def _run(self, held: Held, submission: Submission, strikes: int) -> None:
+        if self._alone:
+            return await self._put_back(held, strikes)
+        if strikes >= SUSPECT:
+            log.warning(
+                "%s is to run alone, as %d engines were lost with it", submission.ticket, strikes
+            )
+            self._alone = held
+            self.changes.announce()
+            await self.changes.until(lambda: not any(other.errand for other in self.held.values()))
+        errand = held.errand = Errand(submission, held.model, self._ledger, self._link)
+        if self._ended.get(submission.ticket) is Cancel:
+            errand.cancel()
+        if not (result := await errand.run(self.changes.announce)):
+            return await self._put_back(held, strikes)
+        self.changes.announce()
+        if await self._reply(submission, result):
+            self._end(done := Done(ticket=submission.ticket))
+            if not held.delivery.pending:
+                self._link.tell(done)
+        self._release(held)
+        await held.delivery.settle()
+
+    async def _reply(self, submission: Submission, result: Result) -> bool:
+        """For as long as that takes. False if nobody is there to read it."""
+        while True:
+            session = await self._link.connected()
+            try:
+                await session.send(submission.reply_to, result, result.ticket)
+            except NoSuchQueue:
+                log.warning("dropped a result, as there is no queue %s", submission.reply_to)
+                return False
+            except (Away, Refused):
+                await asyncio.sleep(1)
+            else:
+                return True
+
+    async def _put_back(self, held: Held, strikes: int) -> None:
+        """Classic queues do not count deliveries, so the count travels with a copy."""
+        delivery, queue = held.delivery, self._link.queues.jobs(held.model)
+        # First, or the copy could arrive here and be taken for a second one.
+        self._release(held)
+        level = delivery.level + (not delivery.count("returned"))
+        await delivery.move(queue, min(level, 255), strikes=strikes, returned=1)
+
+    async def _bury(self, held: Held, reason: str) -> None:
+        log.error("a job of %s goes to %s: %s", held.model, self._link.queues.dead.name, reason)
+        await held.delivery.move(self._link.queues.dead, reason=reason, model=held.model)
+
+    def _release(self, held: Held) -> None:
+        if self.held.get(held.delivery.ticket) is held:
+            del self.held[held.delivery.ticket]
+        if self._alone is held:
+            self._alone = None
+
+
+async def _settle_copy(delivery: Delivery) -> None:
+    with contextlib.suppress(Away):
+        await delivery.settle(keep_parts=True)

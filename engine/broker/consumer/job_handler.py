@@ -1,0 +1,93 @@
+"""Running one job that came from the broker, and passing on its previews."""
+
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import asdict
+
+from dispatch.cluster.prefetch import Holding
+from dispatch.messages import JobId
+from engine.broker.transport import results
+from engine.broker.transport.connection import Link
+from engine.broker.transport.messages import Glimpse, Progress, Result, Submission
+from engine.broker.transport.session import PART_BYTES
+from engine.errors import JobError
+from engine.job_service.live_job import LiveJob, Preview
+from engine.job_service.local_runner import LocalLedger
+from engine.jobs import Status
+from engine.requests.request import Request
+
+
+class Errand:
+    def __init__(self, submission: Submission, model: str, ledger: LocalLedger, link: Link) -> None:
+        self.progress = Progress()
+        self.holding = Holding(1)
+        self._submission, self._model = submission, model
+        self._ledger, self._link = ledger, link
+        self._job: LiveJob | None = None
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self._job:
+            self._ledger.hang_up(self._job)
+
+    async def run(self, on_change: Callable[[], None]) -> Result | None:
+        """None if this engine cannot run it now, and another should."""
+        ticket = self._submission.ticket
+        try:
+            if self._cancelled:
+                return Result(ticket=ticket, status="cancelled", taken_at=time.time())
+            job = self._job = await self._start()
+            if self._cancelled:
+                self.cancel()
+            await self._watch(job, on_change)
+        except JobError as error:
+            return None if error.code == "unavailable" else results.refusal(ticket, error)
+        finally:
+            self.holding = Holding(0)
+        assert job.outcome
+        shelved = job.outcome.error and job.outcome.error.code == "unavailable"
+        return None if shelved else results.of(ticket, job.outcome)
+
+    async def _start(self) -> LiveJob:
+        submission = self._submission
+        if not (model := self._ledger.catalog.get(self._model)):
+            raise JobError("unavailable", "the model has gone")
+        request = Request.parse(
+            submission.request, model.config.default if submission.defaults else {}
+        )
+        if request.seed is None:
+            # Not by chance, since a job that is run twice must give the same pixels.
+            seed = zlib.crc32(submission.ticket.encode()) >> 1
+            request = request.model_copy(update={"seed": seed})
+        self.holding = Holding(request.n)
+        job_id = JobId(submission.tenant, submission.ticket)
+        return await self._ledger.take(request.settled(), job_id, model, submission.warnings)
+
+    async def _watch(self, job: LiveJob, on_change: Callable[[], None]) -> None:
+        shown: set[tuple[int, int]] = set()
+        began = None
+        while True:
+            changed, now = job.next_change(), job.snapshot()
+            for preview in filter(None, (sample.preview for sample in job.samples)):
+                if (preview.sample, preview.index) not in shown:
+                    shown.add((preview.sample, preview.index))
+                    self._show(preview)
+            if now.status.final:
+                return
+            if now.status is Status.RUNNING:
+                began = began or time.monotonic()
+                self.progress = Progress(running=True, step=now.step, steps=now.steps)
+                seconds = time.monotonic() - began
+                # One report is no pace.
+                step = now.step if seconds > 0.01 else 0
+                self.holding = Holding(len(job.samples), step, now.steps or 0, seconds)
+            on_change()
+            await changed.wait()
+
+    def _show(self, preview: Preview) -> None:
+        if len(preview.picture.data) < PART_BYTES - 1024:
+            place = {"sample": preview.sample, "step": preview.step, "steps": preview.steps}
+            fields = {"ticket": self._submission.ticket, **place, **asdict(preview.picture)}
+            self._link.tell(Glimpse.model_validate(fields))

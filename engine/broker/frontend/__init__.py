@@ -1,0 +1,1 @@
+"""The side that takes requests and stores jobs, and runs no model."""

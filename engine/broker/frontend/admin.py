@@ -1,0 +1,92 @@
+"""Passing an admin's command to the engines that it concerns."""
+
+import asyncio
+import secrets
+from typing import Any
+
+from engine.broker.frontend.registry import Peer
+from engine.broker.frontend.runner import FleetLedger
+from engine.broker.transport.connection import Link
+from engine.broker.transport.messages import Answer, Instruction
+from engine.broker.transport.session import Away, Refused
+from engine.errors import JobError, invalid
+from engine.models.commands import Command, LoraFile
+from engine.requests.catalog import State
+
+
+class Admin:
+    def __init__(self, ledger: FleetLedger, link: Link, max_mb: int) -> None:
+        self._ledger, self._fleet = ledger, ledger.catalog
+        self._link = link
+        self._max_mb = max_mb
+        self._answers: dict[str, Answer | None] = {}
+
+    def hear(self, answer: Answer) -> None:
+        if answer.id in self._answers:
+            self._answers[answer.id] = answer
+            self._fleet.changes.announce()
+
+    async def relay(self, command: Command, upload: LoraFile | None) -> dict[str, Any] | None:
+        """None where the answer is to be the fleet's status."""
+        fleet, removing = self._fleet, command.action == "remove_model"
+        await fleet.refresh()
+        if command.action not in ("add_model", "drain"):
+            command = command.model_copy(update={"model": fleet.find(command.model).name})
+        peers = self._concerned(command)
+        if not (peers or removing):
+            raise JobError("unavailable", "no engine is there for this; see /status")
+        data = await self._read(upload) if upload else b""
+        answers = await asyncio.gather(*(self._ask(peer, command, data) for peer in peers))
+        await fleet.refresh()
+        for peer, answer in zip(peers, answers, strict=True):
+            if problem := answer.error:
+                where = f" (on {peer.id}; see /status for the others)" * (len(peers) > 1)
+                raise JobError(problem.code, problem.message + where, problem.param)
+        states = {peer.pulse.models.get(str(command.model)) for peer in fleet.peers.values()}
+        if removing and command.model and not states & {State.LOADING, State.READY}:
+            await fleet.forget(command.model)
+            self._ledger.fail_waiting(command.model)
+        return answers[0].body if "lora" in command.action else None
+
+    def _concerned(self, command: Command) -> list[Peer]:
+        peers = [peer for peer in self._fleet.peers.values() if command.engine in (None, peer.id)]
+        if command.engine and not peers:
+            raise JobError("not_found", "engine: there is none with this id; see /status", "engine")
+        if command.action != "drain":
+            return [peer for peer in peers if command.model in (None, *peer.models)]
+        holders = [
+            peer
+            for peer in peers
+            if peer.report and any(w.get("id") == command.name for w in peer.report.status.workers)
+        ]
+        if len(holders) > 1:
+            raise invalid("engine", "is needed, as several have a worker with this id")
+        return holders or peers[:1]
+
+    async def _read(self, upload: LoraFile) -> bytes:
+        data = bytearray()
+        async for chunk in upload.chunks:
+            data += chunk
+            upload.check(len(data))
+            if len(data) > self._max_mb * 2**20:
+                problem = f"{self._max_mb} MB can cross the broker (--max-upload-mb); give a path"
+                raise JobError("too_large", problem)
+        return bytes(data)
+
+    async def _ask(self, peer: Peer, command: Command, data: bytes) -> Answer:
+        instruction = Instruction(id=secrets.token_hex(8), command=command, data=data)
+        peers = self._fleet.peers
+        self._answers[instruction.id] = None
+        try:
+            if session := self._link.session:
+                await session.tell(instruction, f"{Instruction.type}.{peer.id}")
+                await self._fleet.changes.until(
+                    lambda: self._answers[instruction.id] or peers.get(peer.id) is not peer
+                )
+        except (Away, Refused):
+            pass
+        finally:
+            answer = self._answers.pop(instruction.id)
+        if not answer:
+            raise JobError("unavailable", f"{peer.id} went away before it answered; see /status")
+        return answer

@@ -1,0 +1,193 @@
+"""A front end's view of the fleet: the engines that are there, and every model that ever was."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from engine.broker.transport.connection import Link
+from engine.broker.transport.description import Description
+from engine.broker.transport.messages import Pulse, Question, Report
+from engine.errors import JobError
+from engine.models.loras import no_such_lora
+from engine.requests.catalog import Listed, Listing, State
+from engine.store import JobStore
+from engine.tasks import Changes
+from stages.probe.results import Interface
+from stages.recipe import Lora
+
+log = logging.getLogger(__name__)
+
+AWAY_SECONDS = 10
+ANSWER_SECONDS = 2
+
+
+@dataclass(eq=False)
+class Announced(Listed):
+    description: Description = field(kw_only=True)
+    directory: "Directory" = field(kw_only=True)
+
+    @property
+    def interface(self) -> Interface | None:
+        return self.description.interface
+
+    @property
+    def has_previews(self) -> bool:
+        return self.description.previews
+
+    async def lora_names(self) -> list[str]:
+        await self.directory.refresh()
+        return self.description.loras
+
+    async def find_lora(self, name: str) -> Lora:
+        """Only the engine knows its file."""
+        if name not in self.description.loras:
+            await self.directory.refresh()
+        if name not in self.description.loras:
+            raise no_such_lora(name, self.description.loras)
+        return Lora(name, Path(), "")
+
+
+@dataclass(eq=False)
+class Peer:
+    """An engine, for as long as one connection of it lasts."""
+
+    pulse: Pulse
+    heard_at: float = 0.0
+    asked_at: float = 0.0
+    report: Report | None = None
+
+    @property
+    def id(self) -> str:
+        return self.pulse.engine
+
+    @property
+    def models(self) -> dict[str, Description]:
+        return {model.name: model for model in self.report.models} if self.report else {}
+
+
+class Directory(Listing[Announced]):
+    def __init__(self, link: Link, store: JobStore, default: str | None) -> None:
+        self.peers: dict[str, Peer] = {}
+        self.serving: set[str] = set()
+        self.changes = Changes()
+        self.on_serving: Callable[[bool, str], None] = lambda *_: None
+        self._link, self._store, self._default = link, store, default
+        self._served = {}
+        self._known: dict[str, Description] = {}
+        """Those that have been ready, the oldest first."""
+        self._unstored: dict[str, None] = {}
+        self._stored: dict[str, str] = {}
+        self._answers: dict[str, dict[Peer, Report]] = {}
+
+    @property
+    def default(self) -> Announced:
+        firsts = (model for model in self if model.description.default)
+        if found := self.get(self._default) if self._default else next(firsts, None):
+            return found
+        raise JobError("unavailable", "no engine has announced the default model", retry_after=5)
+
+    def hear_pulse(self, pulse: Pulse) -> None:
+        peer, now = self.peers.get(pulse.engine), time.monotonic()
+        if not peer or peer.pulse.connection != pulse.connection:
+            log.info("the engine %s is here", pulse.engine)
+            peer = self.peers[pulse.engine] = Peer(pulse)
+        peer.pulse, peer.heard_at = pulse, now
+        reported = {name: model.state for name, model in peer.models.items()}
+        if pulse.leaving:
+            self._drop(peer)
+        elif reported != pulse.models and now - peer.asked_at > 0.2:
+            peer.asked_at = now
+            self._link.tell(Question(id=""))
+        self._note_serving()
+
+    def hear_report(self, report: Report) -> None:
+        if not (peer := self.peers.get(report.engine)):
+            return
+        peer.report = report
+        for model in report.models:
+            if model.state is State.READY and self._known.get(model.name) != model:
+                self._known[model.name], self._unstored[model.name] = model, None
+        for question in report.questions:
+            self._answers.get(question, {})[peer] = report
+        self._list()
+        self._note_serving()
+
+    async def refresh(self, timeline_seconds: float = 0) -> list[Report]:
+        """Have every engine's word as it is now, but wait for none for long."""
+        question = Question(id=secrets.token_hex(8), timeline_seconds=timeline_seconds)
+        asked, answers = set(self.peers.values()), self._answers.setdefault(question.id, {})
+        self._link.tell(question)
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(ANSWER_SECONDS):
+                    await self.changes.until(lambda: asked & {*self.peers.values()} <= {*answers})
+        finally:
+            del self._answers[question.id]
+        return list(answers.values())
+
+    def expire(self, everyone: bool = False) -> None:
+        for peer in list(self.peers.values()):
+            if everyone or time.monotonic() - peer.heard_at > AWAY_SECONDS:
+                self._drop(peer)
+        self._note_serving()
+
+    async def sync(self) -> None:
+        """With the store, where other front ends add and forget models too."""
+        for name in list(self._unstored):
+            if model := self._known.get(name):
+                await self._store.put_model(name, json.dumps(model.model_dump()))
+            if self._known.get(name) is model:
+                self._unstored.pop(name, None)
+        if (stored := await self._store.models()) == self._stored:
+            return
+        self._stored, known = stored, {}
+        for name, text in stored.items():
+            # One that cannot be read is known again once it is announced.
+            with contextlib.suppress(ValueError):
+                known[name] = Description.model_validate(json.loads(text))
+        here = {name for peer in self.peers.values() for name in peer.pulse.serving}
+        self._known = known | {
+            n: m for n, m in self._known.items() if n in {*here, *self._unstored}
+        }
+        self._unstored |= dict.fromkeys(self._known.keys() - stored.keys())
+        self._list()
+
+    async def forget(self, name: str) -> None:
+        self._known.pop(name, None)
+        self._unstored.pop(name, None)
+        self._list()
+        await self._store.delete_model(name)
+
+    def _drop(self, peer: Peer) -> None:
+        log.info("the engine %s has gone", peer.id)
+        del self.peers[peer.id]
+        self._list()
+
+    def _list(self) -> None:
+        """A model that has been ready takes jobs while its engines are away or loading."""
+        told = [model for peer in self.peers.values() for model in peer.models.values()]
+        hopeful = {model.name for model in told if model.state in (State.LOADING, State.READY)}
+        listed = dict(self._known)
+        for model in told:
+            if model.name not in listed or model.name not in hopeful:
+                listed[model.name] = model
+        before, self._served = self._served, {}
+        for name, model in listed.items():
+            config = model.as_config()
+            entry = before.get(name) or Announced(config, description=model, directory=self)
+            entry.config, entry.description = config, model
+            entry.state, entry.error = model.state, model.error
+            self._served[name] = entry
+
+    def _note_serving(self) -> None:
+        said = {name for peer in self.peers.values() for name in peer.pulse.serving}
+        before, self.serving = self.serving, said & self._known.keys()
+        for name in before ^ self.serving:
+            self.on_serving(name in self.serving, name)
+        self.changes.announce()

@@ -1,0 +1,1 @@
+"""The messages, and the connections and queues that carry them."""

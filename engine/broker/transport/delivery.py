@@ -1,0 +1,74 @@
+"""A message that has arrived. The broker hands it out again unless it is settled."""
+
+import asyncio
+import contextlib
+import random
+import re
+from typing import Any
+
+from aio_pika.abc import AbstractIncomingMessage
+
+from engine.broker.transport.envelope import M, Malformed
+from engine.broker.transport.queues import Queue
+from engine.broker.transport.session import Away, Session
+
+TRIES = 3
+"""Whoever has a second copy of the message may be reading its parts."""
+MOST = 10_000
+
+
+class Delivery:
+    def __init__(self, session: Session, message: AbstractIncomingMessage) -> None:
+        self.session = session
+        self.ticket = message.message_id or ""
+        self.redelivered = bool(message.redelivered)
+        self.level = message.priority or 0
+        self._message = message
+
+    @property
+    def pending(self) -> bool:
+        return not (self.session.ended.done() or self._message.processed)
+
+    def count(self, header: str) -> int:
+        value = self._message.headers.get(header)
+        return min(max(value, 0), MOST) if isinstance(value, int) else 0
+
+    async def open(self, *kinds: type[M]) -> M:
+        body = await self._gather(parts) if (parts := self._parts) else self._message.body
+        return self.session.seal.unpack(body, self._message.headers.get("signature"), kinds)
+
+    async def settle(self, keep_parts: bool = False) -> None:
+        await self.session.do(self._message.ack())
+        if not keep_parts:
+            await self.discard_parts()
+
+    async def discard_parts(self) -> None:
+        if parts := self._parts:
+            await self.session.delete(parts)
+
+    async def move(self, queue: Queue, level: int = 0, **headers: Any) -> None:
+        """Unlike a requeue, this leaves no mark but the headers."""
+        # Not a stranger's other headers, which might not be fit to send again.
+        own = {"signature": str(self._message.headers.get("signature"))[:64]}
+        if self._parts:
+            headers |= {"parcel": self._message.headers["parcel"], "parts": self.count("parts")}
+        await self.session.put(queue, self._message.body, own | headers, self.ticket, level)
+        await self.settle(keep_parts=True)
+
+    async def requeue(self) -> None:
+        if self.pending:
+            with contextlib.suppress(Away):
+                await self.session.do(self._message.nack())
+
+    @property
+    def _parts(self) -> Queue | None:
+        parcel = str(self._message.headers.get("parcel"))
+        return self.session.queues.parts(parcel) if re.fullmatch("[0-9a-f]{32}", parcel) else None
+
+    async def _gather(self, queue: Queue) -> bytes:
+        for attempt in range(TRIES):
+            await asyncio.sleep(attempt * random.uniform(0.5, 2))
+            parts = await self.session.peek(queue, self.count("parts"))
+            if len(parts) == self.count("parts"):
+                return b"".join(p.body for p in sorted(parts, key=lambda p: p.message_id or ""))
+        raise Malformed("some of its parts are missing")

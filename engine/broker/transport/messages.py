@@ -1,0 +1,199 @@
+"""What crosses the broker. A field can be added within a version, as readers ignore it."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from engine.broker.transport.description import Description
+from engine.errors import HTTP_STATUS, JobError
+from engine.jobs import Failover
+from engine.models.commands import Command
+from engine.requests.catalog import State
+from engine.telemetry.timeline import Span
+from stages.media.rendering import CONTENT_TYPES
+
+TICKET = r"^[A-Za-z0-9_.:-]{1,200}$"
+Ticket = Annotated[str, Field(pattern=TICKET)]
+"""A job's name on the broker. It is never used again, which a job's id can be."""
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    type: ClassVar[str]
+    data: bytes = Field(default=b"", exclude=True, repr=False)
+    """What follows the JSON."""
+
+
+class Problem(BaseModel):
+    code: str
+    message: str
+    param: str | None = None
+
+    @field_validator("code")
+    @classmethod
+    def _known(cls, code: str) -> str:
+        return code if code in HTTP_STATUS else "generation_failed"
+
+    @classmethod
+    def of(cls, error: JobError | None) -> "Problem | None":
+        return cls(code=error.code, message=error.message, param=error.param) if error else None
+
+    def as_error(self) -> JobError:
+        return JobError(self.code, self.message, self.param)
+
+
+class Form(BaseModel):
+    width: int
+    height: int
+    content_type: str
+
+    @field_validator("content_type")
+    @classmethod
+    def _served(cls, content_type: str) -> str:
+        if content_type not in CONTENT_TYPES.values():
+            raise ValueError(f"must be one of {', '.join(CONTENT_TYPES.values())}")
+        return content_type
+
+
+# Through durable queues
+
+
+class Submission(Message):
+    type = "job"
+    ticket: Ticket
+    reply_to: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,255}$")
+    request: dict[str, Any] = Field(repr=False)
+    defaults: bool = True
+    """Whether the engine's `--default`s fill in what the request leaves out."""
+    tenant: str = ""
+    warnings: list[str] = []
+
+
+class Made(Form):
+    seed: int
+    workers: list[str]
+    bytes: int = Field(ge=0)
+
+
+class Result(Message):
+    """Its `data` is the outputs, one after another."""
+
+    type = "result"
+    ticket: Ticket
+    status: Literal["succeeded", "failed", "cancelled"]
+    taken_at: float
+    step: int = 0
+    steps: int | None = None
+    outputs: list[Made] = []
+    timings: dict[str, float] = {}
+    warnings: list[str] = []
+    failovers: list[Failover] = []
+    error: Problem | None = None
+
+    def model_post_init(self, _: Any) -> None:
+        if sum(output.bytes for output in self.outputs) != len(self.data):
+            raise ValueError("the outputs' bytes do not add up to those that follow")
+        if (self.status == "succeeded") != bool(self.outputs):
+            raise ValueError("a job has outputs if it succeeded, and only then")
+
+
+# From engines, to whoever listens
+
+
+class Progress(BaseModel):
+    running: bool = False
+    step: int = 0
+    steps: int | None = None
+
+
+class Pulse(Message):
+    type = "pulse"
+    engine: str
+    connection: str
+    """Another one means that news to and from this engine may have been lost."""
+    models: dict[str, State]
+    serving: list[str]
+    jobs: dict[Ticket, Progress]
+    leaving: bool = False
+
+
+class Glimpse(Message, Form):
+    type = "preview"
+    ticket: Ticket
+    sample: int = Field(ge=0)
+    step: int
+    steps: int
+
+
+class Status(BaseModel):
+    models: list[dict[str, Any]]
+    workers: list[dict[str, Any]]
+    nodes: list[dict[str, Any]]
+    standby: int
+
+
+class Report(Message):
+    type = "report"
+    engine: str
+    questions: list[str]
+    """Those that it answers."""
+    release: str
+    models: list[Description]
+    status: Status
+    spans: list[Span] = []
+
+
+class Answer(Message):
+    type = "answer"
+    id: str
+    body: dict[str, Any] = {}
+    error: Problem | None = None
+
+
+class Claim(Message):
+    """These jobs still run, although the broker has taken their messages back."""
+
+    type = "claim"
+    tickets: list[Ticket]
+
+
+# To engines
+
+
+class Question(Message):
+    type = "question"
+    id: str
+    timeline_seconds: float = 0
+    """How far back the report's spans are to go."""
+
+
+class Cancel(Message):
+    type = "cancel"
+    ticket: Ticket
+
+
+class Done(Message):
+    """A claimed job's result is published."""
+
+    type = "done"
+    ticket: Ticket
+
+
+class Instruction(Message):
+    """For one engine. Its `data` is the upload."""
+
+    type = "command"
+    id: str
+    command: Command
+
+
+# Among front ends
+
+
+class Notice(Message):
+    type = "notice"
+    store: str
+    tenant: str
+    id: str
+    event: Literal["changed", "renewed", "cancelled_early"]

@@ -1,0 +1,224 @@
+"""One stay at the broker. When any part of it breaks, all of it has ended."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+import aio_pika
+from aio_pika.abc import (
+    AbstractChannel,
+    AbstractConnection,
+    AbstractIncomingMessage,
+    AbstractQueue,
+)
+from aio_pika.exceptions import ChannelPreconditionFailed, DeliveryError, PublishError
+from yarl import URL
+
+from engine.broker.transport.envelope import Seal
+from engine.broker.transport.messages import Message
+from engine.broker.transport.queues import Queue, Queues
+from stages.errors import one_line
+
+T = TypeVar("T")
+OnMessage = Callable[[AbstractIncomingMessage], None]
+
+PART_BYTES = 4 * 2**20
+"""RabbitMQ 4 takes 16 MiB at most. Smaller parts let news through in between, on a slow line."""
+PATIENCE_SECONDS = 10
+
+
+class Away(Exception):
+    """The session has ended, so what was under way may or may not have happened."""
+
+
+class Refused(Exception):
+    """The broker did not take a message."""
+
+
+class NoSuchQueue(Refused):
+    pass
+
+
+class OtherSecret(Exception):
+    pass
+
+
+class Session:
+    """It has two connections, because a broker that is short of memory stops reading from those
+    that publish. Acknowledgements, which free that memory, must still get through.
+    """
+
+    def __init__(self, queues: Queues, seal: Seal) -> None:
+        self.id = secrets.token_hex(4)
+        self.queues, self.seal = queues, seal
+        self.ended: asyncio.Future[str] = asyncio.Future()
+        self._connections: list[AbstractConnection] = []
+        self._declared: dict[Queue, AbstractQueue] = {}
+        self._calls: set[asyncio.Future[Any]] = set()
+
+    async def open(self, url: URL, prefetch: int) -> None:
+        """`prefetch` is for each consumer."""
+        await self.do(self._open(url, prefetch))
+
+    async def close(self) -> None:
+        self.end("it was closed")
+        for connection in self._connections:
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(connection.close(), 2)
+        for call in self._calls:
+            call.cancel()
+
+    def end(self, reason: object) -> None:
+        if not self.ended.done():
+            self.ended.set_result(str(reason))
+
+    async def do(self, call: Awaitable[T]) -> T:
+        """A caller who gives up leaves the call running, as cancelling would close its channel."""
+        self._calls.add(task := asyncio.ensure_future(call))
+        task.add_done_callback(self._forget)
+        either: list[asyncio.Future[Any]] = [task, self.ended]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        error = task.exception() if task.done() and not task.cancelled() else None
+        if isinstance(error, DeliveryError):
+            raise NoSuchQueue if isinstance(error, PublishError) else Refused
+        if error or not task.done() or task.cancelled():
+            self.end(one_line(error) if error else "the connection broke")
+            raise Away(self.ended.result()) from error
+        return task.result()
+
+    # Queues
+
+    async def declare(self, queue: Queue) -> int:
+        """Give the number of messages that wait in it."""
+        declared = self._declared[queue] = await self.do(_declare(self._inbound, queue))
+        return declared.declaration_result.message_count or 0
+
+    async def delete(self, queue: Queue) -> None:
+        self._declared.pop(queue, None)
+        await self.do(self._inbound.queue_delete(queue.name))
+
+    async def consume(self, queue: Queue, tag: str, rank: int, on_message: OnMessage) -> None:
+        """A consumer gets a message only if none of a higher `rank` has room."""
+        if queue not in self._declared:
+            await self.declare(queue)
+        consume, callback = self._declared[queue].consume, _awaitable(on_message)
+        await self.do(consume(callback, consumer_tag=tag, arguments={"x-priority": rank}))
+
+    async def cancel(self, queue: Queue, tag: str) -> None:
+        await self.do(self._declared[queue].cancel(tag))
+
+    async def send(self, queue: Queue | str, message: Message, ticket: str, level: int = 0) -> None:
+        """Return once it is on the broker's disk. A queue that is only named is not declared."""
+        body, headers = await self._wrap(message)
+        try:
+            await self.put(queue, body, headers, ticket, level)
+        except Refused:
+            if "parcel" in headers:
+                await self.delete(self.queues.parts(headers["parcel"]))
+            raise
+
+    async def put(
+        self, queue: Queue | str, body: bytes, headers: Mapping[str, Any], name: str, level: int = 0
+    ) -> None:
+        if isinstance(queue, Queue) and queue not in self._declared:
+            await self.declare(queue)
+        message = aio_pika.Message(
+            body, headers=dict(headers), message_id=name, priority=level, delivery_mode=2
+        )
+        key = queue.name if isinstance(queue, Queue) else queue
+        await self.do(self._confirmed.default_exchange.publish(message, key))
+
+    async def peek(self, queue: Queue, count: int) -> list[AbstractIncomingMessage]:
+        """Up to so many messages, which stay in the queue."""
+
+        async def peek() -> list[AbstractIncomingMessage]:
+            found: list[AbstractIncomingMessage] = []
+            async with self._connections[0].channel(publisher_confirms=False) as channel:
+                declared = await _declare(channel, queue)
+                while len(found) < count and (got := await declared.get(fail=False, timeout=None)):
+                    found.append(got)
+            return found
+
+        return await self.do(peek())
+
+    # News, which only those get who are connected
+
+    async def listen(self, topics: Collection[str], on_message: OnMessage) -> None:
+        async def listen() -> None:
+            name = f"{self.queues.prefix}.listener.{secrets.token_hex(8)}"
+            queue = await self._inbound.declare_queue(name, exclusive=True)
+            for topic in topics:
+                await queue.bind(self._news.name, topic)
+            await queue.consume(_awaitable(on_message), no_ack=True)
+
+        await self.do(listen())
+
+    async def tell(self, message: Message, topic: str | None = None) -> None:
+        """One that is over `PART_BYTES` must have a single listener."""
+        body, headers = await self._wrap(message)
+        news = aio_pika.Message(body, headers=headers)
+        await self.do(self._news.publish(news, topic or message.type, mandatory=False))
+
+    async def _wrap(self, message: Message) -> tuple[bytes, dict[str, Any]]:
+        """A large body waits in a queue of its own, so that only one message stands for it."""
+        body = self.seal.pack(message)
+        headers: dict[str, Any] = {"signature": self.seal.sign(body)}
+        if len(body) <= PART_BYTES:
+            return body, headers
+        parcel, starts = secrets.token_hex(16), range(0, len(body), PART_BYTES)
+        for number, start in enumerate(starts):
+            part = body[start : start + PART_BYTES]
+            await self.put(self.queues.parts(parcel), part, {}, f"{parcel}.{number:06}")
+        del self._declared[self.queues.parts(parcel)]
+        return b"", headers | {"parcel": parcel, "parts": len(starts)}
+
+    async def _open(self, url: URL, prefetch: int) -> None:
+        for _ in range(2):
+            self._connections.append(await aio_pika.connect(url, timeout=PATIENCE_SECONDS))
+        inbound, outbound = self._connections
+        self._inbound = await inbound.channel(publisher_confirms=False)
+        self._confirmed = await outbound.channel(on_return_raises=True)
+        hasty = await outbound.channel(publisher_confirms=False)
+        await self._check_secret()
+        for channel in (self._inbound, self._confirmed, hasty):
+            channel.close_callbacks.add(self._on_close)
+        underlay: Any = await self._inbound.get_underlay_channel()
+        underlay.on_consumer_cancel_callbacks.add(lambda *_: self.end("a queue was deleted"))
+        await self._inbound.set_qos(prefetch)
+        self._news = await hasty.declare_exchange(f"{self.queues.prefix}.news", durable=True)
+
+    async def _check_secret(self) -> None:
+        """An engine with another secret would take every job for a forgery.
+
+        RabbitMQ compares an exchange's arguments with those that it was first declared with.
+        """
+        name = f"{self.queues.prefix}.secret"
+        mark = {"alternate-exchange": f"{name}.{self.seal.sign(b'')[:8]}"}
+        try:
+            await self._confirmed.declare_exchange(name, durable=True, arguments=dict(mark))
+        except ChannelPreconditionFailed:
+            raise OtherSecret(
+                "the others on this --queue-name sign with another secret; give all the same"
+                f" --broker-secret, or to change it, delete the exchange {name}"
+            ) from None
+
+    def _on_close(self, _: object, error: BaseException | None) -> None:
+        self.end(one_line(error) if isinstance(error, Exception) else "the connection broke")
+
+    def _forget(self, call: asyncio.Future[Any]) -> None:
+        self._calls.discard(call)
+        if not call.cancelled():
+            call.exception()
+
+
+def _declare(channel: AbstractChannel, queue: Queue) -> Awaitable[AbstractQueue]:
+    return channel.declare_queue(queue.name, durable=True, arguments=queue.arguments)
+
+
+def _awaitable(on_message: OnMessage) -> Callable[[AbstractIncomingMessage], Awaitable[None]]:
+    async def call(message: AbstractIncomingMessage) -> None:
+        on_message(message)
+
+    return call

@@ -1,0 +1,202 @@
+"""The settings that each model can have for itself."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from dispatch import Stage, create_dispatch_policy
+from dispatch.cluster.sizing import Size
+from stages.checkpoint.dtypes import parse_dtype
+from stages.options import Options, check_quantization, parse_step_cache
+
+Resources = dict[str, Annotated[float, Field(ge=0)]]
+
+
+def _spelled(size: Any) -> int | str:
+    parsed = Size.parse(size)
+    return str(parsed) if parsed.elastic else parsed.most
+
+
+PoolSize = Annotated[int | str, BeforeValidator(_spelled)]
+
+
+class ModelSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    base_model: str | None = Field(
+        None, min_length=1, description="the folder or hub id that completes a single-file model"
+    )
+    revision: str | None = Field(None, description="a branch, tag or commit on the hub")
+    trust_remote_code: bool = Field(False, description="run code that comes with the model")
+    variant: str | None = Field(
+        None,
+        pattern=r"^[\w.-]+$",
+        description="which weight files to load, like fp16 or none; without it, the dtype's best",
+    )
+    allow_pickle: bool = Field(
+        False, description="also load .bin and .ckpt files, through torch's weights_only"
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
+    dtype: str = Field(
+        "auto",
+        description="float32, bfloat16 or float16, with exceptions as in bfloat16,vae=float32",
+    )
+    compile: bool = Field(False, description="compile the denoiser's blocks, in the background")
+    compile_dir: Path | None = Field(
+        None, description="where compiled code is kept; without it, in the user's cache folder"
+    )
+    attention_backend: str | None = Field(
+        None, min_length=1, description="one of diffusers' attention backends, like flash"
+    )
+    quantize: str | None = Field(
+        None, description="int8 or float8 weights for the denoiser, which changes pixels"
+    )
+    step_cache: str | None = Field(
+        None, description="first_block[:THRESHOLD] or taylorseer[:INTERVAL], which changes pixels"
+    )
+
+    lora: tuple[str, ...] = Field((), description="NAME=PATH of a LoRA that requests can name")
+    lora_dir: Path | None = Field(None, description="a folder of LoRAs, named after their files")
+    lora_cache_mb: int = Field(2048, ge=0, description="LoRAs kept loaded by each worker")
+    controlnet: tuple[str, ...] = Field((), description="NAME=FOLDER_OR_HUB_ID of a ControlNet")
+
+    encoders: PoolSize = Field(1, description="N or MIN:MAX workers; 0 encodes on the denoisers")
+    denoisers: PoolSize = Field(1, description="N workers, or MIN:MAX for an elastic pool")
+    decoders: PoolSize = Field(1, description="N or MIN:MAX workers; 0 decodes on the denoisers")
+    dispatch_policy: str = Field(
+        "max_free_slots", description="round_robin, max_free_slots or least_work"
+    )
+    encoder_policy: str | None = Field(None, description="another policy for the encoders")
+    denoiser_policy: str | None = Field(None, description="another policy for the denoisers")
+    decoder_policy: str | None = Field(None, description="another policy for the decoders")
+    max_batch_size: int = Field(8, ge=1, description="most samples on one worker")
+    batch_tokens: int | None = Field(
+        None, ge=1, description="most tokens in one batch; without it, measured at start"
+    )
+    prompt_cache_mb: int = Field(512, ge=0, description="prompt encodings kept by each encoder")
+
+    encoder_resources: Resources = Field({}, description="NAME=AMOUNT that an encoder's node has")
+    denoiser_resources: Resources = Field({}, description="the same for a denoiser")
+    decoder_resources: Resources = Field({}, description="the same for a decoder")
+    default: dict[str, Any] = Field({}, description="KEY=VALUE: a default for a request field")
+    no_png_settings: bool = Field(False, description="keep the prompt and settings out of PNGs")
+    max_steps: int = Field(1000, ge=1, description="most steps in a request")
+    max_pixels: int = Field(4096 * 4096, ge=1, description="most pixels in an image")
+    max_frames: int = Field(1024, ge=1, description="most frames in a video")
+    max_input_pixels: int = Field(
+        2**27, ge=1, description="most pixels in a request's pictures together"
+    )
+
+    @field_validator("lora", "controlnet", mode="before")
+    @classmethod
+    def _table_as_pairs(cls, value: Any) -> Any:
+        return [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else value
+
+    @field_validator("lora", "controlnet")
+    @classmethod
+    def _named_once(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"[^=/]+=.+", pair) for pair in pairs):
+            raise ValueError("must be NAME=PATH")
+        if len({pair.partition("=")[0] for pair in pairs}) < len(pairs):
+            raise ValueError("a name is given twice")
+        return pairs
+
+    @field_validator("encoder_resources", "denoiser_resources", "decoder_resources")
+    @classmethod
+    def _one_gpu_at_most(cls, resources: dict[str, float]) -> dict[str, float]:
+        resources = {
+            k.upper() if k.lower() in ("cpu", "gpu") else k: v for k, v in resources.items()
+        }
+        if resources.get("GPU", 0) not in (0, 1):
+            raise ValueError("the amount of GPU must be 1, or 0 to run on the CPU")
+        return resources
+
+    @field_validator("dispatch_policy", "encoder_policy", "denoiser_policy", "decoder_policy")
+    @classmethod
+    def _known_policy(cls, name: str | None) -> str | None:
+        if name is not None:
+            create_dispatch_policy(name, 1)
+        return name
+
+    @field_validator("denoisers")
+    @classmethod
+    def _some(cls, size: int | str) -> int | str:
+        if not size:
+            raise ValueError("must be greater than or equal to 1")
+        return size
+
+    @field_validator("default")
+    @classmethod
+    def _not_the_model(cls, default: dict[str, Any]) -> dict[str, Any]:
+        if "model" in default:
+            raise ValueError("the default model is the first --model")
+        return default
+
+    @field_validator("dtype")
+    @classmethod
+    def _known_dtype(cls, text: str) -> str:
+        parse_dtype(text)
+        return text
+
+    @field_validator("quantize")
+    @classmethod
+    def _known_quantization(cls, name: str | None) -> str | None:
+        if name is None or name.lower() == "none":
+            return None
+        check_quantization(name.lower())
+        return name.lower()
+
+    @field_validator("step_cache")
+    @classmethod
+    def _known_step_cache(cls, text: str | None) -> str | None:
+        if text is None or text.lower() == "none":
+            return None
+        parse_step_cache(text)
+        return text
+
+    def named(self, setting: Literal["lora", "controlnet"]) -> list[tuple[str, str]]:
+        return [pair.partition("=")[::2] for pair in getattr(self, setting)]
+
+    @property
+    def pool_sizes(self) -> dict[Stage, Size]:
+        """Of the stages that have a pool."""
+        sizes = {stage: Size.parse(getattr(self, f"{stage}s")) for stage in Stage}
+        return {stage: size for stage, size in sizes.items() if size.most}
+
+    def resources(self, stage: Stage) -> dict[str, float]:
+        wanted: dict[str, float] = getattr(self, f"{stage}_resources")
+        return wanted
+
+    @property
+    def options(self) -> Options:
+        return Options(
+            device=self.device,
+            dtype=self.dtype,
+            max_batch_size=self.max_batch_size,
+            batch_tokens=self.batch_tokens,
+            prompt_cache_bytes=self.prompt_cache_mb * 2**20,
+            lora_cache_bytes=self.lora_cache_mb * 2**20,
+            controlnets=tuple((name, _anchored(at)) for name, at in self.named("controlnet")),
+            compile=self.compile,
+            compile_dir=self.compile_dir and self.compile_dir.expanduser().absolute(),
+            attention_backend=self.attention_backend,
+            quantize=self.quantize,
+            step_cache=self.step_cache,
+            variant=self.variant,
+            allow_pickle=self.allow_pickle,
+        )
+
+
+class ModelConfig(ModelSettings):
+    name: str
+    source: str
+    """A folder, a single file or a hub id."""
+
+
+def _anchored(source: str) -> str:
+    """A folder's whole path, for workers that start elsewhere. A hub id stays as it is."""
+    folder = os.path.expanduser(source)
+    return os.path.abspath(folder) if os.path.exists(folder) else source

@@ -1,0 +1,1 @@
+"""The ways to run workers: as Ray actors, or as threads of this process."""

@@ -1,0 +1,140 @@
+"""Bringing models into service, and taking them out."""
+
+import asyncio
+import logging
+from typing import Any
+
+from engine.config.model import ModelConfig
+from engine.errors import JobError, StartError, invalid
+from engine.job_service.local_runner import LocalLedger
+from engine.models.catalog import Catalog, Served
+from engine.models.preflight import check_controlnets, check_defaults, find_checkpoint
+from engine.requests.catalog import State
+from engine.runtime.coordinator import Coordinator
+from engine.runtime.deployment import Deployment
+from engine.tasks import Tasks
+from stages.checkpoint import DECODER, ENCODER, Checkpoint
+from stages.checkpoint.digests import ComponentKeys
+from stages.errors import CannotSplit
+from stages.probe.results import Interface
+
+log = logging.getLogger(__name__)
+
+
+class Hosting:
+    def __init__(
+        self, catalog: Catalog, ledger: LocalLedger, coordinator: Coordinator, tasks: Tasks
+    ) -> None:
+        self._catalog = catalog
+        self._ledger = ledger
+        self._coordinator = coordinator
+        self._tasks = tasks
+        self._remembering = asyncio.Lock()
+        self._keys = ComponentKeys()
+
+    async def load(self, model: Served, checkpoint: Checkpoint | None = None) -> None:
+        """Leaves it ready, or failed with the reason."""
+        try:
+            gpus = any(node.gpus for node in self._coordinator.fleet.seating.nodes.values())
+            checkpoint = checkpoint or await asyncio.to_thread(find_checkpoint, model.config, gpus)
+            await self._deploy(model, checkpoint)
+        except StartError as error:
+            self._undeploy(model)
+            give_up(model, error, self._catalog)
+        else:
+            await self._ledger.resume(model)
+
+    async def add(self, config: ModelConfig, settings: dict[str, Any]) -> None:
+        """Return once it serves. It goes on loading if the caller stops waiting."""
+        before = self._catalog.get(config.name)
+        if before and before.state is not State.FAILED:
+            if before.state is State.READY and before.config == config:
+                return
+            problem = f"a model with this name is {before.state}; remove that one first"
+            raise JobError("duplicate_request", f"name: {problem}", "name")
+        try:
+            check_defaults(config)
+            model = self._catalog.prepare(config)
+        except (StartError, OSError) as error:
+            raise invalid(None, str(error)) from None
+        self._catalog.put(model)
+        over = asyncio.Event()
+
+        async def load() -> None:
+            await self.load(model)
+            if model.state is State.READY:
+                await self._remember(model.name, settings)
+            elif not before:
+                self._catalog.pop(model)
+            over.set()
+
+        self._tasks.spawn(load())
+        await over.wait()
+        if model.error:
+            raise invalid("model", model.error)
+
+    async def remove(self, model: Served) -> None:
+        """It takes no new job from now on, and goes once those that it has are done."""
+        if model is self._catalog.default:
+            raise invalid("name", "the default model cannot be removed")
+        if model.state is State.LOADING:
+            raise JobError("duplicate_request", "name: this model is still loading", "name")
+        if model.state is not State.REMOVING:
+            model.state, model.error = State.REMOVING, None
+            self._tasks.spawn(self._see_out(model))
+            await self._remember(model.name, None)
+
+    async def _see_out(self, model: Served) -> None:
+        await self._ledger.finish(model)
+        self._undeploy(model)
+        self._catalog.pop(model)
+        log.info("the model %s is removed", model.name)
+
+    async def _deploy(self, model: Served, checkpoint: Checkpoint) -> None:
+        config = model.config
+        try:
+            if reason := checkpoint.why_not_split():
+                raise CannotSplit(reason)
+            shared = {ENCODER, DECODER} if len(config.pool_sizes) > 1 else set()
+            found = await asyncio.to_thread(_keys_of, checkpoint, shared, self._keys)
+            interface = await self._open(model, Deployment(config, checkpoint, found))
+        except CannotSplit as reason:
+            log.warning("%s cannot be cut, so each denoiser runs it whole: %s", model.name, reason)
+            self._undeploy(model)
+            interface = await self._open(model, Deployment(config, checkpoint, {}, str(reason)))
+        check_defaults(config, interface)
+        check_controlnets(config, interface)
+
+    async def _open(self, model: Served, deployment: Deployment) -> Interface:
+        self._coordinator.add(deployment)
+        model.deployment = deployment
+        await self._coordinator.fleet.open(deployment)
+        assert deployment.findings.interface
+        return deployment.findings.interface
+
+    def _undeploy(self, model: Served) -> None:
+        if deployment := model.deployment:
+            model.deployment = None
+            self._coordinator.remove(deployment)
+
+    async def _remember(self, name: str, settings: dict[str, Any] | None) -> None:
+        async with self._remembering:
+            added = {n: s for n, s in (self._catalog.added | {name: settings}).items() if s}
+            try:
+                if added != self._catalog.added:
+                    await asyncio.to_thread(self._catalog.remember, added)
+            except OSError as error:
+                log.error("a restart will undo the change to %s: %s", name, error.strerror)
+
+
+def give_up(model: Served, error: StartError, catalog: Catalog) -> None:
+    model.state, model.error = State.FAILED, str(error)
+    if len(list(catalog)) > 1:
+        log.error("the model %s failed to load: %s", model.name, error)
+
+
+def _keys_of(checkpoint: Checkpoint, stages: set[str], keys: ComponentKeys) -> dict[str, str]:
+    try:
+        return keys.of(checkpoint, stages)
+    except (OSError, ValueError) as error:
+        raise StartError(f"{checkpoint.folder} cannot be read: {error}") from None

@@ -1,0 +1,49 @@
+"""Settings that only a look at the model can show to be wrong."""
+
+from dataclasses import replace
+
+from dispatch.messages import JobId
+from engine.config.model import ModelConfig
+from engine.errors import JobError, StartError
+from engine.requests.request import Request
+from engine.requests.spec import specify
+from stages.checkpoint import Checkpoint
+from stages.checkpoint.dtypes import parse_dtype
+from stages.errors import CheckpointError, one_line
+from stages.probe.results import Interface
+
+
+def find_checkpoint(config: ModelConfig, gpus: bool | None = None) -> Checkpoint:
+    """`gpus` says whether a cluster has any. Without it, this machine's decide."""
+    files = config.options.file_choice(gpus)
+    try:
+        checkpoint = Checkpoint.find(
+            config.source, config.revision, config.trust_remote_code, config.base_model, files
+        )
+    except CheckpointError as error:
+        raise StartError(str(error)) from error
+    except Exception as error:
+        problem = f"{type(error).__name__}: {one_line(error)}"
+        raise StartError(f"model {config.source!r} cannot be read: {problem}") from error
+    if unknown := parse_dtype(config.dtype).keys() - {"", "controlnet", *checkpoint.components}:
+        raise StartError(f"--dtype: the model has no component {min(unknown)!r}")
+    return checkpoint
+
+
+def check_controlnets(config: ModelConfig, interface: Interface) -> None:
+    if config.controlnet and not any(task.needs_controlnet for task in interface.tasks.values()):
+        reason = interface.why_not.get("control", "diffusers has no pipeline for that")
+        name = config.named("controlnet")[0][0]
+        raise StartError(f"--controlnet {name} does not run with {interface.pipeline}: {reason}")
+
+
+def check_defaults(config: ModelConfig, interface: Interface | None = None) -> None:
+    """As far as that goes before the model is loaded, and fully once its interface is known."""
+    try:
+        request = Request.parse({}, config.default).settled()
+        if interface:
+            # As a request without pictures, also where the model needs one.
+            plain = replace(interface, tasks={"text": replace(interface.own, keywords={})})
+            specify(request.model_copy(update={"lora": None}), JobId("", ""), plain, config)
+    except JobError as error:
+        raise StartError(f"--default {error}") from None

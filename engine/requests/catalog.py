@@ -1,0 +1,92 @@
+"""The models that requests can name, whether they run here or beyond a broker."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Generic, TypeVar
+
+from engine.config.model import ModelConfig
+from engine.errors import JobError
+from engine.requests.request import Request, suggest
+from stages.probe.results import Interface
+from stages.recipe import Lora
+
+DEFAULT_NAMES = re.compile(r"default|dall-e-\d|(gpt-image|chatgpt-image|sora)-[\w.-]+")
+
+
+class State(StrEnum):
+    LOADING = "loading"
+    READY = "ready"
+    FAILED = "failed"
+    REMOVING = "removing"
+
+
+@dataclass(eq=False)
+class Listed(ABC):
+    config: ModelConfig
+    state: State = State.LOADING
+    error: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    @abstractmethod
+    def interface(self) -> Interface | None: ...
+
+    @property
+    @abstractmethod
+    def has_previews(self) -> bool: ...
+
+    @abstractmethod
+    async def lora_names(self) -> list[str]: ...
+
+    @abstractmethod
+    async def find_lora(self, name: str) -> Lora: ...
+
+    def require_ready(self) -> Interface:
+        if self.state is State.READY and self.interface:
+            return self.interface
+        if self.state is State.LOADING:
+            raise JobError("unavailable", f"the model {self.name!r} is loading", retry_after=5)
+        problem = f"failed to load: {self.error}" if self.error else "is being removed"
+        raise JobError("unavailable", f"the model {self.name!r} {problem}")
+
+
+M = TypeVar("M", bound=Listed, covariant=True)
+
+
+class Listing(ABC, Generic[M]):
+    _served: dict[str, M]
+
+    def __iter__(self) -> Iterator[M]:
+        return iter(list(self._served.values()))
+
+    @property
+    @abstractmethod
+    def default(self) -> M: ...
+
+    def get(self, name: str) -> M | None:
+        return self._served.get(name)
+
+    def find(self, asked: str | None) -> M:
+        """By its name, by one of the default's, or by its folder or hub id."""
+        if asked in self._served:
+            return self._served[asked]
+        if asked is None or DEFAULT_NAMES.fullmatch(asked):
+            return self.default
+        if found := next((model for model in self if model.config.source == asked), None):
+            return found
+        hint = suggest(asked, self._served) or "; /v1/models lists them"
+        raise JobError("model_not_found", f"model: there is none by this name{hint}", "model")
+
+    def named_in(self, fields: Any) -> M:
+        """For fields that are not checked yet. A `model` that is no text is refused later."""
+        asked = fields.get("model") if isinstance(fields, Mapping) else None
+        return self.find(asked if isinstance(asked, str) else None)
+
+    def parse(self, fields: Any) -> Request:
+        return Request.parse(fields, self.named_in(fields).config.default)

@@ -1,0 +1,1 @@
+"""Carrying out the decisions of `dispatch` on the workers of an executor."""

@@ -1,0 +1,128 @@
+"""One model in the pools, and what its trials have found out."""
+
+import asyncio
+import secrets
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+from dispatch.cluster.placement import CONTEXT_BYTES, HEADROOM
+from dispatch.messages import PoolId, Stage
+from engine.config.model import ModelConfig
+from engine.requests.request import Request
+from engine.worker.protocol import Blueprint
+from stages.checkpoint import DECODER, ENCODER, Checkpoint, stage_of
+from stages.checkpoint.dtypes import parse_dtype
+from stages.probe.results import Abilities, DefaultSize, Findings, Footprint
+from stages.runtime.process import GPU
+from stages.work import Work
+
+
+@dataclass(eq=False)
+class Deployment:
+    config: ModelConfig
+    checkpoint: Checkpoint
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """Of the components that it could share. Another model's is equal if its content is."""
+    why_whole: str | None = None
+    """None for a pipeline that is to be cut."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    """What workers know it by, since its name can go to another model."""
+    route: dict[Stage, PoolId] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
+    best_dtype: str | None = None
+    """That of its denoisers' device, once one of them has seen it."""
+    footprint: Footprint | None = None
+    """Known along with `best_dtype`, if that device is a GPU."""
+    sizing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held by the denoiser that finds the footprint."""
+    trial_work: dict[Stage, Mapping[str, Work]] = field(default_factory=dict)
+    """For each stage that was tried, and the next. Held by value, to outlast every node."""
+    tried: set[Stage] = field(default_factory=set)
+    batch_tokens: dict[tuple[str, bool], int] = field(default_factory=dict)
+    """As measured on a node, with a GPU or without."""
+    opened: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    """Done once it has served, or never will."""
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def abilities(self) -> Abilities:
+        return self.findings.abilities or Abilities()
+
+    @property
+    def stages(self) -> dict[Stage, frozenset[Stage]]:
+        """Each stage that has a pool, with those whose weights its workers hold."""
+        sizes = {} if self.why_whole else self.config.pool_sizes
+        own = [stage for stage in Stage if stage is Stage.DENOISER or stage in sizes]
+        fused = {Stage.DENOISER: set(Stage) - set(own)}
+        return {stage: frozenset({stage, *fused.get(stage, ())}) for stage in own}
+
+    @property
+    def default_size(self) -> DefaultSize:
+        told = Request.parse({}, self.config.default).settled()
+        return DefaultSize(told.width, told.height, told.num_frames)
+
+    def refuse(self, error: BaseException) -> None:
+        """It is too late once the model has served."""
+        if not self.opened.done():
+            self.opened.set_exception(error)
+
+    def pool_key(self, stage: Stage) -> Hashable:
+        """Models with the same key share the stage's pool."""
+        parts = {name: key for name, key in self.keys.items() if stage_of(name) == stage}
+        if not parts:
+            return stage, self
+        dtypes = parse_dtype(self.config.dtype)
+        content = sorted((n, parts[n], dtypes.get(n, dtypes.get("", "auto"))) for n in parts)
+        usual = self.checkpoint.usual_dtype("bfloat16")
+        return (
+            stage,
+            *content,
+            usual,
+            self.config.device,
+            *sorted(self.config.resources(stage).items()),
+        )
+
+    def weight_bytes(self, stage: Stage, best_dtype: str) -> dict[Hashable, float]:
+        """On one worker of the stage, under keys that are equal for what models have in common."""
+        shares, options = dict.fromkeys(self.stages[stage], 1.0), self.config.options
+        if ENCODER in shares:
+            # The VAE's encoding half.
+            shares.setdefault(Stage(DECODER), 0.5)
+        usual = self.checkpoint.usual_dtype(self.best_dtype or best_dtype)
+        sizes: dict[Hashable, float] = {}
+        for held, share in shares.items():
+            for name in self.checkpoint.weighted(held):
+                # The footprint also knows of a VAE that stays in float32.
+                seen = self.footprint.dtypes[name] if self.footprint and held == DECODER else usual
+                part, dtype = self.checkpoint.components[name], options.dtype_of(name, seen)
+                size = options.weight_bytes(name, part, dtype)
+                sizes[name, self.keys.get(name, self)] = share * size
+        return sizes
+
+    def working_bytes(self, stage: Stage) -> float:
+        """What one worker of the stage needs on a GPU besides the model's weights."""
+        held, config = self.stages[stage], self.config
+        adapters = 0
+        if Stage.DENOISER in held:
+            adapters += config.lora_cache_mb * 2**20 if config.lora or config.lora_dir else 0
+            adapters += self.footprint.controlnet_bytes if self.footprint else 0
+        activations = self.footprint.activations if self.footprint else {}
+        # A worker runs one stage at a time.
+        peak = max(activations.get(name, 0) for name in held)
+        return CONTEXT_BYTES + adapters + HEADROOM * peak
+
+    def device_name(self, on_gpu: bool) -> str:
+        """A worker that was given a GPU must use it, or fail to start."""
+        return "cpu" if not on_gpu else GPU if self.config.device == "auto" else self.config.device
+
+    def blueprint(self, stage: Stage, on_gpu: bool) -> Blueprint:
+        """An encoder on a CPU must give a denoiser on a GPU the dtype that it expects."""
+        assert self.best_dtype
+        options = replace(self.config.options, best_dtype=self.best_dtype)
+        options = replace(options, device=self.device_name(on_gpu))
+        stages, whole = frozenset(map(str, self.stages[stage])), bool(self.why_whole)
+        return Blueprint(self.id, self.checkpoint, stages, options, whole, self.keys)

@@ -1,0 +1,316 @@
+"""The one thread of a worker that touches the model."""
+
+import os
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from dispatch.messages import REPORT_SECONDS, Pulse, Stage, WorkerId
+from dispatch.scheduling.previews import previews_due
+from engine.errors import cancelled
+from engine.worker.failures import explain
+from engine.worker.free_cores import FreeCores
+from engine.worker.inbox import Inbox
+from engine.worker.protocol import Assignment, Blueprint, DevicePoisoned, Header, Progress, Vitals
+from stages.batching.runner import Runner
+from stages.checkpoint import DECODER
+from stages.cut.records import StaleRecord
+from stages.cut.run import Run
+from stages.errors import BadRequest, one_line
+from stages.media import rendering
+from stages.model.component_cache import Shelf
+from stages.model.model import Model, weights_of
+from stages.runtime import packages
+from stages.runtime.devices import is_shared, release_memory, runtime
+from stages.runtime.faults import is_out_of_memory, poisons_device
+from stages.runtime.progress import Heartbeat, is_compiling
+from stages.runtime.stacks import under_root
+from stages.runtime.stopwatch import Stopwatch
+from stages.work import Cursor, Work
+
+T = TypeVar("T")
+Result = tuple[Any, Header]
+
+ABORTED = Header(cancelled())
+
+
+@dataclass
+class _Sample:
+    assignment: Assignment
+    work: Work
+    runner: Runner
+    result: Future[Result] = field(default_factory=Future)
+    began: float = 0.0
+    reported: int = 0
+    pausing: bool = False
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def has_urgent_news(self, run: Run) -> bool:
+        """The scheduler acts on the first step, on the last, and when a preview falls due."""
+        if self.reported == self.work.step or run.step >= run.steps - 1:
+            return True
+        wanted = self.assignment.previews
+        due = (previews_due(step, run.steps, wanted) for step in (self.reported, run.step))
+        return next(due) < next(due)
+
+
+class ModelThread:
+    """Steps its samples, and does what it is asked between any two forward passes."""
+
+    def __init__(self, report: Callable[[list[Progress] | DevicePoisoned], None]) -> None:
+        self.runners: dict[str, Runner] = {}
+        self._shelf = Shelf()
+        self._loading = False
+        self._report = report
+        self._reported_at = 0.0
+        self._inbox = Inbox()
+        self._samples: dict[Run, _Sample] = {}
+        self._unanswered: dict[int, _Sample] = {}
+        self._heartbeat = Heartbeat()
+        self._free_cores = FreeCores()
+        self._share = 0
+        self._busy = Stopwatch()
+        self._slowest_step = 0.0
+        self._last_vitals = time.monotonic(), 0.0
+        self._thread = threading.Thread(
+            target=under_root, args=[self._serve], name="model", daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def runner(self) -> Runner:
+        """A denoiser's only one."""
+        [runner] = self.runners.values()
+        return runner
+
+    def load(self, blueprint: Blueprint) -> None:
+        """Only on this thread, as other models' modules must be at rest."""
+        if blueprint.id in self.runners:
+            return
+        self._loading = True
+        try:
+            with packages.explained():
+                parts = blueprint.checkpoint, blueprint.stages, blueprint.options
+                model = Model(*parts, self._shelf, blueprint.keys)
+        finally:
+            self._loading = False
+        self._heartbeat.listen(model.seams.modules.values())
+        # A new table, since probes read it from another thread.
+        self.runners = {**self.runners, blueprint.id: Runner(model, blueprint.whole)}
+
+    def forget(self, model: str) -> None:
+        self.runners = {name: runner for name, runner in self.runners.items() if name != model}
+
+    def set_share(self, cores: int) -> None:
+        """Only on this thread. It uses fewer while other programs keep them busy."""
+        self._share = cores
+        torch.set_num_threads(cores)
+
+    def weights(self) -> dict[str, int]:
+        return weights_of(runner.model for runner in self.runners.values())
+
+    def pulse(self, worker: WorkerId) -> Pulse:
+        busy = bool(self._unanswered) and not (self._loading or is_compiling(self._thread))
+        tokens = self.runner.batcher.batch_tokens if worker.stage is Stage.DENOISER else None
+        adapters = frozenset(self._adapters())
+        return Pulse(worker, self._heartbeat.count, busy, self._slowest_step, tokens, adapters)
+
+    def vitals(self) -> Vitals:
+        runners = self.runners.values()
+        now, in_model = time.monotonic(), sum(r.batcher.in_model.seconds for r in runners)
+        (then, before), self._last_vitals = self._last_vitals, (now, in_model)
+        share = round((in_model - before) / (now - then), 3)
+        held, compiler = self._adapters(), next((r.model.compiler for r in runners), None)
+        compiling = (compiler.busy, compiler.compiled_calls, compiler.error) if compiler else ()
+        # Copied in one move, since the model's thread adds to them.
+        batches = sum((Counter(dict(r.batcher.batch_sizes)) for r in runners), Counter[int]())
+        return replace(
+            Vitals(share, *compiling),
+            loras=len(held),
+            lora_bytes=sum(held.values()),
+            busy_seconds=round(self._busy.seconds, 3),
+            batches=dict(batches),
+            cache_hits=sum(runner.model.prompt_cache.hits for runner in runners),
+            cache_misses=sum(runner.model.prompt_cache.misses for runner in runners),
+            memory_bytes=_memory_bytes(next((r.model.device for r in runners), None)),
+        )
+
+    def _adapters(self) -> dict[str, int]:
+        return {k: n for r in self.runners.values() for k, n in r.model.adapters.held.items()}
+
+    def call(self, function: Callable[[], T]) -> Future[T]:
+        return self._inbox.call(function)
+
+    def begin(self, assignment: Assignment, work: Work) -> Future[Result]:
+        """The result is work for the next stage, or an array of pixels after the last."""
+        sample = _Sample(assignment, work, self.runners[assignment.model], reported=work.step)
+        if not self._unanswered:
+            self._heartbeat.beat()
+        self._unanswered[assignment.attempt] = sample
+        sample.result.add_done_callback(lambda _: self._unanswered.pop(assignment.attempt, None))
+        self._inbox.put(lambda: self._begin(sample))
+        return sample.result
+
+    def cursor(self, attempt: int) -> Cursor | None:
+        """Only on this thread."""
+        return next((run.work().cursor for run in self._runs_of(attempt)), None)
+
+    def estimate(self, attempt: int) -> tuple[Work | None, Header | None]:
+        """Only on this thread."""
+        for run in self._runs_of(attempt):
+            if cursor := run.estimate():
+                work = replace(run.work(), arguments={}, cursor=cursor)
+                return work, Header(step=run.step, steps=run.steps, size=work.nbytes)
+        return None, None
+
+    def abort(self, attempt: int) -> None:
+        """A pass that is for nobody else ends at its next block."""
+        if sample := self._unanswered.get(attempt):
+            sample.cancelled.set()
+            self._heartbeat.between_blocks = self._leave_if_unwanted
+        self._inbox.put(lambda: self._abort(attempt))
+
+    def holds(self, attempt: int) -> bool:
+        return attempt in self._unanswered
+
+    def wasted_beat(self) -> int | None:
+        """The count of beats, if all that the model may be working for is cancelled."""
+        runs = [run for r in self.runners.values() for run in r.current or list(r.waiting)]
+        return self._heartbeat.count if _all_cancelled(runs) and not self._loading else None
+
+    def pause(self, attempt: int) -> None:
+        """Hand the sample back with a cursor, but not before it has gained a step here."""
+        self._inbox.put(lambda: self._pause(attempt))
+
+    def _serve(self) -> None:
+        try:
+            while True:
+                while not self._samples or not self._inbox.empty():
+                    if self._inbox.empty():
+                        self._free_cores.note_rest()
+                        self._make_way()
+                    self._inbox.get()()
+                oldest = next(iter(self._samples.values()))
+                self._settle(self._timed(oldest.runner.advance))
+        except BaseException as error:
+            if poisons_device(error):
+                return self._report(DevicePoisoned(one_line(error)))
+            # A worker without this thread would take work and never finish it.
+            traceback.print_exc()
+            os._exit(1)
+
+    def _leave_if_unwanted(self) -> None:
+        if _all_cancelled([run for runner in self.runners.values() for run in runner.current]):
+            raise cancelled()
+
+    def _make_way(self) -> None:
+        """An idle worker's cached memory is of no use to it, and may be what a neighbour lacks."""
+        for device in {runner.model.device for runner in self.runners.values()}:
+            if is_shared(device):
+                release_memory(device)
+
+    def _fit_threads(self) -> None:
+        if self._share > 1:
+            self._free_cores.note_work(time.monotonic())
+            count = min(self._share, self._free_cores.count or self._share)
+            if count != torch.get_num_threads():
+                torch.set_num_threads(count)
+        else:
+            self._free_cores.note_rest()
+
+    def _timed(self, step: Callable[[], T]) -> T:
+        self._fit_threads()
+        began = time.perf_counter()
+        with self._busy:
+            result = step()
+        self._slowest_step = max(self._slowest_step, time.perf_counter() - began)
+        self._heartbeat.beat()
+        return result
+
+    def _begin(self, sample: _Sample) -> None:
+        sample.began = time.perf_counter()
+        rank, sharing = sample.assignment.rank, sample.assignment.sharing
+        start = sample.runner.start
+        run = self._timed(lambda: start(sample.work, None, rank, sharing, sample.cancelled))
+        self._samples[run] = sample
+        self._settle([run])
+
+    def _abort(self, attempt: int) -> None:
+        for run in self._runs_of(attempt):
+            self._samples[run].runner.drop(run)
+            self._samples.pop(run).result.set_result((None, ABORTED))
+        if not any(sample.cancelled.is_set() for sample in list(self._unanswered.values())):
+            self._heartbeat.between_blocks = None
+
+    def _pause(self, attempt: int) -> None:
+        for run in self._runs_of(attempt):
+            self._samples[run].pausing = True
+            self._settle([run])
+
+    def _runs_of(self, attempt: int) -> list[Run]:
+        return [run for run, s in self._samples.items() if s.assignment.attempt == attempt]
+
+    def _settle(self, moved: list[Run]) -> None:
+        for run in moved:
+            sample = self._samples[run]
+            paused = sample.pausing and not run.ended and run.step > sample.work.step
+            if paused or run.ended:
+                sample.runner.drop(run)
+                self._samples.pop(run).result.set_result(self._conclude(run, sample, paused))
+        news = {run: s for run, s in self._samples.items() if run.step > s.reported}
+        urgent = any(sample.has_urgent_news(run) for run, sample in news.items())
+        if urgent or (news and time.monotonic() - self._reported_at > REPORT_SECONDS):
+            self._report(
+                [
+                    Progress(s.assignment.attempt, r.step, r.steps, r.tokens or 1)
+                    for r, s in news.items()
+                ]
+            )
+            self._reported_at = time.monotonic()
+            for run, sample in news.items():
+                sample.reported = run.step
+
+    def _conclude(self, run: Run, sample: _Sample, paused: bool) -> Result:
+        try:
+            if run.error:
+                raise run.error
+            payload: Any
+            if DECODER in sample.runner.model.stages and not paused:
+                (payload, *others), warnings = (
+                    rendering.pixels(run.result),
+                    rendering.warnings(run.result),
+                )
+                if others and isinstance(sample.work.arguments.get("image"), list):
+                    raise BadRequest("image", "this model takes only one")
+            else:
+                # Every hand-out brings the arguments along, with the pictures still small.
+                payload, warnings = replace(run.work(), arguments={}), []
+        except StaleRecord:
+            # It was encoded with another sample's seed, and now gets an encoding of its own.
+            return None, Header(tensors_lost=True)
+        except Exception as error:
+            if poisons_device(error):
+                raise
+            shared = is_out_of_memory(error) and is_shared(sample.runner.model.device)
+            return None, Header(explain(error, run, sample.work), shared=shared)
+        seconds = time.perf_counter() - sample.began
+        notes, size = (*run.warnings, *warnings), payload.nbytes
+        return payload, Header(None, paused, seconds, run.step, run.steps, run.tokens, notes, size)
+
+
+def _all_cancelled(runs: list[Run]) -> bool:
+    return bool(runs) and all(run.cancelled and run.cancelled.is_set() for run in runs)
+
+
+def _memory_bytes(device: torch.device | None) -> int:
+    if device and device.type != "cpu":
+        return int(runtime(device).memory_reserved(device))
+    return psutil.Process().memory_info().rss

@@ -1,0 +1,310 @@
+"""The Ray actor. Every stage uses this one class, and holds another set of weights."""
+
+import asyncio
+import gc
+import importlib
+import math
+import os
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import psutil
+import ray
+from ray.exceptions import RayError
+
+from dispatch.messages import Pulse, WorkerId
+from engine.errors import JobError, invalid
+from engine.worker.protocol import (
+    Assignment,
+    Blueprint,
+    DevicePoisoned,
+    Header,
+    Identity,
+    Input,
+    Progress,
+    Vitals,
+)
+from stages.checkpoint import Checkpoint
+from stages.errors import BadRequest, CheckpointError, one_line
+from stages.media import rendering
+from stages.options import Options
+from stages.probe.results import Abilities, DefaultSize, Findings, Footprint
+from stages.recipe import Lora, Recipe
+from stages.runtime import packages
+from stages.runtime.process import die_with_parent, keep_freed_memory, quieten_libraries
+from stages.work import Cursor, Work
+
+T = TypeVar("T")
+
+REPORTS_PER_STREAM = 10_000
+"""Ray keeps a little for every item of a stream, until the stream ends."""
+FETCH_SECONDS = 10
+SLOWEST_LINK = 5e6
+"""Bytes a second. Ray would wait for minutes for an object on a node that is cut off."""
+
+
+class Worker:
+    """Answers Ray on an event loop, and leaves the model to a `ModelThread`.
+
+    Torch is imported inside methods, because the serving process imports this class too.
+    A result is *returned*, as a payload and a header. The caller then owns both, so the payload
+    outlives this actor, and it can read the header without loading the payload.
+    """
+
+    def __init__(self) -> None:
+        die_with_parent()
+        keep_freed_memory()
+        # Until `load` is done. Imports make many objects that stay, and hardly any garbage.
+        gc.disable()
+        self._serving = False
+        self._importing = asyncio.Lock()
+        self._threads: int | None = None
+        self._news: asyncio.Queue[list[Progress] | DevicePoisoned] = asyncio.Queue()
+        # An abort or a pause can overtake its hand-out, or find it still fetching.
+        self._aborted: deque[int] = deque(maxlen=1024)
+        self._paused: deque[int] = deque(maxlen=1024)
+
+    async def pid(self) -> int:
+        return os.getpid()
+
+    async def probe(self, worker: WorkerId) -> tuple[Pulse, Vitals | None]:
+        if not self._serving:
+            return Pulse(worker), None
+        return self._thread.pulse(worker), self._thread.vitals()
+
+    async def prepare(self, checkpoints: Collection[Checkpoint]) -> None:
+        """Import what these models need, and leave the device alone."""
+
+        def prepare() -> None:
+            importlib.import_module("engine.worker.model_thread")
+            importlib.import_module("stages.probe.warm_up")
+            from stages.model.loading import import_classes
+
+            for checkpoint in checkpoints:
+                import_classes(checkpoint)
+
+        async with self._importing:
+            await asyncio.to_thread(prepare)
+
+    async def identify(self, device_name: str) -> Identity:
+        loop = asyncio.get_running_loop()
+
+        def report(news: list[Progress] | DevicePoisoned) -> None:
+            loop.call_soon_threadsafe(self._news.put_nowait, news)
+
+        def look_around() -> Identity:
+            from engine.worker.model_thread import ModelThread
+
+            self._thread = ModelThread(report)
+            return _identify(device_name)
+
+        # Importing takes long, and probes must be answered meanwhile.
+        async with self._importing:
+            return await asyncio.to_thread(look_around)
+
+    async def load(self, blueprint: Blueprint) -> dict[str, int]:
+        """Load a model, unless it is here. Give the bytes of all weights, by component."""
+
+        def load(checkpoint: Checkpoint) -> None:
+            quieten_libraries()
+            self._thread.load(replace(blueprint, checkpoint=checkpoint))
+            gc.freeze()
+            gc.enable()
+
+        if blueprint.id not in self._thread.runners:
+            found = await asyncio.to_thread(blueprint.checkpoint.on_this_machine)
+            await self._on_model_thread(lambda: load(found))
+        return await self._on_model_thread(self._thread.weights)
+
+    async def footprint(
+        self, checkpoint: Checkpoint, options: Options, size: DefaultSize
+    ) -> Footprint:
+        def find(found: Checkpoint) -> Footprint:
+            from stages.probe.footprint import find_footprint
+
+            quieten_libraries()
+            return find_footprint(found, options, size)
+
+        found = await asyncio.to_thread(checkpoint.on_this_machine)
+        return await self._on_model_thread(lambda: find(found))
+
+    async def forget(self, model: str) -> None:
+        def forget() -> None:
+            self._thread.forget(model)
+            gc.unfreeze()
+            gc.collect()
+            gc.freeze()
+
+        await self._on_model_thread(forget)
+
+    async def warm_up(
+        self,
+        model: str,
+        works: Mapping[str, Work],
+        known: Findings,
+        first: bool,
+        size: DefaultSize | None,
+    ) -> tuple[Mapping[str, Work], Findings]:
+        from stages.probe.warm_up import FULL_SIZE, warm_up
+
+        runner, explained = self._thread.runners[model], packages.explained()(warm_up)
+        works, found = await self._on_model_thread(
+            lambda: explained(runner, works, known, first, size)
+        )
+        self._small = next(iter(works.values()))
+        self._typical = works.get(FULL_SIZE, self._small)
+        return works, found
+
+    async def try_lora(self, model: str, lora: Lora) -> list[str] | JobError:
+        """Its warnings, or why it does not suit the model."""
+        try:
+            return await asyncio.to_thread(self._thread.runners[model].model.adapters.try_out, lora)
+        except BadRequest as error:
+            return invalid(None, f"the LoRA does not suit this model: {error.problem}")
+
+    async def measure(self) -> int:
+        from stages.probe.capabilities import measure_batch_tokens
+
+        runner = self._thread.runner
+        return await self._on_model_thread(lambda: measure_batch_tokens(runner, self._small))
+
+    async def start_compiling(self, abilities: Abilities) -> None:
+        from stages.probe.capabilities import start_compiling
+
+        runner = self._thread.runner
+        await self._on_model_thread(lambda: start_compiling(runner, self._typical, abilities))
+
+    async def limit_batches(self, tokens: int | None) -> int | None:
+        """Give the limit that now holds, which memory may have made lower."""
+        batcher = self._thread.runner.batcher
+        batcher.batch_tokens = tokens
+        return batcher.batch_tokens
+
+    async def set_threads(self, count: int) -> None:
+        if count != self._threads:
+            self._threads = count
+            self._thread.call(lambda: self._thread.set_share(count))
+
+    @ray.method(num_returns=2)
+    async def run(self, assignment: Assignment, source: list[Any]) -> tuple[Any, Header]:
+        """`source` has the work so far and a later cursor, in a list so that Ray fetches neither.
+
+        Each is a reference, or None.
+        """
+        from engine.worker.model_thread import ABORTED
+
+        if assignment.threads:
+            await self.set_threads(assignment.threads)
+        try:
+            async with asyncio.timeout(FETCH_SECONDS + assignment.source_bytes / SLOWEST_LINK):
+                work, cursor = [reference and await reference for reference in source]
+        except (TimeoutError, RayError):
+            return None, Header(tensors_lost=True)
+        try:
+            if assignment.blueprint:
+                await self.load(assignment.blueprint)
+        except (CheckpointError, OSError) as error:
+            return None, Header(
+                JobError("unavailable", f"cannot load the model: {one_line(error)}")
+            )
+        try:
+            # The adapters are held here, so that they stay loaded until the sample has begun.
+            arguments, _adapters = await self._prepare(assignment)
+        except BadRequest as error:
+            return None, Header(invalid(error.field, error.problem))
+        records, cursor = (work.records, cursor or work.cursor) if work else ((), cursor)
+        # The samples of a job share one encoding, and differ only in their seeds.
+        seed, kills = assignment.seed, assignment.memory_kills
+        work = Work(arguments, seed, records, cursor, kills, assignment.recipe, assignment.preview)
+        if assignment.attempt in self._aborted:
+            return None, ABORTED
+        result = self._thread.begin(assignment, work)
+        if assignment.attempt in self._paused:
+            self._thread.pause(assignment.attempt)
+        payload, header = await asyncio.wrap_future(result)
+        if header.error or isinstance(payload, Work):
+            return payload, header
+        scaled = assignment.rendition.warnings_about(payload)
+        header = replace(header, warnings=(*header.warnings, *scaled))
+        return await asyncio.to_thread(rendering.render, payload, assignment.rendition), header
+
+    async def _prepare(self, assignment: Assignment) -> tuple[Mapping[str, Any], object]:
+        """Open the pictures and load what the recipe needs, while the model thread steps on."""
+        model, arguments, recipe = (
+            self._thread.runners[assignment.model].model,
+            assignment.arguments,
+            assignment.recipe,
+        )
+
+        def prepare() -> tuple[Mapping[str, Any], object]:
+            if recipe.generator_device not in ("cpu", model.device.type):
+                raise BadRequest("generator_device", "must be cpu, unless every worker has a GPU")
+            model.seams_for(recipe)
+            opened = {name: _opened(value) for name, value in arguments.items()}
+            return opened, model.adapters.choose(recipe)
+
+        plain = recipe == Recipe() and not any(map(_is_picture, arguments.values()))
+        return (arguments, None) if plain else await asyncio.to_thread(prepare)
+
+    async def abort(self, attempt: int, patience: float = math.inf) -> bool:
+        """False if one operation of a cancelled sample has gone on for `patience` seconds."""
+        self._aborted.append(attempt)
+        self._thread.abort(attempt)
+        beat, since = None, time.monotonic()
+        while self._thread.holds(attempt):
+            if (now := self._thread.wasted_beat()) is None or now != beat:
+                beat, since = now, time.monotonic()
+            elif time.monotonic() - since > patience:
+                return False
+            await asyncio.sleep(0.1)
+        return True
+
+    async def pause(self, attempt: int) -> None:
+        self._paused.append(attempt)
+        self._thread.pause(attempt)
+
+    @ray.method(num_returns=2)
+    async def save(self, attempt: int) -> tuple[Cursor | None, Header | None]:
+        """Nothing, if the sample has left."""
+        cursor = await self._on_model_thread(lambda: self._thread.cursor(attempt))
+        return cursor, Header(step=cursor.step, size=cursor.state.nbytes) if cursor else None
+
+    @ray.method(num_returns=2)
+    async def estimate(self, attempt: int) -> tuple[Work | None, Header | None]:
+        """Work that decodes to a preview. Nothing, if the sample has left."""
+        return await self._on_model_thread(lambda: self._thread.estimate(attempt))
+
+    async def progress(self) -> AsyncIterator[list[Progress]]:
+        """Its caller is always waiting on it, and so learns at once when this process dies."""
+        self._serving = True
+        for _ in range(REPORTS_PER_STREAM):
+            if not isinstance(news := await self._news.get(), list):
+                raise news
+            yield news
+
+    async def _on_model_thread(self, function: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._thread.call(function))
+
+
+def _is_picture(value: Any) -> bool:
+    return isinstance(value[0] if isinstance(value, list) and value else value, Input)
+
+
+def _opened(value: Any) -> Any:
+    if not _is_picture(value):
+        return value
+    return [part.open() for part in value] if isinstance(value, list) else value.open()
+
+
+def _identify(device_name: str) -> Identity:
+    from stages.runtime.devices import best_dtype, choose_device, runtime
+
+    device = choose_device(device_name)
+    if device.type == "cpu":
+        return Identity("cpu", psutil.virtual_memory().total, best_dtype(device))
+    free, total = runtime(device).mem_get_info(device)
+    name = f"{device.type}:{next(iter(ray.get_gpu_ids()), device.index)}"
+    return Identity(name, total, best_dtype(device), free)

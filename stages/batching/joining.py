@@ -1,0 +1,171 @@
+"""Finding out, by trying, how calls of one structure can be joined."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from stages.batching.padding import Padding
+from stages.cut.calls import (
+    Call,
+    Role,
+    Splitter,
+    agree,
+    cloned,
+    distance,
+    is_transparent,
+    join,
+    rounds_coarsely,
+    tensors,
+)
+from stages.runtime.faults import raise_if_grave
+
+Forward = Callable[[Call, tuple[Any, dict[str, Any]]], Any]
+"""Runs that call's module, in that call's state, on these inputs."""
+
+MOST_GUESSES = 40
+NUDGED_EVERY = 61
+ROUNDING_MARGIN = 2
+"""Two results may differ by this many times what the model's rounding was seen to change."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    splitter: Splitter
+    once: frozenset[int]
+    """Leaves that look like rows, but which the module takes for its whole batch."""
+    equal: frozenset[int]
+    """Those, and others in which joined calls must not differ."""
+
+    def run(self, forward: Forward, calls: Sequence[Call]) -> list[Any]:
+        return self.splitter.split(forward(calls[0], join(calls, self.once)), len(calls))
+
+
+def find_plan(forward: Forward, call: Call) -> Plan:
+    """Raises the reason why such calls cannot be joined."""
+    if call.carriers:
+        raise ValueError("it is given an object in which it may keep a sample's state")
+    a, alone = call, _alone(forward, call)
+    if not is_transparent(alone):
+        raise ValueError("its result holds an object that cannot be taken apart")
+    coarse = rounds_coarsely((a.leaves, alone))
+    rounding = ROUNDING_MARGIN * _rounding(forward, a, alone) if coarse else 0
+    loose = max(0.05, rounding) if coarse else 1e-4
+    plan, twice = _first_that_works(forward, a, alone, loose)
+
+    def beside(b: Call) -> list[Any] | None:
+        """What the two give together, if that is what they give alone."""
+        try:
+            joined, expected = plan.run(forward, [a, b]), [alone, forward(b, b.inputs)]
+        except Exception as error:
+            raise_if_grave(error)
+            return None
+        return joined if agree(joined, expected, loose) else None
+
+    if not (joined := beside(b := a.stranger(plan.equal))):
+        # A model may read only the first row of some input, such as its position ids.
+        everything = set(range(len(a.leaves)))
+        for indices in a.arguments_with_rows()[1:]:
+            if not _is_timestep(a, indices) and not beside(a.stranger(everything - indices)):
+                plan = replace(plan, equal=plan.equal | indices)
+        joined = beside(b := a.stranger(plan.equal))
+    if not joined:
+        raise ValueError("a joined call gives another result")
+    # Half precision leaves room for a wrong batch above. But batches of one size use the same
+    # kernels, in which a sample's place changes at most the order of a sum, and its neighbour
+    # changes nothing.
+    tight = 2e-3 if coarse else 1e-5
+    if not agree(joined, plan.run(forward, [b, a])[::-1], max(tight, rounding)):
+        raise ValueError("a joined call's result depends on its order")
+    if not _as_if_repeated(joined[0], twice[0], lambda: plan.run(forward, [a, a])[0], tight):
+        raise ValueError("a joined call's result depends on its neighbour")
+    return plan
+
+
+def check_padding(forward: Forward, plan: Plan, padding: Padding, call: Call) -> None:
+    """Raises unless a short prompt and a long one give together what each gives alone."""
+    pair = [call, padding.at_another_length(call.stranger(plan.equal))]
+    alone = [_alone(forward, one) for one in pair]
+    joined = plan.run(forward, padding.level(pair))
+    coarse = rounds_coarsely((call.leaves, alone))
+    rounding = ROUNDING_MARGIN * _rounding(forward, call, alone[0]) if coarse else 0
+    if not agree(joined, alone, max(0.02, rounding) if coarse else 1e-4):
+        raise ValueError("a padded prompt gives another result")
+    refilled, tight = plan.run(forward, padding.level(pair, 3.0)), 2e-3 if coarse else 1e-5
+    if not _as_if_repeated(refilled, joined, lambda: plan.run(forward, padding.level(pair)), tight):
+        raise ValueError("its mask does not hide the padding")
+
+
+def _rounding(forward: Forward, call: Call, alone: Any) -> float:
+    """How far the result moves when a few of the inputs are rounded the other way.
+
+    A sum in another order does as much inside, and the deeper the model, the more it makes of it.
+    """
+
+    def nudged(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point() or tensor.ndim < 3:
+            return tensor
+        copy = tensor.clone(memory_format=torch.contiguous_format)
+        copy.view(-1)[::NUDGED_EVERY] *= 1 + torch.finfo(tensor.dtype).eps
+        return copy
+
+    return distance(forward(call, pytree.tree_map_only(torch.Tensor, nudged, call.inputs)), alone)
+
+
+def _as_if_repeated(result: Any, expected: Any, repeat: Callable[[], Any], tight: float) -> bool:
+    """Whether the two differ no more than two runs of the very same call, as some kernels do."""
+    if agree(result, expected, tight):
+        return True
+    return agree(result, expected, ROUNDING_MARGIN * distance(repeat(), expected))
+
+
+def _alone(forward: Forward, call: Call) -> Any:
+    """On a copy, since the sample has yet to make this call."""
+    inputs = cloned(call.inputs)
+    given = tensors(inputs)
+    output = forward(call, inputs)
+    if not all(tensor.isfinite().all() for tensor in tensors(output)):
+        raise FloatingPointError("one sample's NaN says nothing about joining")
+    added = set(map(id, tensors(inputs))) - set(map(id, given))
+    if added or not all(map(torch.equal, given, tensors(call.inputs))):
+        raise ValueError("it writes into its inputs, which a joined call only has copies of")
+    return output
+
+
+def _first_that_works(
+    forward: Forward, call: Call, alone: Any, tolerance: float
+) -> tuple[Plan, list[Any]]:
+    """A plan by which the call can be joined with itself, and what that gives.
+
+    In a batch of one, everything has one row. So one or two arguments are passed once, if need be.
+    """
+    folded = frozenset(index for index, role in enumerate(call.roles) if role is Role.FOLDED)
+    doubtful = call.arguments_with_rows()[:0:-1]
+    groups = (group for size in range(3) for group in itertools.combinations(doubtful, size))
+    guesses = dict.fromkeys([folded, *(frozenset[int]().union(*group) for group in groups)])
+    reason = None
+    for once in itertools.islice(guesses, MOST_GUESSES):
+        try:
+            output = forward(call, join([call, call], once))
+            plan = Plan(Splitter.learn(alone, output), once, once)
+            twice = plan.splitter.split(output, 2)
+        except Exception as error:
+            raise_if_grave(error)
+            reason = reason or str(error)
+            continue
+        if agree(twice, [alone, alone], tolerance):
+            return plan, twice
+        reason = "a joined call gives another result"
+        # A guess that raises does so early, but each one that does not costs a whole pass.
+        if not once or once != folded:
+            break
+    raise ValueError(reason)
+
+
+def _is_timestep(call: Call, indices: set[int]) -> bool:
+    """Or as good as one. Samples that had to be equal in those would hardly ever meet."""
+    values = tensors([call.leaves[index] for index in indices])
+    return any(value.ndim <= 1 and value.is_floating_point() for value in values)

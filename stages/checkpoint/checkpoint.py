@@ -1,0 +1,186 @@
+"""Finding a checkpoint and reading what is in it, without loading a weight."""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from stages.checkpoint import hub
+from stages.checkpoint.components import Component, FileChoice, Place, find_components, lies_in
+from stages.checkpoint.index import MODULAR, Entry, Index, has_index, has_standard_pipeline
+from stages.checkpoint.single_file import SingleFile, is_single_file
+from stages.errors import CheckpointError
+
+ENCODER, DENOISER, DECODER = STAGES = ("encoder", "denoiser", "decoder")
+
+_USUAL_FILES = FileChoice()
+_LOADED_COMPONENTS = """
+import sys, diffusers
+pipeline = getattr(diffusers, sys.argv[1])
+print(*pipeline._get_signature_keys(pipeline)[0])
+"""
+
+
+def stage_of(component: str) -> str:
+    """The stage that holds a component, by the names that diffusers gives them in every family."""
+    if re.search(r"transformer|unet|controlnet", component):
+        return DENOISER
+    if re.search(r"vae|movq|vqgan|vocoder|safety_checker", component):
+        return DECODER
+    return ENCODER
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    pipeline: str
+    pipeline_module: str | None
+    """The checkpoint's own Python file that defines the pipeline, if diffusers does not."""
+    components: Mapping[str, Component]
+    trust_remote_code: bool
+    hub_id: str | None = None
+    modular: bool = False
+    """Whether `pipeline` is a `ModularPipeline`, for want of a standard one."""
+    single_file: SingleFile | None = None
+    """What `folder` was converted from."""
+
+    @classmethod
+    def find(
+        cls,
+        model: str | os.PathLike[str],
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        base: str | os.PathLike[str] | None = None,
+        files: FileChoice = _USUAL_FILES,
+    ) -> "Checkpoint":
+        """Open a folder, download a hub id, or convert a single file with the help of `base`.
+
+        A folder that has all its components is used without touching the network.
+        """
+        name = os.fspath(model)
+        folder, snapshot, file = Path(name).expanduser(), None, None
+        if is_single_file(name):
+            base = os.fspath(base) if base else None
+            file, folder = SingleFile.convert(name, revision, base, files.allow_pickle)
+        elif base:
+            raise CheckpointError(f"--base-model is for a .safetensors file, and {name!r} is none")
+        elif not folder.exists() and hub.is_hub_id(name):
+            snapshot = hub.Snapshot.of(name, revision)
+            if not has_standard_pipeline(folder := snapshot.folder):
+                snapshot.fetch([MODULAR, "modular_config.json"])
+        if not has_index(folder):
+            problem = "has no model_index.json" if folder.exists() or snapshot else "not found"
+            advice = "; give a diffusers folder, a .safetensors file, or a hub id like owner/name"
+            advice = (snapshot.suggest_files() if snapshot else "") or advice
+            raise CheckpointError(f"model {name!r} {problem}{advice}")
+
+        index = Index.read(folder := folder.resolve(), snapshot.files if snapshot else ())
+        if snapshot:
+            snapshot = replace(snapshot, files=snapshot.files.difference(index.ignored_files))
+        root = Place(folder, "", snapshot)
+        parts = {key: (entry, _place(entry, root)) for key, entry in index.entries.items()}
+        if _has_code(root, index, parts):
+            if not trust_remote_code:
+                raise CheckpointError(
+                    f"model {name!r} comes with code of its own; pass --trust-remote-code to run it"
+                )
+            if snapshot:
+                snapshot.fetch(name for name in root.names() if name.endswith(".py"))
+        unloaded = _never_loaded(index, parts, folder)
+        loaded = find_components({k: v for k, v in parts.items() if k not in unloaded}, files)
+        components = {key: loaded.get(key) or unloaded[key] for key in parts}
+        hub_id = snapshot.repo if snapshot else None
+        pipeline, module, modular = index.pipeline, index.module, index.modular
+        return cls(folder, pipeline, module, components, trust_remote_code, hub_id, modular, file)
+
+    def on_this_machine(self) -> "Checkpoint":
+        """The same model, on a machine that may be another than the one that found it."""
+        trusted, file = self.trust_remote_code, self.single_file
+        chosen = {name: part.weights for name, part in self.components.items()}
+        pickled = any(weights and weights.pickled for weights in chosen.values())
+        files = FileChoice(allow_pickle=pickled or bool(file and file.allow_pickle), exactly=chosen)
+        try:
+            found = Checkpoint.find(self.folder, None, trusted, files=files)
+            if self.hub_id and found.components != self.components:
+                raise CheckpointError("the cache has other files of the same commit")
+        except CheckpointError:
+            if self.hub_id:
+                found = Checkpoint.find(self.hub_id, self.folder.name, trusted, files=files)
+            elif file and is_single_file(file.name):
+                found = Checkpoint.find(file.name, file.revision, trusted, file.base, files)
+            elif has_index(self.folder):
+                raise
+            else:
+                raise CheckpointError(
+                    f"this machine has no model at {file.name if file else self.folder}; copy it "
+                    "there, or serve a hub id"
+                ) from None
+        # A converted folder is named after the file's content.
+        other_file = self.single_file and found.folder.name != self.folder.name
+        if other_file or (found.pipeline, found.components) != (self.pipeline, self.components):
+            where = found.single_file.name if found.single_file else found.folder
+            raise CheckpointError(f"this machine has another model at {where}")
+        return found
+
+    def usual_dtype(self, best: str) -> str:
+        """What a careful user would compute in, on a device whose `best` dtype is this one.
+
+        UNets were made in float16, which is more exact than bfloat16, and transformers overflow in
+        it. A UNet that works on pixels is kept in float32 unless it is published in less.
+        """
+        stored = {self.components[n].stored_dtype for n in self.weighted(DENOISER) if "unet" in n}
+        if best == "float32" or not stored or "bfloat16" in stored:
+            return best
+        return "float16" if self.weighted(DECODER) or "float16" in stored else "float32"
+
+    def weighted(self, stage: str) -> list[str]:
+        """The components with weights that belong to a stage."""
+        components = self.components.items()
+        return [name for name, part in components if part.parameters and stage_of(name) == stage]
+
+    def why_not_split(self) -> str | None:
+        """A reason that shows in the list of components alone. Others show only in a trial."""
+        if not self.weighted(DENOISER):
+            return "it has no transformer or unet"
+        if "scheduler" not in self.components:
+            return "it has no scheduler"
+        return None
+
+
+_Parts = Mapping[str, tuple[Entry, Place]]
+
+
+def _place(entry: Entry, root: Place) -> Place:
+    """Diffusers looks beside the index for a component that has no folder."""
+    if elsewhere := entry.elsewhere:
+        if not Path(elsewhere).exists() and hub.is_hub_id(elsewhere):
+            snapshot = hub.Snapshot.of(elsewhere, entry.revision, first="config.json")
+            return Place(snapshot.folder, entry.subfolder, snapshot)
+        return Place(Path(elsewhere).absolute(), entry.subfolder)
+    own = replace(root, subfolder=entry.subfolder)
+    return root if not own.names() and lies_in(root, entry) else own
+
+
+def _never_loaded(index: Index, parts: _Parts, folder: Path) -> dict[str, Component]:
+    """The listed components that have no files, and that the pipeline makes itself or ignores.
+
+    Only the pipeline's class can tell, so another process is asked, which keeps torch out of this.
+    """
+    absent = {name: entry for name, (entry, place) in parts.items() if not place.names()}
+    if not absent or index.modular or index.module:
+        return {}
+    command = [sys.executable, "-c", _LOADED_COMPONENTS, index.pipeline]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False)
+    return {
+        name: Component(entry.library, entry.class_name, folder)
+        for name, entry in absent.items()
+        if not answer.returncode and name not in answer.stdout.split()
+    }
+
+
+def _has_code(root: Place, index: Index, parts: _Parts) -> bool:
+    own = any(f"{entry.library}.py" in place.names() for entry, place in parts.values())
+    return own or bool(index.module) or (index.modular and "modular_config.json" in root.names())

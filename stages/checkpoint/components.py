@@ -1,0 +1,264 @@
+"""Choosing the files of a checkpoint's components, and downloading those and no others."""
+
+import json
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+
+from stages.checkpoint.dtypes import dtype_in
+from stages.checkpoint.hub import DownloadError, Snapshot
+from stages.checkpoint.index import Entry
+from stages.checkpoint.weight_files import SHARD, WEIGHTS, WeightSet, contents_of, weight_sets
+from stages.errors import CheckpointError
+
+log = logging.getLogger(__name__)
+
+PLAIN = "none"
+"""As a variant's name, it stands for the files that have none."""
+
+_VARIANTS_FOR = {
+    "float32": (None, "fp16", "bf16"),
+    "float16": ("fp16", None, "bf16"),
+    "bfloat16": ("bf16", None, "fp16"),
+}
+_WEIGHTLESS = {
+    "Scheduler": ("scheduler_config.json",),
+    "Tokenizer": ("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt"),
+    "Processor|FeatureExtractor": ("preprocessor_config.json", "processor_config.json"),
+    "Guidance": ("guider_config.json",),
+}
+"""The kinds of component that have no weights, by their classes' names, each with its configs."""
+_BESIDE_THE_INDEX = re.compile(r".*\.(json|jinja|txt|model)")
+
+
+@dataclass(frozen=True)
+class Component:
+    library: str
+    class_name: str
+    folder: Path = field(compare=False)
+    """Where its config and weights are. A modular pipeline's can be in another repository."""
+    weights: WeightSet | None = None
+    files: tuple[str, ...] = ()
+    """The names of the files that hold its tensors."""
+    parameters: int = 0
+    """0 for a component without weights, such as a scheduler or a tokenizer."""
+    stored_dtype: str | None = None
+    quantized_bytes: int | None = None
+    """The size of weights that are stored quantized, which they also have in memory."""
+
+    @property
+    def variant(self) -> str | None:
+        return self.weights.variant if self.weights else None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.folder / name for name in self.files]
+
+    @property
+    def file_options(self) -> dict[str, object]:
+        """The keywords with which `from_pretrained` loads these very files."""
+        pickled = bool(self.weights and self.weights.pickled)
+        return {"variant": self.variant, "use_safetensors": not pickled}
+
+
+@dataclass(frozen=True)
+class FileChoice:
+    """What decides among a component's sets of weight files."""
+
+    variant: str | None = None
+    allow_pickle: bool = False
+    dtype: str = "auto"
+    on_gpu: bool = False
+    exactly: Mapping[str, WeightSet | None] | None = None
+    """By component, for a machine that must load what another one has chosen."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """A folder of a checkpoint, whose files may still be on the hub."""
+
+    root: Path
+    subfolder: str = ""
+    snapshot: Snapshot | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.subfolder
+
+    def names(self) -> set[str]:
+        """The paths of its files, relative to it. Those of the root leave out the subfolders."""
+        pattern = "**/*" if self.subfolder else "*"
+        found = (path for path in self.folder.glob(pattern) if path.is_file())
+        names = {path.relative_to(self.folder).as_posix() for path in found}
+        for file in map(PurePosixPath, self.snapshot.files if self.snapshot else ()):
+            inside = file.is_relative_to(self.subfolder) if self.subfolder else len(file.parts) == 1
+            names |= {str(file.relative_to(self.subfolder))} if inside else set()
+        return names
+
+
+def lies_in(place: Place, entry: Entry) -> bool:
+    """Whether a folder that several components share has the files of this one."""
+    names = place.names()
+    if configs := _configs_if_weightless(entry):
+        return not names.isdisjoint(configs)
+    return "config.json" in names and bool(weight_sets(names, entry.library))
+
+
+def find_components(
+    parts: Mapping[str, tuple[Entry, Place]], choice: FileChoice
+) -> dict[str, Component]:
+    """If the hub does not give the best files, any whole set that the cache has will do."""
+    try:
+        return _fetch_and_read(parts, _choose(parts, choice))
+    except DownloadError as failure:
+        cached = {name: (e, replace(place, snapshot=None)) for name, (e, place) in parts.items()}
+        try:
+            found = _fetch_and_read(cached, _choose(cached, choice, only_whole=True))
+        except CheckpointError:
+            raise failure from failure.__cause__
+        files = ", ".join(f"{n}/{part.weights.entry}" for n, part in found.items() if part.weights)
+        log.warning("using the cached %s, because %s", files, failure)
+        return found
+
+
+def _configs_if_weightless(entry: Entry) -> tuple[str, ...]:
+    kinds = _WEIGHTLESS.items()
+    return next((files for kind, files in kinds if re.search(kind, entry.class_name)), ())
+
+
+def _choose(
+    parts: Mapping[str, tuple[Entry, Place]], choice: FileChoice, only_whole: bool = False
+) -> dict[str, WeightSet | None]:
+    offers = {}
+    for name, (entry, place) in parts.items():
+        if not place.names():
+            raise CheckpointError(f"{place.folder} is missing, though the model's index lists it")
+        if not _configs_if_weightless(entry):
+            sets = weight_sets(place.names(), entry.library)
+            offers[name] = [s for s in sets if not only_whole or _is_whole(s, place.folder)]
+    variants = {s.variant or PLAIN for sets in offers.values() for s in sets}
+    if choice.variant and variants and choice.variant not in variants:
+        there = ", ".join(sorted(variants))
+        raise CheckpointError(f"--variant: the model has no {choice.variant!r} files, only {there}")
+    # As in `Checkpoint.usual_dtype`, which has yet to see the files.
+    half = {s.variant for name, sets in offers.items() if "unet" in name for s in sets}
+    automatic = "float32" if not choice.on_gpu else "float16" if "fp16" in half else "bfloat16"
+
+    chosen: dict[str, WeightSet | None] = dict.fromkeys(parts)
+    for name, sets in offers.items():
+        entry, place = parts[name]
+        if choice.exactly is not None:
+            sets = [s for s in sets if s == choice.exactly.get(name)] or sets
+        asked = [None if v == PLAIN else v for v in (choice.variant, entry.variant) if v]
+        order = (*asked, *_VARIANTS_FOR[dtype_in(choice.dtype, name, automatic)])
+        if sets or "config.json" in place.names():
+            chosen[name] = _best(sets, order, len(asked), choice.allow_pickle, place)
+    return chosen
+
+
+def _best(
+    sets: list[WeightSet],
+    order: tuple[str | None, ...],
+    asked: int,
+    allow_pickle: bool,
+    place: Place,
+) -> WeightSet:
+    """The first `asked` variants of `order` were named by someone, and may be pickles."""
+    named = next((same for v in order[:asked] if (same := [s for s in sets if s.variant == v])), [])
+    sets = named or sets
+    safe = [s for s in sets if not s.pickled]
+    if not (usable := safe or (sets if allow_pickle else [])):
+        raise CheckpointError(f"{place.folder} {_why_no_weights(place, bool(sets))}")
+    by_variant = {s.variant: s for s in usable}
+    if best := next((by_variant[v] for v in order if v in by_variant), None):
+        return best
+    if len(usable) > 1:
+        names = ", ".join(sorted(map(str, by_variant)))
+        raise CheckpointError(f"{place.folder} has the variants {names}; choose with --variant")
+    return usable[0]
+
+
+def _why_no_weights(place: Place, pickled: bool) -> str:
+    if pickled:
+        return (
+            "has no safetensors weights, and its pickled ones could run code; pass --allow-pickle "
+            "to load them with torch's weights_only"
+        )
+    others = sorted(name for name in place.names() if name.endswith(WEIGHTS))
+    if any(SHARD.search(name) for name in others):
+        return "has shards, but not the .index.json that lists them; download it again"
+    if others:
+        return f"has {others[0]}, but no weights under a name that diffusers loads"
+    return "has no weights; download them"
+
+
+def _is_whole(weights: WeightSet, folder: Path) -> bool:
+    return all((folder / name).is_file() for name in weights.files(folder))
+
+
+def _fetch_and_read(
+    parts: Mapping[str, tuple[Entry, Place]], chosen: Mapping[str, WeightSet | None]
+) -> dict[str, Component]:
+    _fetch((place, _small_files(e, place, chosen[name])) for name, (e, place) in parts.items())
+    _fetch((parts[n][1], w.files(parts[n][1].folder)) for n, w in chosen.items() if w)
+    return {name: _read(entry, place, chosen[name]) for name, (entry, place) in parts.items()}
+
+
+def _small_files(entry: Entry, place: Place, weights: WeightSet | None) -> set[str]:
+    """No more than diffusers downloads, so that a cache which it has filled is complete."""
+    names = place.names()
+    if weights:
+        wanted = {"config.json", *[weights.entry] * weights.sharded}
+        return names & wanted | {name for name in names if name.endswith(".py")}
+    if place.subfolder:
+        return {name for name in names if not name.endswith(WEIGHTS)}
+    if "Scheduler" in entry.class_name:
+        return names.intersection(_configs_if_weightless(entry))
+    return set(filter(_BESIDE_THE_INDEX.fullmatch, names))
+
+
+def _fetch(wanted: Iterable[tuple[Place, Iterable[str]]]) -> None:
+    """With one call for each repository, within which the hub's client downloads side by side."""
+    paths: defaultdict[Snapshot, list[str]] = defaultdict(list)
+    for place, names in wanted:
+        if place.snapshot:
+            paths[place.snapshot] += [str(PurePosixPath(place.subfolder, name)) for name in names]
+    for snapshot, files in paths.items():
+        snapshot.fetch(files)
+
+
+def _read(entry: Entry, place: Place, weights: WeightSet | None) -> Component:
+    bare, folder = Component(entry.library, entry.class_name, place.folder), place.folder
+    if not weights:
+        return bare
+    files = [folder / name for name in weights.files(folder)]
+    try:
+        for file in (*files, folder / "config.json"):
+            if not file.is_file():
+                raise CheckpointError(f"{file} is missing; download it again")
+        parameters, dtype = contents_of(files)
+    except CheckpointError as error:
+        sets = weight_sets(place.names(), entry.library)
+        others = sorted({s.variant or PLAIN for s in sets} - {weights.variant or PLAIN})
+        hint = f", or pass --variant {' or '.join(others)}" if others else ""
+        raise CheckpointError(f"{error}{hint}") from None
+    size = sum(file.stat().st_size for file in files) if _is_quantized(folder) else None
+    names = tuple(file.name for file in files)
+    return replace(
+        bare,
+        weights=weights,
+        files=names,
+        parameters=parameters,
+        stored_dtype=dtype,
+        quantized_bytes=size,
+    )
+
+
+def _is_quantized(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / "config.json").read_bytes()).get("quantization_config"))
+    except (ValueError, AttributeError) as error:
+        raise CheckpointError(f"{folder / 'config.json'} is damaged: {error!r}") from None

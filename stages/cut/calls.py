@@ -1,0 +1,304 @@
+"""Calls of a model's module, and how several become one.
+
+Joining interleaves rows: calls `[a0, a1]` and `[b0, b1]` become `[a0, b0, a1, b1]`. That is the
+layout of a stock batch, with all unconditional rows before all conditional ones, so it also suits
+a model that splits its batch inside, as PAG does. Which values hold rows is a guess from their
+lengths, and `stages.batching.joining` tests the guess before relying on it.
+"""
+
+import hashlib
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils.weak import WeakIdKeyDictionary
+
+from stages.checkpoint import stage_of
+from stages.model.model_state import ModelState
+
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_digests = WeakIdKeyDictionary()
+
+
+class Role(Enum):
+    ROWS = auto()
+    """A tensor with one row per batch entry."""
+    FOLDED = auto()
+    """A tensor with several rows per batch entry, such as one for each frame."""
+    SCALAR = auto()
+    """One number for all rows, like a UNet's timestep. It is repeated into rows."""
+    LIST = auto()
+    """A list with one item per row."""
+    SHARED = auto()
+    """Anything else, like position ids. Calls are joined only where it is equal."""
+
+
+class Call:
+    without_prompt: Hashable = None
+    """Kept here for `stages.batching.padding`."""
+
+    def __init__(self, module: str, inputs: tuple[Any, dict[str, Any]], state: ModelState) -> None:
+        self.module = module
+        """A component, with the method if it is not `__call__`: `vae.decode`."""
+        self.stage = stage_of(module)
+        self.inputs = inputs
+        self.state = state
+        values = (*inputs[0], *inputs[1].values())
+        self.rows = next((len(value) for value in values if _has_rows(value)), 0)
+        self.carriers: list[Any] = []
+        """Objects in which the module may keep things from one call to the next."""
+        shapes: list[tuple[int, ...]] = []
+        self._look_through(values, shapes)
+        self.shapes: tuple[str, Hashable] = module, tuple(shapes)
+        """What decides the shape of the answer. Equal in every process."""
+
+    def _look_through(self, values: Iterable[Any], shapes: list[tuple[int, ...]]) -> None:
+        """All that a lone call needs, in a fraction of the time that flattening it takes."""
+        for value in values:
+            if isinstance(value, torch.Tensor):
+                shapes.append(tuple(value.shape))
+            elif isinstance(value, _PLAIN):
+                pass
+            elif type(value) is dict:
+                self._look_through(value.values(), shapes)
+            elif _is_row_list(value, self.rows):
+                shapes += (tuple(tensor.shape) for tensor in tensors(value))
+            elif not pytree.tree_is_leaf(value):
+                parts = pytree.tree_leaves(value, lambda v: _is_row_list(v, self.rows))
+                self._look_through(parts, shapes)
+            elif holds_state(value):
+                self.carriers.append(value)
+
+    @cached_property
+    def _flat(self) -> tuple[list[Any], pytree.TreeSpec]:
+        return pytree.tree_flatten(self.inputs, lambda value: _is_row_list(value, self.rows))
+
+    @property
+    def leaves(self) -> list[Any]:
+        return self._flat[0]
+
+    @property
+    def _tree(self) -> pytree.TreeSpec:
+        return self._flat[1]
+
+    @cached_property
+    def roles(self) -> list[Role]:
+        return [self._role(leaf) for leaf in self.leaves]
+
+    def _role(self, leaf: Any) -> Role:
+        if isinstance(leaf, list):
+            return Role.LIST
+        if not isinstance(leaf, torch.Tensor):
+            return Role.SHARED
+        if leaf.ndim and len(leaf) == self.rows:
+            return Role.ROWS
+        if leaf.ndim >= 3 and len(leaf) > self.rows > 1 and not len(leaf) % self.rows:
+            return Role.FOLDED
+        return Role.SCALAR if leaf.ndim <= 1 and leaf.numel() == 1 else Role.SHARED
+
+    @cached_property
+    def structure(self) -> Hashable:
+        """What decides whether joining is right: everything but lengths and numbers."""
+        kinds = tuple(_kind(leaf) for leaf in self.leaves)
+        state = self.state._replace(adapters=None), bool(self.state.adapters)
+        return self.module, state, self.rows, self._tree, tuple(self.roles), kinds
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Calls can be joined if this is equal."""
+        pairs = zip(self.leaves, self.roles, strict=True)
+        outlines = tuple(_outline(leaf, role is Role.SHARED) for leaf, role in pairs)
+        return self.structure, self.state.adapters, outlines
+
+    @cached_property
+    def tokens(self) -> int:
+        """The call's size: positions in its sequences (rows, length, width) and its images."""
+        total = 0
+        for leaf, role in zip(self.leaves, self.roles, strict=True):
+            if role in (Role.ROWS, Role.LIST):
+                batches = [leaf] if role is Role.ROWS else [row[None] for row in tensors(leaf)]
+                for batch in batches:
+                    if batch.ndim >= 3 and batch.numel():
+                        total += batch.numel() // batch.shape[-1 if batch.ndim == 3 else 1]
+        return max(total, 1)
+
+    def contents(self, indices: Iterable[int]) -> Hashable:
+        return tuple(_outline(self.leaves[index], True) for index in indices)
+
+    def arguments_with_rows(self) -> list[set[int]]:
+        """For each argument that has any, the indices of its leaves that seem to hold rows."""
+        found, start = [], 0
+        for argument in (tree for group in self._tree.children() for tree in group.children()):
+            own = range(start, start := start + argument.num_leaves)
+            found.append({index for index in own if self.roles[index] is not Role.SHARED})
+        return [indices for indices in found if indices]
+
+    def with_leaves(self, leaves: Iterable[Any]) -> "Call":
+        return Call(self.module, pytree.tree_unflatten(list(leaves), self._tree), self.state)
+
+    def stranger(self, kept: Collection[int] = ()) -> "Call":
+        """A call of the same signature with another prompt, latents, mask and timestep."""
+        return self.with_leaves(
+            leaf
+            if role is Role.SHARED or index in kept
+            else pytree.tree_map_only(torch.Tensor, _disturb, leaf)
+            for index, (leaf, role) in enumerate(zip(self.leaves, self.roles, strict=True))
+        )
+
+
+def join(calls: Sequence[Call], once: Collection[int] = ()) -> tuple[Any, dict[str, Any]]:
+    """The inputs of one call that stands for all of these, which share a signature.
+
+    They must also be equal in the leaves that are passed `once`.
+    """
+    first = calls[0]
+    leaves: list[Any] = []
+    for role, *values in zip(first.roles, *(call.leaves for call in calls), strict=True):
+        if role is Role.SHARED or len(leaves) in once:
+            leaves.append(values[0])
+        elif role is Role.LIST:
+            leaves.append([item for row in zip(*values, strict=True) for item in row])
+        elif role is Role.FOLDED:
+            entries = [value.unflatten(0, (first.rows, -1)) for value in values]
+            leaves.append(torch.stack(entries, dim=1).flatten(0, 2))
+        else:
+            rows = [v.expand(first.rows) for v in values] if role is Role.SCALAR else values
+            joined = torch.stack(rows, dim=1).flatten(0, 1)
+            # A lone number may stay on the host, but a model expects rows on its own device.
+            if not values[0].ndim:
+                joined = joined.to(tensors(first.leaves)[0].device, non_blocking=True)
+            leaves.append(joined)
+    inputs: tuple[Any, dict[str, Any]] = pytree.tree_unflatten(leaves, first._tree)
+    return inputs
+
+
+@dataclass(frozen=True)
+class Splitter:
+    """Takes the output of joined calls apart.
+
+    Where the rows are is learnt from what grew between a lone call and a joined pair. Lengths
+    would mislead at some batch size: 16 rows of 16 channels look like 16 residuals of 16 rows.
+    """
+
+    lists_grow: bool
+    grows: tuple[bool, ...]
+
+    @classmethod
+    def learn(cls, alone: Any, joined: Any) -> "Splitter":
+        lists_grow = pytree.tree_structure(alone) != pytree.tree_structure(joined)
+        pairs = zip(_flatten(alone, lists_grow)[0], _flatten(joined, lists_grow)[0], strict=True)
+        return cls(lists_grow, tuple(_has_rows(a) and len(a) != len(b) for a, b in pairs))
+
+    def split(self, output: Any, count: int) -> list[Any]:
+        leaves, tree = _flatten(output, self.lists_grow)
+
+        def part(leaf: Any, grows: bool, index: int) -> Any:
+            if not grows:
+                return leaf
+            return leaf[index::count] if isinstance(leaf, list) else leaf[index::count].contiguous()
+
+        pairs = list(zip(leaves, self.grows, strict=True))
+        return [
+            pytree.tree_unflatten([part(leaf, grows, index) for leaf, grows in pairs], tree)
+            for index in range(count)
+        ]
+
+
+def _flatten(output: Any, keep_lists: bool) -> tuple[list[Any], pytree.TreeSpec]:
+    return pytree.tree_flatten(output, lambda value: keep_lists and isinstance(value, list))
+
+
+def tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def cloned(value: Any) -> Any:
+    if type(value) is tuple and all(isinstance(item, torch.Tensor) for item in value):
+        # What nearly every step gives. Walking it as a tree takes longer than the copy.
+        return tuple(item.clone() for item in value)
+    return pytree.tree_map_only(torch.Tensor, torch.clone, value)
+
+
+def agree(left: Any, right: Any, tolerance: float) -> bool:
+    """Whether two values hold the same tensors, within a relative error. NaN never agrees."""
+    lefts, rights = tensors(left), tensors(right)
+    return len(lefts) == len(rights) and all(
+        a.shape == b.shape and (a.float() - b.float()).norm() <= tolerance * b.float().norm()
+        for a, b in zip(lefts, rights, strict=True)
+    )
+
+
+def distance(left: Any, right: Any) -> float:
+    """The largest relative error among the tensors of two values of the same shapes."""
+    pairs = zip(tensors(left), tensors(right), strict=True)
+    errors = ((a.float() - b.float()).norm() / b.float().norm() for a, b in pairs)
+    return max((float(error.nan_to_num(0, 0)) for error in errors), default=0.0)
+
+
+def is_transparent(value: Any) -> bool:
+    """Whether it holds no object in which tensors could hide, as they do in a key-value cache."""
+    return all(isinstance(leaf, (torch.Tensor, *_PLAIN)) for leaf in pytree.tree_leaves(value))
+
+
+def holds_state(value: Any) -> bool:
+    """Whether it is a plain object with attributes, as a key-value cache is."""
+    inert = isinstance(value, torch.Tensor | Enum) or callable(value)
+    return not inert and hasattr(value, "__dict__")
+
+
+def rounds_coarsely(value: Any) -> bool:
+    """Whether it is in half precision, or on CUDA, which convolves in TF32."""
+    return any(t.is_cuda or t.dtype in (torch.float16, torch.bfloat16) for t in tensors(value))
+
+
+def _has_rows(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], torch.Tensor)
+    return isinstance(value, torch.Tensor) and value.ndim > 0
+
+
+def _is_row_list(value: Any, rows: int) -> bool:
+    """A list of that length, unless its items have rows themselves, as residuals do."""
+    if not isinstance(value, list) or len(value) != rows:
+        return False
+    return not all(isinstance(v, torch.Tensor) and v.shape[:1] == (rows,) for v in value)
+
+
+def _kind(leaf: Any) -> Hashable:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.dtype, leaf.ndim
+    return leaf if isinstance(leaf, bool | str) else type(leaf).__qualname__
+
+
+def _outline(value: Any, with_contents: bool) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.dtype, _digest(value) if with_contents else None
+    if isinstance(value, list | tuple):
+        return tuple(_outline(item, with_contents) for item in value)
+    return value if isinstance(value, _PLAIN) else id(value)
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    """Kept until the tensor changes, since reading it makes the host wait for the device."""
+    version = None if tensor.is_inference() else tensor._version
+    known: tuple[int | None, bytes] | None = _digests.get(tensor)
+    if known is None or version is None or known[0] != version:
+        contents = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)
+        digest = hashlib.sha256(contents.view(-1).view(torch.uint8).numpy().data).digest()
+        known = _digests[tensor] = (version, digest)
+    return known[1]
+
+
+def _disturb(tensor: torch.Tensor) -> torch.Tensor:
+    """Other values that are as valid as these: smaller timesteps, and shorter masks."""
+    if tensor.ndim > 1:
+        if tensor.is_floating_point() or tensor.is_complex():
+            return tensor.flip(-1) * 0.9
+        return torch.minimum(tensor, tensor.roll(-1, -1))
+    if tensor.dtype == torch.bool:
+        return ~tensor
+    return (tensor / 2 + (tensor == 0)).to(tensor.dtype)

@@ -1,0 +1,206 @@
+"""What a sample's steps leave behind, and fast-forwarding along it. See `stages.cut.run`.
+
+A *step* is some denoiser calls and the `scheduler.step` calls that follow them. A *leg* is what
+one scheduler does from one `set_timesteps` to the next. Most pipelines have one leg. One that
+makes sound beside video, or gives each frame a scheduler, has several side by side, and one that
+makes a video piece by piece has them in a row. A scheduler that is called twice in a step has
+two. Only a leg's last output is kept.
+"""
+
+import copy
+import sys
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from stages.cut.calls import Call, cloned, holds_state
+from stages.cut.estimate import as_if_last
+from stages.errors import CannotSplit
+from stages.features.step_cache import CacheState
+from stages.model.interceptors import Crossing, is_scheduler
+from stages.runtime.packing import pack, unpack
+from stages.runtime.randomness import Randomness, State
+from stages.work import Cursor
+
+
+@dataclass(frozen=True)
+class _Blank:
+    """The outline of a tensor that a denoiser returned."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class _Leg(NamedTuple):
+    length: int
+    output: Any
+    scheduler: dict[str, Any]
+    randomness: State
+
+
+@dataclass
+class _Moment:
+    """The state just after a step. It refers to tensors, which are copied only for a cursor."""
+
+    legs: dict[int, _Leg] = field(default_factory=dict)
+    answers: dict[tuple[str, Hashable], Any] = field(default_factory=dict)
+    components: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Of those that are not schedulers, such as a guider."""
+    carried: list[dict[str, Any]] = field(default_factory=list)
+    """Of the objects that denoisers were given to keep things in, such as a key-value cache."""
+    step_cache: list[dict[str, Any]] | None = None
+
+
+_FORMER_NAMES = {
+    "stages.trail._Blank": _Blank,
+    "stages.trail._Leg": _Leg,
+    "stages.trail._Moment": _Moment,
+}
+
+
+class Trail:
+    def __init__(
+        self,
+        stateful: Mapping[str, Any],
+        randomness: Randomness,
+        cache: CacheState | None,
+        device: torch.device,
+    ) -> None:
+        self.step = 0
+        self.behind = 0
+        """How many calls of `scheduler.step` are still to be skipped."""
+        self._components = {name: part for name, part in stateful.items() if not is_scheduler(part)}
+        self._randomness = randomness
+        self._cache = cache
+        self._device = device
+        self._moment = _Moment()
+        self._leg_of: dict[tuple[Any, int], int] = {}
+        """By scheduler, and by how often it has been called in this step."""
+        self._called: list[Any] = []
+        self._lengths: list[int] = []
+        self._last_calls: dict[int, Crossing] = {}
+        self._carried: dict[int, Any] = {}
+
+    def follow(self, cursor: Cursor) -> None:
+        self._moment = unpack(cursor.state, self._device, _FORMER_NAMES)
+        self.behind = sum(leg.length for leg in self._moment.legs.values())
+
+    def cursor(self, finished: bool) -> Cursor | None:
+        """None before the first step, and while fast-forwarding."""
+        if self.behind or not self._moment.legs:
+            return None
+        moment = self._moment
+        if finished:
+            legs = {index: leg._replace(scheduler={}) for index, leg in moment.legs.items()}
+            moment = _Moment(legs, moment.answers, moment.components)
+        return Cursor(self.step, finished, pack(moment, self._device))
+
+    def estimate(self) -> Cursor | None:
+        """A cursor past every step, whose latents are the picture that the last one aimed at."""
+        if not self._last_calls:
+            return None
+        legs = {
+            index: leg._replace(length=sys.maxsize, scheduler={})
+            for index, leg in self._moment.legs.items()
+        }
+        for index, call in self._last_calls.items():
+            legs[index] = legs[index]._replace(output=as_if_last(call, legs[index].output))
+        return Cursor(sys.maxsize, True, pack(_Moment(legs, self._moment.answers), self._device))
+
+    def begin_leg(self, scheduler: Any) -> None:
+        for key in [key for key in self._leg_of if key[0] is scheduler]:
+            self._last_calls.pop(self._leg_of.pop(key), None)
+
+    def note_call(self, call: Call) -> None:
+        self._called.clear()
+        for carrier in call.carriers:
+            self._carried[id(carrier)] = carrier
+
+    def note_answer(self, call: Call, output: Any) -> None:
+        if (shapes := call.shapes) not in self._moment.answers:
+            self._moment.answers[shapes] = pytree.tree_map_only(
+                torch.Tensor, lambda tensor: _Blank(tuple(tensor.shape), tensor.dtype), output
+            )
+
+    def blank_answer(self, call: Call) -> Any:
+        answers, shapes = self._moment.answers, call.shapes
+        if shapes not in answers:
+            # An estimate can run into a denoiser whose turn had not come. Its twin's answer serves.
+            twins = (known for known in answers if known[1] == shapes[1])
+            if (twin := next(twins, None)) is None:
+                raise CannotSplit(f"it calls {call.module} in a way that no earlier step did")
+            shapes = twin
+        return pytree.tree_map_only(_Blank, self._zeros, answers[shapes])
+
+    def take_step(self, crossing: Crossing, noting: bool) -> Any:
+        scheduler = crossing.owner
+        key = scheduler, self._called.count(scheduler)
+        if (index := self._leg_of.get(key)) is None:
+            index = self._leg_of[key] = len(self._lengths)
+            self._lengths.append(0)
+        self._lengths[index] += 1
+        if self.behind:
+            output = self._skip(scheduler, index)
+        else:
+            output = crossing.proceed()
+            if noting:
+                self._note(crossing, index, output)
+        self.step += not self._called
+        self._called.append(scheduler)
+        return output
+
+    def _note(self, crossing: Crossing, index: int, output: Any) -> None:
+        moment, state = self._moment, _copy_containers(vars(crossing.owner))
+        self._last_calls[index] = crossing
+        # A clone, because some pipelines write into the latents that a step gave them.
+        randomness = self._randomness.state()
+        moment.legs[index] = _Leg(self._lengths[index], cloned(output), state, randomness)
+        for name, part in self._components.items():
+            moment.components[name] = _copy_containers(vars(part))
+        if self._carried:
+            moment.carried = [_copy_objects(vars(part)) for part in self._carried.values()]
+        if self._cache:
+            moment.step_cache = self._cache.snapshot()
+
+    def _skip(self, scheduler: Any, index: int) -> Any:
+        moment = self._moment
+        if (leg := moment.legs.get(index)) is None:
+            raise CannotSplit("it starts a scheduler that no earlier step used")
+        if self._lengths[index] == leg.length:
+            vars(scheduler).update(_copy_containers(leg.scheduler))
+            self._randomness.restore(leg.randomness)
+        self.behind -= 1
+        if not self.behind:
+            for name, state in moment.components.items():
+                vars(self._components[name]).update(_copy_containers(state))
+            for carrier, state in zip(self._carried.values(), moment.carried, strict=False):
+                vars(carrier).update(_copy_objects(state))
+            if self._cache and moment.step_cache:
+                self._cache.restore(moment.step_cache)
+        return cloned(leg.output)
+
+    def _zeros(self, blank: _Blank) -> torch.Tensor:
+        return torch.zeros(blank.shape, dtype=blank.dtype, device=self._device)
+
+
+def _copy_containers(state: dict[str, Any]) -> dict[str, Any]:
+    """Schedulers replace their tensors, but change their lists in place. Configs never change."""
+    return {
+        name: copy.copy(value) if isinstance(value, list | dict | set) else value
+        for name, value in state.items()
+        if name != "_internal_dict"
+    }
+
+
+def _copy_objects(state: Any) -> Any:
+    """A deep copy that shares its tensors."""
+
+    def twin(carrier: Any) -> Any:
+        other = copy.copy(carrier)
+        vars(other).update(_copy_objects(vars(carrier)))
+        return other
+
+    return pytree.tree_map_only(holds_state, twin, state)

@@ -1,0 +1,248 @@
+"""The cut: one sample's way through the pipeline's own `__call__`.
+
+Nothing is ported. Every stage calls the stock pipeline from its first line, in a greenlet, and
+the calls that need weights are diverted here (see `stages.model.interceptors`). A run skips what earlier stages
+did, does what its own stages do, and stops at the first call that belongs to a later one:
+
+                      encoding calls   denoiser calls       scheduler.step     vae.decode
+    encoder           run, recorded    stop
+    denoiser          replayed         handed to a batch    run, noted         stop
+    from a cursor     replayed         zeros until step k   saved until step k
+    decoder           replayed         zeros                saved              run
+
+Between two steps, a pipeline's state is the last output of `scheduler.step`, the scheduler and the
+generator. Those make a *cursor*. To continue from step k, the loop is fast-forwarded: the denoiser
+answers zeros, `scheduler.step` answers the saved output, and at step k the scheduler and the
+generator are put back. Only the pipeline's glue runs again, so its local variables come out as
+they were. Decoding is a fast-forward to the last step, after which the stock tail runs.
+
+The encoding calls are `encode_prompt` and its like, any other call of an encoder, and `vae.encode`.
+`stages.cut.records` keeps their results, and `stages.cut.resume_state` keeps the cursor, also for several
+schedulers and for a key-value cache. A pipeline that keeps state between steps anywhere else breaks
+this, and `stages.probe.capabilities` finds that out.
+"""
+
+import functools
+import re
+import threading
+import traceback
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from greenlet import GreenletExit, getcurrent, greenlet
+
+from stages.checkpoint import DECODER, DENOISER, ENCODER
+from stages.cut.calls import Call
+from stages.cut.estimate import decode_one_frame
+from stages.cut.records import CUT_SHORT, Recorder
+from stages.cut.resume_state import Trail
+from stages.errors import CannotSplit, one_line
+from stages.features import tiling
+from stages.model import derived
+from stages.model.interceptors import Crossing, Seam, on_crossing
+from stages.model.model import Model
+from stages.runtime.devices import with_second_try
+from stages.runtime.notices import Notices
+from stages.runtime.randomness import Randomness
+from stages.runtime.stacks import launch
+from stages.work import Cursor, Work
+
+UNSHARED = object()
+
+
+class Run:
+    """Call `resume` until `ended`, each time with the output of the call in `call`.
+
+    That is a denoiser's. With `sharing` it can also be a text encoder's or the VAE's, so that those
+    run in batches too. The output can be `UNSHARED`, and the run then makes the call itself.
+
+    With `whole`, nothing is recorded or noted: the pipeline runs as it is, and only pauses before
+    each denoiser call. That is right for any pipeline, as long as it has the model to itself.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        work: Work,
+        stages: Collection[str] | None = None,
+        whole: bool = False,
+        sharing: bool = False,
+        cancelled: threading.Event | None = None,
+    ) -> None:
+        self.call: Call | None = None
+        self.ended = False
+        self.error: Exception | None = None
+        self.result: Any = None
+        """The pipeline's output, or the arguments of the call at which the run stopped."""
+        self.tokens: int | None = None
+        """The size of the first denoiser call, and None while the run has not come that far."""
+        self.rank: tuple[float, ...] = ()
+        """Of the runs that wait together, the lowest goes first."""
+        self.whole = whole
+        self.cancelled = cancelled
+        """Set by another thread once nobody wants the result."""
+        self.randomness = Randomness(work.seed, work.recipe.generator_device, model.device)
+        self.notices = Notices(work.arguments)
+        self._sharing = sharing and not whole
+        self._model = model
+        self._work = work
+        self._stages = model.stages if stages is None else stages
+        self._seams = model.seams_for(work.recipe)
+        self._pipeline, self._stateful = self._seams.copy_for_sample()
+        self._recorder = Recorder(model, self._seams, work, self._pipeline, self.randomness)
+        self._finished = False
+        self._tiled = False
+        self._state = model.states.for_new_sample(model.adapters.choose(work.recipe))
+        self._trail = Trail(self._stateful, self.randomness, self._state.cache, model.device)
+        self._greenlet = greenlet(self._main)
+
+    @property
+    def step(self) -> int:
+        return self._trail.step
+
+    @property
+    def steps(self) -> int:
+        """How many steps the pipeline means to take."""
+        if stated := vars(self._pipeline).get("_num_timesteps"):
+            return int(stated)
+        scheduler = self._stateful.get("scheduler")
+        planned = getattr(scheduler, "timesteps", None)
+        return 0 if planned is None else len(planned) - (getattr(scheduler, "begin_index", 0) or 0)
+
+    @property
+    def warnings(self) -> list[str]:
+        adapted, loras = self._state.adapters, self._work.recipe.loras
+        of_loras = adapted.stack.warnings if adapted else []
+        told = [*self._recorder.warnings, *self.notices, *[tiling.WARNING] * self._tiled]
+        told += (f"lora: {loras[index].name!r}: {text}" for index, text in of_loras)
+        # The libraries say these too, in words that are meant for programmers.
+        cut = any(text.startswith(CUT_SHORT) for text in told)
+        said = r"Potential NSFW" + r"|was truncated|Token indices sequence length" * cut
+        return [text for text in dict.fromkeys(told) if not re.search(said, text)]
+
+    def resume(self, output: Any = None) -> None:
+        """Run on to the next denoiser call or the end. An exception is raised in the pipeline."""
+        self._greenlet.parent = getcurrent()
+        self.randomness.borrow()
+        self._model.states.enter(self._state)
+        try:
+            if isinstance(output, BaseException):
+                self._greenlet.throw(output)
+            elif self._greenlet:
+                self._greenlet.switch(output)
+            else:
+                launch(self._greenlet)
+        finally:
+            self._state = self._model.states.leave()
+        if self._greenlet.dead:
+            self.ended, self.call = True, None
+
+    def close(self) -> None:
+        """Unwind the pipeline's call, if it is still under way."""
+        if not self.ended:
+            self.resume(GreenletExit())
+
+    def work(self) -> Work:
+        """The sample as of its last step, for another run to continue."""
+        cursor = self._trail.cursor(self._finished) or self._work.cursor
+        return replace(self._work, records=tuple(self._recorder.records), cursor=cursor)
+
+    def estimate(self) -> Cursor | None:
+        """A cursor past every step, whose latents are the picture that the last one aimed at."""
+        return self._trail.estimate()
+
+    def _main(self) -> None:
+        on_crossing.set(self._answer)
+        try:
+            if self._work.cursor:
+                self._trail.follow(self._work.cursor)
+            with self.notices:
+                generator = self.randomness.generator
+                self.result = self._seams.call(self._pipeline, self._work.arguments, generator)
+            self._finished = True
+            if DECODER not in self._stages and not self.step:
+                raise CannotSplit("it ends without a step of its scheduler")
+        except Exception as error:
+            # Its frames would keep their tensors in memory until the next garbage collection.
+            traceback.clear_frames(error.__traceback__)
+            self.error = error
+            if isinstance(error, RuntimeError) and re.search(r"\bmeta\b", str(error), re.I):
+                self.error = CannotSplit(f"it uses another stage's weights: {one_line(error)}")
+        finally:
+            # The greenlet's context would otherwise keep this run, and its tensors, alive.
+            on_crossing.set(Crossing.proceed)
+
+    def _answer(self, crossing: Crossing) -> Any:
+        if crossing.seam is Seam.TOKENIZE:
+            return self._recorder.tokenize(crossing)
+        if self._recorder.recording:
+            encodes = crossing.seam is Seam.ENCODE and crossing.source in self._model.seams.modules
+            return self._share(crossing) if encodes else crossing.proceed()
+        match crossing.seam:
+            case Seam.ENCODE if not self.whole:
+                return self._recorder.answer(crossing, ENCODER in self._stages)
+            case Seam.DENOISE:
+                return self._denoise(crossing)
+            # Steps before the first denoiser call are a prior's, and part of encoding.
+            case Seam.STEP if self.tokens:
+                return self._trail.take_step(crossing, noting=not self.whole)
+            case Seam.PLAN:
+                self._trail.begin_leg(crossing.owner)
+                if self._work.recipe.scheduler and "strength" not in self._seams.parameters:
+                    return derived.plan_from_the_start(crossing)
+            case Seam.DECODE if DECODER not in self._stages:
+                if not self.step:
+                    raise CannotSplit(f"it calls {crossing.source} before denoising is over")
+                self._finished = True
+                self._stop(crossing)
+            case Seam.DECODE if crossing.source.endswith(".decode"):
+                if self._work.preview:
+                    return decode_one_frame(crossing, "image" in self._work.arguments)
+                vae, skip = crossing.owner, self._work.memory_kills
+                output, tiled = tiling.decode_within_memory(
+                    vae, lambda: self._decode(crossing), skip
+                )
+                self._tiled |= tiled
+                return output
+        return crossing.proceed()
+
+    def _decode(self, crossing: Crossing) -> Any:
+        # Tiling is a setting of the VAE, which no other sample must meet.
+        if getattr(crossing.owner, "use_tiling", False) or not self.tokens:
+            return crossing.proceed()
+        return self._share(crossing, self.tokens)
+
+    def _share(self, crossing: Crossing, tokens: int | None = None) -> Any:
+        alone = functools.partial(with_second_try, self._model.device, crossing.proceed)
+        if not self._sharing:
+            return alone()
+        # A step cache is the denoiser's, and need not keep these calls apart.
+        state = self._model.states.read()._replace(cache=self._model.states.initial.cache)
+        self.call = Call(crossing.source, (crossing.args, crossing.kwargs), state)
+        self.call.tokens = tokens or self.call.tokens
+        assert self._greenlet.parent is not None
+        output = self._greenlet.parent.switch()
+        return alone() if output is UNSHARED else output
+
+    def _denoise(self, crossing: Crossing) -> Any:
+        call = Call(crossing.source, (crossing.args, crossing.kwargs), self._model.states.read())
+        self.tokens = self.tokens or call.tokens
+        self._trail.note_call(call)
+        if self._trail.behind:
+            return self._trail.blank_answer(call)
+        self.call = call
+        if DENOISER not in self._stages:
+            if DECODER in self._stages and self._work.finished:
+                raise CannotSplit(f"it calls {crossing.source} again after decoding has begun")
+            self._stop(crossing)
+        assert self._greenlet.parent is not None
+        output = self._greenlet.parent.switch()
+        if output is UNSHARED:
+            return crossing.proceed()
+        self._trail.note_answer(call, output)
+        return output
+
+    def _stop(self, crossing: Crossing) -> None:
+        self.result = (crossing.args, crossing.kwargs)
+        raise GreenletExit

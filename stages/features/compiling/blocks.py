@@ -1,0 +1,159 @@
+"""Running each repeated block through its kernel, once there is one that agrees with it."""
+
+import functools
+import logging
+from collections.abc import Hashable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from stages.cut.calls import agree, rounds_coarsely, tensors
+from stages.errors import one_line
+from stages.features.compiling.builder import Builder, Kernel
+from stages.features.compiling.cache import KernelCache
+from stages.features.compiling.orders import CannotCompile, Order, Skeleton, named_weights, outline
+from stages.runtime.faults import raise_if_grave
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Route:
+    """How the calls of one exact shape run, for all blocks with one skeleton."""
+
+    ordered: Future[Kernel] | None
+    kernel: Kernel | None = None
+    result: tuple[list[Any], pytree.TreeSpec] | None = None
+    """The block's own result, with `torch.Tensor` in place of each tensor."""
+
+
+class Compiler:
+    """Blocks run as they are until `start`, so that no kernel arrives in the middle of a trial."""
+
+    def __init__(
+        self, modules: Iterable[torch.nn.Module], device: torch.device, folder: Path | None
+    ) -> None:
+        self.error: str | None = None
+        """The last reason why some calls stay uncompiled."""
+        self.compiled_calls = 0
+        self._builder = Builder(KernelCache.for_device(device, folder))
+        self._routes: dict[Skeleton, dict[Hashable, _Route]] = {}
+        self._blocks = [
+            _Block(block, self, whole=block is module)
+            for module in modules
+            for block in _repeated_blocks(module) or [module]
+        ]
+
+    @property
+    def busy(self) -> bool:
+        return self._builder.busy
+
+    def start(self) -> None:
+        for block in self._blocks:
+            try:
+                block.skeleton = Skeleton.of(block.module, block.whole)
+            except Exception as error:
+                self.give_up(error)
+            else:
+                block.routes = self._routes.setdefault(block.skeleton, {})
+
+    def wait(self) -> None:
+        """Until all that was called so far is compiled, or cannot be."""
+        self._builder.wait()
+
+    def order(self, order: Order) -> _Route:
+        def note_failure(future: Future[Kernel]) -> None:
+            if error := future.exception():
+                self.give_up(error)
+
+        ordered = self._builder.order(order)
+        ordered.add_done_callback(note_failure)
+        return _Route(ordered)
+
+    def give_up(self, error: BaseException) -> None:
+        if self.error != (reason := one_line(error)):
+            self.error = reason
+            log.warning("a block will run uncompiled: %s", reason)
+
+
+class _Block:
+    """Takes the place of a block's `forward`."""
+
+    def __init__(self, module: torch.nn.Module, compiler: Compiler, whole: bool) -> None:
+        self.module = module
+        self.whole = whole
+        self.skeleton: Skeleton | None = None
+        self.routes: dict[Hashable, _Route] = {}
+        self._compiler = compiler
+        self._eager = module.forward
+        self._weights = [weight.detach() for weight in named_weights(module).values()]
+        self._processors = [(m, m.processor) for m in module.modules() if hasattr(m, "processor")]
+        self._layers = [(m._modules, dict(m._modules)) for m in module.modules() if m._modules]
+        # Some models read a block's signature.
+        vars(module)["forward"] = functools.wraps(self._eager)(functools.partial(self._forward))
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        # A kernel knows nothing of what a pipeline has changed on the model, as PAG does, or
+        # of a LoRA's layers.
+        changed = any(layer.processor is not processor for layer, processor in self._processors)
+        changed = changed or any(now != before for now, before in self._layers)
+        if not self.skeleton or changed or torch.is_autocast_enabled(self._weights[0].device.type):
+            return self._eager(*args, **kwargs)
+        leaves, tree = pytree.tree_flatten((args, kwargs))
+        try:
+            shape = tuple(map(outline, leaves))
+        except CannotCompile as error:
+            self._compiler.give_up(error)
+            return self._eager(*args, **kwargs)
+        if not (route := self.routes.get((tree, shape))):
+            route = self.routes[tree, shape] = self._compiler.order(
+                Order(self.skeleton, tree, shape)
+            )
+        if route.kernel and route.result:
+            self._compiler.compiled_calls += 1
+            given = [leaf.contiguous() for leaf in leaves if isinstance(leaf, torch.Tensor)]
+            outputs = iter(route.kernel([*self._weights, *given]))
+            parts, result_tree = route.result
+            filled = [next(outputs) if part is torch.Tensor else part for part in parts]
+            return pytree.tree_unflatten(filled, result_tree)
+        if route.ordered and route.ordered.done() and not route.ordered.exception():
+            return self._try(route, route.ordered.result(), args, kwargs)
+        return self._eager(*args, **kwargs)
+
+    def _try(self, route: _Route, kernel: Kernel, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Give the block's own result, and keep the kernel if that gives the same."""
+        inputs = tensors((args, kwargs))
+        before = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+        expected = self._eager(*args, **kwargs)
+        try:
+            if not all(map(torch.equal, inputs, before)):
+                raise CannotCompile("it writes into its inputs")
+            tolerance = 0.05 if rounds_coarsely(inputs) else 1e-4
+            if not agree(kernel([*self._weights, *before]), expected, tolerance):
+                raise CannotCompile("its kernel gives another result")
+        except Exception as error:
+            raise_if_grave(error)
+            # NaN from one sample says nothing about the kernel.
+            if all(tensor.isfinite().all() for tensor in tensors(expected)):
+                route.ordered = None
+                self._compiler.give_up(error)
+        else:
+            parts, tree = pytree.tree_flatten(expected)
+            route.result = [torch.Tensor if torch.is_tensor(p) else p for p in parts], tree
+            route.kernel = kernel
+        return expected
+
+
+def _repeated_blocks(module: Any) -> list[torch.nn.Module]:
+    """Where a model does not name them, the blocks that it keeps on one device are the same."""
+    names = getattr(module, "_repeated_blocks", None) or getattr(module, "_no_split_modules", None)
+    named = {layer for layer in module.modules() if type(layer).__name__ in (names or ())}
+    return [
+        layer
+        for layer in module.modules()
+        if layer in named and len(named & set(layer.modules())) == 1 and named_weights(layer)
+    ]

@@ -1,0 +1,125 @@
+"""The process that compiles. It reads a pickled cache and its orders, and needs no weights."""
+
+import hashlib
+import math
+import pickle
+import sys
+from typing import Any
+
+import torch
+import torch._inductor
+from torch.export import Dim, ExportedProgram
+
+from stages.cut.calls import tensors
+from stages.errors import one_line
+from stages.features.compiling.cache import KernelCache
+from stages.features.compiling.convolutions import build_library, conv2d
+from stages.features.compiling.orders import Order, named_weights
+from stages.runtime.process import collect_seldom, die_with_parent
+
+_ON_A_PROCESSOR = {
+    # A worker's threads follow the load.
+    "cpp.dynamic_threads": True,
+    # It would put `_linear`'s two halves together again.
+    "pattern_matcher": False,
+}
+
+
+def main() -> None:
+    """Print why, for each order that fails."""
+    die_with_parent()
+    collect_seldom()
+    cache, orders = pickle.load(sys.stdin.buffer)
+    failed = set()
+    for order in orders:
+        if order.kind not in failed and not cache.find(order):
+            try:
+                build(cache, order)
+            except Exception as error:
+                failed.add(order.kind)
+                print(f"{type(error).__name__}: {one_line(error)}", flush=True)
+
+
+@torch.no_grad()
+def build(cache: KernelCache, order: Order) -> None:
+    program = _export(order)
+    on_processor = order.outlines[0].device.type == "cpu"
+    if on_processor and order.outlines[0].dtype == torch.float32:
+        aten = torch.ops.aten
+        _let_one_dnn_take_any_weights()
+        program = program.run_decompositions(
+            {aten.linear.default: _linear, aten.gelu.default: _gelu, aten.conv2d.default: conv2d}
+        )
+        if program.graph.find_nodes(op="call_function", target=torch.ops.triptych.winograd.default):
+            build_library(cache.convolutions)
+    inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    calls_own = inputs[-len(order.outlines) :]
+
+    def guards() -> str:
+        shapes = calls_own[0].fake_mode.shape_env
+        return shapes.produce_guards_expression(calls_own, ignore_static=False) or "True"
+
+    # Blocks that differ only in what they never read, like their own index, share a kernel.
+    layouts = [(value.shape, value.stride(), value.dtype) for value in inputs]
+    graph = f"{program.graph_module.code} {layouts} {guards()} {program.constants and order.kind}"
+    kernel = hashlib.sha256(graph.encode()).hexdigest()[:32]
+    # The same graph's code may have come out right only for other lengths than these.
+    while cache.files(kernel)[0].exists() and not cache.suits(kernel, order):
+        kernel = hashlib.sha256(kernel.encode()).hexdigest()[:32]
+    code, guards_file = cache.files(kernel)
+    if not code.exists():
+        partial = code.with_suffix(".part.pt2")
+        settings = _ON_A_PROCESSOR if on_processor else {}
+        torch._inductor.aoti_compile_and_package(
+            program, package_path=str(partial), inductor_configs={**settings}
+        )
+        # Only now, since generating the code can assume more of the lengths.
+        guards_file.write_text(guards())
+        partial.replace(code)
+    cache.enter(order, kernel)
+
+
+def _export(order: Order) -> ExportedProgram:
+    block = order.skeleton.build()
+    weights = named_weights(block)
+
+    class Flat(torch.nn.Module):
+        def forward(self, own: list[Any], given: list[Any]) -> list[torch.Tensor]:
+            state = dict(zip(weights, own, strict=True))
+            return tensors(torch.func.functional_call(block, state, *order.inputs(given)))
+
+    given = [torch.zeros(o.shape, dtype=o.dtype, device=o.device) for o in order.outlines]
+    # A whole model does arithmetic on its sizes that would take long to compile as symbols.
+    free = 1 if order.skeleton.whole else None
+    lengths = [{d: Dim.AUTO for d, n in enumerate(t.shape[:free]) if n > 1} for t in given]
+    return torch.export.export(
+        Flat(), ([*weights.values()], given), dynamic_shapes=([None] * len(weights), lengths)
+    )
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    """The library would first fill its output with the bias. This way it joins the next loop."""
+    product = x @ weight.t()
+    return product if bias is None else product + bias
+
+
+def _let_one_dnn_take_any_weights() -> None:
+    """Inductor's own lowering is for weights that are constants, and these are inputs."""
+    from torch._inductor import ir, lowering, mkldnn_ir
+
+    if torch.backends.mkldnn.is_available():
+        operator = torch.ops.mkldnn._linear_pointwise.default
+        lowering.lowerings[operator] = lambda *a: ir.TensorBox.create(
+            mkldnn_ir.LinearUnary.create(*a)
+        )
+
+
+def _gelu(x: torch.Tensor, approximate: str = "none") -> Any:
+    """As (1 + tanh u) / 2 = sigmoid 2u, of which the second is far quicker to compute."""
+    if approximate != "tanh":
+        return NotImplemented
+    return x * torch.sigmoid(2 * math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))
+
+
+if __name__ == "__main__":
+    main()

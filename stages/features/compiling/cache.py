@@ -1,0 +1,66 @@
+"""Kernels on disk. They are machine code, so the folder must be as trusted as the program."""
+
+import fcntl
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from platformdirs import user_cache_path
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from stages.features.compiling.orders import Order
+
+_RECIPE = ("build.py", "convolutions.py", "winograd.cpp")
+
+
+class KernelCache:
+    """`KERNEL.pt2` is the code and `KERNEL.guards` the lengths that it is right for.
+
+    An empty `KIND/KERNEL` says that it serves that kind of order, and is written last.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.convolutions = folder / "winograd.so"
+
+    @classmethod
+    def for_device(cls, device: torch.device, root: Path | None) -> "KernelCache":
+        users = user_cache_path("triptych") / "compiled"
+        return cls((root or users).expanduser().absolute() / _toolchain(device))
+
+    def find(self, order: Order) -> Path | None:
+        kernels = (entry.name for entry in sorted(self.folder.glob(f"{order.kind}/*")))
+        return next((self.files(name)[0] for name in kernels if self.suits(name, order)), None)
+
+    def suits(self, kernel: str, order: Order) -> bool:
+        code, guards = self.files(kernel)
+        examples = [torch.empty(o.shape, dtype=o.dtype, device="meta") for o in order.outlines]
+        return code.exists() and ShapeEnv().evaluate_guards_expression(guards.read_text(), examples)
+
+    def files(self, kernel: str) -> tuple[Path, Path]:
+        return self.folder / f"{kernel}.pt2", self.folder / f"{kernel}.guards"
+
+    def enter(self, order: Order, kernel: str) -> None:
+        (self.folder / order.kind).mkdir(exist_ok=True)
+        (self.folder / order.kind / kernel).touch()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Workers that start together need the same kernels, and only one is to build them."""
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        with (self.folder / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+
+def _toolchain(device: torch.device) -> str:
+    """Names all that a kernel depends on besides its block."""
+    instructions = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    recipe = [Path(__file__).with_name(f).read_text() for f in _RECIPE]
+    parts = torch.__version__, metadata.version("diffusers"), instructions[:1], gpu, recipe
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

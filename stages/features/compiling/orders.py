@@ -1,0 +1,146 @@
+"""A block and a call of it, described without their tensors, for another process to compile."""
+
+import hashlib
+import inspect
+import io
+import operator
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from diffusers.configuration_utils import FrozenDict
+from torch.utils import _pytree as pytree
+
+from stages.model.interceptors import stock_class
+from stages.runtime.progress import Heartbeat
+
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class CannotCompile(Exception):
+    pass
+
+
+class Outline(NamedTuple):
+    """Of a contiguous tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+def outline(leaf: Any) -> Any:
+    if type(leaf) is torch.Tensor:
+        return Outline(tuple(leaf.shape), leaf.dtype, leaf.device)
+    if isinstance(leaf, _PLAIN):
+        return leaf
+    raise CannotCompile(f"it is called with a {type(leaf).__name__}")
+
+
+def named_weights(block: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        **dict(block.named_parameters(remove_duplicate=False)),
+        **dict(block.named_buffers(remove_duplicate=False)),
+    }
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """A block without its weights. Equal for blocks that compute the same from theirs."""
+
+    pickled: bytes
+    sources: tuple[str, ...]
+    """The files that define its layers."""
+    whole: bool = False
+    """Whether it is an entire denoiser, whose kernels each serve one size at any batch size."""
+
+    @classmethod
+    def of(cls, block: torch.nn.Module, whole: bool = False) -> "Skeleton":
+        layers = list(block.modules())
+        if any(_is_hooked(layer) for layer in layers[1:]):
+            raise CannotCompile("its layers have hooks")
+        weights = {id(weight) for weight in named_weights(block).values()}
+        # What wraps the block from outside keeps running around its kernel.
+        wrapping = {id(vars(block)[name]) for name in _WRAPPING if name in vars(block)}
+        wrapping |= {id(layer._forward_hooks) for layer in layers}
+
+        class Stripper(pickle.Pickler):
+            def reducer_override(self, item: Any) -> Any:
+                if isinstance(item, type) and (stock := stock_class(item)) is not item:
+                    return operator.getitem, ([stock], 0)
+                # A config also notes where it was loaded from, and lists names in any order.
+                if isinstance(item, FrozenDict):
+                    return FrozenDict, (sorted(p for p in item.items() if p[0][0] != "_"),)
+                return NotImplemented
+
+            def persistent_id(self, item: Any) -> Any:
+                if id(item) in wrapping:
+                    return "wrapping"
+                if not isinstance(item, torch.Tensor):
+                    return None
+                if id(item) not in weights or type(item) not in (torch.Tensor, torch.nn.Parameter):
+                    raise CannotCompile("it holds tensors that are not plain weights")
+                return tuple(item.shape), item.stride(), item.dtype, item.device
+
+        file = io.BytesIO()
+        stripper = Stripper(file)
+        stripper.fast = True  # Without a memo, equal values give equal bytes.
+        stripper.dump(block)
+        parts = [*layers, *(layer.processor for layer in layers if hasattr(layer, "processor"))]
+        sources = tuple(sorted({inspect.getfile(type(part)) for part in parts}))
+        return cls(file.getvalue(), sources, whole)
+
+    def build(self) -> torch.nn.Module:
+        """The block, with weights that were never written to."""
+
+        class Builder(pickle.Unpickler):
+            def persistent_load(self, reference: Any) -> Any:
+                if reference == "wrapping":
+                    return {}
+                shape, strides, dtype, device = reference
+                return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+        block: torch.nn.Module = Builder(io.BytesIO(self.pickled)).load()
+        vars(block).pop("forward", None)
+        return block
+
+
+_WRAPPING = ("forward", "_diffusers_hook", "_forward_hooks", "_forward_pre_hooks")
+
+
+def _is_hooked(layer: torch.nn.Module) -> bool:
+    """A heartbeat's hooks change nothing, so a kernel can do without them."""
+    hooks = (getattr(hook, "__self__", None) for hook in layer._forward_hooks.values())
+    others = (vars(layer).get(name) for name in _WRAPPING if name != "_forward_hooks")
+    return any(others) or not all(isinstance(owner, Heartbeat) for owner in hooks)
+
+
+@dataclass(frozen=True)
+class Order:
+    skeleton: Skeleton
+    tree: pytree.TreeSpec
+    leaves: tuple[Any, ...]
+    """The call's plain values, and an `Outline` for each of its tensors."""
+
+    @property
+    def outlines(self) -> list[Outline]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Outline)]
+
+    @cached_property
+    def kind(self) -> str:
+        """Names everything but the lengths, which a kernel's guards judge."""
+        leaves = [(len(x.shape), x.dtype) if isinstance(x, Outline) else x for x in self.leaves]
+        digest = hashlib.sha256(self.skeleton.pickled + f"{self.tree} {leaves}".encode())
+        for source in self.skeleton.sources:
+            digest.update(Path(source).read_bytes())
+        return digest.hexdigest()[:32]
+
+    def inputs(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, dict[str, Any]]:
+        rest = iter(tensors)
+        leaves = [next(rest) if isinstance(leaf, Outline) else leaf for leaf in self.leaves]
+        inputs: tuple[Any, dict[str, Any]] = pytree.tree_unflatten(leaves, self.tree)
+        return inputs

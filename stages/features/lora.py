@@ -1,0 +1,252 @@
+"""LoRAs that are on the model only while their own sample runs.
+
+The pipeline's `load_lora_weights` reads every format, and has PEFT wrap the layers. It is given a
+*twin* of the model, with the same tensors in other modules, so the model itself is never changed,
+and loading needs no pause in denoising. The wrappers are then kept aside, and `stages.model.model_state`
+puts them in their layers' places for one sample's calls. Other samples never meet them.
+"""
+
+import copy
+import functools
+import shutil
+import tempfile
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from stages.checkpoint import DECODER, DENOISER, ENCODER, stage_of
+from stages.checkpoint.lora_formats import LOKR, kinds_in
+from stages.checkpoint.weight_files import tensors_in
+from stages.errors import BadRequest, one_line
+from stages.recipe import Lora, Recipe, digest_of
+from stages.runtime.faults import raise_if_grave
+from stages.runtime.notices import Notices
+
+SMALLEST_BYTES = 2**16
+"""What a stack counts for at least, so that those with no layers here are bounded too."""
+_FILE = "lora.safetensors"
+
+
+class _Place(NamedTuple):
+    siblings: dict[str, Any]
+    name: str
+    wrapper: Any
+
+
+@dataclass(eq=False)
+class Stack:
+    """Some LoRAs, loaded together."""
+
+    key: str
+    places: list[_Place]
+    nbytes: int
+    changes_prompts: bool
+    warnings: list[tuple[int, str]]
+    """Each with the index of its LoRA, whose name may differ from one request to the next."""
+    scales: tuple[float, ...] = ()
+
+
+class Adapted(NamedTuple):
+    stack: Stack
+    scales: tuple[float, ...]
+
+    def put_on(self) -> None:
+        rescale, self.stack.scales = self.stack.scales != self.scales, self.scales
+        for siblings, name, wrapper in self.stack.places:
+            siblings[name] = wrapper
+            for index, scale in enumerate(self.scales if rescale else ()):
+                wrapper.set_scale(_adapter_name(index), scale)
+
+    def take_off(self) -> None:
+        for siblings, name, wrapper in self.stack.places:
+            siblings[name] = wrapper.base_layer
+
+
+class Adapters:
+    """Any thread may use it. The least recently used stack goes first, once no sample needs it."""
+
+    def __init__(self, pipeline: Any, modules: Mapping[str, Any], max_bytes: int) -> None:
+        self.targets = lora_targets(pipeline, modules)
+        self._pipeline = pipeline
+        self._max_bytes = max_bytes
+        # Both taken now, because later the model may be wearing another sample's wrappers.
+        self._bare = {name: _twin(modules[name]) for name in self.targets}
+        self._layers = {name: dict(modules[name].named_modules()) for name in self.targets}
+        self._recent: OrderedDict[str, Stack] = OrderedDict()
+        self._alive: WeakValueDictionary[str, Stack] = WeakValueDictionary()
+        self._loading, self._filing = threading.Lock(), threading.Lock()
+
+    @property
+    def held(self) -> dict[str, int]:
+        """Bytes by `Recipe.adapters`."""
+        with self._filing:
+            return {key: stack.nbytes for key, stack in self._recent.items()}
+
+    def choose(self, recipe: Recipe) -> Adapted | None:
+        if not (key := recipe.adapters) or all(map(_is_hollow, self._bare.values())):
+            return None
+        if not (stack := self._alive.get(key)):
+            with self._loading:
+                stack = self._alive[key] = self._alive.get(key) or self._load(key, recipe.loras)
+        with self._filing:
+            self._recent[key] = stack
+            self._recent.move_to_end(key)
+            while sum(kept.nbytes for kept in self._recent.values()) > self._max_bytes:
+                self._recent.popitem(last=False)
+        return Adapted(stack, tuple(lora.scale for lora in recipe.loras)) if stack.places else None
+
+    def try_out(self, lora: Lora) -> list[str]:
+        """Give its warnings, and keep nothing. Raises `BadRequest` if it does not suit."""
+        if all(map(_is_hollow, self._bare.values())):
+            return []
+        with self._loading:
+            return [text for _, text in self._load("", (lora,)).warnings]
+
+    @torch.no_grad()
+    def _load(self, key: str, loras: tuple[Lora, ...]) -> Stack:
+        twins = {name: _twin(module) for name, module in self._bare.items()}
+        warnings: list[tuple[int, str]] = []
+        for index, lora in enumerate(loras):
+            try:
+                with Notices() as notices:
+                    left_out = self._load_into(twins, lora, _adapter_name(index))
+                warnings += ((index, text) for text in (*left_out, *notices))
+            except Exception as error:
+                raise_if_grave(error)
+                raise BadRequest("lora", f"{lora.name!r}: {one_line(error)}") from None
+
+        places, size, stages = [], 0, set()
+        for component, twin in twins.items():
+            layers = self._layers[component]
+            for path, wrapper in _wrappers(twin):
+                if path not in layers:
+                    problem = f"it needs {component}.{path}, a fused or doubly adapted layer"
+                    raise BadRequest("lora", f"{problem}, which is not served")
+                if wrapper.base_layer.weight.shape != layers[path].weight.shape:
+                    raise BadRequest("lora", f"it changes the shape of {component}.{path}")
+                wrapper.set_adapter([_adapter_name(index) for index in range(len(loras))])
+                own = wrapper.named_parameters()
+                size += sum(w.nbytes for name, w in own if not name.startswith("base_layer"))
+                wrapper.eval().base_layer = layers[path]
+                parent, _, name = path.rpartition(".")
+                places.append(_Place(layers[parent]._modules, name, wrapper))
+                stages.add(stage_of(component))
+        return Stack(key, places, max(size, SMALLEST_BYTES), ENCODER in stages, warnings)
+
+    def _load_into(self, twins: Mapping[str, Any], lora: Lora, adapter: str) -> list[str]:
+        """Say what was left out, which diffusers often does not."""
+        pipeline = copy.copy(self._pipeline)
+        given = dict(twins)
+        if lora.target and stage_of(lora.target) == DENOISER:
+            # The keys are for the first denoiser, whichever they are to go on.
+            given[next(n for n in twins if stage_of(n) == DENOISER)] = twins[lora.target]
+        vars(pipeline).update(given)
+        wanted = [twins[lora.target]] if lora.target else list(twins.values())
+        addressed: list[Any] = []
+        offered: set[str] = set()
+        taken: set[str] = set()
+
+        def load_part(load: Callable[..., None], keys: Any, *args: Any, **kwargs: Any) -> None:
+            """The pipeline calls this for each component, with the keys in diffusers' own form."""
+            twin = next(v for v in (*args, *kwargs.values()) if isinstance(v, torch.nn.Module))
+            prefixes = tuple(f"{name}." for name, other in given.items() if other is twin)
+            own = {key for key in keys if key.startswith(prefixes)}
+            offered.update(keys)
+            # Diffusers takes a component's keys for those of one kind of adapter.
+            taken.update({key for key in own if LOKR in kinds_in([key])} or own)
+            if twin in wanted and own:
+                addressed.append(twin)
+                if not _is_hollow(twin):
+                    load(keys, *args, **kwargs)
+
+        for name in dir(type(pipeline)):
+            if name.startswith("load_lora_into_"):
+                vars(pipeline)[name] = functools.partial(load_part, getattr(pipeline, name))
+        with tempfile.TemporaryDirectory() as folder:
+            # A copy, because the weights stay mapped from it, and users overwrite their files.
+            # Diffusers would also take one with its suffix in capitals for a pickle.
+            if digest_of(file := shutil.copyfile(lora.path, Path(folder, _FILE))) != lora.digest:
+                raise ValueError("its file has changed since the job was accepted")
+            stored = tensors_in(file)
+            if any(dtype.startswith("F8") for dtype, _ in stored.values()):
+                _widen(file)
+            pipeline.load_lora_weights(folder, weight_name=_FILE, adapter_name=adapter)
+        if not addressed or not all(_is_hollow(t) or _wears(t, adapter) for t in addressed):
+            raise ValueError(f"its keys match no layer of {lora.target or 'this model'}")
+        kinds = sorted(kinds_in(stored) - kinds_in(taken))
+        parts = {key.partition(".")[0] for key in offered} - {k.partition(".")[0] for k in taken}
+        missed = [f"its {kind} weights" for kind in kinds]
+        missed += (f"its weights for {part[:100]}" for part in sorted(parts)[:5])
+        return [f"{part} were left out, as diffusers cannot apply them here" for part in missed]
+
+
+def _widen(file: Path) -> None:
+    """Torch cannot compute with eight-bit floats."""
+    with safe_open(file, "pt") as opened:
+        metadata = opened.metadata()
+    stored = load_file(file).items()
+    wide = {k: t.float() if t.is_floating_point() and t.itemsize == 1 else t for k, t in stored}
+    # Beside it first, since the other tensors are still mapped from it.
+    save_file(wide, wider := file.with_suffix(".wide"), metadata)
+    wider.replace(file)
+
+
+def lora_targets(pipeline: Any, modules: Mapping[str, Any]) -> tuple[str, ...]:
+    if not hasattr(pipeline, "load_lora_weights"):
+        return ()
+    return tuple(sorted(name for name in modules if stage_of(name) != DECODER))
+
+
+def _adapter_name(index: int) -> str:
+    return f"adapter{index}"
+
+
+def _wrappers(twin: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    return ((path, layer) for path, layer in twin.named_modules() if "base_layer" in layer._modules)
+
+
+def _wears(twin: torch.nn.Module, adapter: str) -> bool:
+    return any(adapter in wrapper.r for _, wrapper in _wrappers(twin))
+
+
+def _is_hollow(module: torch.nn.Module) -> bool:
+    return next(module.parameters()).is_meta
+
+
+def _twin(module: torch.nn.Module) -> Any:
+    twin = _copy_tree(module)
+    own = {name for name, _ in twin.named_parameters()}
+
+    def load_state_dict(state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        # That would write into the tensors that the twin shares with the model.
+        if clash := own & state.keys():
+            raise ValueError(f"it replaces the model's own weights, such as {min(clash)}")
+        return type(module).load_state_dict(twin, state, *args, **kwargs)
+
+    vars(twin)["load_state_dict"] = load_state_dict
+    return twin
+
+
+def _copy_tree(module: Any) -> Any:
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        vars(module),
+        _modules={name: m if m is None else _copy_tree(m) for name, m in module._modules.items()},
+        _buffers=dict(module._buffers),
+        _parameters={name: _alias(weight) for name, weight in module._parameters.items()},
+    )
+    return twin
+
+
+def _alias(weight: Any) -> Any:
+    """A quantized weight stays as it is, since its class and attributes say how to read it."""
+    plain = type(weight) is torch.nn.Parameter
+    return torch.nn.Parameter(weight.detach(), False) if plain else weight

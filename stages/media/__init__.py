@@ -1,0 +1,1 @@
+"""Turning uploaded files into pictures, and a model's pixels into files."""

@@ -1,0 +1,67 @@
+"""Other pipelines made from the loaded components: for another task, or with another scheduler."""
+
+import copy
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import diffusers
+
+from stages.errors import BadRequest, one_line
+from stages.model.interceptors import Crossing
+from stages.recipe import Recipe
+
+_WORDS = {
+    "control": "ControlNet",
+    "image": "Img2Img|ImageToVideo|Image2Video",
+    "mask": "Inpainting|Inpaint",
+}
+"""What diffusers puts into the name of a pipeline's class for each kind of task."""
+
+
+def class_for(own: str, task: str) -> str | None:
+    """The name of the class that differs from `own` only in being for this task."""
+    wanted = _take_apart(own)[0], set(task.split("+")) - {"text"}
+    names = (name for name in dir(diffusers) if name.endswith("Pipeline"))
+    return next((name for name in names if _take_apart(name) == wanted), None)
+
+
+def _take_apart(name: str) -> tuple[str, set[str]]:
+    kinds = {kind for kind, words in _WORDS.items() if re.search(words, name)}
+    return re.sub("|".join(_WORDS.values()), "", name), kinds
+
+
+def build(pipeline: Any, recipe: Recipe, controlnets: Mapping[str, Any]) -> Any:
+    """Not with `from_pipe`, which converts the components that it shares."""
+    if recipe.pipeline:
+        cls, nets = getattr(diffusers, recipe.pipeline), map(controlnets.get, recipe.controlnets)
+        offered = {**pipeline.config, **pipeline.components}
+        if recipe.controlnets:
+            offered["controlnet"] = next(nets) if len(recipe.controlnets) == 1 else list(nets)
+        _, *parameters = inspect.signature(cls.__init__).parameters.values()
+        needed = (p.name for p in parameters if p.name in offered or p.default is p.empty)
+        pipeline = cls(**{name: offered.get(name) for name in needed})
+        pipeline.set_progress_bar_config(disable=True)
+    else:
+        pipeline = copy.copy(pipeline)
+    if recipe.scheduler:
+        cls, options = getattr(diffusers, recipe.scheduler), dict(recipe.scheduler_options)
+        try:
+            vars(pipeline)["scheduler"] = cls.from_config(pipeline.scheduler.config, **options)
+        except Exception as error:
+            raise BadRequest("scheduler", one_line(error)) from None
+    return pipeline
+
+
+def plan_from_the_start(plan: Crossing) -> Any:
+    """Make the call of `set_timesteps`, for a pipeline that takes all the steps.
+
+    Karras sigmas can round the first two timesteps to the same. A scheduler then takes the second
+    for its start, and runs past its end.
+    """
+    result, scheduler = plan.proceed(), plan.owner
+    first = scheduler.timesteps[:2].tolist() if hasattr(scheduler, "set_begin_index") else []
+    if len(first) == 2 and first[0] == first[1] and scheduler.order == 1:
+        scheduler.set_begin_index(0)
+    return result

@@ -1,0 +1,247 @@
+"""Where a pipeline is cut: the calls that are diverted, and how one sample's copy is made.
+
+This is the only module that knows how a `DiffusionPipeline` is put together. `stages.model.modular` says
+what differs in a `ModularPipeline`.
+"""
+
+import contextlib
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from diffusers import ConfigMixin, DiffusionPipeline, ModelMixin
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from stages.checkpoint import DENOISER, ENCODER, stage_of
+
+_ENCODING = re.compile(r"_?encode_(?!\w*vae)\w*(prompt|text|image)\w*")
+"""Methods that are recorded as a whole. Any other is entered, and its modules' calls recorded."""
+
+
+class Seam(Enum):
+    ENCODE = auto()
+    TOKENIZE = auto()
+    DENOISE = auto()
+    PLAN = auto()
+    STEP = auto()
+    DECODE = auto()
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """A diverted call. `proceed` makes it after all."""
+
+    seam: Seam
+    source: str
+    owner: Any
+    method: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def proceed(self) -> Any:
+        return self.method(self.owner, *self.args, **self.kwargs)
+
+
+on_crossing: ContextVar[Callable[[Crossing], Any]] = ContextVar("on_crossing")
+"""Answers diverted calls. Each greenlet has its own; where none is set, calls run as usual."""
+
+
+class _Seen(Exception):
+    """Ends a call that was only made to look at its arguments."""
+
+
+class Seams:
+    """A pipeline whose calls at the seams go to `on_crossing`."""
+
+    def __init__(self, pipeline: Any, device: torch.device) -> None:
+        # Pipelines move tensors to wherever a component says that it is, so none may say "meta".
+        self._fixed = property(lambda _: device)
+        parts = pipeline.components
+        self.modules: dict[str, torch.nn.Module] = {}
+        for name, part in parts.items():
+            if isinstance(part, torch.nn.Module):
+                self.add_module(name, part)
+        self.tokenizers = {n: p for n, p in parts.items() if isinstance(p, PreTrainedTokenizerBase)}
+        for name, tokenizer in self.tokenizers.items():
+            _divert(tokenizer, name, {"__call__": Seam.TOKENIZE})
+        self._take(pipeline)
+
+    def add_module(self, name: str, module: torch.nn.Module) -> None:
+        if stage_of(name) == ENCODER:
+            methods = dict.fromkeys(("__call__", "generate", *_own_methods(module)), Seam.ENCODE)
+            # Some pipelines call a part of an encoder, such as its vision tower.
+            for own, part in module.named_children():
+                _divert(part, f"{name}.{own}", {"__call__": Seam.ENCODE})
+            # Transformers 5 took this level out of CLIP, and `clip_skip` still goes through it.
+            if hasattr(module, "final_layer_norm") and not hasattr(module, "text_model"):
+                subclass(module, text_model=property(_itself_within_a_sample))
+            # Some move an encoder to the device before they use it, which takes its weights.
+            if any(weight.is_meta for weight in module.parameters()):
+                subclass(module, to=lambda self, *_, **__: self)
+        elif stage_of(name) == DENOISER:
+            methods = {"__call__": Seam.DENOISE}
+        else:
+            methods = dict.fromkeys(("__call__", "decode"), Seam.DECODE)
+            methods |= dict.fromkeys(("encode", "_encode"), Seam.ENCODE)
+        _divert(module, name, methods, device=self._fixed)
+        self.modules[name] = module
+
+    def of(self, pipeline: Any) -> "Seams":
+        """For another pipeline that has these modules, and maybe another scheduler."""
+        seams = copy.copy(self)
+        seams._take(pipeline)
+        return seams
+
+    def _take(self, pipeline: Any) -> None:
+        self.pipeline = pipeline
+        self.parts = {name: part for name, part in pipeline.components.items() if part is not None}
+        self.parameters = self._find_parameters()
+        self._divert_encoding()
+        subclass(pipeline, device=self._fixed, _execution_device=self._fixed)
+        if hasattr(pipeline, "_get_execution_device"):
+            subclass(pipeline, _get_execution_device=self._fixed.fget)
+        self._inner = [n for n, v in vars(pipeline).items() if isinstance(v, DiffusionPipeline)]
+        self._stateful = []
+        for name, part in self.parts.items():
+            if isinstance(part, torch.nn.Module):
+                # One that is not diverted yet only wraps others, as several ControlNets are.
+                subclass(part, device=self._fixed)
+            elif isinstance(part, ConfigMixin):
+                self._stateful.append(name)
+                if is_scheduler(part):
+                    _divert(part, name, {"set_timesteps": Seam.PLAN, "step": Seam.STEP})
+
+    def _find_parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.pipeline.__call__).parameters
+
+    def _divert_encoding(self) -> None:
+        methods = dict.fromkeys(filter(_ENCODING.fullmatch, dir(type(self.pipeline))), Seam.ENCODE)
+        _divert(self.pipeline, "pipeline", methods)
+
+    def copy_for_sample(self) -> tuple[Any, dict[str, Any]]:
+        """A pipeline that shares only weights with any other, and its own stateful components."""
+        pipeline = copy.copy(self.pipeline)
+        stateful = {name: copy.deepcopy(self.parts[name]) for name in self._stateful}
+        vars(pipeline).update(stateful)
+        # A combined pipeline hands its components on to others, and calls those.
+        for name in self._inner:
+            own = {id(self.parts[key]): part for key, part in stateful.items()}
+            inner = vars(pipeline)[name] = copy.copy(vars(pipeline)[name])
+            vars(inner).update({k: own[id(v)] for k, v in vars(inner).items() if id(v) in own})
+        return pipeline, stateful
+
+    def call(self, pipeline: Any, arguments: Mapping[str, Any], generator: torch.Generator) -> Any:
+        own = {"generator": generator, "output_type": output_type_for(arguments)}
+        return pipeline(**self._keywords(arguments) | own)
+
+    def _keywords(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy, because pipelines write into what they are given, with the tuples JSON lacks."""
+        keywords = copy.deepcopy(dict(arguments))
+        for name, value in keywords.items():
+            if isinstance(value, list) and (parameter := self.parameters.get(name)):
+                kinds = f"{parameter.annotation} {type(parameter.default).__name__}".lower()
+                if "tuple" in kinds and "list" not in kinds:
+                    keywords[name] = tuple(value)
+        return keywords
+
+    def default_size(self, arguments: Mapping[str, Any]) -> tuple[int, int] | None:
+        """The width and height that the pipeline has filled in by the time it checks its inputs."""
+        pipeline, _ = self.copy_for_sample()
+        if not hasattr(pipeline, "check_inputs"):
+            return None
+        signature = inspect.signature(pipeline.check_inputs)
+        seen: dict[str, Any] = {}
+
+        def check_inputs(*args: Any, **kwargs: Any) -> None:
+            seen.update(signature.bind(*args, **kwargs).arguments)
+            raise _Seen
+
+        pipeline.check_inputs = check_inputs
+        with contextlib.suppress(_Seen):
+            self.call(pipeline, arguments, torch.Generator())
+        return (seen["width"], seen["height"]) if seen.get("width") and seen.get("height") else None
+
+    def settings(self, pipeline: Any) -> dict[str, Any]:
+        """The attributes that a sample's call has so far set on its copy, such as its guidance."""
+        template, copied = vars(self.pipeline), (*self._stateful, *self._inner)
+        return {
+            name: value
+            for name, value in vars(pipeline).items()
+            if name not in copied and (name not in template or template[name] is not value)
+        }
+
+
+class _Equal(type):
+    """For a subclass that equals its base, since some pipelines compare their scheduler's type."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+
+def _itself_within_a_sample(module: torch.nn.Module) -> torch.nn.Module:
+    """Elsewhere it must stay absent, since LoRA loaders name the layers by it."""
+    if on_crossing.get(None) is None:
+        raise AttributeError("text_model")
+    return module
+
+
+def output_type_for(arguments: Mapping[str, Any]) -> str:
+    """Only as PIL images can a pipeline paste the part that it has cropped back in."""
+    return "np" if arguments.get("padding_mask_crop") is None else "pil"
+
+
+def is_scheduler(component: Any) -> bool:
+    return callable(getattr(type(component), "step", None))
+
+
+def subclass(owner: Any, **overrides: Any) -> None:
+    """Give `owner` a subclass of the same name, so that `isinstance` and signatures still hold."""
+    cls = type(owner)
+    done: frozenset[str] = getattr(cls, "_overridden", frozenset())
+    if overrides := {name: value for name, value in overrides.items() if name not in done}:
+        extras = {"__module__": cls.__module__, "_overridden": done | overrides.keys()}
+        kind = _Equal if is_scheduler(owner) and type(cls) is type else type
+        object.__setattr__(owner, "__class__", kind(cls.__name__, (cls,), overrides | extras))
+
+
+def stock_class(cls: type) -> type:
+    """The class as it was before any `subclass`."""
+    return next(base for base in cls.__mro__ if "_overridden" not in vars(base))
+
+
+def _own_methods(module: torch.nn.Module) -> list[str]:
+    """What its class offers besides `forward`, such as `get_text_features`."""
+    names = (name for name in vars(type(module)) if not name.startswith("_"))
+    return [n for n in names if not hasattr(PreTrainedModel, n) and not hasattr(ModelMixin, n)]
+
+
+def _divert(owner: Any, name: str, methods: Mapping[str, Seam], **overrides: Any) -> None:
+    cls = type(owner)
+
+    def diverted(method_name: str, seam: Seam) -> Callable[..., Any]:
+        method = getattr(cls, method_name)
+        source = name if method_name == "__call__" else f"{name}.{method_name}"
+
+        @functools.wraps(method)
+        def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            answer = on_crossing.get(None)
+            if answer is None:
+                return method(self, *args, **kwargs)
+            return answer(Crossing(seam, source, self, method, args, kwargs))
+
+        return call
+
+    for method_name, seam in methods.items():
+        if inspect.isfunction(inspect.getattr_static(cls, method_name, None)):
+            overrides[method_name] = diverted(method_name, seam)
+    subclass(owner, **overrides)

@@ -1,0 +1,280 @@
+"""Loading a pipeline with the weights of some stages only."""
+
+import fcntl
+import importlib
+import json
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from accelerate import init_empty_weights
+from diffusers import ConfigMixin, DiffusionPipeline, ModelMixin, pipelines
+from diffusers.models.model_loading_utils import load_state_dict
+from diffusers.pipelines.pipeline_loading_utils import (
+    ALL_IMPORTABLE_CLASSES,
+    get_class_obj_and_candidates,
+)
+from diffusers.utils import HF_MODULES_CACHE
+from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
+
+from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, stage_of
+from stages.errors import CannotSplit, CheckpointError, one_line
+from stages.features.layout import lay_out_for_processor
+from stages.model.component_cache import Shelf
+from stages.options import QUANTIZATIONS, Options
+from stages.runtime import packages
+from stages.runtime.devices import best_dtype
+
+_FLOAT32_VAE = re.compile(r'subfolder="vae",\s*(torch_)?dtype=torch\.float32')
+
+
+@packages.explained()
+def choose_dtypes(checkpoint: Checkpoint, options: Options, device: torch.device) -> dict[str, str]:
+    """By component, and under `controlnet` for those that are added.
+
+    A VAE stays in float32 where diffusers' own example for the pipeline loads it so. Nothing else
+    says that it needs to, or that the pipeline converts the latents for it.
+    """
+    usual = checkpoint.usual_dtype(options.best_dtype or best_dtype(device))
+    example = "" if checkpoint.modular else _pipeline_class(checkpoint).__call__.__doc__
+    exceptions = {"vae": "float32"} if _FLOAT32_VAE.search(example or "") else {}
+    names = (*checkpoint.components, "controlnet")
+    return {name: options.dtype_of(name, exceptions.get(name, usual)) for name in names}
+
+
+@packages.explained()
+def load_pipeline(
+    checkpoint: Checkpoint,
+    stages: Collection[str],
+    device: torch.device,
+    options: Options,
+    shelf: Shelf,
+    keys: Mapping[str, str],
+) -> Any:
+    """The stock pipeline, in which other stages' components are there but weigh nothing."""
+    dtypes = choose_dtypes(checkpoint, options, device)
+
+    def module(name: str) -> Any:
+        dtype = getattr(torch, dtypes[name])
+        if name not in keys:
+            return build(name, dtype)
+        return shelf.module((name, keys[name], dtype), lambda: build(name, dtype))
+
+    def build(name: str, dtype: torch.dtype) -> Any:
+        if stage_of(name) in stages:
+            return _load(checkpoint, name, dtype, device, options)
+        codes = stage_of(name) == DECODER and hasattr(class_of(checkpoint, name), "encode")
+        if codes and ENCODER in stages:
+            return encoding_half(name, _load(checkpoint, name, dtype, device, options))
+        return _hollow(checkpoint, name, dtype, device)
+
+    return assemble(checkpoint, module)
+
+
+def assemble(checkpoint: Checkpoint, module: Callable[[str], Any]) -> Any:
+    """The stock pipeline, with `module(name)` for each of its components that has weights."""
+    weighted = [name for name, part in checkpoint.components.items() if part.parameters]
+    if checkpoint.modular:
+        return _modular_pipeline(checkpoint, {name: module(name) for name in weighted})
+    # Through its own class: `DiffusionPipeline` would load an optional component anew.
+    cls = _pipeline_class(checkpoint)
+    # It may be only a placeholder, whose `from_pretrained` names the package that is missing.
+    taken = cls._get_signature_keys(cls)[0] if issubclass(cls, DiffusionPipeline) else ()
+    modules = {name: module(name) for name in weighted if name in taken}
+    with _own_code_in_turn(checkpoint):
+        pipeline = cls.from_pretrained(
+            checkpoint.folder,
+            use_safetensors=True,
+            trust_remote_code=checkpoint.trust_remote_code,
+            **modules,
+        )
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def import_classes(checkpoint: Checkpoint) -> None:
+    """Diffusers and transformers import each model's code only when it is first named."""
+    if not checkpoint.trust_remote_code:
+        for name in checkpoint.components:
+            class_of(checkpoint, name)
+        getattr(diffusers, checkpoint.pipeline)
+
+
+def _modular_pipeline(checkpoint: Checkpoint, modules: dict[str, Any]) -> Any:
+    """Not with `load_components`, which follows stale paths and carries on after a failure."""
+    with _own_code_in_turn(checkpoint):
+        pipeline = diffusers.ModularPipeline.from_pretrained(
+            str(checkpoint.folder), trust_remote_code=checkpoint.trust_remote_code
+        )
+    others = {
+        name: class_of(checkpoint, name).from_pretrained(part.folder)
+        for name, part in checkpoint.components.items()
+        if name not in modules
+    }
+    pipeline.register_components(**modules, **others)
+    return pipeline
+
+
+def _load(
+    checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device, options: Options
+) -> Any:
+    component, denoises = checkpoint.components[name], stage_of(name) == DENOISER
+    module = class_of(checkpoint, name).from_pretrained(
+        str(component.folder),
+        dtype=dtype,
+        device_map=None if device.type == "cpu" else {"": device},
+        **component.file_options,
+        **(_quantization(options.quantize) if denoises and options.quantize else {}),
+    )
+    if device.type == "cpu" and dtype == torch.float32:
+        lay_out_for_processor(module)
+    if denoises and options.attention_backend:
+        _set_attention_backend(module, name, options.attention_backend)
+    return module
+
+
+def _quantization(name: str) -> dict[str, Any]:
+    try:
+        methods = importlib.import_module("torchao.quantization")
+    except ImportError:
+        raise CheckpointError("--quantize needs torchao; run `pip install torchao`") from None
+    return {"quantization_config": diffusers.TorchAoConfig(getattr(methods, QUANTIZATIONS[name])())}
+
+
+def _set_attention_backend(module: Any, name: str, backend: str) -> None:
+    # Diffusers passes over processors that cannot take one, and says nothing.
+    processors = (getattr(layer, "processor", None) for layer in module.modules())
+    if not any(hasattr(processor, "_attention_backend") for processor in processors):
+        raise CheckpointError(f"--attention-backend: diffusers has no choice for this {name}")
+    try:
+        module.set_attention_backend(backend)
+    except (ValueError, RuntimeError) as error:
+        raise CheckpointError(f"--attention-backend: {one_line(error)}") from None
+
+
+def empty_module(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
+    """The component as its config describes it, with its parameters on the meta device."""
+    cls, folder = class_of(checkpoint, name), checkpoint.components[name].folder
+    with init_empty_weights(include_buffers=False):
+        if issubclass(cls, ModelMixin) and not issubclass(cls, ConfigMixin):
+            module = cls(_members(folder))
+        elif issubclass(cls, ModelMixin):
+            module = cls.from_config(cls.load_config(folder))
+        else:
+            module = cls(cls.config_class.from_pretrained(folder))
+    return torch.nn.Module.to(module, dtype=dtype).eval()
+
+
+def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device) -> Any:
+    """The component without weights, where its class, config and dtype still answer."""
+    module = empty_module(checkpoint, name, dtype)
+    if stage_of(name) == DENOISER:
+        return hollow_out(name, torch.nn.Module.to(module, device="meta"))
+    # The others keep their few buffers: pipelines read a VAE's latent statistics, for one.
+    buffers = dict(module.named_buffers())
+    unread = buffers.keys() & module.state_dict().keys()
+    for file in checkpoint.components[name].paths if unread else ():
+        # The file is only mapped, so no more than these buffers is read.
+        weights = load_state_dict(str(file))
+        for key in unread & weights.keys():
+            buffers[key].copy_(weights[key])
+            unread.remove(key)
+    for key, buffer in buffers.items():
+        # One that is saved under another name must not pass for loaded.
+        lost = key in unread and stage_of(name) == ENCODER
+        layer, _, own = key.rpartition(".")
+        module.get_submodule(layer)._buffers[own] = buffer.to("meta" if lost else device)
+    return hollow_out(name, module)
+
+
+def _members(folder: Path) -> list[Any]:
+    """A wrapper of several models has no config, and keeps them in `name`, `name_1` and so on."""
+    members: list[Any] = []
+    place = folder
+    while place.is_dir():
+        config = json.loads((place / "config.json").read_bytes())
+        members.append(getattr(diffusers, config["_class_name"]).from_config(config))
+        place = folder.with_name(f"{folder.name}_{len(members)}")
+    return members
+
+
+def encoding_half(name: str, autoencoder: Any) -> Any:
+    """Every autoencoder in diffusers calls its other half `decoder`. One that does not is kept."""
+    if isinstance(decoder := getattr(autoencoder, "decoder", None), torch.nn.Module):
+        hollow_out(f"{name}.decoder", decoder)
+    return autoencoder
+
+
+def hollow_out(name: str, module: torch.nn.Module) -> Any:
+    """Drop the weights, and make each layer say so: given none, some return unset memory."""
+
+    def refuse(*_: Any) -> None:
+        raise CannotSplit(f"it uses another stage's weights: those of {name}")
+
+    for layer in module.modules():
+        weights = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
+        for key, weight in weights.items():
+            layer._parameters[key] = torch.nn.Parameter(weight.to("meta"), requires_grad=False)
+        if weights:
+            layer.register_forward_pre_hook(refuse)
+    return module
+
+
+def _pipeline_class(checkpoint: Checkpoint) -> Any:
+    if checkpoint.pipeline_module is None:
+        if not hasattr(diffusers, checkpoint.pipeline):
+            raise CheckpointError(
+                f"diffusers {diffusers.__version__} has no {checkpoint.pipeline}; the model may "
+                "need a newer one"
+            )
+        return getattr(diffusers, checkpoint.pipeline)
+    with _own_code_in_turn(checkpoint):
+        return get_class_from_dynamic_module(
+            checkpoint.folder,
+            module_file=f"{checkpoint.pipeline_module}.py",
+            class_name=checkpoint.pipeline,
+            trust_remote_code=checkpoint.trust_remote_code,
+        )
+
+
+@contextmanager
+def _own_code_in_turn(checkpoint: Checkpoint) -> Iterator[None]:
+    """Diffusers copies a model's code into a folder that all processes share, at every import.
+
+    A worker could so read half a file, or another model's of the same name.
+    """
+    if not checkpoint.trust_remote_code:
+        yield
+        return
+    Path(HF_MODULES_CACHE).mkdir(parents=True, exist_ok=True)
+    with Path(HF_MODULES_CACHE, "triptych.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        # Python takes files of one size that were written in the same second for the same.
+        shutil.rmtree(Path(HF_MODULES_CACHE, "diffusers_modules/local/__pycache__"), True)
+        yield
+
+
+def class_of(checkpoint: Checkpoint, name: str) -> Any:
+    component = checkpoint.components[name]
+    with _own_code_in_turn(checkpoint):
+        cls = get_class_obj_and_candidates(
+            component.library,
+            component.class_name,
+            ALL_IMPORTABLE_CLASSES,
+            pipelines,
+            is_pipeline_module=hasattr(pipelines, component.library),
+            component_name=name,
+            cache_dir=str(checkpoint.folder),
+            trust_remote_code=checkpoint.trust_remote_code,
+        )[0]
+    if not component.parameters or issubclass(cls, torch.nn.Module):
+        return cls
+    # A modular index may say `AutoModel`, which leaves the class to the component's own config.
+    config = json.loads((component.folder / "config.json").read_bytes())
+    named = config.get("_class_name") or config["architectures"][0]
+    return getattr(importlib.import_module(component.library), named)

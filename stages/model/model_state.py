@@ -1,0 +1,100 @@
+"""State that a pipeline sets on what all samples share: the modules and the thread."""
+
+from collections.abc import Mapping
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import torch
+
+from stages.checkpoint import DECODER, DENOISER, stage_of
+from stages.features.lora import Adapted
+from stages.features.step_cache import CacheState, StepCache
+
+
+class ModelState(NamedTuple):
+    processors: tuple[Any, ...]
+    """Attention processors. PAG swaps them, and swaps back only if it runs to its end."""
+    decoder_dtypes: tuple[torch.dtype, ...]
+    """A float16 VAE is upcast for `decode`, and would stay so if that raised."""
+    autocast: bool
+    autocast_dtype: torch.dtype
+    cache: CacheState | None
+    adapters: Adapted | None
+
+
+class ModelStates:
+    """Puts one sample's state in place for as long as that sample runs."""
+
+    def __init__(
+        self,
+        modules: Mapping[str, torch.nn.Module],
+        device: torch.device,
+        step_cache: StepCache | None = None,
+    ) -> None:
+        self._step_cache = step_cache
+        self._cache = step_cache.fresh() if step_cache else None
+        self._adapters: Adapted | None = None
+        self._device_type = device.type
+        self._attention: list[Any] = [
+            layer
+            for name, module in modules.items()
+            if stage_of(name) == DENOISER
+            for layer in module.modules()
+            if hasattr(layer, "processor") and hasattr(layer, "set_processor")
+        ]
+        self._attributes = [vars(layer) for layer in self._attention]
+        decoders = (module for name, module in modules.items() if stage_of(name) == DECODER)
+        self._decoders = [module for module in decoders if list(module.parameters())]
+        self._decoder_weights = [next(module.parameters()) for module in self._decoders]
+        self.initial = self.read()
+
+    def for_new_sample(self, adapters: Adapted | None) -> ModelState:
+        cache = self._step_cache.fresh() if self._step_cache else None
+        return self.initial._replace(cache=cache, adapters=adapters)
+
+    def read(self) -> ModelState:
+        # This runs three times in every step, and `getattr` on a module is slow.
+        processors = tuple(map(dict.get, self._attributes, repeat("processor")))
+        if not all(processors):
+            # A processor that has weights is kept among the layer's submodules instead.
+            processors = tuple(layer.processor for layer in self._attention)
+        return ModelState(
+            processors,
+            tuple([weight.dtype for weight in self._decoder_weights]),
+            torch.is_autocast_enabled(self._device_type),
+            torch.get_autocast_dtype(self._device_type),
+            self._cache,
+            self._adapters,
+        )
+
+    def enter(self, state: ModelState) -> None:
+        """`leave` must follow, whatever happens in between."""
+        self._change(self.initial, state)
+
+    def leave(self) -> ModelState:
+        """Put the initial state back, and give the one that the sample has come to."""
+        state = self.read()
+        self._change(state, self.initial)
+        return state
+
+    def _change(self, old: ModelState, new: ModelState) -> None:
+        if old == new:
+            return
+        if old.adapters != new.adapters:
+            if old.adapters:
+                old.adapters.take_off()
+            if new.adapters:
+                new.adapters.put_on()
+            self._adapters = new.adapters
+        if self._step_cache and old.cache and new.cache:
+            self._step_cache.swap(old.cache, new.cache)
+            self._cache = new.cache
+        for layer, processor in zip(self._attention, new.processors, strict=True):
+            if layer.processor is not processor:
+                layer.set_processor(processor)
+        changes = zip(self._decoders, old.decoder_dtypes, new.decoder_dtypes, strict=True)
+        for module, old_dtype, dtype in changes:
+            if old_dtype != dtype:
+                module.to(dtype=dtype)
+        torch.set_autocast_enabled(self._device_type, new.autocast)
+        torch.set_autocast_dtype(self._device_type, new.autocast_dtype)

@@ -1,0 +1,200 @@
+"""Taking a model through every way of serving it, and comparing the pixels with stock.
+
+The stages are loaded one after another, and stock after them, so no two are in memory together.
+"""
+
+import functools
+import gc
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from stages.batching.runner import Runner
+from stages.checkpoint import DECODER, DENOISER, ENCODER, STAGES, Checkpoint
+from stages.cut.run import Run
+from stages.errors import CannotSplit
+from stages.media import rendering
+from stages.model.loading import choose_dtypes
+from stages.model.model import Model
+from stages.options import Options
+from stages.probe import capabilities as trial
+from stages.probe.interface import conditions, first_work
+from stages.probe.stock import Stock
+from stages.runtime import packages
+from stages.runtime.devices import choose_device
+from stages.runtime.stacks import under_root
+from stages.work import Work
+
+RESUME_AFTER = 7
+HEAD_START = 2
+"""How many steps apart the two samples of a batch are."""
+PROMPTS = (
+    "a red circle on a blue background",
+    "a photo of a green square on a red background, with a cat",
+    "a blue circle on a red background",
+)
+"""The second is longer than the first, and the third has the first's tokens in another order."""
+
+
+@dataclass(frozen=True)
+class Report:
+    pipeline: str
+    denoisers: list[str]
+    """Their class names."""
+    weights: dict[str, dict[str, int]]
+    """Bytes by stage and component. A pipeline that runs whole has them all in the denoiser."""
+    why_not_split: str | None = None
+    why_not_resume: str | None = None
+    why_not_batch: str | None = None
+    batches_any_prompts: bool = False
+    """Otherwise only prompts with the same number of tokens run together."""
+    makes: str = ""
+    errors: dict[str, float] = field(default_factory=dict)
+    """The largest difference from stock, of 255, by how it ran: whole, split, resumed, batched."""
+    wrong: list[str] = field(default_factory=list)
+    """The ways of running whose error is more than is promised."""
+
+
+_Results = list[tuple[str, Work]]
+"""Each sample, with the way in which it ran."""
+
+
+def check(
+    checkpoint: Checkpoint, options: Options, arguments: Mapping[str, Any] | None = None
+) -> Report:
+    """`arguments` go to the pipeline, in place of those of the small request that it is given."""
+    with packages.explained():
+        try:
+            if reason := checkpoint.why_not_split():
+                raise CannotSplit(reason)
+            report, results, arrays = _split(checkpoint, options, arguments or {})
+        except CannotSplit as error:
+            report = _outline(checkpoint, str(error))
+        if report.why_not_split:
+            report, results, arrays = _whole(checkpoint, options, arguments or {}, report)
+        _release()
+        stock = Stock(checkpoint, options)
+        requests = {work.seed: work.arguments for _, work in results}
+        expected = {seed: stock.generate(request, seed) for seed, request in requests.items()}
+
+    errors: dict[str, float] = {}
+    for (way, work), array in zip(results, arrays, strict=True):
+        errors[way] = max(errors.get(way, 0), _difference(array, expected[work.seed]))
+    # In half precision a batch rounds differently, as it does in stock.
+    dtypes = choose_dtypes(checkpoint, options, choose_device(options.device))
+    exact = all(dtypes[name] == "float32" for name in checkpoint.weighted(DENOISER))
+    wrong = [way for way, error in errors.items() if error > 1 and (exact or way != "batched")]
+    makes = "video" if arrays[0].ndim == 5 else "image"
+    return replace(report, makes=makes, errors=errors, wrong=wrong)
+
+
+def _split(
+    checkpoint: Checkpoint, options: Options, arguments: Mapping[str, Any]
+) -> tuple[Report, _Results, list[np.ndarray]]:
+    report = _outline(checkpoint)
+    works = _encode(_load(checkpoint, ENCODER, options, report), arguments)
+    report, results = _denoise(
+        _load(checkpoint, DENOISER, options, report), works, arguments, report
+    )
+    decoder = _load(checkpoint, DECODER, options, report)
+    return report, results, [rendering.pixels(decoder.complete([w])[0].result) for _, w in results]
+
+
+def _whole(
+    checkpoint: Checkpoint, options: Options, arguments: Mapping[str, Any], report: Report
+) -> tuple[Report, _Results, list[np.ndarray]]:
+    _release()
+    runner = Runner(Model(checkpoint, STAGES, options), whole=True)
+    work = trial.shrink(runner, _with(first_work(runner), arguments))[0]
+    work = _with(work, arguments)
+    array = rendering.pixels(runner.complete([work])[0].result)
+    return replace(report, weights={DENOISER: runner.model.weights}), [("whole", work)], [array]
+
+
+def _outline(checkpoint: Checkpoint, why_whole: str | None = None) -> Report:
+    classes = {checkpoint.components[name].class_name for name in checkpoint.weighted(DENOISER)}
+    consequence = why_whole and "it runs whole"
+    return Report(checkpoint.pipeline, sorted(classes), {}, why_whole, consequence, consequence)
+
+
+def _load(checkpoint: Checkpoint, stage: str, options: Options, report: Report) -> Runner:
+    _release()
+    model = Model(checkpoint, {stage}, options)
+    report.weights[stage] = model.weights
+    return Runner(model)
+
+
+def _release() -> None:
+    """A pipeline is full of cycles, so its weights would stay until the next collection."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _encode(encoder: Runner, arguments: Mapping[str, Any]) -> list[Work]:
+    request = dict(first_work(encoder).arguments)
+    # The usual length, since a short one could cut all the prompts down to the same.
+    request.pop("max_sequence_length", None)
+    subjects = (conditions(encoder.model.seams, prompt) for prompt in PROMPTS)
+    works = (Work({**request, **arguments, **one}, seed) for seed, one in enumerate(subjects))
+    return [_sent(encoder.complete([work])[0]) for work in works]
+
+
+def _denoise(
+    denoiser: Runner, works: Sequence[Work], arguments: Mapping[str, Any], report: Report
+) -> tuple[Report, _Results]:
+    abilities, small = trial.find_abilities(denoiser, works[0])
+    request = {**small.arguments, **arguments}
+    subjects = (conditions(denoiser.model.seams, prompt) for prompt in PROMPTS)
+    first, longer, alike = (_with(w, request | s) for w, s in zip(works, subjects, strict=True))
+    results = [("split", _sent(denoiser.complete([first])[0]))]
+    if not abilities.why_not_resume:
+        halfway = _sent(denoiser.complete([first], steps=RESUME_AFTER)[0])
+        results.append(("resumed", _sent(denoiser.complete([halfway])[0])))
+    report = replace(report, why_not_resume=abilities.why_not_resume)
+    if abilities.why_not_interleave:
+        return replace(report, why_not_batch=abilities.why_not_interleave), results
+
+    for other in (longer, alike):
+        finished, share = under_root(functools.partial(_staggered, denoiser, first, other))
+        results += [("batched", work) for work in finished]
+        # With guidance, half the calls are for the negative prompt, which is the same for both.
+        if share > 0.5:
+            return replace(report, batches_any_prompts=other is longer), results
+    return replace(report, why_not_batch=None if share else "its calls cannot be joined"), results
+
+
+def _staggered(denoiser: Runner, first: Work, second: Work) -> tuple[list[Work], float]:
+    """Have one sample join another that is under way. Also give the share of calls in company."""
+    sizes = denoiser.batcher.batch_sizes
+    sizes.clear()
+    runs = [denoiser.start(first)]
+    while denoiser.waiting and runs[0].step < HEAD_START:
+        denoiser.advance()
+    runs.append(denoiser.start(second))
+    while denoiser.waiting:
+        denoiser.advance()
+    for run in runs:
+        if run.error:
+            raise run.error
+    calls = sum(size * count for size, count in sizes.items())
+    return [_sent(run) for run in runs], 1 - sizes[1] / calls
+
+
+def _with(work: Work, arguments: Mapping[str, Any]) -> Work:
+    return replace(work, arguments={**work.arguments, **arguments})
+
+
+def _sent(run: Run) -> Work:
+    """The run's work, as another process would get it."""
+    work: Work = pickle.loads(pickle.dumps(run.work()))
+    return work
+
+
+def _difference(array: np.ndarray, expected: np.ndarray) -> float:
+    if array.shape != expected.shape:
+        return 255
+    return float(np.nan_to_num(np.abs(array - expected), nan=1).max() * 255)

@@ -1,0 +1,97 @@
+"""How much memory each stage works in, found from the configs before any weight is loaded."""
+
+import contextlib
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from stages.checkpoint import DECODER, DENOISER, STAGES, Checkpoint, stage_of
+from stages.cut.calls import tensors
+from stages.errors import one_line
+from stages.model.controlnets import load_controlnet
+from stages.model.interceptors import Crossing, Seam, Seams, on_crossing
+from stages.model.loading import assemble, choose_dtypes, empty_module
+from stages.model.modular import ModularSeams
+from stages.options import Options
+from stages.probe.dry_run import CPU, DryRun
+from stages.probe.interface import default_request
+from stages.probe.results import TASK_INPUTS, DefaultSize, Footprint
+
+
+class _Done(BaseException):
+    """Ends the pipeline's call, whose tail would want real pixels."""
+
+
+def find_footprint(checkpoint: Checkpoint, options: Options, size: DefaultSize) -> Footprint:
+    """For one sample at the default size. `options.best_dtype` stands for the device."""
+    dtypes = choose_dtypes(checkpoint, options, CPU)
+    nets = (
+        load_controlnet(source, dtypes["controlnet"], None, options.allow_pickle)
+        for _, source in options.controlnets
+    )
+    added = sum(weight.nbytes for net in nets for weight in net.parameters())
+    try:
+        return Footprint(dtypes, added, _activations(checkpoint, dtypes, size))
+    except Exception as error:
+        return Footprint(dtypes, added, {}, f"{type(error).__name__}: {one_line(error)}")
+
+
+def _activations(
+    checkpoint: Checkpoint, dtypes: Mapping[str, str], size: DefaultSize
+) -> dict[str, int]:
+    pipeline = assemble(
+        checkpoint, lambda n: empty_module(checkpoint, n, getattr(torch, dtypes[n]))
+    )
+    seams = (ModularSeams if checkpoint.modular else Seams)(pipeline, CPU)
+    errors = []
+    # The first task that runs is the pipeline's own.
+    for task, inputs in TASK_INPUTS.items():
+        if seams.parameters.keys() >= set(inputs):
+            try:
+                return _peaks(seams, default_request(seams, task, size, steps=2))
+            except Exception as error:
+                errors.append(error)
+    raise errors[0]
+
+
+@torch.no_grad()
+def _peaks(seams: Seams, arguments: Mapping[str, Any]) -> dict[str, int]:
+    peaks, dry = dict.fromkeys(STAGES, 0), DryRun()
+    answers: dict[Hashable, Any] = {}
+    stage = STAGES[0]
+
+    def enter(later: str) -> None:
+        nonlocal stage
+        peaks[stage], dry.peak, stage = max(peaks[stage], dry.peak), dry.live, later
+
+    def answer(crossing: Crossing) -> Any:
+        if crossing.seam is Seam.DENOISE:
+            enter(DENOISER)
+            shapes = (tensor.shape for tensor in tensors((crossing.args, crossing.kwargs)))
+            if (key := (type(crossing.owner), *shapes)) not in answers:
+                answers[key] = crossing.proceed()
+            return pytree.tree_map_only(torch.Tensor, torch.empty_like, answers[key])
+        if (
+            crossing.seam is Seam.DECODE
+            and stage == DENOISER
+            and stage_of(crossing.source) == DECODER
+        ):
+            enter(DECODER)
+            crossing.proceed()
+            raise _Done
+        return crossing.proceed()
+
+    token = on_crossing.set(answer)
+    try:
+        with dry, contextlib.suppress(_Done):
+            seams.call(seams.copy_for_sample()[0], arguments, torch.Generator())
+    except TypeError:
+        # Without a VAE, it is the denoiser's result that cannot become an array.
+        if stage != DENOISER or any(stage_of(name) == DECODER for name in seams.modules):
+            raise
+    finally:
+        on_crossing.reset(token)
+    enter(stage)
+    return peaks

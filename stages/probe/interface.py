@@ -1,0 +1,291 @@
+"""Finding out what a model can be asked for, from signatures and from small requests."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from inspect import Parameter
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from PIL import Image
+
+from stages.batching.runner import Runner
+from stages.checkpoint import DENOISER, ENCODER, stage_of
+from stages.errors import CannotSplit, CheckpointError, one_line
+from stages.model import derived
+from stages.model.interceptors import Seams
+from stages.probe.results import (
+    TASK_INPUTS,
+    DefaultSize,
+    Interface,
+    Parameters,
+    Task,
+    size_arguments,
+)
+from stages.recipe import Recipe
+from stages.work import Work
+
+NOT_PICTURES = "it makes neither images nor videos, which are all that is served"
+
+_JSON_TYPES: dict[str, tuple[type, ...]] = {
+    "bool": (bool,),
+    "int": (int,),
+    "float": (int, float),
+    "str": (str,),
+    "list": (list,),
+    "tuple": (list,),
+    "dict": (dict,),
+}
+_FRAME_FACTORS = (
+    "vae_scale_factor_temporal",
+    "vae_temporal_compression_ratio",
+    "vae_temporal_scale_factor",
+    "vae_scaling_factor_temporal",
+)
+
+
+def first_work(runner: Runner) -> Work:
+    """The plainest request that the checkpoint's own pipeline takes, encoded unless it is whole."""
+    return _own_task(runner)[1]
+
+
+def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
+    """Also give a small request for each task. The later stages have yet to try them."""
+    model = runner.model
+    seams, own_class = model.seams, type(model.seams.pipeline).__name__
+    own, work = _own_task(runner)
+    works, why_not = {own: work}, {}
+    for task, inputs in TASK_INPUTS.items():
+        recipe = Recipe()
+        if "control" in task and model.controlnets:
+            recipe = Recipe(
+                derived.class_for(own_class, task), controlnets=(*model.controlnets,)[:1]
+            )
+        elif not (seams.parameters.keys() >= set(inputs) >= set(TASK_INPUTS[own])):
+            recipe = Recipe(derived.class_for(own_class, task) if "control" not in task else None)
+        elif task not in works:
+            recipe = Recipe(own_class)
+        if task in works or not recipe.pipeline:
+            continue
+        try:
+            recipe = Recipe() if recipe.pipeline == own_class else recipe
+            works[task] = _encoded(runner, task, recipe)
+        except Exception as error:
+            why_not[task] = one_line(error)
+
+    scheduler = getattr(seams.pipeline, "scheduler", None)
+    factors = (getattr(seams.pipeline, name, None) for name in _FRAME_FACTORS)
+    interface = Interface(
+        tasks={task: _describe(runner, task, w) for task, w in works.items()},
+        size_multiple=_size_multiple(runner, work),
+        frame_multiple=next(filter(None, factors), 1),
+        scheduler=scheduler and type(scheduler).__name__,
+        schedulers=_schedulers() if scheduler else {},
+        lora_targets=model.adapters.targets,
+        why_not=why_not,
+        flow_shift=scheduler and _flow_shift(scheduler),
+        lacking=_lacking_schedulers(),
+    )
+    return interface, works
+
+
+def _own_task(runner: Runner) -> tuple[str, Work]:
+    parameters, errors = runner.model.seams.parameters, []
+    _require_servable(runner.model.seams)
+    for task, inputs in TASK_INPUTS.items():
+        try:
+            if parameters.keys() >= set(inputs):
+                return task, _encoded(runner, task, Recipe())
+        except CannotSplit:
+            raise
+        except Exception as error:
+            errors.append(error)
+    raise errors[-1]
+
+
+def _require_servable(seams: Seams) -> None:
+    name, parameters = type(seams.pipeline).__name__, seams.parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    offered = {"prompt", "class_labels", "generator", "output_type", *TASK_INPUTS["control+mask"]}
+    if needed := [p.name for p in named if p.default is p.empty and p.name not in offered]:
+        raise CheckpointError(f"{name} needs {' and '.join(needed)}, which no request can give")
+    if len(named) == len(parameters) and "output_type" not in seams.parameters:
+        raise CheckpointError(NOT_PICTURES)
+
+
+def _classes(seams: Seams) -> int | None:
+    """The length of the table in which the denoiser looks a class label up."""
+    if "class_labels" not in seams.parameters:
+        return None
+    tables = (
+        layer.num_embeddings
+        for name, module in seams.modules.items()
+        for path, layer in module.named_modules()
+        if stage_of(name) == DENOISER and "class" in path and isinstance(layer, torch.nn.Embedding)
+    )
+    return min(tables, default=None)
+
+
+def conditions(seams: Seams, prompt: str = "a red circle on a blue background") -> dict[str, Any]:
+    """What the pipeline needs in order to know what to draw, apart from pictures."""
+    arguments: dict[str, Any] = {"prompt": prompt} if "prompt" in seams.parameters else {}
+    if classes := _classes(seams):
+        arguments["class_labels"] = [len(prompt) % classes]
+    return arguments
+
+
+def _encoded(runner: Runner, task: str, recipe: Recipe) -> Work:
+    seams = runner.model.seams_for(recipe)
+    parameters, side = seams.parameters, small_side(seams)
+    arguments = conditions(seams)
+    length = parameters.get("max_sequence_length")
+    if length and isinstance(length.default, int):
+        arguments["max_sequence_length"] = min(length.default, 64)
+    if task != "text":
+        arguments |= _pictures(parameters, task, (side, side))
+        # Pictures are encoded at their final size, so later stages cannot make these smaller.
+        small = {"num_frames": 9, "_auto_resize": False, **size_arguments(parameters, side, side)}
+        arguments |= {name: value for name, value in small.items() if name in parameters}
+    work = Work(arguments, seed=0, recipe=recipe)
+    if not runner.whole:
+        return runner.complete([work], {ENCODER})[0].work()
+    runner.complete([work], steps=0)
+    return work
+
+
+def default_request(
+    seams: Seams,
+    task: str,
+    size: DefaultSize,
+    steps: int | None = None,
+    size_multiple: int = 16,
+    frame_multiple: int = 4,
+) -> dict[str, Any]:
+    """The arguments of a request that leaves its size to the defaults."""
+    parameters, wanted = seams.parameters, conditions(seams)
+    # Where the size follows the picture there is no default, and a modest one stands in.
+    width = height = small_side(seams) * (4 if "width" in parameters else 2)
+    if side := size.width or size.height:
+        sides = size.width or side, size.height or side
+        width, height = (side + -side % size_multiple for side in sides)
+        wanted |= size_arguments(parameters, width, height)
+    if size.frames:
+        wanted["num_frames"] = size.frames + (1 - size.frames) % frame_multiple
+    if steps:
+        wanted |= {"num_inference_steps": steps, "strength": 1.0}
+    taken = {name: value for name, value in wanted.items() if name in parameters}
+    return taken | _pictures(parameters, task, (width, height))
+
+
+def _pictures(
+    parameters: Mapping[str, Parameter], task: str, size: tuple[int, int]
+) -> dict[str, Image.Image]:
+    noise = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    picture, mask = Image.fromarray(noise), Image.linear_gradient("L").resize(size)
+    keywords = _keywords(parameters, task).items()
+    return {keyword: mask if field == "mask_image" else picture for field, keyword in keywords}
+
+
+def small_side(seams: Seams) -> int:
+    scale = getattr(seams.pipeline, "vae_scale_factor_spatial", None)
+    return 16 * int(scale or getattr(seams.pipeline, "vae_scale_factor", 8))
+
+
+def _keywords(parameters: Mapping[str, Parameter], task: str) -> dict[str, str]:
+    """A pipeline whose only picture is for its ControlNet may call that `image`."""
+    return {field: field if field in parameters else "image" for field in TASK_INPUTS[task]}
+
+
+def _describe(runner: Runner, task: str, work: Work) -> Task:
+    seams = runner.model.seams_for(work.recipe)
+
+    def default(name: str) -> Any:
+        value = getattr(seams.parameters.get(name), "default", None)
+        return value if isinstance(value, int | float) else None
+
+    plain = _plain(seams.parameters)
+    sized = "width" in plain and "height" in plain
+    unsized = {k: v for k, v in work.arguments.items() if k not in size_arguments(plain, 0, 0)}
+    size = seams.default_size(unsized) if sized else None
+    return Task(
+        pipeline=type(seams.pipeline).__name__,
+        parameters=plain,
+        keywords=_keywords(seams.parameters, task),
+        needs_controlnet=bool(work.recipe.controlnets),
+        default_size=size,
+        default_steps=default("num_inference_steps"),
+        default_frames=default("num_frames"),
+        default_strength=default("strength"),
+        classes=_classes(seams),
+        strength_rounding=_strength_rounding(runner, work) if default("strength") else None,
+    )
+
+
+def _strength_rounding(runner: Runner, work: Work) -> str | None:
+    """None if it takes steps whatever the strength."""
+
+    def takes_a_step(strength: float) -> bool:
+        arguments = {**work.arguments, "num_inference_steps": 4, "strength": strength}
+        runner.drop(run := runner.start(replace(work, arguments=arguments, records=())))
+        return bool(run.tokens)
+
+    if takes_a_step(0) or not takes_a_step(0.25):
+        return None
+    return "up" if takes_a_step(0.2) else "down"
+
+
+def _plain(parameters: Mapping[str, Parameter]) -> Parameters:
+    return {name: types for name, p in parameters.items() if (types := _plain_types(p))}
+
+
+def _plain_types(parameter: Parameter) -> tuple[type, ...]:
+    """Read from the annotation's text, which also works where that is only a string."""
+    text = f"{parameter.annotation} {type(parameter.default).__name__}".lower()
+    if parameter.kind is parameter.VAR_KEYWORD or re.search(r"tensor|image|call|generator", text):
+        return ()
+    # What a container holds is for the pipeline to judge.
+    text = re.sub(r"(list|tuple|dict)\[[^|]*\]", r"\1", text).replace("literal", "str")
+    return tuple(t for word, types in _JSON_TYPES.items() if word in text for t in types)
+
+
+def _schedulers() -> dict[str, Parameters]:
+    """Those that need a package which is not installed are there only as placeholders."""
+    classes = (getattr(diffusers, name) for name in dir(diffusers) if name.endswith("Scheduler"))
+    return {
+        cls.__name__: _plain(inspect.signature(cls).parameters)
+        for cls in classes
+        if cls.__module__.startswith("diffusers.schedulers.")
+    }
+
+
+def _lacking_schedulers() -> dict[str, str]:
+    classes = (getattr(diffusers, name) for name in dir(diffusers) if name.endswith("Scheduler"))
+    placeholders = (cls for cls in classes if ".dummy_" in cls.__module__)
+    return {cls.__name__: cls._backends[-1] for cls in placeholders}
+
+
+def _flow_shift(scheduler: Any) -> float | None:
+    config = getattr(scheduler, "config", {})
+    if "FlowMatch" in type(scheduler).__name__:
+        return float(config.get("shift", 1))
+    return float(config.get("flow_shift", 1)) if config.get("use_flow_sigmas") else None
+
+
+def _size_multiple(runner: Runner, work: Work) -> int:
+    """The smallest change of size that the pipeline neither refuses nor rounds away."""
+    seams = runner.model.seams
+    if "width" not in seams.parameters:
+        return small_side(seams) // 16
+
+    def tokens(side: int) -> int | None:
+        arguments = {**work.arguments, **size_arguments(seams.parameters, side, side)}
+        run = runner.start(replace(work, arguments=arguments, records=()))
+        runner.drop(run)
+        return None if run.error else run.tokens
+
+    base = tokens(256)
+    changes = (2**power for power in range(8))
+    return next((change for change in changes if tokens(256 + change) not in (None, base)), 1)

@@ -1,0 +1,65 @@
+"""The pipeline as diffusers itself loads and runs it, to compare the stages with."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+
+from stages.checkpoint import Checkpoint
+from stages.model.loading import choose_dtypes, class_of
+from stages.options import Options
+from stages.runtime.devices import choose_device
+
+
+class Stock:
+    def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
+        device = choose_device(options.device)
+        names = choose_dtypes(checkpoint, options, device)
+        dtypes = {name: getattr(torch, names[name]) for name in checkpoint.components}
+        self._modular = checkpoint.modular
+        self._pipeline = (_modular if self._modular else _standard)(checkpoint, dtypes)
+        self._pipeline.set_progress_bar_config(disable=True)
+        # A device that holds any one stage need not hold them all.
+        if device.type != "cpu" and getattr(self._pipeline, "model_cpu_offload_seq", None):
+            self._pipeline.enable_model_cpu_offload(device=device)
+        else:
+            self._pipeline.to(device)
+
+    def generate(self, arguments: Mapping[str, Any], seed: int) -> np.ndarray:
+        generator = torch.Generator("cpu").manual_seed(seed)
+        torch.manual_seed(seed)
+        output = self._pipeline(**copy.deepcopy(arguments), generator=generator, output_type="np")
+        return np.asarray(
+            output.get("images", output.get("videos")) if self._modular else output[0]
+        )
+
+
+def _standard(checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype]) -> Any:
+    trust = {"trust_remote_code": checkpoint.trust_remote_code}
+    # One by one, since a pipeline's `variant` would also replace the plain weights of the others.
+    unusual = {
+        name: class_of(checkpoint, name).from_pretrained(
+            str(part.folder), dtype=dtypes[name], **part.file_options
+        )
+        for name, part in checkpoint.components.items()
+        if part.weights and (part.variant or part.weights.pickled)
+    }
+    return diffusers.DiffusionPipeline.from_pretrained(
+        checkpoint.folder, dtype=dict(dtypes), use_safetensors=True, **trust, **unusual
+    )
+
+
+def _modular(checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype]) -> Any:
+    trust = {"trust_remote_code": checkpoint.trust_remote_code}
+    pipeline = diffusers.ModularPipeline.from_pretrained(str(checkpoint.folder), **trust)
+    parts = checkpoint.components
+    pipeline.load_components(
+        pretrained_model_name_or_path={name: str(part.folder) for name, part in parts.items()},
+        subfolder="",
+        variant={name: part.variant for name, part in parts.items()},
+        dtype=dict(dtypes),
+    )
+    return pipeline

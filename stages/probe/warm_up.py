@@ -1,0 +1,95 @@
+"""A worker's first requests: one small one for each task, handed on from stage to stage."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from stages.batching.runner import Runner
+from stages.checkpoint import DECODER, DENOISER, ENCODER
+from stages.errors import CannotSplit, CheckpointError, one_line
+from stages.media import rendering
+from stages.probe import capabilities as trial
+from stages.probe.full_size import rehearse
+from stages.probe.interface import NOT_PICTURES, find_interface, first_work
+from stages.probe.results import Abilities, DefaultSize, Findings, Interface, size_arguments
+from stages.runtime.devices import release_memory
+from stages.runtime.faults import poisons_device
+from stages.work import Work
+
+Works = Mapping[str, Work]
+
+FULL_SIZE = "full size"
+"""Among the works of the tasks, the key of the one that has the default size."""
+
+
+def warm_up(
+    runner: Runner, works: Works, known: Findings, first: bool, size: DefaultSize | None = None
+) -> tuple[Works, Findings]:
+    """`works` is what the stage before gave back. Only a stage's `first` worker tries them all.
+
+    A task that fails is struck off, unless it is the model's own, which is always the first.
+    With a `size`, a request of the default size is rehearsed too.
+    """
+    full, works = works.get(FULL_SIZE), {t: work for t, work in works.items() if t != FULL_SIZE}
+    interface, abilities = known.interface, known.abilities
+    if ENCODER in runner.model.stages and interface:
+        works = {next(iter(interface.tasks)): first_work(runner)}
+    elif ENCODER in runner.model.stages:
+        interface, works = find_interface(runner)
+    assert interface
+    (own, work), *others = works.items()
+    work, abilities, shape = _take_through(runner, work, abilities)
+    interface, done = _with_output(interface, work, shape) if shape else interface, {own: work}
+    for task, work in others if first else ():
+        try:
+            done[task], able, _ = _take_through(runner, work, None)
+            _require_no_less(able or Abilities(), abilities or Abilities())
+        except Exception as error:
+            if poisons_device(error):
+                raise
+            done.pop(task, None)
+            interface = interface.without(task, one_line(error))
+    if size and (full := rehearse(runner, full, interface, size)):
+        done[FULL_SIZE] = full
+    release_memory(runner.model.device)
+    return done, Findings(interface, abilities)
+
+
+def _take_through(
+    runner: Runner, work: Work, abilities: Abilities | None
+) -> tuple[Work, Abilities | None, tuple[int, ...]]:
+    """Also give the shape of the pixels, if this stage makes them."""
+    stages = runner.model.stages
+    if runner.whole:
+        work, run = trial.shrink(runner, work)
+        abilities = Abilities("it runs whole", "it runs whole")
+    elif DENOISER in stages and abilities:
+        work = trial.shrink(runner, work, stages - {DECODER})[1].work()
+    elif DENOISER in stages:
+        abilities, work = trial.find_abilities(runner, work)
+    if DECODER not in stages:
+        return work, abilities, ()
+    run = run if runner.whole else runner.complete([work])[0]
+    pixels = rendering.pixels(run.result)
+    if pixels.ndim not in (4, 5) or pixels.shape[-1] > 4:
+        raise CheckpointError(NOT_PICTURES)
+    if pixels.min() < -0.01 or pixels.max() > 1.01:
+        raise CheckpointError(f"{NOT_PICTURES}: its values are not between 0 and 1")
+    return work, abilities, pixels.shape
+
+
+def _with_output(interface: Interface, work: Work, shape: tuple[int, ...]) -> Interface:
+    """Only its output tells the size of a pipeline that takes none."""
+    name, own = next(iter(interface.tasks.items()))
+    if not size_arguments(own.parameters, 0, 0):
+        if not own.keywords:
+            own = replace(own, default_size=(shape[-2], shape[-3]))
+        elif "image" in own.keywords:
+            own = replace(own, enlarges=max(1, shape[-2] // work.arguments["image"].width))
+    return replace(interface, video=len(shape) == 5, tasks={**interface.tasks, name: own})
+
+
+def _require_no_less(able: Abilities, promised: Abilities) -> None:
+    """A denoiser's slots, and whether it pauses samples, are the same for every task."""
+    for name, reason in vars(able).items():
+        if reason and not vars(promised)[name]:
+            raise CannotSplit(reason)

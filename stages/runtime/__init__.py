@@ -1,0 +1,1 @@
+"""The process that runs a model: its device, its noise, its warnings and its tensors."""

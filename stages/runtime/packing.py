@@ -1,0 +1,116 @@
+"""Copying values that hold tensors off a device, and back onto one."""
+
+import importlib
+import io
+import marshal
+import pickle
+from collections.abc import Mapping
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+
+from stages.errors import CannotSplit, one_line
+from stages.work import Packed
+
+
+def pack(value: Any, device: torch.device) -> Packed:
+    """Copy `value`, noting which of its tensors belong on the device and which on the host."""
+    buffers: list[np.ndarray] = []
+    seen: dict[int, tuple[torch.Tensor, Any]] = {}
+
+    class Packer(pickle.Pickler):
+        def reducer_override(self, item: Any) -> Any:
+            # Its other tensors follow from this one, and are twice the size.
+            if type(item) is DiagonalGaussianDistribution:
+                return type(item), (item.parameters, item.deterministic)
+            if isinstance(item, FunctionType) and "<" in item.__qualname__:
+                return _taken_apart(item)
+            # Pickle would add its items through a `__setitem__` whose attributes are not yet set.
+            if _is_dict_with_attributes(item):
+                return _empty, (type(item),), (vars(item), [*item.items()]), None, None, _fill
+            return NotImplemented
+
+        def persistent_id(self, item: Any) -> Any:
+            if not isinstance(item, torch.Tensor):
+                return None
+            if id(item) in seen:
+                return seen[id(item)][1]
+            host = torch.empty(item.shape, dtype=item.dtype).copy_(item)
+            # Bytes, because NumPy has no bfloat16.
+            buffers.append(host.view(-1).view(torch.uint8).numpy())
+            # The layout decides which kernels run, and so how half precision rounds.
+            strides = torch.empty_like(item, device="meta").stride()
+            place = len(buffers) - 1, item.dtype, tuple(item.shape), strides, item.device == device
+            seen[id(item)] = item, place
+            return place
+
+    file = io.BytesIO()
+    try:
+        Packer(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
+        raise CannotSplit(f"it keeps something that cannot be sent: {one_line(error)}") from None
+    # The class above is garbage that only the collector frees, and it must hold no tensors.
+    seen.clear()
+    return Packed(file.getvalue(), tuple(buffers))
+
+
+def unpack(packed: Packed, device: torch.device, former_names: Mapping[str, Any] = {}) -> Any:
+    """Make a fresh copy of the value, which the caller may change.
+
+    Users keep pickled work, so `former_names` maps what a release called a class to that class.
+    """
+    known = {f"stages.packing.{f.__name__}": f for f in (_function, _empty, _fill)} | {
+        **former_names
+    }
+
+    class Unpacker(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return known.get(f"{module}.{name}") or super().find_class(module, name)
+
+        def persistent_load(self, reference: Any) -> torch.Tensor:
+            index, dtype, shape, strides, on_device = reference
+            host = torch.empty(shape, dtype=dtype)
+            host.view(-1).view(torch.uint8).numpy()[:] = packed.buffers[index]
+            if host.stride() != strides:
+                host = torch.empty_strided(shape, strides, dtype=dtype).copy_(host)
+            return host.to(device) if on_device else host
+
+    return Unpacker(io.BytesIO(packed.pickled)).load()
+
+
+def _taken_apart(function: FunctionType) -> tuple[Any, ...]:
+    """For a lambda or a local function, which has no name to be found by."""
+    captured = [cell.cell_contents for cell in function.__closure__ or ()]
+    if any(value is function for value in captured):
+        raise pickle.PicklingError(f"{function.__qualname__} refers to itself")
+    code, module = marshal.dumps(function.__code__), function.__globals__["__name__"]
+    return _function, (code, module, captured, function.__defaults__, function.__kwdefaults__)
+
+
+def _function(
+    code: bytes, module: str, captured: list[Any], defaults: Any, keyword_defaults: Any
+) -> FunctionType:
+    names, closure = vars(importlib.import_module(module)), tuple(map(CellType, captured))
+    function = FunctionType(marshal.loads(code), names, None, defaults, closure)
+    function.__kwdefaults__ = keyword_defaults
+    return function
+
+
+def _is_dict_with_attributes(item: Any) -> bool:
+    """And with no way of its own to be pickled."""
+    if not isinstance(item, dict) or not getattr(item, "__dict__", None):
+        return False
+    hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+    return all(getattr(type(item), hook, None) is getattr(dict, hook, None) for hook in hooks)
+
+
+def _empty(cls: type[dict[Any, Any]]) -> dict[Any, Any]:
+    return cls.__new__(cls)
+
+
+def _fill(target: dict[Any, Any], state: tuple[dict[str, Any], list[tuple[Any, Any]]]) -> None:
+    vars(target).update(state[0])
+    dict.update(target, state[1])

@@ -1,0 +1,61 @@
+"""Setting up a process that runs a model."""
+
+import ctypes
+import gc
+import os
+import signal
+from pathlib import Path
+
+from stages.runtime.notices import divert_warnings
+
+GPU = "gpu"
+"""As a device's name, it stands for any accelerator that torch can use."""
+
+PR_SET_PDEATHSIG = 1
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def set_library_defaults() -> None:
+    """Before torch or transformers reads them. A value that the user has set stays."""
+    # On a GPU, transformers would download kernels in place of its layers. That fails offline,
+    # and runs code that nobody asked for.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    # Torch's threads would spin for milliseconds on one that has lost its core to another program.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    # Memory that is cached in fixed segments can seldom be given back to the card's other users.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+def has_gpu() -> bool:
+    """Whether this process is offered an NVIDIA GPU, which it can tell without torch."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def die_with_parent() -> None:
+    """The kernel sees to it, so it also works on a process that is frozen."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def collect_seldom() -> None:
+    """Importing diffusers makes so many objects that collections take a third of its time."""
+    gc.set_threshold(100_000, 20, 100)
+
+
+def keep_freed_memory() -> None:
+    """Else every step's activations go back to the kernel, and come again page by page."""
+    for setting, megabytes in ((M_MMAP_THRESHOLD, 32), (M_TRIM_THRESHOLD, 128), (M_TOP_PAD, 64)):
+        ctypes.CDLL(None).mallopt(setting, megabytes * 2**20)
+
+
+def quieten_libraries() -> None:
+    """Their warnings quote prompts, and their progress bars would overwrite ours."""
+    import diffusers
+    import transformers
+
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_default_handler()
+        library.utils.logging.disable_progress_bar()
+    divert_warnings()

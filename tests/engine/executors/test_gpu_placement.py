@@ -1,0 +1,78 @@
+"""Seats, taken on Ray's logical GPUs."""
+
+import asyncio
+import contextlib
+
+import pytest
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+
+from dispatch.cluster.placement import Seat
+from engine.executors.ray.cluster import private_ray
+from engine.executors.ray.executor import Nodes
+from tests.serving import until
+
+
+@pytest.fixture(scope="module", autouse=True)
+def four_gpus():
+    with private_ray(num_gpus=4):
+        yield
+
+
+@pytest.fixture
+def nodes():
+    nodes = Nodes()
+    yield nodes
+    asyncio.run(nodes.keep_gpus([]))
+    nodes.close()
+
+
+def gpus(nodes):
+    [node] = asyncio.run(nodes.survey()).values()
+    return node.gpus
+
+
+def spawn(nodes, *gpus):
+    node = ray.get_runtime_context().get_node_id()
+    return [asyncio.run(nodes.spawn(Seat(node, gpu))) for gpu in gpus]
+
+
+def given(actors):
+    asked = [actor.__ray_call__.remote(lambda _: ray.get_gpu_ids()) for actor in actors]
+    return [tuple(ids) for ids in ray.get(asked, timeout=120)]
+
+
+def test_workers_share_a_gpu_exactly_where_their_seats_do(nodes):
+    seats = [0, 1, 2, 1, 2, None]
+
+    ids = given(spawn(nodes, *seats))
+
+    assert [len(one) for one in ids] == [1, 1, 1, 1, 1, 0]
+    assert [ids.index(one) for one in ids] == [seats.index(seat) for seat in seats]
+
+
+def test_another_programs_gpus_are_not_counted_and_ours_are_given_back(nodes):
+    theirs = placement_group([{"GPU": 1}])
+    ray.get(theirs.ready(), timeout=120)
+    given(actors := spawn(nodes, 0))
+
+    until(lambda: ray.available_resources().get("GPU") == 2)
+    assert gpus(nodes) == 3
+
+    asyncio.run(nodes.end(actors))
+    asyncio.run(nodes.keep_gpus([]))
+    remove_placement_group(theirs)
+    until(lambda: ray.available_resources().get("GPU") == 4)
+
+
+def test_the_autoscaler_is_asked_for_a_mark_as_the_fraction_that_it_is(monkeypatch):
+    """Rounded up to 1, nine workers would ask for nine nodes that have one such mark each."""
+    asked, bundles = [], [{"GPU": 1, "accelerator_type:H100": 0.001}] * 9
+    monkeypatch.setattr(
+        "engine.executors.ray.executor.request_resources", lambda bundles: asked.extend(bundles)
+    )
+
+    with contextlib.closing(Nodes()) as cluster:
+        asyncio.run(cluster.demand(bundles))
+
+    assert asked == bundles

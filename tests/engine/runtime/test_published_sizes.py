@@ -1,0 +1,137 @@
+"""Placement of models with the published sizes, whose weights are never read."""
+
+import asyncio
+import functools
+import re
+import shlex
+from collections import defaultdict
+
+import pytest
+
+from dispatch.cluster.placement import Node
+from dispatch.messages import Stage
+from dispatch.scheduling.loads import Load
+from engine.config import ServerConfig
+from engine.runtime.deployment import Deployment
+from engine.runtime.pools import Pools
+from engine.runtime.worker_handle import Member
+from engine.worker.protocol import Identity
+from launch.flags import Parser
+from stages.checkpoint import Checkpoint
+from stages.options import Options
+from stages.probe.footprint import find_footprint
+from tests.architectures import full_size
+
+CARDS = {24: 25.4e9, 48: 47.7e9, 80: 85e9}
+"""The bytes that CUDA offers on an RTX 4090, an L40S and an H100."""
+BILLIONS = {
+    "flux": {"encoder": 4.88, "denoiser": 11.9, "decoder": 0.08},
+    "sdxl": {"encoder": 0.82, "denoiser": 2.57, "decoder": 0.08},
+    "qwen_image": {"encoder": 8.29, "denoiser": 20.43, "decoder": 0.13},
+    "wan": {"encoder": 5.68, "denoiser": 28.58, "decoder": 0.13},
+}
+"""The published numbers of parameters."""
+MODELS = ["flux", *(pytest.param(name, marks=pytest.mark.thorough) for name in list(BILLIONS)[1:])]
+HD = "--default size=1280x720"
+
+
+@pytest.fixture(scope="module")
+def place(tmp_path_factory):
+    """Gives the model, and what the engine decides: the workers on each GPU, or its refusal."""
+    find = functools.cache(lambda name: Checkpoint.find(full_size.build(name, folder(name))))
+    folder = tmp_path_factory.mktemp
+
+    @functools.cache
+    def footprint(name, dtype, size):
+        return find_footprint(find(name), Options(dtype=dtype, best_dtype="bfloat16"), size)
+
+    async def decide(name, card, gpus, flags):
+        parser = Parser("serve", "")
+        parser.add_settings(ServerConfig)
+        config = parser.settings(ServerConfig, parser.parse(shlex.split(flags)))
+        model, pools = (
+            Deployment(config.served[0], find(name), best_dtype="bfloat16"),
+            Pools(config),
+        )
+        model.footprint = footprint(name, config.dtype, model.default_size)
+        pools.seating.nodes["a"] = Node("a", "a", 64, 100, gpus, {"GPU": gpus})
+        pools.seating.memory["a", True] = CARDS[card]
+        pools.add(model)
+        for hire in pools.decide(defaultdict(Load)):
+            member = Member(hire.worker, frozenset(), None, None, identity=Identity("", 0, ""))
+            pools[hire.worker.pool].members[hire.worker.index] = member
+        pools.explain_waiting()
+        if model.opened.done():
+            return model, str(model.opened.exception())
+        assert not pools.scaler.unseated
+        tenants = defaultdict(list)
+        for worker, seat in pools.seating.seats.items():
+            tenants[seat.gpu].append(worker.stage)
+        return model, {gpu: stages for gpu, stages in tenants.items() if gpu is not None}
+
+    return lambda name, card, gpus, flags="": asyncio.run(decide(name, card, gpus, flags))
+
+
+def assert_leaves_room(name, model, card, tenants):
+    """By the published sizes, with half a gigabyte for each process's context."""
+    for stages in tenants.values():
+        taken = 0
+        for held in (model.stages[stage] for stage in stages):
+            each = {
+                stage: 1 if model.config.quantize and stage == "denoiser" else 2 for stage in held
+            }
+            taken += sum(1e9 * BILLIONS[name][stage] * each[stage] for stage in held)
+            taken += 0.5e9 + max(model.footprint.activations[stage] for stage in held)
+        assert taken < CARDS[card]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_configs_have_the_published_sizes(place, name):
+    model, _ = place(name, 80, 4)
+
+    for stage in Stage:
+        parts = (model.checkpoint.components[n] for n in model.checkpoint.weighted(stage))
+        count = sum(part.parameters for part in parts) / 1e9
+        assert count == pytest.approx(BILLIONS[name][stage], abs=0.011)
+    assert 0.3e9 < model.footprint.activations["denoiser"] < model.footprint.activations["decoder"]
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("name", MODELS)
+def test_what_is_accepted_has_room_and_what_a_refusal_names_would_start(place, name, card):
+    for gpus in (1, 2, 4):
+        for flags in ("", "--denoisers 4", "--encoders 0 --decoders 0", f"--denoisers 2 {HD}"):
+            model, verdict = place(name, card, gpus, flags)
+            if isinstance(verdict, dict):
+                assert_leaves_room(name, model, card, verdict)
+                continue
+            here, _, more = verdict.partition("; on ")
+            tries = [(gpus, named) for named in re.findall(r"`(.*?)`", here)]
+            assert tries or "no setting would start it" in verdict
+            tries += re.findall(r"(\d+) such GPUs it would start with `(.*?)`", more)
+            tries += re.findall(r"as it is, it needs (\d+) such GPUs()", verdict)
+            for count, named in tries:
+                model, then = place(name, card, int(count), f"{flags} {named}")
+                assert isinstance(then, dict), (verdict, then)
+                assert_leaves_room(name, model, card, then)
+
+
+def test_one_h100_takes_two_flux_denoisers_and_not_three(place):
+    assert place("flux", 80, 1, "--denoisers 2")[1][0].count("denoiser") == 2
+
+    refusal = place("flux", 80, 1, "--denoisers 3")[1]
+
+    assert "more to work in" in refusal and "it would start with `--denoisers 2`" in refusal
+
+
+def test_flux_on_24_gb_is_told_how_it_would_start(place):
+    refusal = place("flux", 24, 1)[1]
+
+    assert "--quantize int8` (" in refusal and "as it is, it needs 2 such GPUs" in refusal
+
+
+@pytest.mark.thorough
+def test_wan_is_told_that_nothing_helps_on_24_gb_and_has_room_to_decode_on_80(place):
+    assert "no setting would start it on this GPU, nor on more" in place("wan", 24, 1)[1]
+    assert "more to work in" in place("wan", 80, 1, HD)[1]
+    assert len(place("wan", 80, 2, HD)[1]) == 2

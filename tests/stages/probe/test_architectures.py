@@ -1,0 +1,42 @@
+"""Every miniature architecture against stock, and against what the docs say of it."""
+
+import numpy as np
+import pytest
+
+from stages.probe.stock import Stock
+from tests.architectures import ARCHITECTURES, table
+
+pytestmark = pytest.mark.usefixtures("quick_collections")
+
+
+@pytest.fixture
+def stock_calls(monkeypatch):
+    calls, generate = [], Stock.generate
+
+    def watched(*call):
+        calls.append((*call, generate(*call)))
+        return calls[-1][-1]
+
+    monkeypatch.setattr(Stock, "generate", watched)
+    return calls
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_an_architecture_matches_stock_and_is_served_as_documented(name, checkpoint, stock_calls):
+    report = table.report_on(name, checkpoint(name))
+
+    assert max(report.errors.values()) <= 1
+    assert table.row(name, report) in table.documented_rows()
+    # Matching would say little if another sample's prompt or noise gave the same picture.
+    stock, request, seed, picture = stock_calls[0]
+    others = [stock.generate(request, seed + 1)]
+    if "prompt" in request:
+        others.append(stock.generate(request | {"prompt": "a photo of a cat"}, seed))
+    assert min(np.abs(other - picture).max() for other in others) > 3 / 255
+
+
+def test_the_table_has_every_architecture_and_25_different_denoisers():
+    cells = [row.strip("| ").split(" | ") for row in table.documented_rows()]
+
+    assert sorted(row[0] for row in cells) == sorted(a.title for a in ARCHITECTURES.values())
+    assert len({row[1] for row in cells}) >= 25
