@@ -17,7 +17,7 @@ import psutil
 from benchmarks import load
 from benchmarks.harness.faults import until
 from benchmarks.harness.server import processor_seconds, running_server
-from benchmarks.harness.services import Postgres, Rabbit
+from benchmarks.harness.services import PostgresServer, Rabbit
 from benchmarks.harness.workloads import Workload
 from benchmarks.suite.arena import Arena, Contender, ratio, spread
 from benchmarks.suite.setting import Setting
@@ -27,7 +27,7 @@ def measure(setting: Setting, shared: bool) -> dict[str, Any]:
     workload = setting.workload("small")
     folder = setting.checkpoint(workload.model)
     pools = ["--denoisers", setting.cores, "--batch-tokens", 1024]
-    with Rabbit() as rabbit, Postgres() as postgres, Arena() as arena:
+    with Rabbit() as rabbit, PostgresServer() as postgres, Arena() as arena:
         # Whoever is frozen sends no heartbeats.
         broker = ["--broker", f"{rabbit.url}?heartbeat=600"]
         store = ["--database-url", postgres.new_database(), "--output-url", setting.scratch / "out"]

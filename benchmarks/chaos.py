@@ -56,7 +56,7 @@ def main(argv: list[str] | None = None) -> None:
             flags += ["--ray-address", namespaces.ADDRESS]
         server = stack.enter_context(running_server(*flags, env=nodes.environment if nodes else {}))
         client = stack.enter_context(httpx.Client(base_url=server.url, timeout=60, trust_env=False))
-        load = Load(client, *stack.enter_context(webhooks()), options.seed)
+        load = Traffic(client, *stack.enter_context(webhooks()), options.seed)
         saboteur = Saboteur(client, random.Random(options.seed))
         if nodes:
             figures = {}
@@ -89,7 +89,7 @@ def worker_faults(saboteur: Saboteur, count: int) -> list[Callable[[], None]]:
     return plan
 
 
-class Load:
+class Traffic:
     def __init__(
         self, client: httpx.Client, hook: str, endings: dict[str, list[Job]], seed: int
     ) -> None:
@@ -159,7 +159,7 @@ class Load:
                 yield f"lost: {job['error']}"
 
 
-def alone(load: Load, saboteur: Saboteur) -> dict[str, Any]:
+def alone(load: Traffic, saboteur: Saboteur) -> dict[str, Any]:
     """One job of 200 steps, whose denoiser is hit at step 150 while the other is ready."""
 
     def hit(fault: Callable[[str], None]) -> dict[str, Any]:

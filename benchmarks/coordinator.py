@@ -18,8 +18,8 @@ from typing import Any
 import ray
 
 from dispatch.admission.admission import Admission
-from dispatch.cluster.placement import Node, Seat
-from dispatch.messages import JobId, Pulse, Submitted, WorkerId
+from dispatch.cluster.placement import DeviceId, Node
+from dispatch.messages import Heartbeat, JobId, Submitted, WorkerId
 from engine.config import Config
 from engine.executors.ray.cluster import private_ray
 from engine.executors.ray.executor import Nodes
@@ -29,11 +29,11 @@ from engine.requests.spec import Spec
 from engine.runtime.coordinator import Coordinator
 from engine.runtime.deployment import Deployment
 from engine.store import Entry
-from engine.worker.protocol import Assignment, Blueprint, Header, Identity
+from engine.worker.protocol import Assignment, Header, Identity, LoadSpec
 from stages import demo
 from stages.checkpoint import DECODER, Checkpoint
-from stages.media.rendering import Picture, Rendition
-from stages.probe.results import Abilities, Findings
+from stages.media.rendering import Media, OutputSpec
+from stages.probe.results import Capabilities, ProbeResults
 from stages.recipe import Recipe
 from stages.work import Work
 
@@ -50,13 +50,13 @@ class IdleWorker:
     async def identify(self, *_: Any) -> Identity:
         return Identity("cpu", 2**40, "float32")
 
-    async def load(self, blueprint: Blueprint) -> dict[str, int]:
-        decodes = DECODER in blueprint.stages
-        self._result = Picture(b"", "image/png", 1, 1) if decodes else Work({}, 0)
+    async def load(self, load_spec: LoadSpec) -> dict[str, int]:
+        decodes = DECODER in load_spec.stages
+        self._result = Media(b"", "image/png", 1, 1) if decodes else Work({}, 0)
         return {}
 
-    async def warm_up(self, *_: Any) -> tuple[dict[str, Work], Findings]:
-        return {"text": Work({}, 0)}, Findings(None, Abilities())
+    async def warm_up(self, *_: Any) -> tuple[dict[str, Work], ProbeResults]:
+        return {"text": Work({}, 0)}, ProbeResults(None, Capabilities())
 
     async def limit_batches(self, tokens: int) -> int:
         return tokens
@@ -64,8 +64,8 @@ class IdleWorker:
     async def set_threads(self, _: int) -> None:
         pass
 
-    async def probe(self, worker: WorkerId) -> tuple[Pulse, None]:
-        return Pulse(worker), None
+    async def probe(self, worker: WorkerId) -> tuple[Heartbeat, None]:
+        return Heartbeat(worker), None
 
     @ray.method(num_returns=2)
     async def run(self, _: Assignment, source: list[Any]) -> tuple[Any, Header]:
@@ -85,7 +85,7 @@ class SimulatedNodes(Nodes):
     async def survey(self) -> dict[str, Node]:
         return self._nodes
 
-    async def spawn(self, seat: Seat) -> Any:
+    async def spawn(self, device: DeviceId) -> Any:
         methods = inspect.getmembers(IdleWorker(), inspect.ismethod)
         return SimpleNamespace(**{name: SimpleNamespace(remote=_as_ray(m)) for name, m in methods})
 
@@ -118,7 +118,7 @@ def _as_ray(method: Any) -> Callable[..., Any]:
     return lambda *args: asyncio.ensure_future(method(*args))
 
 
-class Bench:
+class CoordinatorBench:
     """A sixth of the workers encode, a sixth decode, and the rest denoise."""
 
     def __init__(self, workers: int, nodes: Nodes, policy: str) -> None:
@@ -151,7 +151,7 @@ class Bench:
         demand = Submitted(JobId("", next(self._names)), model="demo")
         self._admission.admit(demand, None, time.monotonic())
         job = LiveJob(Entry(demand.job, "demo", {"seed": 0}, False, "", 0), self._admission)
-        spec = Spec(demand, {"prompt": "a cat"}, 0, Rendition(), Recipe())
+        spec = Spec(demand, {"prompt": "a cat"}, 0, OutputSpec(), Recipe())
         self.coordinator.submit(job, spec)
         await job.ended.wait()
         self._admission.release(job.id)
@@ -165,7 +165,9 @@ def _crash(error: BaseException) -> None:
 
 async def simulated(sizes: list[int], samples: int, policy: str) -> dict[str, Any]:
     """Microseconds a sample, by load and by the number of workers, which take turns."""
-    benches = [Bench(n, SimulatedNodes(-(-n // WORKERS_ON_A_NODE)), policy) for n in sizes]
+    benches = [
+        CoordinatorBench(n, SimulatedNodes(-(-n // WORKERS_ON_A_NODE)), policy) for n in sizes
+    ]
     for bench in benches:
         await bench.start()
     figures = {}
@@ -187,7 +189,7 @@ async def simulated(sizes: list[int], samples: int, policy: str) -> dict[str, An
 
 async def on_ray(samples: int) -> list[int]:
     """Samples a second in each round, with six actors on this machine's cores."""
-    bench = Bench(6, Nodes(IdleWorker), "max_free_slots")
+    bench = CoordinatorBench(6, Nodes(IdleWorker), "max_free_slots")
     await bench.start()
     rates = [round(await bench.samples_per_second(samples, 72)) for _ in range(4)]
     await bench.coordinator.close()

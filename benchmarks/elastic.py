@@ -22,7 +22,7 @@ from benchmarks.suite.setting import Setting
 from dispatch.cluster.sizing import Size
 from dispatch.messages import Stage
 from dispatch.planning.published import PUBLISHED
-from dispatch.planning.simulator import Outcome, Setup, Simulator
+from dispatch.planning.simulator import Setup, SimulationResult, Simulator
 from dispatch.planning.traffic import PRODUCTION_MODELS, Arrival, production_day
 
 DAY = 24 * 3600
@@ -73,7 +73,9 @@ def day(requests: int, models: int, start_seconds: float = 30) -> dict[str, Any]
     return figures
 
 
-def _sized_for_the_peak(setup: Setup, arrivals: Sequence[Arrival], target: float) -> Outcome:
+def _sized_for_the_peak(
+    setup: Setup, arrivals: Sequence[Arrival], target: float
+) -> SimulationResult:
     """The least headroom over each model's busiest hour with which 99% meet the target."""
     hourly: defaultdict[tuple[str, float], float] = defaultdict(float)
     for time, model, samples in arrivals:
@@ -89,7 +91,7 @@ def _sized_for_the_peak(setup: Setup, arrivals: Sequence[Arrival], target: float
     raise AssertionError("unreachable")
 
 
-def _describe(outcome: Outcome) -> dict[str, Any]:
+def _describe(outcome: SimulationResult) -> dict[str, Any]:
     return {
         "gpu_hours": round(outcome.gpu_seconds / 3600),
         "busy": round(outcome.utilisation, 2),

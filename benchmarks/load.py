@@ -35,7 +35,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Response:
     request: Request
     due: float
     ended: float
@@ -56,13 +56,13 @@ def poisson(rate: float, count: int, seed: int = 0, burst: int = 1) -> list[floa
     return [times[index // burst] for index in range(count)]
 
 
-def closed_loop(target: Target, requests: Sequence[Request], clients: int) -> list[Answer]:
+def closed_loop(target: Target, requests: Sequence[Request], clients: int) -> list[Response]:
     """Each client sends its next request when its last one is answered."""
 
-    async def run() -> list[Answer]:
+    async def run() -> list[Response]:
         free = asyncio.Semaphore(clients)
 
-        async def send(request: Request) -> Answer:
+        async def send(request: Request) -> Response:
             async with free:
                 return await _send(session, target, request, time.time())
 
@@ -72,11 +72,13 @@ def closed_loop(target: Target, requests: Sequence[Request], clients: int) -> li
     return asyncio.run(run())
 
 
-def open_loop(target: Target, requests: Sequence[Request], times: Sequence[float]) -> list[Answer]:
+def open_loop(
+    target: Target, requests: Sequence[Request], times: Sequence[float]
+) -> list[Response]:
     """Each request is sent at its time, however the server is doing."""
 
-    async def run() -> list[Answer]:
-        async def send(request: Request, offset: float) -> Answer:
+    async def run() -> list[Response]:
+        async def send(request: Request, offset: float) -> Response:
             await asyncio.sleep(began + offset - time.time())
             return await _send(session, target, request, began + offset)
 
@@ -87,12 +89,12 @@ def open_loop(target: Target, requests: Sequence[Request], times: Sequence[float
     return asyncio.run(run())
 
 
-def images_per_second(answers: Sequence[Answer]) -> float:
+def images_per_second(answers: Sequence[Response]) -> float:
     seconds = max(a.ended for a in answers) - min(a.due for a in answers)
     return sum(len(answer.images) for answer in answers) / seconds
 
 
-def summarize(answers: Sequence[Answer], within: float | None = None) -> dict[str, Any]:
+def summarize(answers: Sequence[Response], within: float | None = None) -> dict[str, Any]:
     """Percentiles are of the requests that succeeded. The share `within` counts all."""
     good = [answer for answer in answers if not answer.error]
     summary: dict[str, Any] = {
@@ -125,7 +127,7 @@ def _session(target: Target) -> aiohttp.ClientSession:
 
 async def _send(
     session: aiohttp.ClientSession, target: Target, request: Request, due: float
-) -> Answer:
+) -> Response:
     path, outputs, fields = "/generate", "outputs", {}
     if target.api == "openai":
         path, outputs = "/v1/images/generations", "data"
@@ -136,14 +138,14 @@ async def _send(
     try:
         async with session.post(url + path, json=body) as response:
             if response.status != 200:
-                return Answer(request, due, time.time(), error=f"HTTP {response.status}")
+                return Response(request, due, time.time(), error=f"HTTP {response.status}")
             job = await response.json()
         images = [base64.b64decode(output["b64_json"]) for output in job[outputs]]
     except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError) as error:
-        return Answer(request, due, time.time(), error=type(error).__name__)
+        return Response(request, due, time.time(), error=type(error).__name__)
     finally:
         target.under_way[url] -= 1
-    return Answer(request, due, time.time(), images, job.get("timings") or {})
+    return Response(request, due, time.time(), images, job.get("timings") or {})
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -35,14 +35,14 @@ def main(argv: list[str] | None = None) -> None:
         flags = ["--model", folder, "--denoisers", 2, "--max-queue", options.max_queue]
         with running_server(*flags, "--grace", 0) as server:
             figures = asyncio.run(
-                Load(server, options.steps, min(CLIENTS, options.max_queue)).measure(
+                Overload(server, options.steps, min(CLIENTS, options.max_queue)).measure(
                     options.seconds, options.factor
                 )
             )
     print(json.dumps(figures, indent=2))
 
 
-class Load:
+class Overload:
     def __init__(self, server: Server, steps: int, clients: int) -> None:
         self._client = httpx.AsyncClient(base_url=server.url, timeout=600, trust_env=False)
         self._process = psutil.Process(server.process.pid)

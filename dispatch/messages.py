@@ -111,15 +111,15 @@ class Drain:
 
 @dataclass(frozen=True)
 class Tick:
-    """Due every `health.PROBE_SECONDS`."""
+    """Due every `health.PING_SECONDS`."""
 
 
 @dataclass(frozen=True)
-class Pulse:
-    """A worker's answer to a `Probe`."""
+class Heartbeat:
+    """A worker's answer to a `Ping`."""
 
     worker: WorkerId
-    beats: int = 0
+    progress: int = 0
     """Grows whenever the model gets a little further, also within a step."""
     busy: bool = False
     """Whether beats are to be expected. They are not while the model loads or compiles."""
@@ -192,7 +192,7 @@ class TensorsLost:
 
 
 Outcome = Finished | Paused | Failed | OutOfMemory | TensorsLost
-WorkerEvent = WorkerStarted | WorkerReady | WorkerLost | Drain | Pulse | Previewed
+WorkerEvent = WorkerStarted | WorkerReady | WorkerLost | Drain | Heartbeat | Previewed
 Event = Submitted | Cancelled | Tick | WorkerEvent | Stepped | Saved | Outcome
 
 
@@ -212,7 +212,7 @@ class HandOut:
     samples: tuple[int, ...]
     memory_kills: int = 0
     """How many workers of this stage were killed for lack of memory while they had only this."""
-    rank: tuple[float, ...] = ()
+    pass_order: tuple[float, ...] = ()
     """On one worker, the lowest gets most of the forward passes, and equals take turns."""
 
 
@@ -271,7 +271,7 @@ class Preview:
 
 
 @dataclass(frozen=True)
-class Probe:
+class Ping:
     worker: WorkerId
 
 
@@ -324,4 +324,4 @@ class End:
 
 
 SampleDecision = HandOut | Accept | Abort | Pause | Save | Keep | Supersede | Preview
-Decision = SampleDecision | Start | End | Probe | Suspect | Retire | Serving
+Decision = SampleDecision | Start | End | Ping | Suspect | Retire | Serving

@@ -9,7 +9,7 @@ JOINED_SHARE = 0.5
 """Work that shares a sample's forward passes holds it up less than work that takes turns."""
 
 
-class Outlook(NamedTuple):
+class LoadEstimate(NamedTuple):
     """What one sample would meet on one worker."""
 
     work: float
@@ -22,7 +22,7 @@ class Outlook(NamedTuple):
     """Work a second, if that was measured yet."""
 
 
-Foresight = Callable[[int], Outlook]
+LoadEstimator = Callable[[int], LoadEstimate]
 
 
 class DispatchPolicy(ABC):
@@ -66,7 +66,7 @@ class DispatchPolicy(ABC):
             return self._pick(dict(enumerate(free)), None)
 
     def select_with_capacity(
-        self, free_slots: Sequence[int] | Mapping[int, int], outlook: Foresight | None = None
+        self, free_slots: Sequence[int] | Mapping[int, int], outlook: LoadEstimator | None = None
     ) -> int | None:
         """Pick an instance that has a free slot, or None if there is none.
 
@@ -83,10 +83,10 @@ class DispatchPolicy(ABC):
                 self._outstanding[instance_id] -= 1
 
     @abstractmethod
-    def _choose(self, free_slots: Mapping[int, int], outlook: Foresight | None) -> int:
+    def _choose(self, free_slots: Mapping[int, int], outlook: LoadEstimator | None) -> int:
         """One of the instances in `free_slots`, which is never empty. Called under the lock."""
 
-    def _pick(self, free_slots: Mapping[int, int], outlook: Foresight | None) -> int:
+    def _pick(self, free_slots: Mapping[int, int], outlook: LoadEstimator | None) -> int:
         index = self._choose(free_slots, outlook)
         self._picks += 1
         self._last_picked[index] = self._picks
@@ -99,7 +99,7 @@ class RoundRobin(DispatchPolicy):
 
     _next = 0
 
-    def _choose(self, free_slots: Mapping[int, int], outlook: Foresight | None) -> int:
+    def _choose(self, free_slots: Mapping[int, int], outlook: LoadEstimator | None) -> int:
         index = min(free_slots, key=lambda i: (i < self._next, i))
         self._next = index + 1
         return index
@@ -108,22 +108,22 @@ class RoundRobin(DispatchPolicy):
 class MaxFreeSlotsFirst(DispatchPolicy):
     """Takes the emptiest instance, and among equals the one that has waited longest."""
 
-    def _choose(self, free_slots: Mapping[int, int], outlook: Foresight | None) -> int:
+    def _choose(self, free_slots: Mapping[int, int], outlook: LoadEstimator | None) -> int:
         return min(free_slots, key=lambda i: (-free_slots[i], self._last_picked[i], i))
 
 
 class LeastWork(MaxFreeSlotsFirst):
     """Takes the instance that would be through with the sample first, else the emptiest."""
 
-    def _choose(self, free_slots: Mapping[int, int], outlook: Foresight | None) -> int:
+    def _choose(self, free_slots: Mapping[int, int], outlook: LoadEstimator | None) -> int:
         if outlook is None:
             return super()._choose(free_slots, None)
-        outlooks = {index: outlook(index) for index in free_slots}
+        estimates = {index: outlook(index) for index in free_slots}
         # One that is not measured yet is taken for the fastest, so that it gets to be measured.
-        fastest = max((o.speed for o in outlooks.values() if o.speed), default=1.0)
+        fastest = max((o.speed for o in estimates.values() if o.speed), default=1.0)
         seconds = {
             index: (o.work + JOINED_SHARE * o.joined + o.other) / (o.speed or fastest)
-            for index, o in outlooks.items()
+            for index, o in estimates.items()
         }
         least = min(seconds.values())
         return super()._choose({i: free_slots[i] for i in seconds if seconds[i] == least}, None)

@@ -18,15 +18,15 @@ from engine.job_service import refusals
 from engine.job_service.local_runner import LocalLedger
 from engine.jobs import Job
 from engine.models.admin import Administration
-from engine.models.catalog import Catalog, Served
+from engine.models.catalog import LocalCatalog, ServedModel
 from engine.models.commands import Command, LoraFile
-from engine.models.lifecycle import Hosting, give_up
+from engine.models.lifecycle import ModelLifecycle, give_up
 from engine.models.preflight import check_defaults, find_checkpoint
 from engine.requests.catalog import State
 from engine.requests.python_values import as_json
 from engine.requests.request import Request
 from engine.runtime.coordinator import Coordinator
-from engine.runtime.supervisor import Fleet
+from engine.runtime.supervisor import Supervisor
 from engine.service import OnProgress, Service
 from engine.store import JobStore
 from engine.store.folder import StateFolder
@@ -88,27 +88,27 @@ class Engine(Service):
         """Whether jobs are accepted, and some model has a worker or can wake one for each stage."""
         return any(map(self.serves, self.catalog))
 
-    def serves(self, model: Served) -> bool:
+    def serves(self, model: ServedModel) -> bool:
         coordinator, deployment = self._coordinator, model.deployment
         ready = self.ledger.admission.accepting and model.state is State.READY
         return bool(ready and coordinator and deployment and coordinator.can_serve(deployment))
 
     @property
-    def fleet(self) -> Fleet:
+    def fleet(self) -> Supervisor:
         """For code on the engine's loop. Raises `JobError` while it is starting or stopping."""
         if not self._coordinator or not self.ledger.admission.accepting:
             raise refusals.closed()
         return self._coordinator.fleet
 
     @property
-    def hosting(self) -> Hosting:
+    def hosting(self) -> ModelLifecycle:
         """Like `fleet`."""
         if not self.ledger.admission.accepting:
             raise refusals.closed()
         return self._hosting
 
     @property
-    def catalog(self) -> Catalog:
+    def catalog(self) -> LocalCatalog:
         return self.ledger.catalog
 
     def status(self) -> dict[str, Any]:
@@ -139,7 +139,7 @@ class Engine(Service):
             self.timeline = stack.enter_context(closing(Timeline(config.timeline_file)))
             traces = stack.enter_context(open_traces(config.otlp_endpoint))
             stack.enter_context(self._event_loop())
-            catalog = Catalog(config, self.folder.path)
+            catalog = LocalCatalog(config, self.folder.path)
             self.ledger = LocalLedger(config, catalog, store, self._tasks, traces)
             self.wait(self.ledger.restore())
             yield
@@ -168,7 +168,7 @@ class Engine(Service):
             raise refusals.closed()
         return self.catalog.parse(as_json(fields))
 
-    def _find_checkpoints(self, gpus: bool | None = None) -> dict[Served, Checkpoint]:
+    def _find_checkpoints(self, gpus: bool | None = None) -> dict[ServedModel, Checkpoint]:
         found = {}
         for model in (model for model in self.catalog if model.state is State.LOADING):
             try:
@@ -179,10 +179,10 @@ class Engine(Service):
             raise StartError(self.catalog.default.error)
         return found
 
-    async def _start(self, checkpoints: dict[Served, Checkpoint]) -> None:
+    async def _start(self, checkpoints: dict[ServedModel, Checkpoint]) -> None:
         coordinator = Coordinator(self.config, self.ledger.set_serving, self._crash, self.timeline)
         self._coordinator = coordinator
-        self._hosting = Hosting(self.catalog, self.ledger, coordinator, self._tasks)
+        self._hosting = ModelLifecycle(self.catalog, self.ledger, coordinator, self._tasks)
         await coordinator.start()
         self.ledger.open(coordinator)
         await asyncio.gather(*itertools.starmap(self._hosting.load, checkpoints.items()))

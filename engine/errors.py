@@ -26,7 +26,7 @@ class StartError(Exception):
     """The engine cannot start. The message is one line."""
 
 
-class RayLost(StartError):
+class ExecutorLost(StartError):
     """Ray itself has died. Before the engine is ready, that is one more reason not to start."""
 
 

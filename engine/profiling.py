@@ -123,7 +123,7 @@ class _Timer:
     def _render(self, work: Work) -> None:
         assert self._runner
         pixels = rendering.pixels(self._runner.complete([work])[0].result)
-        rendering.render(pixels, rendering.Rendition("mp4" if pixels.ndim == 5 else "png"))
+        rendering.render(pixels, rendering.OutputSpec("mp4" if pixels.ndim == 5 else "png"))
 
     def _seconds(self, action: Callable[[], object], repeats: int = REPEATS) -> float:
         """Every action ends by copying its result to the host, and so waits for the device."""

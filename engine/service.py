@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dispatch.admission.admission import Tenant
-from engine.errors import RayLost, StartError, cancelled
+from engine.errors import ExecutorLost, StartError, cancelled
 from engine.job_service import refusals
 from engine.job_service.events import follow
 from engine.job_service.service import Ledger
 from engine.jobs import Job, Status
 from engine.models.commands import Command, LoraFile
-from engine.requests.catalog import Listed, Listing
+from engine.requests.catalog import Catalog, ListedModel
 from engine.requests.request import Request
 from engine.tasks import Tasks
 from engine.telemetry.timeline import Span
@@ -47,7 +47,7 @@ class Service(ABC):
     def healthy(self) -> bool: ...
 
     @property
-    def catalog(self) -> Listing[Listed]:
+    def catalog(self) -> Catalog[ListedModel]:
         return self.ledger.catalog
 
     @abstractmethod
@@ -125,7 +125,7 @@ class Service(ABC):
             return
         self.failure = error
         log.critical(
-            "cannot go on: %s", error, exc_info=None if isinstance(error, RayLost) else error
+            "cannot go on: %s", error, exc_info=None if isinstance(error, ExecutorLost) else error
         )
         self._hurry.set()
         self._halt()

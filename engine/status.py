@@ -4,11 +4,11 @@ from dataclasses import asdict
 from typing import Any
 
 from engine.job_service.local_runner import LocalLedger
-from engine.models.catalog import Served
+from engine.models.catalog import ServedModel
 from engine.requests.request import Request
 from engine.runtime.coordinator import Coordinator
-from engine.runtime.supervisor import Fleet
-from engine.runtime.worker_handle import Member
+from engine.runtime.supervisor import Supervisor
+from engine.runtime.worker_handle import WorkerHandle
 
 
 def report(ledger: LocalLedger, coordinator: Coordinator | None) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def report(ledger: LocalLedger, coordinator: Coordinator | None) -> dict[str, An
     }
 
 
-def _model(model: Served, fleet: Fleet | None) -> dict[str, Any]:
+def _model(model: ServedModel, fleet: Supervisor | None) -> dict[str, Any]:
     report: dict[str, Any] = {"name": model.name, "source": model.config.source}
     report |= {"state": model.state, "error": model.error}
     if not (fleet and (deployment := model.deployment)):
@@ -55,14 +55,14 @@ def _model(model: Served, fleet: Fleet | None) -> dict[str, Any]:
         "scheduler": interface.scheduler,
         "split": not deployment.why_whole,
         "why_not_split": deployment.why_whole,
-        "why_not_resume": deployment.abilities.why_not_resume,
-        "why_not_interleave": deployment.abilities.why_not_interleave,
+        "why_not_resume": deployment.capabilities.why_not_resume,
+        "why_not_interleave": deployment.capabilities.why_not_interleave,
     }
 
 
-def _worker(member: Member, coordinator: Coordinator) -> dict[str, Any]:
-    seating = coordinator.fleet.seating
-    seat = seating.seats.get(member.id)
+def _worker(member: WorkerHandle, coordinator: Coordinator) -> dict[str, Any]:
+    placement = coordinator.fleet.placement
+    device = placement.devices.get(member.id)
     models = [model.name for model in coordinator.fleet.pools[member.id.pool].models]
     return {
         "id": str(member.id),
@@ -73,7 +73,7 @@ def _worker(member: Member, coordinator: Coordinator) -> dict[str, Any]:
         "error": member.error,
         "restarts": member.restarts,
         "pid": member.pid,
-        "node": seat and seating.nodes[seat.node].address,
+        "node": device and placement.nodes[device.node].address,
         "device": member.device,
         "start_seconds": round(member.start_seconds, 2) if member.ready else None,
         "slots": member.slots,
@@ -82,13 +82,13 @@ def _worker(member: Member, coordinator: Coordinator) -> dict[str, Any]:
         "completed": member.completed,
         "preemptions": member.preemptions,
         "moved_bytes": member.moved_bytes,
-        **asdict(member.vitals),
+        **asdict(member.stats),
         "weight_bytes": sum(member.weights.values()),
         "components": list(member.weights),
     }
 
 
-def _nodes(fleet: Fleet) -> list[dict[str, Any]]:
+def _nodes(fleet: Supervisor) -> list[dict[str, Any]]:
     return [
         {
             "id": node.id,
@@ -96,5 +96,5 @@ def _nodes(fleet: Fleet) -> list[dict[str, Any]]:
             "resources": node.resources,
             "error": fleet.node_errors.get(node.id),
         }
-        for node in fleet.seating.nodes.values()
+        for node in fleet.placement.nodes.values()
     ]

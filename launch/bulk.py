@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from engine import Job, JobError
 from engine.requests.request import PICTURE_FIELDS, Request, settings_of
-from launch.prompt_file import BadLine, Row
+from launch.prompt_file import BadLine, PromptRow
 
 LEAST_IN_FLIGHT = 32
 _AFFECTS_EVERY_ROW = ("unavailable", "unauthorized")
@@ -34,7 +34,7 @@ class Prompt:
 
 
 def plan(
-    rows: Sequence[Row],
+    rows: Sequence[PromptRow],
     shared: Mapping[str, Any],
     model: str,
     lora_digest: Callable[[str, str | None], str | None] = lambda *_: None,

@@ -15,7 +15,7 @@ from stages.options import Options
 from stages.runtime.process import collect_seldom
 
 if TYPE_CHECKING:
-    from stages.probe.check import Report
+    from stages.probe.check import CheckReport
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -43,7 +43,7 @@ def main(argv: list[str] | None = None) -> None:
         fail(f"the pixels are not stock's when the model runs {' or '.join(report.wrong)}")
 
 
-def run_check(config: ModelConfig, arguments: dict[str, Any]) -> "Report":
+def run_check(config: ModelConfig, arguments: dict[str, Any]) -> "CheckReport":
     checkpoint = find_checkpoint(config)
     # Only now, so that a mistake does not wait for torch.
     collect_seldom()
@@ -58,7 +58,7 @@ def run_check(config: ModelConfig, arguments: dict[str, Any]) -> "Report":
     return check(checkpoint, settings, arguments)
 
 
-def describe(report: "Report") -> str:
+def describe(report: "CheckReport") -> str:
     def verdict(way: str, why_not: str | None, yes: str = "yes") -> str:
         return f"no: {why_not}" if why_not else f"{yes}, {error(way)}"
 

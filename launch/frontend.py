@@ -32,7 +32,7 @@ def serve(config: FrontEndConfig) -> None:
         serving(front, config, listener),
         front.running(),
     ):
-        print(front_end_banner(config, port, front.link.where, folder.path), flush=True)
+        print(front_end_banner(config, port, front.connection.where, folder.path), flush=True)
         stay(front)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dispatch.messages import Stage
 from dispatch.planning.profiles import Profile
-from dispatch.planning.search import Forecast, Goal, Plan, at_rate
+from dispatch.planning.search import Goal, Plan, Prediction, at_rate
 from dispatch.planning.simulator import Simulator
 from dispatch.planning.traffic import Arrival
 
@@ -44,7 +44,7 @@ def draw(plan: Plan, goal: Goal, file: Path) -> None:
 
     axes = (figure := Figure(figsize=(7, 4), layout="constrained")).subplots()
     for name, forecast in _named(plan).items():
-        if isinstance(forecast, Forecast):
+        if isinstance(forecast, Prediction):
             rates = [load * forecast.capacity for load in _LOADS]
             p95 = [at_rate(forecast.setup, rate, goal.samples).percentile(95) for rate in rates]
             axes.plot(rates, p95, marker="o", label=f"{name}, {_pools(forecast)}")
@@ -57,20 +57,20 @@ def draw(plan: Plan, goal: Goal, file: Path) -> None:
     figure.savefig(file, dpi=120)
 
 
-def _named(plan: Plan) -> dict[str, Forecast | str]:
+def _named(plan: Plan) -> dict[str, Prediction | str]:
     return {"split": plan.split, "fused": plan.fused, "whole replicas": plan.replicas}
 
 
-def _counts(forecast: Forecast) -> dict[Stage, int]:
+def _counts(forecast: Prediction) -> dict[Stage, int]:
     sizes = forecast.setup.sizes
     return {stage: sizes[stage].most if stage in sizes else 0 for stage in Stage}
 
 
-def _pools(forecast: Forecast) -> str:
+def _pools(forecast: Prediction) -> str:
     return "/".join(map(str, _counts(forecast).values()))
 
 
-def _row(name: str, forecast: Forecast | str, goal: Goal, price: float | None) -> str:
+def _row(name: str, forecast: Prediction | str, goal: Goal, price: float | None) -> str:
     if isinstance(forecast, str):
         return f"{name:<16}does not fit: {forecast.partition(';')[0]}"
     images = min(goal.rate, forecast.capacity) * goal.samples * 3600
@@ -82,10 +82,10 @@ def _row(name: str, forecast: Forecast | str, goal: Goal, price: float | None) -
     return _COLUMNS.format(name, _pools(forecast), f"{forecast.capacity:.3g}", *times, cost)
 
 
-def _verdict(plan: Plan, best: Forecast, goal: Goal, enough: int | None) -> list[str]:
+def _verdict(plan: Plan, best: Prediction, goal: Goal, enough: int | None) -> list[str]:
     said = ["Fusing wins: separate pools would gain nothing here."]
     if best is not plan.fused:
-        fits = isinstance(plan.fused, Forecast)
+        fits = isinstance(plan.fused, Prediction)
         said = [f"Splitting wins{'' if fits else ', as the whole pipeline fits no GPU'}."]
     [alone] = Simulator(best.setup).run([Arrival(0, "", goal.samples)]).latencies
     if alone > goal.p95:
@@ -101,7 +101,7 @@ def _verdict(plan: Plan, best: Forecast, goal: Goal, enough: int | None) -> list
     return said
 
 
-def _command(best: Forecast, options: argparse.Namespace) -> str:
+def _command(best: Prediction, options: argparse.Namespace) -> str:
     model = options.model or ("MODEL" if options.profile else None)
     given = {"model": model, "revision": options.revision, "base-model": options.base_model}
     given |= {name: getattr(options, name) for name in ("device", "dtype")}

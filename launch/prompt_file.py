@@ -39,12 +39,12 @@ class BadLine(Exception):
 
 
 @dataclass(frozen=True)
-class Row:
+class PromptRow:
     line: int
     fields: dict[str, Any]
 
 
-def read_prompts(path: Path) -> list[Row]:
+def read_prompts(path: Path) -> list[PromptRow]:
     """Raises `BadLine` or `OSError`. The values are not checked here."""
     try:
         text = path.read_text("utf-8-sig")
@@ -58,7 +58,7 @@ def read_prompts(path: Path) -> list[Row]:
     return list(map(_tidy, _rows(lines, path.suffix.lower())))
 
 
-def _rows(lines: list[str], kind: str) -> Iterable[Row]:
+def _rows(lines: list[str], kind: str) -> Iterable[PromptRow]:
     if kind in (".jsonl", ".ndjson", ".json"):
         return _objects(lines)
     if header := _find_header(lines, surely_a_table=kind in (".csv", ".tsv")):
@@ -66,7 +66,7 @@ def _rows(lines: list[str], kind: str) -> Iterable[Row]:
     if kind in (".csv", ".tsv"):
         raise BadLine(1, "the table needs a header with a column called prompt or class_label")
     prompts = enumerate((_unquoted(line.strip()).strip() for line in lines), 1)
-    return [Row(number, {"prompt": prompt}) for number, prompt in prompts if prompt]
+    return [PromptRow(number, {"prompt": prompt}) for number, prompt in prompts if prompt]
 
 
 def _field(name: str) -> str | None:
@@ -90,7 +90,7 @@ def _known(names: Iterable[str], line: int, ignored: set[str]) -> list[str | Non
     return fields
 
 
-def _tidy(row: Row) -> Row:
+def _tidy(row: PromptRow) -> PromptRow:
     """Programs differ in how they save an accent or a space, and the pictures should not."""
     fields = {
         name: unicodedata.normalize("NFC", value).replace("\u00a0", " ").strip()
@@ -98,7 +98,7 @@ def _tidy(row: Row) -> Row:
         else value
         for name, value in row.fields.items()
     }
-    return Row(row.line, fields)
+    return PromptRow(row.line, fields)
 
 
 def _unquoted(line: str) -> str:
@@ -106,7 +106,7 @@ def _unquoted(line: str) -> str:
     return line[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', line) else line
 
 
-def _objects(lines: list[str]) -> Iterator[Row]:
+def _objects(lines: list[str]) -> Iterator[PromptRow]:
     ignored: set[str] = set()
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -120,7 +120,9 @@ def _objects(lines: list[str]) -> Iterator[Row]:
         if not isinstance(value, dict):
             raise BadLine(number, 'must be one object, like {"prompt": "a lighthouse"}')
         pairs = zip(_known(value, number, ignored), value.values(), strict=True)
-        yield Row(number, {field: item for field, item in pairs if field and item is not None})
+        yield PromptRow(
+            number, {field: item for field, item in pairs if field and item is not None}
+        )
 
 
 def _find_header(lines: list[str], surely_a_table: bool) -> tuple[int, str] | None:
@@ -140,7 +142,7 @@ def _find_header(lines: list[str], surely_a_table: bool) -> tuple[int, str] | No
     return found
 
 
-def _table(lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
+def _table(lines: list[str], start: int, delimiter: str) -> Iterator[PromptRow]:
     records = _records(lines, start, delimiter)
     _, header = next(records)
     fields = _known(header, start + 1, set())
@@ -155,7 +157,7 @@ def _table(lines: list[str], start: int, delimiter: str) -> Iterator[Row]:
         given = [
             (field, cell) for field, cell in zip(fields, cells, strict=False) if field and cell
         ]
-        yield Row(number, {field: _value(field, cell, number) for field, cell in given})
+        yield PromptRow(number, {field: _value(field, cell, number) for field, cell in given})
 
 
 def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:

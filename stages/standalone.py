@@ -13,8 +13,8 @@ from stages.errors import CannotSplit
 from stages.media import rendering
 from stages.model.model import Model
 from stages.options import Options
-from stages.probe import capabilities as trial
-from stages.probe.results import Abilities
+from stages.probe.capabilities import measure_batch_tokens, probe_capabilities, start_compiling
+from stages.probe.results import Capabilities
 from stages.recipe import Recipe
 from stages.work import Work
 
@@ -55,7 +55,7 @@ class Encoder(_Stage):
 
 class Denoiser(_Stage):
     name = DENOISER
-    abilities: Abilities | None = None
+    abilities: Capabilities | None = None
     """Known after the first `denoise`, which tries the cut on a small version of its work."""
 
     def denoise(self, works: Sequence[Work], steps: int | None = None) -> list[Work]:
@@ -66,12 +66,12 @@ class Denoiser(_Stage):
             return []
         runner = self.runner
         if self.abilities is None:
-            self.abilities, self._small = trial.find_abilities(runner, works[0])
+            self.abilities, self._small = probe_capabilities(runner, works[0])
             # A GPU's kernels are tuned for the size that they are first compiled at.
             on_cpu = runner.model.device.type == "cpu"
-            trial.start_compiling(runner, self._small if on_cpu else works[0], self.abilities)
+            start_compiling(runner, self._small if on_cpu else works[0], self.abilities)
         if len(works) > 1 and runner.batcher.batch_tokens is None:
-            runner.batcher.batch_tokens = trial.measure_batch_tokens(runner, self._small)
+            runner.batcher.batch_tokens = measure_batch_tokens(runner, self._small)
 
         size = 1 if self.abilities.why_not_interleave else runner.model.options.max_batch_size
         if self.abilities.why_not_resume:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.harness.services import Missing, Postgres, Rabbit
+from benchmarks.harness.services import Missing, PostgresServer, Rabbit
 from stages.runtime.process import collect_seldom
 from tests import families, forking, odd_pipelines
 from tests.mock_hub import mock_hub
@@ -99,7 +99,7 @@ def rabbit():
 
 @pytest.fixture(scope="session")
 def postgres():
-    yield from started(Postgres())
+    yield from started(PostgresServer())
 
 
 @pytest.fixture(scope="module", params=["plain", "broker"])

@@ -10,7 +10,7 @@ import torch._inductor.config
 from diffusers import DiffusionPipeline
 
 from benchmarks.harness.workloads import Request, pipeline_arguments
-from benchmarks.load import Answer
+from benchmarks.load import Response
 
 MAX_BATCH = 8
 
@@ -65,10 +65,10 @@ def as_png(image: Any) -> bytes:
     return file.getvalue()
 
 
-def loop(pipeline: Any, requests: Sequence[Request]) -> list[Answer]:
+def loop(pipeline: Any, requests: Sequence[Request]) -> list[Response]:
     """One request after another. The files are made off the clock."""
     made = []
     for request in requests:
         began = time.time()
         made.append((request, began, generate(pipeline, [request])[0], time.time()))
-    return [Answer(r, began, ended, [*map(as_png, images)]) for r, began, images, ended in made]
+    return [Response(r, began, ended, [*map(as_png, images)]) for r, began, images, ended in made]

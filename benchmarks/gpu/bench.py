@@ -81,11 +81,11 @@ class Bench:
     @property
     def folder(self) -> Path:
         """The model's checkpoint, which takes the place of the one before."""
-        shelf = self.settings.scratch / "models"
-        if not (folder := shelf / str(self._model)).exists():
-            shutil.rmtree(shelf, ignore_errors=True)
-            self._save(shelf / "unfinished")
-            (shelf / "unfinished").rename(folder)
+        component_cache = self.settings.scratch / "models"
+        if not (folder := component_cache / str(self._model)).exists():
+            shutil.rmtree(component_cache, ignore_errors=True)
+            self._save(component_cache / "unfinished")
+            (component_cache / "unfinished").rename(folder)
             self.unload()
         return folder
 

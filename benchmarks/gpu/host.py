@@ -48,7 +48,7 @@ def host_time(bench: Bench) -> None:
     pipeline = bench.stock()
     stages = bench.load(bench.folder)
     runner = stages.denoiser.runner
-    for modules in (pipeline.components, runner.model.seams.modules):
+    for modules in (pipeline.components, runner.model.interceptors.modules):
         for name in (name for name in modules if stage_of(name) == DENOISER):
             _answer_from_memory(modules[name])
     counts = TIMED_STEPS, 2 * TIMED_STEPS

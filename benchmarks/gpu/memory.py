@@ -38,7 +38,7 @@ def footprint(bench: Bench) -> None:
     expected = find_footprint(Checkpoint.find(bench.folder), options, size)
     bench.expect(not expected.why_unknown, f"it could not be sized: {expected.why_unknown}")
     encoder, denoiser, decoder = bench.stages()
-    request = default_request(encoder.runner.model.seams, "text", size, steps=2)
+    request = default_request(encoder.runner.model.interceptors, "text", size, steps=2)
 
     taken = {}
     work, taken[ENCODER] = _peak(bench, lambda: encoder.encode(request, 0))
@@ -82,7 +82,7 @@ def sharing(bench: Bench) -> None:
 def preview(bench: Bench) -> None:
     """It should cost a small part of what the whole video does."""
     encoder, denoiser, decoder = bench.stages()
-    request = default_request(encoder.runner.model.seams, "text", bench.case.size, steps=2)
+    request = default_request(encoder.runner.model.interceptors, "text", bench.case.size, steps=2)
     [run] = denoiser.runner.complete([encoder.encode(request, 0)], steps=1)
     whole = replace(run.work(), cursor=run.estimate())
     frames = {}

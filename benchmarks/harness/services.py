@@ -139,7 +139,7 @@ class Rabbit(_Service):
         subprocess.run(command, env=self._environment, check=True, capture_output=True)
 
 
-class Postgres(_Service):
+class PostgresServer(_Service):
     password = "tusk-pass-9"
 
     def new_database(self) -> str:
@@ -174,7 +174,7 @@ class Postgres(_Service):
 class PgBouncer(_Service):
     """In transaction mode. It resets the connection after each, so whatever was set on it shows."""
 
-    def __init__(self, postgres: Postgres) -> None:
+    def __init__(self, postgres: PostgresServer) -> None:
         super().__init__()
         self._postgres = postgres
 

@@ -17,7 +17,7 @@ from benchmarks.baselines import stock
 from benchmarks.harness.faults import until
 from benchmarks.harness.server import Server, running_server
 from benchmarks.harness.workloads import Request, Workload
-from benchmarks.load import Answer, Target
+from benchmarks.load import Response, Target
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Contender:
     def ours(self) -> bool:
         return self.target is not None and self.target.api == "triptych"
 
-    def run(self, requests: Sequence[Request], clients: int = CLIENTS) -> list[Answer]:
+    def run(self, requests: Sequence[Request], clients: int = CLIENTS) -> list[Response]:
         if self.target is None:
             return stock.loop(self.pipeline, requests)
         return all_good(load.closed_loop(self.target, requests, clients))
@@ -62,7 +62,7 @@ class Contender:
                 raise RuntimeError(f"a block was not compiled: {error}")
 
 
-def all_good(answers: list[Answer]) -> list[Answer]:
+def all_good(answers: list[Response]) -> list[Response]:
     if error := next(filter(None, (answer.error for answer in answers)), None):
         raise RuntimeError(f"a request failed: {error}")
     return answers
@@ -134,13 +134,13 @@ class Arena(ExitStack):
         return results
 
 
-def _rate(contender: Contender, answers: list[Answer]) -> float:
+def _rate(contender: Contender, answers: list[Response]) -> float:
     if contender.target:
         return load.images_per_second(answers)
     return sum(len(a.images) for a in answers) / sum(a.seconds for a in answers)
 
 
-def pixel_error(answers: Sequence[Answer], expected: Sequence[Answer]) -> int:
+def pixel_error(answers: Sequence[Response], expected: Sequence[Response]) -> int:
     def levels(file: bytes) -> np.ndarray:
         return np.asarray(Image.open(io.BytesIO(file)).convert("RGB"), int)
 

@@ -19,7 +19,7 @@ from benchmarks.load import Target
 from benchmarks.suite.arena import CLIENTS, Arena, Contender, fastest, ratio, spread
 from benchmarks.suite.machine import flops_per_image
 from benchmarks.suite.setting import Setting
-from dispatch.scheduling.health import PROBE_SECONDS
+from dispatch.scheduling.health import PING_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -162,14 +162,14 @@ def _saturated(arena: Arena, workload: Workload, setting: Setting) -> dict[str, 
         with arena.turn(name) as contender, ThreadPoolExecutor(1) as clients:
             running = clients.submit(contender.run, requests, 2 * CLIENTS)
             while not running.done():
-                time.sleep(PROBE_SECONDS)
+                time.sleep(PING_SECONDS)
                 denoisers = [w for w in contender.workers() if w["stage"] == "denoiser"]
                 readings.append((time.time(), [w["model_share"] for w in denoisers]))
         answers = running.result()
         # A reading covers up to two probes back. After the last request is sent, the queue drains.
         began, last_sent = min(a.due for a in answers), max(a.due for a in answers)
         full = [
-            s for at, each in readings if began + 2 * PROBE_SECONDS < at < last_sent for s in each
+            s for at, each in readings if began + 2 * PING_SECONDS < at < last_sent for s in each
         ]
         spans = map(json.loads, _timeline_of(setting, name).read_text().splitlines())
         figures[name] = {

@@ -62,7 +62,7 @@ def _adapt(requests: list[Request], count: int, seed: int) -> list[Request]:
     return requests
 
 
-def _check(pipeline: Any, answer: load.Answer, folder: Path) -> None:
+def _check(pipeline: Any, answer: load.Response, folder: Path) -> None:
     pipeline.load_lora_weights(folder, weight_name=f"{answer.request['lora']}.safetensors")
     error = pixel_error([answer], stock.loop(pipeline, [answer.request]))
     pipeline.unload_lora_weights()

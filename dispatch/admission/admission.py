@@ -9,7 +9,7 @@ from enum import Enum, auto
 from dispatch.admission.deadlines import Deadlines
 from dispatch.admission.forecast import Forecast
 from dispatch.messages import JobId, Submitted
-from dispatch.scheduling.queues import FairQueue, Order, Place
+from dispatch.scheduling.queues import FairQueue, Order, QueueKey
 
 EARLY_CANCEL_SECONDS = 30.0
 EARLY_CANCELS = 1024
@@ -46,7 +46,7 @@ class Expiry(Enum):
 
 @dataclass(frozen=True)
 class _Waiting:
-    place: Place
+    place: QueueKey
     lease: float | None
     clock: "_Clock"
 
@@ -132,7 +132,7 @@ class Admission:
         if not self._waiting:
             self._gap_began = self._any_clock.read(now)
         key = (self._order.key(now, job.work), next(self._serial))
-        place = Place(job.priority, job.job.tenant if self._turns else "", key)
+        place = QueueKey(job.priority, job.job.tenant if self._turns else "", key)
         self._known.add(job.job)
         clock = self._clocks[job.model]
         self._waiting[job.job] = _Waiting(place, lease, clock)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from dispatch.messages import PoolId, Stage, WorkerId
 
-FIRST_SHUN_SECONDS = 15.0
-LONGEST_SHUN_SECONDS = 240.0
+FIRST_BACKOFF_SECONDS = 15.0
+LONGEST_BACKOFF_SECONDS = 240.0
 SHARE_FOR_SEVERAL = 0.75
 """Of a device's memory, for the weights of several models. The rest is for their activations."""
 CONTEXT_BYTES = 0.75e9
@@ -45,18 +45,18 @@ class Needs:
     """Its context, adapters and activations. Workers that share a GPU may all be at their peak."""
 
 
-class Seat(NamedTuple):
+class DeviceId(NamedTuple):
     node: str
     gpu: int | None
     """Only tells this server's GPUs on the node apart. Ray chooses which ones they are."""
 
 
-def seating_order(pool: PoolId) -> int:
+def placement_order(pool: PoolId) -> int:
     """The stages choose their seats by the usual size of their weights."""
     return [Stage.DENOISER, Stage.ENCODER, Stage.DECODER].index(pool.stage)
 
 
-class Seating:
+class Placement:
     """Every worker takes the seat where it has the least bad neighbours.
 
     Two workers mind each other equally, so each move lowers the sum over all, and moving ends.
@@ -68,49 +68,51 @@ class Seating:
         self.nodes: dict[str, Node] = {}
         self.memory: dict[tuple[str, bool], float] = {}
         """By node, and whether it is a GPU's. Only a worker that sits there can tell."""
-        self.foreign: dict[Seat, tuple[float, float]] = {}
+        self.foreign: dict[DeviceId, tuple[float, float]] = {}
         """The bytes that other programs hold on a GPU, and when that was seen."""
-        self.seats: dict[WorkerId, Seat] = {}
+        self.devices: dict[WorkerId, DeviceId] = {}
         self.leaving: set[WorkerId] = set()
         """Their room can be given away, though not yet used."""
         self._budget = budget
-        self._shunned: dict[tuple[str, PoolId], tuple[float, float]] = {}
+        self._backoffs: dict[tuple[str, PoolId], tuple[float, float]] = {}
         """Until when, and for how long."""
 
-    def take(self, worker: WorkerId, now: float, rivals: Collection[PoolId] = ()) -> Seat | None:
+    def take(
+        self, worker: WorkerId, now: float, rivals: Collection[PoolId] = ()
+    ) -> DeviceId | None:
         """Seat a worker, anew if it had a seat, and on no GPU that `rivals` have.
 
         A shunned node is the last resort.
         """
-        before = self.seats.pop(worker, None)
+        before = self.devices.pop(worker, None)
         neighbours = self._by_node()
 
-        def drawbacks(seat: Seat) -> tuple[object, ...]:
-            shunned_until = max(self._shunned.get((seat.node, worker.pool), (now,))[0], now)
-            crowding = self._crowding(worker, seat, neighbours)
-            return shunned_until, crowding, seat != before, -self.nodes[seat.node].cores
+        def drawbacks(device: DeviceId) -> tuple[object, ...]:
+            avoided_until = max(self._backoffs.get((device.node, worker.pool), (now,))[0], now)
+            crowding = self._crowding(worker, device, neighbours)
+            return avoided_until, crowding, device != before, -self.nodes[device.node].cores
 
         vacancies = self._vacancies(worker.pool, neighbours, rivals)
-        if seat := min(vacancies, key=drawbacks, default=None):
-            self.seats[worker] = seat
-        return seat
+        if device := min(vacancies, key=drawbacks, default=None):
+            self.devices[worker] = device
+        return device
 
     def vacate(self, worker: WorkerId) -> None:
-        self.seats.pop(worker, None)
+        self.devices.pop(worker, None)
         self.leaving.discard(worker)
 
     def make_room(
         self, worker: WorkerId, candidates: Sequence[WorkerId], rivals: Collection[PoolId] = ()
-    ) -> tuple[Seat, list[WorkerId]] | None:
+    ) -> tuple[DeviceId, list[WorkerId]] | None:
         """A seat, and those who must leave for it: as few and as early in the list as will do."""
         neighbours, gone = self._by_node(), defaultdict[str, list[WorkerId]](list)
 
-        def vacancies(node: str, absent: Collection[WorkerId]) -> list[Seat]:
+        def vacancies(node: str, absent: Collection[WorkerId]) -> list[DeviceId]:
             staying = [other for other in neighbours[node] if other not in absent]
             return list(self._vacancies_on(self.nodes[node], worker.pool, staying, rivals))
 
         for candidate in candidates:
-            absent = gone[node := self.seats[candidate].node]
+            absent = gone[node := self.devices[candidate].node]
             absent.append(candidate)
             if vacancies(node, absent):
                 for other in reversed(absent[:-1]):
@@ -119,75 +121,81 @@ class Seating:
                 return vacancies(node, absent)[0], absent
         return None
 
-    def better_seat(self, now: float) -> tuple[PoolId, Seat] | None:
+    def better_device(self, now: float) -> tuple[PoolId, DeviceId] | None:
         """A seat for a new worker, in which it would be better off than one of its pool is."""
         neighbours = self._by_node()
         for pool in sorted(self.needs, key=lambda pool: pool.stage is not Stage.DENOISER):
-            workers = [worker for worker in self.seats if worker.pool == pool]
+            workers = [worker for worker in self.devices if worker.pool == pool]
             if not workers:
                 continue
             worst = self.most_crowded(workers)
-            least, best = self._crowding(worst, self.seats[worst], neighbours), None
-            for seat in self._vacancies(pool, neighbours):
-                shunned = self._shunned.get((seat.node, pool), (now,))[0] > now
-                if not shunned and (crowding := self._crowding(worst, seat, neighbours)) < least:
-                    least, best = crowding, seat
+            least, best = self._crowding(worst, self.devices[worst], neighbours), None
+            for device in self._vacancies(pool, neighbours):
+                avoided = self._backoffs.get((device.node, pool), (now,))[0] > now
+                if not avoided and (crowding := self._crowding(worst, device, neighbours)) < least:
+                    least, best = crowding, device
             if best:
                 return pool, best
         return None
 
     def most_crowded(self, workers: Collection[WorkerId]) -> WorkerId:
         neighbours = self._by_node()
-        return max(workers, key=lambda w: (self._crowding(w, self.seats[w], neighbours), w.index))
+        return max(workers, key=lambda w: (self._crowding(w, self.devices[w], neighbours), w.index))
 
-    def shun(self, node: str, pool: PoolId, now: float) -> None:
+    def back_off(self, node: str, pool: PoolId, now: float) -> None:
         """Avoid a node on which a worker could not start, for twice as long each time."""
-        _, seconds = self._shunned.get((node, pool), (now, FIRST_SHUN_SECONDS / 2))
-        seconds = min(2 * seconds, LONGEST_SHUN_SECONDS)
-        self._shunned[node, pool] = now + seconds, seconds
+        _, seconds = self._backoffs.get((node, pool), (now, FIRST_BACKOFF_SECONDS / 2))
+        seconds = min(2 * seconds, LONGEST_BACKOFF_SECONDS)
+        self._backoffs[node, pool] = now + seconds, seconds
 
     def trust(self, node: str, pool: PoolId) -> None:
-        self._shunned.pop((node, pool), None)
+        self._backoffs.pop((node, pool), None)
 
-    def has_untried_seat(self, worker: WorkerId) -> bool:
+    def has_untried_device(self, worker: WorkerId) -> bool:
         vacancies = self._vacancies(worker.pool, self._by_node([worker]))
-        return any((seat.node, worker.pool) not in self._shunned for seat in vacancies)
+        return any((device.node, worker.pool) not in self._backoffs for device in vacancies)
 
     def has_vacancy(self, pool: PoolId, absent: Collection[WorkerId] = ()) -> bool:
         return any(self._vacancies(pool, self._by_node(absent)))
 
-    def tenants(self, seat: Seat) -> list[WorkerId]:
-        return [worker for worker, taken in self.seats.items() if taken == seat]
+    def workers_on(self, device: DeviceId) -> list[WorkerId]:
+        return [worker for worker, taken in self.devices.items() if taken == device]
 
     def is_beside_a_denoiser(self, pool: PoolId) -> bool:
         """Whether any of the pool's workers shares a GPU with one."""
-        gpus = {seat for w, seat in self.seats.items() if w.pool == pool and seat.gpu is not None}
-        return any(w.stage is Stage.DENOISER and seat in gpus for w, seat in self.seats.items())
+        gpus = {
+            device
+            for w, device in self.devices.items()
+            if w.pool == pool and device.gpu is not None
+        }
+        return any(
+            w.stage is Stage.DENOISER and device in gpus for w, device in self.devices.items()
+        )
 
-    def is_overfull(self, seat: Seat) -> bool:
-        pools = [worker.pool for worker in self.tenants(seat)]
-        return self._excess(seat, pools) > 0
+    def is_overfull(self, device: DeviceId) -> bool:
+        pools = [worker.pool for worker in self.workers_on(device)]
+        return self._excess(device, pools) > 0
 
-    def note_free(self, seat: Seat, free: float, contexts: int, now: float) -> None:
+    def note_free(self, device: DeviceId, free: float, contexts: int, now: float) -> None:
         """`free` was seen while our workers had nothing there but so many contexts."""
-        held = self.memory[seat.node, True] - free - CONTEXT_BYTES * contexts
-        self.foreign.pop(seat, None)
+        held = self.memory[device.node, True] - free - CONTEXT_BYTES * contexts
+        self.foreign.pop(device, None)
         if held > 0:
-            self.foreign[seat] = held, now
+            self.foreign[device] = held, now
 
     def forget_foreign(self, now: float) -> bool:
         """Where only a new worker could look again. True if there was any such GPU."""
-        old = [seat for seat, (_, seen) in self.foreign.items() if now - seen > FOREIGN_SECONDS]
-        return bool([self.foreign.pop(seat) for seat in old if not self.tenants(seat)])
+        old = [device for device, (_, seen) in self.foreign.items() if now - seen > FOREIGN_SECONDS]
+        return bool([self.foreign.pop(device) for device in old if not self.workers_on(device)])
 
-    def would_seat(self, needs: Mapping[PoolId, Needs], counts: Mapping[PoolId, int]) -> bool:
+    def would_place(self, needs: Mapping[PoolId, Needs], counts: Mapping[PoolId, int]) -> bool:
         """Whether so many workers would all get a seat, if they had these devices to themselves."""
         trial = self._emptied(needs)
-        pools = sorted(counts, key=seating_order)
+        pools = sorted(counts, key=placement_order)
         workers = (WorkerId(p.stage, index, p.name) for p in pools for index in range(counts[p]))
         return all(trial.take(worker, 0) for worker in workers)
 
-    def with_gpus(self, count: int) -> "Seating":
+    def with_gpus(self, count: int) -> "Placement":
         """An empty one, in which the node with the largest GPUs has enough to make `count`."""
         trial, known = self._emptied({}), [node for node, gpu in self.memory if gpu]
         known = [node for node in known if node in self.nodes]
@@ -196,8 +204,8 @@ class Seating:
             trial.nodes[best] = replace(self.nodes[best], gpus=self.nodes[best].gpus + added)
         return trial
 
-    def _emptied(self, needs: Mapping[PoolId, Needs]) -> "Seating":
-        trial = Seating(needs, self._budget)
+    def _emptied(self, needs: Mapping[PoolId, Needs]) -> "Placement":
+        trial = Placement(needs, self._budget)
         trial.nodes, trial.memory, trial.foreign = dict(self.nodes), self.memory, self.foreign
         return trial
 
@@ -206,8 +214,8 @@ class Seating:
         if not waiting:
             return []
         # Those who share a GPU ask for it once.
-        seated = {w if seat.gpu is None else seat: w for w, seat in self.seats.items()}
-        needs = (self.needs[worker.pool] for worker in (*seated.values(), *waiting))
+        placed = {w if device.gpu is None else device: w for w, device in self.devices.items()}
+        needs = (self.needs[worker.pool] for worker in (*placed.values(), *waiting))
         return [
             {**({"GPU": 1} if n.gpu else {"CPU": 1, "memory": n.weight_bytes}), **n.resources}
             for n in needs
@@ -217,12 +225,12 @@ class Seating:
         """Whether a device that might do is still to say how large it is."""
         neighbours = self._by_node()
         return self._budget is None and any(
-            sharers and self._room(seat) == math.inf
+            sharers and self._room(device) == math.inf
             for node in self.nodes.values()
-            for seat, sharers in self._devices(node, worker.pool, neighbours[node.id])
+            for device, sharers in self._candidates(node, worker.pool, neighbours[node.id])
         )
 
-    def explain_no_seat(self, worker: WorkerId) -> str:
+    def explain_no_device(self, worker: WorkerId) -> str:
         if self.awaits_measuring(worker):
             return "the first worker on its device has yet to say how much memory that has"
         if misfit := self.explain_misfit(worker):
@@ -242,46 +250,48 @@ class Seating:
         """Say so if it is for memory alone that no device will do, and name the nearest."""
         neighbours, misfits = self._by_node(absent), []
         for node in self.nodes.values():
-            for seat, sharers in self._devices(node, worker.pool, neighbours[node.id]):
+            for device, sharers in self._candidates(node, worker.pool, neighbours[node.id]):
                 together = [*sharers, worker]
-                misfits.append((self._excess(seat, [w.pool for w in together]), seat, together))
+                misfits.append((self._excess(device, [w.pool for w in together]), device, together))
         if not misfits or any(excess <= 0 for excess, _, _ in misfits):
             return None
-        _, seat, together = min(misfits, key=lambda misfit: misfit[0])
+        _, device, together = min(misfits, key=lambda misfit: misfit[0])
         names, pools = ", ".join(map(str, together)), [worker.pool for worker in together]
         weights, working, limit = (
             self._weight(pools),
             self._working(pools),
-            self._limit(seat, pools),
+            self._limit(device, pools),
         )
         need = f"the weights of {names} need {_gb(weights)}"
-        if working and weights + working > self._room(seat):
-            need, limit = f"{need}, and {_gb(working)} more to work in", self._room(seat)
-        device = f"their {'machine' if seat.gpu is None else 'GPU'} has room for"
-        bound = "--memory-budget is" if limit == self._budget else device
+        if working and weights + working > self._room(device):
+            need, limit = f"{need}, and {_gb(working)} more to work in", self._room(device)
+        owner = f"their {'machine' if device.gpu is None else 'GPU'} has room for"
+        bound = "--memory-budget is" if limit == self._budget else owner
         others = (
-            f" beside other programs' {_gb(self.foreign[seat][0])}" if seat in self.foreign else ""
+            f" beside other programs' {_gb(self.foreign[device][0])}"
+            if device in self.foreign
+            else ""
         )
         return f"{need}, but {bound} {_gb(limit)}{others}; {advice}"
 
-    def _excess(self, seat: Seat, pools: Collection[PoolId]) -> float:
+    def _excess(self, device: DeviceId, pools: Collection[PoolId]) -> float:
         """By how many bytes a worker of each of these pools would overfill the seat."""
-        weights, room = self._weight(pools), self._room(seat)
-        return max(weights - self._limit(seat, pools), weights + self._working(pools) - room)
+        weights, room = self._weight(pools), self._room(device)
+        return max(weights - self._limit(device, pools), weights + self._working(pools) - room)
 
     def _working(self, pools: Collection[PoolId]) -> float:
         return sum(self.needs[pool].working_bytes for pool in pools)
 
-    def _room(self, seat: Seat) -> float:
-        memory = self.memory.get((seat.node, seat.gpu is not None), math.inf)
-        return memory - self.foreign.get(seat, (0, 0))[0]
+    def _room(self, device: DeviceId) -> float:
+        memory = self.memory.get((device.node, device.gpu is not None), math.inf)
+        return memory - self.foreign.get(device, (0, 0))[0]
 
     def _weight(self, pools: Collection[PoolId]) -> float:
         return sum(self.needs[pool].weight_bytes for pool in pools)
 
-    def _limit(self, seat: Seat, pools: Collection[PoolId]) -> float:
+    def _limit(self, device: DeviceId, pools: Collection[PoolId]) -> float:
         """For the weights alone."""
-        memory = self._room(seat)
+        memory = self._room(device)
         if self._budget is not None:
             return min(self._budget, memory)
         if len(set(pools)) == len({pool.stage for pool in pools}):
@@ -291,9 +301,9 @@ class Seating:
 
     def _by_node(self, absent: Collection[WorkerId] = ()) -> Mapping[str, list[WorkerId]]:
         neighbours, gone = defaultdict(list), {*absent, *self.leaving}
-        for worker, seat in self.seats.items():
+        for worker, device in self.devices.items():
             if not gone or worker not in gone:
-                neighbours[seat.node].append(worker)
+                neighbours[device.node].append(worker)
         return neighbours
 
     def _vacancies(
@@ -301,22 +311,22 @@ class Seating:
         pool: PoolId,
         neighbours: Mapping[str, list[WorkerId]],
         rivals: Collection[PoolId] = (),
-    ) -> Iterator[Seat]:
+    ) -> Iterator[DeviceId]:
         for node in self.nodes.values():
             yield from self._vacancies_on(node, pool, neighbours[node.id], rivals)
 
     def _vacancies_on(
         self, node: Node, pool: PoolId, present: list[WorkerId], rivals: Collection[PoolId]
-    ) -> Iterator[Seat]:
-        for seat, sharers in self._devices(node, pool, present):
+    ) -> Iterator[DeviceId]:
+        for device, sharers in self._candidates(node, pool, present):
             pools = [sharer.pool for sharer in sharers]
-            contested = seat.gpu is not None and any(other in rivals for other in pools)
-            if not contested and self._excess(seat, [pool, *pools]) <= 0:
-                yield seat
+            contested = device.gpu is not None and any(other in rivals for other in pools)
+            if not contested and self._excess(device, [pool, *pools]) <= 0:
+                yield device
 
-    def _devices(
+    def _candidates(
         self, node: Node, pool: PoolId, present: list[WorkerId]
-    ) -> Iterator[tuple[Seat, list[WorkerId]]]:
+    ) -> Iterator[tuple[DeviceId, list[WorkerId]]]:
         """Those of the right kind, each with its tenants, if the node itself has room."""
         needs = self.needs[pool]
         all_needs = [needs, *(self.needs[worker.pool] for worker in present)]
@@ -325,24 +335,24 @@ class Seating:
             for key in needs.resources
         )
         if fits and (node.cores or needs.resources) and len(all_needs) <= node.room:
-            tenants = defaultdict(list)
+            by_gpu = defaultdict(list)
             for worker in present:
-                tenants[self.seats[worker].gpu].append(worker)
-            in_use = sorted(gpu for gpu in tenants if gpu is not None)
-            unused = (gpu for gpu in range(node.gpus) if gpu not in tenants)
+                by_gpu[self.devices[worker].gpu].append(worker)
+            in_use = sorted(gpu for gpu in by_gpu if gpu is not None)
+            unused = (gpu for gpu in range(node.gpus) if gpu not in by_gpu)
             gpus = [*in_use, *unused][: max(node.gpus, len(in_use))]
             for gpu in gpus if needs.gpu else [None]:
-                yield Seat(node.id, gpu), tenants[gpu]
+                yield DeviceId(node.id, gpu), by_gpu[gpu]
 
     def _crowding(
-        self, worker: WorkerId, seat: Seat, neighbours: Mapping[str, list[WorkerId]]
+        self, worker: WorkerId, device: DeviceId, neighbours: Mapping[str, list[WorkerId]]
     ) -> tuple[float, ...]:
         """Worst first: sharing a GPU, a denoiser's above all; then a node with its own pool."""
-        others = [other for other in neighbours[seat.node] if other != worker]
-        sharers = [o for o in others if seat.gpu is not None and self.seats[o] == seat]
+        others = [other for other in neighbours[device.node] if other != worker]
+        sharers = [o for o in others if device.gpu is not None and self.devices[o] == device]
         denoisers = [[worker.stage, other.stage].count(Stage.DENOISER) for other in sharers]
         replicas = sum(other.pool == worker.pool for other in others)
-        cores = self.nodes[seat.node].cores or 1
+        cores = self.nodes[device.node].cores or 1
         return *map(denoisers.count, (2, 1, 0)), replicas / cores, len(others) / cores
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from dispatch.cluster.sizing import Size
-from dispatch.scheduling.capacity import Roster
+from dispatch.scheduling.capacity import CapacityIndex
 
 LEAD_SECONDS = 2.0
 """A job's successor is taken so long before its end, to be encoded by then."""
@@ -12,7 +12,7 @@ MOST = 8
 """At a time. The rest follows as these arrive, and their sizes become known."""
 
 
-class Holding(NamedTuple):
+class HeldJob(NamedTuple):
     samples: int
     step: int = 0
     steps: int = 0
@@ -24,13 +24,13 @@ class Holding(NamedTuple):
         return self.step > 0 and self.seconds / self.step * (self.steps - self.step) < LEAD_SECONDS
 
 
-class Appetite(NamedTuple):
+class Prefetch(NamedTuple):
     now: int
     soon: int
     """These would have to wait, so an engine that is free is to have them first."""
 
 
-def appetite(denoisers: Roster, size: Size, held: Collection[Holding]) -> Appetite:
+def prefetch(denoisers: CapacityIndex, size: Size, held: Collection[HeldJob]) -> Prefetch:
     workers = [slots for slots in denoisers.slots.values() if slots.open]
     room = sum(len(slots.taken) + slots.free(None) for slots in workers)
     room -= sum(job.samples for job in held)
@@ -38,4 +38,4 @@ def appetite(denoisers: Roster, size: Size, held: Collection[Holding]) -> Appeti
     later = (size.most - len(workers)) * size.elastic
     later += sum(job.samples for job in held if job.ends_soon)
     now = min(max(room, 0), MOST)
-    return Appetite(now, min(max(room + later, 0), MOST) - now)
+    return Prefetch(now, min(max(room + later, 0), MOST) - now)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from dispatch.cluster.placement import Seat, Seating
+from dispatch.cluster.placement import DeviceId, Placement
 from dispatch.cluster.sizing import Rules, Size, Sizer
 from dispatch.messages import PoolId, Stage, WorkerId
 from dispatch.scheduling.loads import Load
@@ -20,14 +20,14 @@ LOADING_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
-class Hire:
+class ScaleUp:
     """There is to be this worker. It can start once it has a seat."""
 
     worker: WorkerId
 
 
 @dataclass(frozen=True)
-class Dismiss:
+class ScaleDown:
     """Drain this worker, and do not replace it."""
 
     worker: WorkerId
@@ -35,7 +35,7 @@ class Dismiss:
 
 
 @dataclass
-class _Post:
+class _WorkerState:
     ready: bool = False
     since: float = math.inf
     """When its turn on the device began: once it was ready, or had failed to start."""
@@ -46,36 +46,36 @@ class _Post:
 @dataclass
 class _Pool:
     sizer: Sizer
-    posts: dict[WorkerId, _Post] = field(default_factory=dict)
+    states: dict[WorkerId, _WorkerState] = field(default_factory=dict)
     """Without those that are dismissed."""
 
 
 class Scaler:
     """Call `decide` every `SCALE_SECONDS`, and when work comes to a pool that is `asleep`."""
 
-    def __init__(self, seating: Seating, rules: Rules) -> None:
-        self._seating = seating
+    def __init__(self, placement: Placement, rules: Rules) -> None:
+        self._placement = placement
         self._rules = rules
         self._pools: dict[PoolId, _Pool] = {}
-        self._unseated: dict[WorkerId, None] = {}
+        self._unplaced: dict[WorkerId, None] = {}
         """The longest waiting first."""
         self._indices: dict[Stage, set[int]] = {stage: set() for stage in Stage}
 
     @property
-    def unseated(self) -> list[WorkerId]:
-        return list(self._unseated)
+    def unplaced(self) -> list[WorkerId]:
+        return list(self._unplaced)
 
     def resize(self, pool: PoolId, size: Size) -> None:
         self._pools.setdefault(pool, _Pool(Sizer(size, self._rules))).sizer.size = size
 
-    def remove(self, pool: PoolId) -> list[Dismiss]:
-        workers = list(self._pools[pool].posts) if pool in self._pools else []
-        leaving = [self._dismiss(worker, "its model has gone") for worker in workers]
+    def remove(self, pool: PoolId) -> list[ScaleDown]:
+        workers = list(self._pools[pool].states) if pool in self._pools else []
+        leaving = [self._scale_down(worker, "its model has gone") for worker in workers]
         self._pools.pop(pool, None)
         return leaving
 
     def asleep(self, pool: PoolId) -> bool:
-        return not self._pools[pool].posts
+        return not self._pools[pool].states
 
     def unused_ids(self, pool: PoolId, count: int) -> list[WorkerId]:
         """A stage's workers are numbered across its pools, so that their names stay short."""
@@ -84,43 +84,45 @@ class Scaler:
 
     def note_ready(self, worker: WorkerId, start_seconds: float, now: float) -> None:
         pool = self._pools[worker.pool]
-        pool.posts[worker] = _Post(ready=True, since=now)
-        pool.sizer.note_start(start_seconds, sum(post.ready for post in pool.posts.values()), now)
+        pool.states[worker] = _WorkerState(ready=True, since=now)
+        pool.sizer.note_start(
+            start_seconds, sum(state.ready for state in pool.states.values()), now
+        )
 
     def note_lost(self, worker: WorkerId, now: float) -> None:
         """Its process has ended, and another is to take its place."""
-        posts = self._pools[worker.pool].posts
-        posts[worker] = _Post(since=min(posts[worker].since, now))
+        states = self._pools[worker.pool].states
+        states[worker] = _WorkerState(since=min(states[worker].since, now))
 
     def note_gone(self, worker: WorkerId) -> None:
         """A dismissed worker's process has ended."""
         self._indices[worker.stage].discard(worker.index)
-        self._seating.vacate(worker)
+        self._placement.vacate(worker)
 
-    def reseat(self, worker: WorkerId, now: float) -> None:
+    def place_again(self, worker: WorkerId, now: float) -> None:
         """A replacement takes the best seat that there now is."""
-        if worker not in self._unseated and not self._seating.take(worker, now):
-            self.unseat(worker)
+        if worker not in self._unplaced and not self._placement.take(worker, now):
+            self.unplace(worker)
 
-    def unseat(self, worker: WorkerId) -> None:
-        self._seating.vacate(worker)
-        self._unseated[worker] = None
+    def unplace(self, worker: WorkerId) -> None:
+        self._placement.vacate(worker)
+        self._unplaced[worker] = None
 
-    def move_one(self, now: float) -> list[Hire]:
+    def move_one(self, now: float) -> list[ScaleUp]:
         """Hire a worker for a better seat. Once it is ready, the worst placed is dismissed."""
         pools = self._pools.values()
         # Elastic pools free devices all the time, and the others would be forever chasing those.
         fixed = not any(pool.sizer.size.elastic for pool in pools)
-        posts = (
-            post for pool in pools for w, post in pool.posts.items() if w not in self._unseated
+        states = (
+            state for pool in pools for w, state in pool.states.items() if w not in self._unplaced
         )
-        settled = fixed and not self._seating.leaving and all(post.ready for post in posts)
-        if not (move := settled and self._seating.better_seat(now)):
+        settled = fixed and not self._placement.leaving and all(state.ready for state in states)
+        if not (move := settled and self._placement.better_device(now)):
             return []
-        hire = self._hire(move[0])
-        self._pools[move[0]].posts[hire.worker].moving = True
-        self._seat(hire.worker, move[1])
-        return [hire]
+        scale_up = self._scale_up(move[0])
+        self._pools[move[0]].states[scale_up.worker].moving = True
+        self._place(scale_up.worker, move[1])
+        return [scale_up]
 
     def movable(self, route: Collection[PoolId]) -> list[WorkerId]:
         """All the workers that could ever give way to a model with this route."""
@@ -132,7 +134,7 @@ class Scaler:
 
     def decide(
         self, loads: Mapping[PoolId, Load], now: float, loading: Collection[Collection[PoolId]] = ()
-    ) -> list[Hire | Dismiss]:
+    ) -> list[ScaleUp | ScaleDown]:
         """`loading` has the routes of models that are yet to be tried.
 
         Only the first may displace others, as several that each held a part could wait for ever.
@@ -141,85 +143,85 @@ class Scaler:
         wished = {name for route in itertools.islice(loading, LOADING_AT_ONCE) for name in route}
         for name, pool in self._pools.items():
             pool.sizer.weigh(loads[name], now, name in wished, name in urgent)
-        decisions: list[Hire | Dismiss] = []
+        decisions: list[ScaleUp | ScaleDown] = []
         reserved = self._reserved()
         # The denoisers choose their seats first.
         for name in sorted(self._pools, key=lambda name: name.stage is not Stage.DENOISER):
             decisions += self._fit(name, name == reserved, now)
         refused = set()
-        for worker in sorted(self._unseated, key=lambda w: not self._pools[w.pool].sizer.urgent):
+        for worker in sorted(self._unplaced, key=lambda w: not self._pools[w.pool].sizer.urgent):
             if worker.pool not in refused:
                 decisions += self._claim(worker, reserved, urgent, now)
-                refused |= {worker.pool} if worker in self._unseated else set()
+                refused |= {worker.pool} if worker in self._unplaced else set()
         return decisions
 
     def _reserved(self) -> PoolId | None:
-        warm = (n for n, pool in self._pools.items() if n.stage is Stage.DENOISER and pool.posts)
+        warm = (n for n, pool in self._pools.items() if n.stage is Stage.DENOISER and pool.states)
         return max(warm, key=lambda name: self._pools[name].sizer.popularity, default=None)
 
-    def _fit(self, name: PoolId, reserved: bool, now: float) -> Iterator[Hire | Dismiss]:
+    def _fit(self, name: PoolId, reserved: bool, now: float) -> Iterator[ScaleUp | ScaleDown]:
         pool = self._pools[name]
-        counted = [worker for worker, post in pool.posts.items() if not post.moving]
-        size = pool.sizer.target(sum(w not in self._unseated for w in counted), reserved, now)
+        counted = [worker for worker, state in pool.states.items() if not state.moving]
+        size = pool.sizer.target(sum(w not in self._unplaced for w in counted), reserved, now)
         for _ in range(size - len(counted)):
-            yield self._hire(name)
+            yield self._scale_up(name)
         for _ in range(len(counted) - size):
-            yield self._dismiss(self._most_dispensable(name), "its pool has enough without it")
+            yield self._scale_down(self._most_dispensable(name), "its pool has enough without it")
 
     def _most_dispensable(self, name: PoolId) -> WorkerId:
         first, *_ = workers = self._by_dispensability(name)
-        if first in self._unseated:
+        if first in self._unplaced:
             return first
         least = self._worth(first)
-        return self._seating.most_crowded([w for w in workers if self._worth(w) == least])
+        return self._placement.most_crowded([w for w in workers if self._worth(w) == least])
 
     def _by_dispensability(self, name: PoolId) -> list[WorkerId]:
-        return sorted(self._pools[name].posts, key=lambda w: (self._worth(w), -w.index))
+        return sorted(self._pools[name].states, key=lambda w: (self._worth(w), -w.index))
 
     def _worth(self, worker: WorkerId) -> tuple[bool, ...]:
         pool = self._pools[worker.pool]
-        post, size = pool.posts[worker], pool.sizer.size
+        state, size = pool.states[worker], pool.sizer.size
         busy = size.elastic and worker.index in pool.sizer.load.busy
-        return post.moving, worker not in self._unseated, post.ready, busy
+        return state.moving, worker not in self._unplaced, state.ready, busy
 
-    def _seated(self, name: PoolId) -> int:
-        return sum(worker not in self._unseated for worker in self._pools[name].posts)
+    def _placed(self, name: PoolId) -> int:
+        return sum(worker not in self._unplaced for worker in self._pools[name].states)
 
     def _claim(
         self, worker: WorkerId, reserved: PoolId | None, spared: Collection[PoolId], now: float
-    ) -> list[Dismiss]:
-        sizer, seated = self._pools[worker.pool].sizer, self._seated(worker.pool)
+    ) -> list[ScaleDown]:
+        sizer, placed = self._pools[worker.pool].sizer, self._placed(worker.pool)
         rivals = set()
-        if seated >= max(sizer.size.least, 1):
+        if placed >= max(sizer.size.least, 1):
             # It is hired for its speed, and would add none to a GPU that is at work already.
             working = (n for n, pool in self._pools.items() if pool.sizer.load.coming)
             rivals = {worker.pool, *(name for name in working if name.stage is Stage.DENOISER)}
-        if self._seating.take(worker, now, rivals):
-            del self._unseated[worker]
+        if self._placement.take(worker, now, rivals):
+            del self._unplaced[worker]
             return []
-        if not (sizer.load.coming or sizer.urgent or seated < sizer.size.least):
+        if not (sizer.load.coming or sizer.urgent or placed < sizer.size.least):
             return []
         offers = [
             offer
             for name in self._pools
             if name != worker.pool
-            for offer in self._offers(name, sizer, seated, name == reserved, name in spared, now)
+            for offer in self._offers(name, sizer, placed, name == reserved, name in spared, now)
         ]
         candidates = [other for _, other in sorted(offers, key=lambda offer: offer[0])]
-        if not (room := self._seating.make_room(worker, candidates, rivals)):
+        if not (room := self._placement.make_room(worker, candidates, rivals)):
             return []
-        self._seat(worker, room[0])
-        return [self._dismiss(other, f"it gives way to {worker}") for other in room[1]]
+        self._place(worker, room[0])
+        return [self._scale_down(other, f"it gives way to {worker}") for other in room[1]]
 
     def _offers(
         self, name: PoolId, claimant: Sizer, has: int, reserved: bool, spared: bool, now: float
     ) -> Iterator[tuple[tuple[float, ...], WorkerId]]:
         """The workers that a pool would give up to one that `has` so many, each with its loss."""
         pool, sizer = self._pools[name], self._pools[name].sizer
-        workers = [w for w in self._by_dispensability(name) if w not in self._unseated]
+        workers = [w for w in self._by_dispensability(name) if w not in self._unplaced]
         turn = max(SHORTEST_TURN, TURN_STARTS * sizer.start_seconds)
         for left, worker in zip(range(len(workers) - 1, -1, -1), workers, strict=True):
-            had_its_turn = now - pool.posts[worker].since >= turn
+            had_its_turn = now - pool.states[worker].since >= turn
             if left < _floor(pool, spared) or (has and not had_its_turn):
                 continue
             if left >= max(sizer.wanted, 1) or not sizer.load.coming:
@@ -228,23 +230,23 @@ class Scaler:
             elif left and (not has or claimant.need / has > CLEARLY_BUSIER * sizer.need / left):
                 yield (1, sizer.need / left), worker
             elif not left and not has and claimant.urgent and had_its_turn:
-                yield (2, pool.posts[worker].since), worker
+                yield (2, pool.states[worker].since), worker
 
-    def _hire(self, name: PoolId) -> Hire:
+    def _scale_up(self, name: PoolId) -> ScaleUp:
         [worker] = self.unused_ids(name, 1)
         self._indices[name.stage].add(worker.index)
-        self._pools[name].posts[worker], self._unseated[worker] = _Post(), None
-        return Hire(worker)
+        self._pools[name].states[worker], self._unplaced[worker] = _WorkerState(), None
+        return ScaleUp(worker)
 
-    def _seat(self, worker: WorkerId, seat: Seat) -> None:
-        self._seating.seats[worker] = seat
-        del self._unseated[worker]
+    def _place(self, worker: WorkerId, device: DeviceId) -> None:
+        self._placement.devices[worker] = device
+        del self._unplaced[worker]
 
-    def _dismiss(self, worker: WorkerId, reason: str) -> Dismiss:
-        del self._pools[worker.pool].posts[worker]
-        self._unseated.pop(worker, None)
-        self._seating.leaving.add(worker)
-        return Dismiss(worker, reason)
+    def _scale_down(self, worker: WorkerId, reason: str) -> ScaleDown:
+        del self._pools[worker.pool].states[worker]
+        self._unplaced.pop(worker, None)
+        self._placement.leaving.add(worker)
+        return ScaleDown(worker, reason)
 
 
 def _floor(pool: _Pool, spared: bool) -> int:

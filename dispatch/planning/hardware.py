@@ -85,7 +85,7 @@ class Processor:
         stint.then()
 
 
-class Thread:
+class SimulatedThread:
     """Does one thing after another."""
 
     def __init__(self, processor: Processor) -> None:

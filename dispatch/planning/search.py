@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from dispatch.cluster.sizing import Size
 from dispatch.messages import Stage
 from dispatch.planning.profiles import Profile
-from dispatch.planning.simulator import DoesNotFit, Outcome, Setup, Simulator
+from dispatch.planning.simulator import DoesNotFit, Setup, SimulationResult, Simulator
 from dispatch.planning.traffic import Arrival, poisson
 
 CLEAR_GAIN = 1.02
@@ -25,13 +25,13 @@ class Goal:
 
 
 @dataclass(frozen=True)
-class Forecast:
+class Prediction:
     setup: Setup
     capacity: float
     """The most requests a second."""
     coordinator: float
     """How busy the serving process is then."""
-    at_rate: Outcome | None
+    at_rate: SimulationResult | None
     """None if it cannot keep up."""
 
     @property
@@ -56,22 +56,22 @@ class Forecast:
 class Plan:
     """A way of serving that does not fit the GPUs has the reason in its place."""
 
-    split: Forecast | str
-    fused: Forecast | str
-    replicas: Forecast | str
+    split: Prediction | str
+    fused: Prediction | str
+    replicas: Prediction | str
     """Whole pipelines that take one image at a time, as stock diffusers behind a balancer."""
-    best: Forecast | None
+    best: Prediction | None
 
 
 def plan(profile: Profile, gpus: int, gpu_bytes: float, goal: Goal) -> Plan:
     base = Setup(profile, {}, gpus, gpu_bytes)
     whole = replace(base, sizes=fixed({Stage.DENOISER: gpus or profile.cores or 1}))
     tried = [_try(replace(base, sizes=sizes), goal) for sizes in _splits(base, goal)]
-    fitting = [forecast for forecast in tried if isinstance(forecast, Forecast)]
+    fitting = [forecast for forecast in tried if isinstance(forecast, Prediction)]
     split = max(fitting, key=lambda forecast: forecast.merit(goal), default=tried[-1])
     fused = _try(whole, goal)
-    best = split if isinstance(split, Forecast) else None
-    if isinstance(fused, Forecast):
+    best = split if isinstance(split, Prediction) else None
+    if isinstance(fused, Prediction):
         rank, score = fused.merit(goal)
         best = best if best and best.merit(goal) > (rank, CLEAR_GAIN * score) else fused
     singly = replace(whole, profile=replace(profile, step={1: profile.step[1]}), slots=1)
@@ -88,7 +88,7 @@ def fewest_gpus(profile: Profile, most: int, gpu_bytes: float, goal: Goal) -> in
     return most
 
 
-def capacity(setup: Setup, samples: int = 1) -> tuple[float, Outcome]:
+def capacity(setup: Setup, samples: int = 1) -> tuple[float, SimulationResult]:
     """Requests a second while every worker has more than enough, without the start and the end."""
     room = setup.sizes[Stage.DENOISER].most * min(setup.slots, setup.profile.batch + 1)
     clients = 2 * math.ceil(room / samples)
@@ -99,18 +99,18 @@ def capacity(setup: Setup, samples: int = 1) -> tuple[float, Outcome]:
     return clients * len(steady) / sum(steady), outcome
 
 
-def at_rate(setup: Setup, rate: float, samples: int = 1) -> Outcome:
+def at_rate(setup: Setup, rate: float, samples: int = 1) -> SimulationResult:
     count = max(600 // samples, 10 * setup.gpus)
     return Simulator(setup).run(poisson(rate, count, samples))
 
 
-def _try(setup: Setup, goal: Goal) -> Forecast | str:
+def _try(setup: Setup, goal: Goal) -> Prediction | str:
     try:
         most, flat_out = capacity(setup, goal.samples)
     except DoesNotFit as reason:
         return str(reason)
     loaded = at_rate(setup, goal.rate, goal.samples) if goal.rate < most else None
-    return Forecast(setup, most, flat_out.coordinator, loaded)
+    return Prediction(setup, most, flat_out.coordinator, loaded)
 
 
 def _splits(base: Setup, goal: Goal) -> Iterator[dict[Stage, Size]]:

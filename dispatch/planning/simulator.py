@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from dispatch import messages as m
-from dispatch.cluster.placement import Needs, Node, Seat, Seating
-from dispatch.cluster.scaler import SCALE_SECONDS, Dismiss, Hire, Scaler
+from dispatch.cluster.placement import DeviceId, Needs, Node, Placement
+from dispatch.cluster.scaler import SCALE_SECONDS, ScaleDown, Scaler, ScaleUp
 from dispatch.cluster.sizing import Rules, Size
 from dispatch.dispatcher import PoolDispatcher
 from dispatch.messages import PoolId, Stage, WorkerId
-from dispatch.planning.hardware import Clock, Processor, Thread
+from dispatch.planning.hardware import Clock, Processor, SimulatedThread
 from dispatch.planning.profiles import Profile
 from dispatch.planning.traffic import Arrival
-from dispatch.planning.workers import Overheads, Sample, Worker
-from dispatch.scheduling.health import PROBE_SECONDS
+from dispatch.planning.workers import Overheads, SimulatedSample, SimulatedWorker
+from dispatch.scheduling.health import PING_SECONDS
 from dispatch.scheduling.scheduler import Scheduler
 
 GPUS_ON_A_NODE = 8
@@ -46,7 +46,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SimulationResult:
     latencies: Sequence[float]
     """In the order of arrival."""
     ends: Sequence[float]
@@ -72,13 +72,13 @@ class Simulator:
         self._setup, self._profile = setup, setup.profile
         self._clock = clock = Clock()
         self._scheduler = Scheduler()
-        self._seating = _seating(setup)
-        self._scaler = Scaler(self._seating, setup.rules)
+        self._placement = _placement(setup)
+        self._scaler = Scaler(self._placement, setup.rules)
         self._cpu = Processor(clock, self._profile.cores or 1, self._profile.speedup)
-        self._gpus: defaultdict[Seat, Processor] = defaultdict(lambda: Processor(clock))
-        self._server = Thread(self._cpu)
+        self._gpus: defaultdict[DeviceId, Processor] = defaultdict(lambda: Processor(clock))
+        self._server = SimulatedThread(self._cpu)
         self._routes: dict[str, list[PoolId]] = {}
-        self._workers: dict[WorkerId, Worker] = {}
+        self._workers: dict[WorkerId, SimulatedWorker] = {}
         self._starting: dict[WorkerId, object] = {}
         self._steps: dict[m.JobId, Counter[int]] = {}
         self._began: list[float] = []
@@ -90,23 +90,25 @@ class Simulator:
         for model, size in (setup.denoisers or {"": setup.sizes[Stage.DENOISER]}).items():
             self._add(model, size)
         self._scale(0.0)
-        for worker in self._scaler.unseated:
-            raise DoesNotFit(self._seating.explain_no_seat(worker))
+        for worker in self._scaler.unplaced:
+            raise DoesNotFit(self._placement.explain_no_device(worker))
 
-    def run(self, arrivals: Sequence[Arrival], clients: int = 0, until: float = 0) -> Outcome:
+    def run(
+        self, arrivals: Sequence[Arrival], clients: int = 0, until: float = 0
+    ) -> SimulationResult:
         """With `clients`, each sends its next request once it has an answer, whatever the times."""
         self._arrivals, self._closed_loop = arrivals, bool(clients)
         for arrival in arrivals[: clients or None]:
             self._clock.after(0 if clients else arrival.time, self._arrive)
         if any(s.elastic for s in (*self._setup.sizes.values(), *self._setup.denoisers.values())):
             self._keep_scaling()
-        self._keep_probing()
+        self._keep_pinging()
         while len(self._ends) < len(arrivals) or self._clock.now < until:
             self._clock.advance()
         self._count_gpus()
         ends, seconds = [end for _, end in sorted(self._ends.items())], self._clock.now
         busy = sum(processor.busy_seconds for processor in self._gpus.values())
-        return Outcome(
+        return SimulationResult(
             latencies=[end - began for began, end in zip(self._began, ends, strict=True)],
             ends=ends,
             gpu_seconds=self._gpu_seconds,
@@ -122,7 +124,7 @@ class Simulator:
         self._scheduler.add_model(model, route, PoolDispatcher(1, 1, 1, "max_free_slots"))
         for pool in route:
             weights = sum(self._profile.weights.get(s, 0) for s in self._stages(pool.stage))
-            self._seating.needs[pool] = Needs(bool(self._setup.gpus), {}, weights)
+            self._placement.needs[pool] = Needs(bool(self._setup.gpus), {}, weights)
             self._scaler.resize(pool, sizes[pool.stage])
 
     def _stages(self, stage: Stage) -> set[Stage]:
@@ -138,7 +140,9 @@ class Simulator:
         submitted = m.Submitted(job, samples, work=samples * self._profile.steps, model=model)
         self._server.do(self._setup.overheads.job, partial(self._tell, submitted, model))
 
-    def _hear(self, worker: Worker, events: list[m.Event], seconds: float, over: float) -> None:
+    def _hear(
+        self, worker: SimulatedWorker, events: list[m.Event], seconds: float, over: float
+    ) -> None:
         def tell() -> None:
             for event in events:
                 model = None
@@ -167,7 +171,7 @@ class Simulator:
         call = self._setup.overheads.call
         match decision:
             case m.HandOut(attempt, worker, job, samples):
-                sample = Sample(attempt, self._profile, self._steps[job][samples[0]])
+                sample = SimulatedSample(attempt, self._profile, self._steps[job][samples[0]])
                 self._server.do(call / 2, partial(self._workers[worker].take, sample))
             case m.Pause(hand_out):
                 self._server.do(
@@ -181,14 +185,14 @@ class Simulator:
                 if self._closed_loop and len(self._began) < len(self._arrivals):
                     self._arrive()
 
-    def _keep_probing(self) -> None:
+    def _keep_pinging(self) -> None:
         """Only for what it costs, since simulated workers do not fail."""
         self._server.do(len(self._workers) * self._setup.overheads.call, lambda: None)
         if self._profile.cores:
-            self._cpu.start(PROBE_SECONDS * self._setup.overheads.ray, lambda: None)
+            self._cpu.start(PING_SECONDS * self._setup.overheads.ray, lambda: None)
         idle = not self._steps and not self._closed_loop and len(self._began) < len(self._arrivals)
         quiet = self._arrivals[len(self._began)].time - self._clock.now if idle else 0
-        self._clock.after(max(quiet, PROBE_SECONDS), self._keep_probing)
+        self._clock.after(max(quiet, PING_SECONDS), self._keep_pinging)
 
     # Workers
 
@@ -198,15 +202,17 @@ class Simulator:
 
     def _scale(self, start_seconds: float) -> None:
         self._count_gpus()
-        decisions: Iterable[Hire | Dismiss] = self._scaler.decide(
+        decisions: Iterable[ScaleUp | ScaleDown] = self._scaler.decide(
             self._scheduler.loads(), self._clock.now
         )
-        for worker in (decision.worker for decision in decisions if isinstance(decision, Dismiss)):
+        for worker in (
+            decision.worker for decision in decisions if isinstance(decision, ScaleDown)
+        ):
             if worker in self._workers:
                 self._tell(m.Drain(worker))
             else:
                 self._end_process(worker)
-        for worker in self._seating.seats:
+        for worker in self._placement.devices:
             if worker not in self._workers and worker not in self._starting:
                 self._starting[worker] = process = object()
                 self._clock.after(start_seconds, partial(self._become_ready, worker, process))
@@ -215,11 +221,11 @@ class Simulator:
         if self._starting.get(name) is not process:
             return
         del self._starting[name]
-        setup, seat = self._setup, self._seating.seats[name]
+        setup, device = self._setup, self._placement.devices[name]
         self._starts += 1
-        self._workers[name] = worker = Worker(
+        self._workers[name] = worker = SimulatedWorker(
             self._stages(name.stage),
-            self._cpu if seat.gpu is None else self._gpus[seat],
+            self._cpu if device.gpu is None else self._gpus[device],
             lambda *report: self._hear(worker, *report),
             setup.overheads,
         )
@@ -235,15 +241,15 @@ class Simulator:
         self._scaler.note_gone(worker)
 
     def _count_gpus(self) -> None:
-        taken = {seat for seat in self._seating.seats.values() if seat.gpu is not None}
+        taken = {device for device in self._placement.devices.values() if device.gpu is not None}
         self._gpu_seconds += len(taken) * (self._clock.now - self._counted_at)
         self._counted_at = self._clock.now
 
 
-def _seating(setup: Setup) -> Seating:
-    seating = Seating({}, setup.budget)
+def _placement(setup: Setup) -> Placement:
+    placement = Placement({}, setup.budget)
     for first in range(0, setup.gpus or 1, GPUS_ON_A_NODE):
         name, gpus = str(first), min(setup.gpus - first, GPUS_ON_A_NODE)
-        seating.nodes[name] = Node(name, name, cores=max(gpus, 1), room=10**6, gpus=gpus)
-        seating.memory |= {(name, True): setup.gpu_bytes, (name, False): math.inf}
-    return seating
+        placement.nodes[name] = Node(name, name, cores=max(gpus, 1), room=10**6, gpus=gpus)
+        placement.memory |= {(name, True): setup.gpu_bytes, (name, False): math.inf}
+    return placement

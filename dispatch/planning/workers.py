@@ -38,7 +38,7 @@ class Overheads:
 
 
 @dataclass(eq=False)
-class Sample:
+class SimulatedSample:
     attempt: int
     profile: Profile
     step: int
@@ -46,7 +46,7 @@ class Sample:
     pausing: bool = False
 
 
-class Worker:
+class SimulatedWorker:
     """Steps in which nothing changes pass as one stretch, which an arrival cuts short."""
 
     def __init__(
@@ -56,18 +56,18 @@ class Worker:
         report: Report,
         overheads: Overheads,
     ) -> None:
-        self.samples: dict[int, Sample] = {}
+        self.samples: dict[int, SimulatedSample] = {}
         self._stages = stages
         self._processor = processor
         self._report = report
         self._overheads = overheads
         self._chores: deque[tuple[float, Action]] = deque()
-        self._stepping: list[Sample] = []
+        self._stepping: list[SimulatedSample] = []
         self._stint: Stint | None = None
         self._step_seconds = 0.0
         self._stretch = 0
 
-    def take(self, sample: Sample) -> None:
+    def take(self, sample: SimulatedSample) -> None:
         self.samples[sample.attempt], profile = sample, sample.profile
         seconds = self._overheads.call
         seconds += profile.encode * (Stage.ENCODER in self._stages and not sample.step)
@@ -82,7 +82,7 @@ class Worker:
             sample.pausing = True
             self._interrupt()
 
-    def _finish(self, sample: Sample, seconds: float = 0.0) -> None:
+    def _finish(self, sample: SimulatedSample, seconds: float = 0.0) -> None:
         seconds += sample.profile.decode * (Stage.DECODER in self._stages)
         finished = m.Finished(sample.attempt, tokens=1)
         self._chores.append((seconds, partial(self._answer, finished)))
@@ -116,7 +116,7 @@ class Worker:
         then()
         self._go_on()
 
-    def _stepped(self, batch: list[Sample]) -> None:
+    def _stepped(self, batch: list[SimulatedSample]) -> None:
         news: list[m.Event] = []
         for sample in batch:
             sample.step, sample.fresh = sample.step + self._stretch, False

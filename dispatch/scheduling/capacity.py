@@ -11,7 +11,7 @@ CHOICES = 8
 """How many workers with the same room a policy is shown: those that have had it longest."""
 
 
-class Roster:
+class CapacityIndex:
     """Read `slots` freely, but change them only inside `changing`."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dispatch import messages as m
 from dispatch.messages import Cause, PoolId, WorkerId
 
-PROBE_SECONDS = 3.0
+PING_SECONDS = 3.0
 MISSES_WHEN_READY = 3
 MISSES_BEFORE_FIRST_ANSWER = MISSES_WHILE_LOADING = 100
 """Importing torch on a busy machine, or from a cold disk, can keep a process from answering."""
@@ -30,7 +30,7 @@ class _Watch:
     heard: bool = True
     """Since the last tick."""
     missed: int = 0
-    beats: int = 0
+    progress: int = 0
     quiet: float = 0.0
     """For how long it has at least been busy without a beat."""
 
@@ -67,16 +67,16 @@ class Health:
         self._backoffs.pop(worker, None)
         self._largest_done[worker.pool] = max(self._largest_done[worker.pool], pixels)
 
-    def tick(self, now: float) -> Iterator[m.Probe | m.Suspect | m.WorkerLost]:
+    def tick(self, now: float) -> Iterator[m.Ping | m.Suspect | m.WorkerLost]:
         elapsed, self._ticked_at = now - self._ticked_at, now
         # A tick this late means that the listener was held up, which is no worker's fault.
-        counts = elapsed < 2 * PROBE_SECONDS
+        counts = elapsed < 2 * PING_SECONDS
         for worker, watch in list(self._watches.items()):
             watch.quiet += elapsed * counts
             if counts and not watch.heard:
                 watch.missed += 1
                 if watch.missed >= watch.allowed_misses:
-                    detail = f"nothing was heard from it for {watch.missed * PROBE_SECONDS:g} s"
+                    detail = f"nothing was heard from it for {watch.missed * PING_SECONDS:g} s"
                     yield m.WorkerLost(worker, Cause.SILENT, detail)
                     continue
                 if watch.missed == 1 and watch.ready_at is not None:
@@ -84,20 +84,20 @@ class Health:
             watch.heard = False
             if not watch.asked:
                 watch.asked = True
-                yield m.Probe(worker)
+                yield m.Ping(worker)
 
-    def stall(self, pulse: m.Pulse, pixels: int) -> m.WorkerLost | None:
+    def stall(self, heartbeat: m.Heartbeat, pixels: int) -> m.WorkerLost | None:
         """Take a worker's pulse. `pixels` is the size of the largest sample that it holds."""
-        watch, pool = self._watches[pulse.worker], pulse.worker.pool
+        watch, pool = self._watches[heartbeat.worker], heartbeat.worker.pool
         watch.asked = False
-        self._slowest_step[pool] = max(self._slowest_step[pool], pulse.slowest_step)
-        if not pulse.busy or pulse.beats != watch.beats:
-            watch.beats, watch.quiet = pulse.beats, 0.0
+        self._slowest_step[pool] = max(self._slowest_step[pool], heartbeat.slowest_step)
+        if not heartbeat.busy or heartbeat.progress != watch.progress:
+            watch.progress, watch.quiet = heartbeat.progress, 0.0
         limit = self._stall_timeout or self._automatic_timeout(pool, pixels)
         if watch.quiet < limit:
             return None
         detail = f"its model did not move for {limit:g} s (--stall-timeout)"
-        return m.WorkerLost(pulse.worker, Cause.STALLED, detail)
+        return m.WorkerLost(heartbeat.worker, Cause.STALLED, detail)
 
     def retire(self, loss: m.WorkerLost, now: float) -> m.Retire:
         ready_at = self._watches.pop(loss.worker).ready_at

@@ -3,7 +3,7 @@
 import statistics
 from dataclasses import dataclass
 
-from dispatch.scheduling.routes import Pool
+from dispatch.scheduling.routes import ScheduledPool
 
 
 @dataclass
@@ -26,10 +26,10 @@ class Load:
     """The indices of the workers that hold a sample."""
 
 
-def load_of(pool: Pool) -> Load:
-    stage, workers = pool.id.stage, pool.roster.slots
+def load_of(pool: ScheduledPool) -> Load:
+    stage, workers = pool.id.stage, pool.capacity.slots
     load = Load(offered=pool.offered, used_at=pool.used_at)
-    if speeds := [speed for slots in workers.values() if (speed := slots.pace.speed)]:
+    if speeds := [speed for slots in workers.values() if (speed := slots.throughput.speed)]:
         load.speed = statistics.fmean(speeds)
     load.busy = frozenset(index for index, slots in workers.items() if slots.taken)
     for route in (route for route in pool.routes.values() if route.jobs):
@@ -38,14 +38,14 @@ def load_of(pool: Pool) -> Load:
         # that this stage holds back itself.
         awaited = next(route.upcoming(stage), None) is not None
         holding = awaited and len(route.queues[stage]) >= route.look_ahead
-        for lot in (lot for job in route.jobs for lot in job.lots):
-            distance = place - route.stages.index(lot.stage)
+        for item in (item for job in route.jobs for item in job.items):
+            distance = place - route.stages.index(item.stage)
             load.coming |= distance >= 0
             load.near |= distance in (0, 1)
-            if distance == 0 and (awaited or lot.hand_out):
-                load.samples, load.work = load.samples + 1, load.work + lot.work
+            if distance == 0 and (awaited or item.hand_out):
+                load.samples, load.work = load.samples + 1, load.work + item.work
             elif distance > 0 and holding:
-                count = len(lot.samples)
+                count = len(item.samples)
                 load.samples += count
-                load.work += count * lot.job.work_in(stage)
+                load.work += count * item.job.work_in(stage)
     return load

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dispatch.messages import PoolId, WorkerId
-from dispatch.scheduling.capacity import Roster
+from dispatch.scheduling.capacity import CapacityIndex
 
 MOST_BESIDE_A_DENOISER = 2
 """A decoder that shares a denoiser's GPU is never idle for free: its previews slow the steps."""
@@ -22,7 +22,7 @@ class Previews:
         """Attempts, the longest waiting first."""
         self.drawing: set[WorkerId] = set()
 
-    def bind(self, pool: PoolId, decoders: Roster) -> Iterator[tuple[int, WorkerId]]:
+    def bind(self, pool: PoolId, decoders: CapacityIndex) -> Iterator[tuple[int, WorkerId]]:
         for index, slots in decoders.slots.items():
             if not self.waiting:
                 return

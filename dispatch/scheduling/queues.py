@@ -28,7 +28,7 @@ class Order(StrEnum):
         return submitted + SECONDS_PER_DOUBLING * math.log2(max(work, 1))
 
 
-class Place(NamedTuple):
+class QueueKey(NamedTuple):
     priority: int
     tenant: str | None
     """None goes before every tenant, without taking turns."""
@@ -53,7 +53,7 @@ class FairQueue(Generic[T]):
 
     def __init__(self) -> None:
         self._levels: dict[int, _Level] = {}
-        self._items: dict[Place, T] = {}
+        self._items: dict[QueueKey, T] = {}
         self._aged_at = 0.0
 
     def __len__(self) -> int:
@@ -74,13 +74,13 @@ class FairQueue(Generic[T]):
                 level.kept_waiting += (now - self._aged_at) * (priority < top)
         self._aged_at = now
 
-    def add(self, place: Place, item: T) -> None:
+    def add(self, place: QueueKey, item: T) -> None:
         level = self._levels.setdefault(place.priority, _Level())
         bisect.insort(level.turns.setdefault(place.tenant, []), place.key)
         level.size += 1
         self._items[place] = item
 
-    def remove(self, place: Place, served: bool = False) -> None:
+    def remove(self, place: QueueKey, served: bool = False) -> None:
         """`served` uses up the turn of the item's tenant, and of its level."""
         level = self._levels[place.priority]
         keys = level.turns[place.tenant]
@@ -98,10 +98,10 @@ class FairQueue(Generic[T]):
         """Items in the order of serving, if nothing changed, from the `allowed` priorities."""
         for priority in filter(allowed, sorted(self._levels, key=self._rank, reverse=True)):
             turns = self._levels[priority].turns
-            yield from (self._items[Place(priority, None, key)] for key in turns.get(None, ()))
+            yield from (self._items[QueueKey(priority, None, key)] for key in turns.get(None, ()))
             for turn in itertools.count():
                 places = (
-                    Place(priority, tenant, keys[turn])
+                    QueueKey(priority, tenant, keys[turn])
                     for tenant, keys in turns.items()
                     if tenant is not None and turn < len(keys)
                 )
@@ -110,12 +110,12 @@ class FairQueue(Generic[T]):
                     break
                 yield from (self._items[place] for place in itertools.chain([first], places))
 
-    def would_lead(self, place: Place) -> bool:
+    def would_lead(self, place: QueueKey) -> bool:
         """Whether an item there would go before all that its tenant has at that priority."""
         keys = self._levels.get(place.priority, _Level()).turns.get(place.tenant)
         return bool(keys and place.key < keys[0])
 
-    def position(self, place: Place) -> int:
+    def position(self, place: QueueKey) -> int:
         """From 1, if every item has a tenant and no lower priority gets a turn through its age."""
         ahead = sum(level.size for p, level in self._levels.items() if p > place.priority)
         turns = self._levels[place.priority].turns

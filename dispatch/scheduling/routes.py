@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 
 from dispatch.messages import PoolId, Stage
 from dispatch.policies import DispatchPolicy
-from dispatch.scheduling.capacity import Roster
+from dispatch.scheduling.capacity import CapacityIndex
 from dispatch.scheduling.previews import Previews
-from dispatch.scheduling.queues import SECONDS_PER_PRIORITY, FairQueue, Order, Place
-from dispatch.scheduling.work_items import Job, Lot
+from dispatch.scheduling.queues import SECONDS_PER_PRIORITY, FairQueue, Order, QueueKey
+from dispatch.scheduling.work_items import ScheduledJob, WorkItem
 
 OVERTAKING_LOOK_AHEADS = 4
 
 
 @dataclass(eq=False)
-class Pool:
+class ScheduledPool:
     id: PoolId
     policy: DispatchPolicy
-    roster: Roster = field(default_factory=Roster)
+    capacity: CapacityIndex = field(default_factory=CapacityIndex)
     routes: dict[str, "Route"] = field(default_factory=dict)
     queued: dict["Route", float] = field(default_factory=dict)
     """The routes that have work waiting here, and since when each has had no turn."""
@@ -28,29 +28,29 @@ class Pool:
     """All the work that was ever submitted for it."""
     used_at: float = 0.0
 
-    def next_lot(self, now: float) -> "tuple[Route, Lot] | None":
+    def next_item(self, now: float) -> "tuple[Route, WorkItem] | None":
         """Models take turns, and one that is passed over for its priority gains on the others."""
         best, highest = None, 0.0
         for route, since in self.queued.items():
             route.age(now)
-            if lot := next(route.upcoming(self.id.stage), None):
-                rank = lot.priority + (now - since) / SECONDS_PER_PRIORITY
+            if item := next(route.upcoming(self.id.stage), None):
+                rank = item.priority + (now - since) / SECONDS_PER_PRIORITY
                 if best is None or rank > highest:
-                    best, highest = (route, lot), rank
+                    best, highest = (route, item), rank
         return best
 
 
 class Route:
     """`pools` has the stages with a pool of their own, in order; the denoisers do the rest."""
 
-    def __init__(self, model: str, pools: dict[Stage, Pool], order: Order) -> None:
+    def __init__(self, model: str, pools: dict[Stage, ScheduledPool], order: Order) -> None:
         self.model = model
         self.pools = pools
         self.stages = tuple(pools)
         self.serving = False
-        self.jobs: dict[Job, None] = {}
-        self.queues: dict[Stage, FairQueue[Lot]] = {stage: FairQueue() for stage in pools}
-        self.standings: Counter[float] = Counter()
+        self.jobs: dict[ScheduledJob, None] = {}
+        self.queues: dict[Stage, FairQueue[WorkItem]] = {stage: FairQueue() for stage in pools}
+        self.effective_priorities: Counter[float] = Counter()
         """How many samples on the denoisers have each standing."""
         self.encoding: Counter[int] = Counter()
         """How many jobs on the encoders have each priority."""
@@ -60,7 +60,7 @@ class Route:
     @property
     def look_ahead(self) -> int:
         """A stage is held back once enough of its results wait to fill every denoiser slot."""
-        return max(1, self.pools[Stage.DENOISER].roster.total)
+        return max(1, self.pools[Stage.DENOISER].capacity.total)
 
     def age(self, now: float) -> None:
         """Call before any change that happens at `now`."""
@@ -69,19 +69,19 @@ class Route:
             for queue in self.queues.values():
                 queue.age(now)
 
-    def place(self, lot: Lot) -> Place:
-        job = lot.job
-        key = self._order.key(job.time, job.submitted.work * lot.share_left)
-        tenant = None if lot.rescued else job.submitted.job.tenant
-        return Place(lot.priority, tenant, (key, job.serial, lot.samples[0]))
+    def place(self, item: WorkItem) -> QueueKey:
+        job = item.job
+        key = self._order.key(job.time, job.submitted.work * item.share_left)
+        tenant = None if item.rescued else job.submitted.job.tenant
+        return QueueKey(item.priority, tenant, (key, job.serial, item.samples[0]))
 
-    def add(self, lot: Lot) -> None:
-        self.queues[lot.stage].add(self.place(lot), lot)
-        self.pools[lot.stage].queued.setdefault(self, self._now)
+    def add(self, item: WorkItem) -> None:
+        self.queues[item.stage].add(self.place(item), item)
+        self.pools[item.stage].queued.setdefault(self, self._now)
 
-    def remove(self, lot: Lot, served: bool = False) -> None:
-        queue, queued = self.queues[lot.stage], self.pools[lot.stage].queued
-        queue.remove(self.place(lot), served)
+    def remove(self, item: WorkItem, served: bool = False) -> None:
+        queue, queued = self.queues[item.stage], self.pools[item.stage].queued
+        queue.remove(self.place(item), served)
         if served or not queue:
             del queued[self]
         if queue:
@@ -91,7 +91,7 @@ class Route:
         if decoders := self.pools.get(Stage.DECODER):
             decoders.previews.waiting.pop(attempt, None)
 
-    def upcoming(self, stage: Stage) -> Iterator[Lot]:
+    def upcoming(self, stage: Stage) -> Iterator[WorkItem]:
         """What the stage may take, in order."""
         queue = self.queues[stage]
         if stage is self.stages[-1] or not queue:

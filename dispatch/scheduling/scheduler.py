@@ -11,16 +11,16 @@ from typing import Any
 from dispatch import messages as m
 from dispatch.dispatcher import PoolDispatcher
 from dispatch.messages import Cause, Decision, Ending, PoolId, Stage
-from dispatch.policies import Outlook
-from dispatch.scheduling.capacity import Roster
+from dispatch.policies import LoadEstimate
+from dispatch.scheduling.capacity import CapacityIndex
 from dispatch.scheduling.health import Health
 from dispatch.scheduling.loads import Load, load_of
 from dispatch.scheduling.preemption import choose_victims
 from dispatch.scheduling.previews import previews_due
 from dispatch.scheduling.queues import Order
-from dispatch.scheduling.routes import Pool, Route
+from dispatch.scheduling.routes import Route, ScheduledPool
 from dispatch.scheduling.slots import Slots
-from dispatch.scheduling.work_items import MAX_KILLS, MAX_RESTARTS, Job, Lot
+from dispatch.scheduling.work_items import MAX_KILLS, MAX_RESTARTS, ScheduledJob, WorkItem
 
 
 class Scheduler:
@@ -30,11 +30,13 @@ class Scheduler:
         self._order = order
         self._health = Health(stall_timeout)
         self._routes: dict[str, Route] = {}
-        self._pools: dict[PoolId, Pool] = {}
-        self._stirred: dict[Stage, dict[Pool, None]] = {stage: {} for stage in reversed(Stage)}
+        self._pools: dict[PoolId, ScheduledPool] = {}
+        self._touched: dict[Stage, dict[ScheduledPool, None]] = {
+            stage: {} for stage in reversed(Stage)
+        }
         """The pools that the present event has touched. No other can have anything new to do."""
-        self._jobs: dict[m.JobId, Job] = {}
-        self._running: dict[int, Lot] = {}
+        self._jobs: dict[m.JobId, ScheduledJob] = {}
+        self._running: dict[int, WorkItem] = {}
         self._holders: dict[int, Route] = {}
         """By attempt, because an aborted one can outlive its model."""
         self._leaving: set[int] = set()
@@ -45,7 +47,7 @@ class Scheduler:
     def add_model(self, model: str, pools: Sequence[PoolId], dispatcher: PoolDispatcher) -> None:
         """A pool that another model has already keeps its policy."""
         for name in pools:
-            self._pools.setdefault(name, Pool(name, dispatcher.policy(name.stage)))
+            self._pools.setdefault(name, ScheduledPool(name, dispatcher.policy(name.stage)))
         route = Route(model, {name.stage: self._pools[name] for name in pools}, self._order)
         self._routes[model] = route
         for pool in route.pools.values():
@@ -63,14 +65,14 @@ class Scheduler:
     def loads(self) -> dict[PoolId, Load]:
         return {name: load_of(pool) for name, pool in self._pools.items()}
 
-    def roster(self, pool: PoolId) -> Roster:
-        return self._pools[pool].roster
+    def capacity(self, pool: PoolId) -> CapacityIndex:
+        return self._pools[pool].capacity
 
     def active(self, worker: m.WorkerId) -> int:
         return len(slots.taken) if (slots := self._slots(worker)) else 0
 
     def hand_out(self, attempt: int) -> m.HandOut | None:
-        return lot.hand_out if (lot := self._running.get(attempt)) else None
+        return item.hand_out if (item := self._running.get(attempt)) else None
 
     def state(self, worker: m.WorkerId) -> str:
         if not (slots := self._slots(worker)):
@@ -81,30 +83,30 @@ class Scheduler:
         self._now = now
         decisions = [*self._absorb(event, now), *self._announce(), *self._bind(now)]
         decisions += [*self._preempt(), *self._show()]
-        for pools in self._stirred.values():
+        for pools in self._touched.values():
             pools.clear()
         return decisions
 
-    def _stir(self, route: Route) -> Route:
+    def _touch(self, route: Route) -> Route:
         route.age(self._now)
         for stage, pool in route.pools.items():
-            self._stirred[stage][pool] = None
+            self._touched[stage][pool] = None
         return route
 
-    def _route(self, job: Job) -> Route:
+    def _route(self, job: ScheduledJob) -> Route:
         """Of a job that has not ended."""
-        return self._stir(self._routes[job.submitted.model])
+        return self._touch(self._routes[job.submitted.model])
 
     def _absorb(self, event: m.Event, now: float) -> Iterator[Decision]:
         """An event about a job, worker or attempt that is over is late, and is dropped."""
         match event:
             case m.Submitted(job_id, samples):
-                job = self._jobs[job_id] = Job(event, now, next(self._serial), samples)
+                job = self._jobs[job_id] = ScheduledJob(event, now, next(self._serial), samples)
                 route = self._route(job)
                 route.jobs[job] = None
                 for stage, pool in route.pools.items():
                     pool.offered += job.work_in(stage) * (1 if stage is Stage.ENCODER else samples)
-                self._enqueue(Lot(job, tuple(range(samples)), route.stages[0]))
+                self._enqueue(WorkItem(job, tuple(range(samples)), route.stages[0]))
             case m.Cancelled(job_id):
                 if job_id in self._jobs:
                     yield from self._end(self._jobs[job_id], Ending.CANCELLED)
@@ -115,42 +117,42 @@ class Scheduler:
             case m.WorkerReady(worker, slots, batch_tokens, can_pause):
                 self._health.watch(worker, ready_at=now)
                 pool = self._pool(worker)
-                pool.roster.add(worker.index, Slots(slots, batch_tokens, can_pause))
+                pool.capacity.add(worker.index, Slots(slots, batch_tokens, can_pause))
                 pool.policy.resize(max(pool.policy.num_instances, worker.index + 1))
             case m.Previewed(worker):
                 if worker.pool in self._pools:
                     self._pool(worker).previews.drawing.discard(worker)
-            case m.WorkerLost() | m.Drain() | m.Pulse() if event.worker not in self._health:
+            case m.WorkerLost() | m.Drain() | m.Heartbeat() if event.worker not in self._health:
                 pass
             case m.WorkerLost():
                 yield from self._retire(event, now)
             case m.Drain(worker):
                 yield from self._drain(worker, now)
-            case m.Pulse():
-                yield from self._take_pulse(event, now)
-            case _ if lot := self._running.get(event.attempt):
-                yield from self._follow(lot, event, now)
+            case m.Heartbeat():
+                yield from self._on_heartbeat(event, now)
+            case _ if item := self._running.get(event.attempt):
+                yield from self._follow(item, event, now)
 
     # Workers
 
     def _slots(self, worker: m.WorkerId) -> Slots | None:
         pool = self._pools.get(worker.pool)
-        return pool.roster.slots.get(worker.index) if pool else None
+        return pool.capacity.slots.get(worker.index) if pool else None
 
-    def _pool(self, worker: m.WorkerId) -> Pool:
+    def _pool(self, worker: m.WorkerId) -> ScheduledPool:
         """For changing it. A change to the denoisers also moves their model's look-ahead."""
         pool = self._pools[worker.pool]
-        self._stirred[worker.stage][pool] = None
+        self._touched[worker.stage][pool] = None
         for route in pool.routes.values() if worker.stage is Stage.DENOISER else ():
-            self._stir(route)
+            self._touch(route)
         return pool
 
-    def _forget_if_unused(self, pool: Pool) -> None:
-        if not pool.routes and not pool.roster.slots:
+    def _forget_if_unused(self, pool: ScheduledPool) -> None:
+        if not pool.routes and not pool.capacity.slots:
             del self._pools[pool.id]
 
     def _changing(self, worker: m.WorkerId) -> AbstractContextManager[Slots]:
-        return self._pool(worker).roster.changing(worker.index)
+        return self._pool(worker).capacity.changing(worker.index)
 
     def _tick(self, now: float) -> Iterator[Decision]:
         for finding in self._health.tick(now):
@@ -162,15 +164,18 @@ class Scheduler:
                     slots.suspect = True
             yield finding
 
-    def _take_pulse(self, pulse: m.Pulse, now: float) -> Iterator[Decision]:
-        self._health.hear(pulse.worker)
+    def _on_heartbeat(self, heartbeat: m.Heartbeat, now: float) -> Iterator[Decision]:
+        self._health.hear(heartbeat.worker)
         pixels = 0
-        if self._slots(pulse.worker):
-            with self._changing(pulse.worker) as slots:
-                slots.suspect, slots.batch_tokens = False, pulse.batch_tokens or slots.batch_tokens
-                slots.adapters = pulse.adapters
+        if self._slots(heartbeat.worker):
+            with self._changing(heartbeat.worker) as slots:
+                slots.suspect, slots.batch_tokens = (
+                    False,
+                    heartbeat.batch_tokens or slots.batch_tokens,
+                )
+                slots.adapters = heartbeat.adapters
             pixels = max((self._running[a].job.submitted.pixels for a in slots.taken), default=0)
-        if stall := self._health.stall(pulse, pixels):
+        if stall := self._health.stall(heartbeat, pixels):
             yield from self._retire(stall, now)
 
     def _drain(self, worker: m.WorkerId, now: float) -> Iterator[Decision]:
@@ -188,129 +193,133 @@ class Scheduler:
         held = [self._release(attempt) for attempt in list(slots.taken if slots else ())]
         if slots:
             pool = self._pool(loss.worker)
-            pool.roster.remove(loss.worker.index)
+            pool.capacity.remove(loss.worker.index)
             self._forget_if_unused(pool)
         yield self._health.retire(loss, now)
-        for lot, hand_out in held:
-            if lot.job.ended:
+        for item, hand_out in held:
+            if item.job.ended:
                 continue
-            lot.note_death(loss.cause)
-            if lot.past.kills >= MAX_KILLS:
-                yield from self._end(lot.job, Ending.KEPT_KILLING_WORKERS, loss)
+            item.note_death(loss.cause)
+            if item.failures.kills >= MAX_KILLS:
+                yield from self._end(item.job, Ending.KEPT_KILLING_WORKERS, loss)
             else:
                 yield m.Supersede(hand_out, str(loss))
-                self._enqueue(replace(lot, rescued=True))
+                self._enqueue(replace(item, rescued=True))
 
     def _announce(self) -> Iterator[Decision]:
-        stirred = (pool for pools in self._stirred.values() for pool in pools)
-        for pool in (pool for pool in stirred if pool.open != bool(pool.roster.open)):
+        touched = (pool for pools in self._touched.values() for pool in pools)
+        for pool in (pool for pool in touched if pool.open != bool(pool.capacity.open)):
             pool.open = not pool.open
             for route in pool.routes.values():
-                if all(other.roster.open for other in route.pools.values()) != route.serving:
+                if all(other.capacity.open for other in route.pools.values()) != route.serving:
                     route.serving = not route.serving
                     yield m.Serving(route.serving, route.model)
 
     # Samples
 
     def _follow(
-        self, lot: Lot, event: m.Stepped | m.Saved | m.Outcome, now: float
+        self, item: WorkItem, event: m.Stepped | m.Saved | m.Outcome, now: float
     ) -> Iterator[Decision]:
-        assert lot.hand_out
-        worker = lot.hand_out.worker
-        slots = self._pool(worker).roster.slots[worker.index]
+        assert item.hand_out
+        worker = item.hand_out.worker
+        slots = self._pool(worker).capacity.slots[worker.index]
         self._health.hear(worker)
         if slots.suspect:
             with self._changing(worker):
                 slots.suspect = False
         if isinstance(event, m.Stepped):
-            yield from self._step(lot, slots, event, now)
+            yield from self._step(item, slots, event, now)
         elif isinstance(event, m.Saved):
-            if not lot.job.ended and lot.saved_at is None:
-                lot.note_cursor(event, now)
-                yield m.Keep(lot.hand_out)
+            if not item.job.ended and item.saved_at is None:
+                item.note_cursor(event, now)
+                yield m.Keep(item.hand_out)
         else:
-            lot.rescued |= slots.draining and isinstance(event, m.Paused)
-            slots.pace.credit(lot.work * isinstance(event, m.Finished), now)
+            item.rescued |= slots.draining and isinstance(event, m.Paused)
+            slots.throughput.credit(item.work * isinstance(event, m.Finished), now)
             yield from self._take_back(event)
             if slots.draining:
                 yield from self._drain(worker, now)
 
-    def _step(self, lot: Lot, slots: Slots, event: m.Stepped, now: float) -> Iterator[Decision]:
-        assert lot.hand_out
-        lot.tokens, lot.step, before = event.tokens, event.step, lot.work
-        lot.share_left = 1 - event.step / max(event.steps, event.step)
-        slots.pace.credit(max(before - lot.work, 0), now)
+    def _step(
+        self, item: WorkItem, slots: Slots, event: m.Stepped, now: float
+    ) -> Iterator[Decision]:
+        assert item.hand_out
+        item.tokens, item.step, before = event.tokens, event.step, item.work
+        item.share_left = 1 - event.step / max(event.steps, event.step)
+        slots.throughput.credit(max(before - item.work, 0), now)
         # A sample on its last step weighs nothing, so that its successor is already on the way.
         ending = event.steps - event.step in (0, 1)
-        with self._changing(lot.hand_out.worker):
-            slots.taken[event.attempt] = 0 if ending and not lot.isolated else lot.size
-        yield from self._start(lot.job)
-        due = previews_due(event.step, event.steps, lot.job.submitted.previews)
-        if due > lot.previews and not lot.job.ended:
-            lot.previews = due
-            if decoders := self._route(lot.job).pools.get(Stage.DECODER):
+        with self._changing(item.hand_out.worker):
+            slots.taken[event.attempt] = 0 if ending and not item.isolated else item.size
+        yield from self._start(item.job)
+        due = previews_due(event.step, event.steps, item.job.submitted.previews)
+        if due > item.previews and not item.job.ended:
+            item.previews = due
+            if decoders := self._route(item.job).pools.get(Stage.DECODER):
                 decoders.previews.waiting[event.attempt] = None
         worth_saving = slots.can_pause and not ending and event.attempt not in self._leaving
-        if worth_saving and lot.save_is_due(len(slots.taken), now):
-            lot.saved_at = None
-            yield m.Save(lot.hand_out)
+        if worth_saving and item.save_is_due(len(slots.taken), now):
+            item.saved_at = None
+            yield m.Save(item.hand_out)
 
-    def _start(self, job: Job) -> Iterator[Decision]:
+    def _start(self, job: ScheduledJob) -> Iterator[Decision]:
         if not job.started and not job.ended:
             job.started = True
             yield m.Start(job.submitted.job)
 
     def _take_back(self, event: m.Outcome) -> Iterator[Decision]:
-        lot, hand_out = self._release(event.attempt)
-        job = lot.job
+        item, hand_out = self._release(event.attempt)
+        job = item.job
         if job.ended:
             return
         match event:
             case m.Finished() | m.Paused():
-                if lot.stage is Stage.DENOISER:
+                if item.stage is Stage.DENOISER:
                     yield from self._start(job)
                 yield m.Accept(hand_out)
                 if isinstance(event, m.Paused):
-                    self._enqueue(lot)
+                    self._enqueue(item)
                 else:
                     self._health.credit(hand_out.worker, job.submitted.pixels)
-                    yield from self._pass_on(lot, event.tokens)
-            case m.OutOfMemory() if lot.had_company or (event.shared and not lot.past.crowded_out):
-                lot.past.crowded_out = True
+                    yield from self._pass_on(item, event.tokens)
+            case m.OutOfMemory() if item.had_company or (
+                event.shared and not item.failures.crowded_out
+            ):
+                item.failures.crowded_out = True
                 yield m.Supersede(hand_out, f"{hand_out.worker} ran out of memory")
-                self._enqueue(replace(lot, rescued=True))
-            case m.TensorsLost() if job.restarts[lot.samples[0]] < MAX_RESTARTS:
-                job.restarts[lot.samples[0]] += 1
+                self._enqueue(replace(item, rescued=True))
+            case m.TensorsLost() if job.restarts[item.samples[0]] < MAX_RESTARTS:
+                job.restarts[item.samples[0]] += 1
                 yield m.Supersede(hand_out, "its tensors were lost", from_seed=True)
                 first = self._route(job).stages[0]
-                self._enqueue(Lot(job, lot.samples, first, lot.tokens, rescued=True))
+                self._enqueue(WorkItem(job, item.samples, first, item.tokens, rescued=True))
             case m.TensorsLost():
                 yield from self._end(job, Ending.KEPT_LOSING_TENSORS)
             case _:
                 yield from self._end(job, Ending.FAILED)
 
-    def _pass_on(self, lot: Lot, tokens: int | None) -> Iterator[Decision]:
-        job, stages = lot.job, self._route(lot.job).stages
-        if later := stages[stages.index(lot.stage) + 1 :]:
-            self._enqueue(Lot(job, lot.samples, later[0], tokens, lot.rescued))
+    def _pass_on(self, item: WorkItem, tokens: int | None) -> Iterator[Decision]:
+        job, stages = item.job, self._route(item.job).stages
+        if later := stages[stages.index(item.stage) + 1 :]:
+            self._enqueue(WorkItem(job, item.samples, later[0], tokens, item.rescued))
         else:
             job.unfinished -= 1
             if not job.unfinished:
                 yield from self._end(job, Ending.SUCCEEDED)
 
     def _end(
-        self, job: Job, ending: Ending, loss: m.WorkerLost | None = None
+        self, job: ScheduledJob, ending: Ending, loss: m.WorkerLost | None = None
     ) -> Iterator[Decision]:
         job.ended, route = True, self._route(job)
         del self._jobs[job.submitted.job], route.jobs[job]
-        for lot in job.lots:
-            if lot.hand_out:
-                self._leaving.add(lot.hand_out.attempt)
-                route.drop_preview(lot.hand_out.attempt)
-                yield m.Abort(lot.hand_out)
+        for item in job.items:
+            if item.hand_out:
+                self._leaving.add(item.hand_out.attempt)
+                route.drop_preview(item.hand_out.attempt)
+                yield m.Abort(item.hand_out)
             else:
-                route.remove(lot)
-        job.lots.clear()
+                route.remove(item)
+        job.items.clear()
         yield m.End(job.submitted.job, ending, loss)
 
     def _pause(self, attempt: int) -> m.Pause:
@@ -319,33 +328,33 @@ class Scheduler:
         self._leaving.add(attempt)
         return m.Pause(hand_out)
 
-    def _release(self, attempt: int) -> tuple[Lot, m.HandOut]:
-        lot, route = self._running.pop(attempt), self._stir(self._holders.pop(attempt))
-        assert lot.hand_out
-        with self._changing(lot.hand_out.worker) as slots:
+    def _release(self, attempt: int) -> tuple[WorkItem, m.HandOut]:
+        item, route = self._running.pop(attempt), self._touch(self._holders.pop(attempt))
+        assert item.hand_out
+        with self._changing(item.hand_out.worker) as slots:
             del slots.taken[attempt]
-        pool = route.pools[lot.stage]
-        pool.policy.record_completion(lot.hand_out.worker.index)
+        pool = route.pools[item.stage]
+        pool.policy.record_completion(item.hand_out.worker.index)
         pool.used_at = self._now
         self._leaving.discard(attempt)
         route.drop_preview(attempt)
-        if lot.stage is Stage.DENOISER:
-            _uncount(route.standings, lot.standing)
-        elif lot.stage is Stage.ENCODER:
-            _uncount(route.encoding, lot.priority)
-        if not lot.job.ended:
-            lot.job.lots.remove(lot)
-        return lot, lot.hand_out
+        if item.stage is Stage.DENOISER:
+            _uncount(route.effective_priorities, item.effective_priority)
+        elif item.stage is Stage.ENCODER:
+            _uncount(route.encoding, item.priority)
+        if not item.job.ended:
+            item.job.items.remove(item)
+        return item, item.hand_out
 
     # Queues
 
-    def _enqueue(self, lot: Lot) -> None:
+    def _enqueue(self, item: WorkItem) -> None:
         """Queue the samples together for an encoder, whose result they share, and else singly."""
-        groups = [lot.samples] if lot.stage is Stage.ENCODER else [(i,) for i in lot.samples]
+        groups = [item.samples] if item.stage is Stage.ENCODER else [(i,) for i in item.samples]
         for samples in groups:
-            part = replace(lot, samples=samples, hand_out=None, had_company=False)
-            lot.job.lots.append(part)
-            self._route(lot.job).add(part)
+            part = replace(item, samples=samples, hand_out=None, had_company=False)
+            item.job.items.append(part)
+            self._route(item.job).add(part)
 
     def _bind(self, now: float) -> Iterator[Decision]:
         """Hand out work, last stage first, because that makes room for the stage before it.
@@ -353,77 +362,85 @@ class Scheduler:
         Each queue is served strictly in order. Letting small samples pass a large one that fits
         nowhere yet would keep the workers from ever emptying enough for it.
         """
-        for stage, pools in self._stirred.items():
+        for stage, pools in self._touched.items():
             for pool in pools:
-                roster = pool.roster
-                while roster.has_room and (found := pool.next_lot(now)):
-                    route, lot = found
-                    free = lot.adapters and roster.holders(lot.adapters, lot.size)
-                    free = free or roster.free_slots(lot.size)
-                    outlook = partial(self._outlook, pool, lot)
+                capacity = pool.capacity
+                while capacity.has_room and (found := pool.next_item(now)):
+                    route, item = found
+                    free = item.adapters and capacity.holders(item.adapters, item.size)
+                    free = free or capacity.free_slots(item.size)
+                    outlook = partial(self._estimate_load, pool, item)
                     if (index := pool.policy.select_with_capacity(free, outlook)) is None:
                         break
                     # One that got its turn through age must not be displaced by those it passed.
-                    lot.standing = self._claim(lot, route.queues[stage].top_priority, now)
-                    lot.saved_at = now
-                    self._stir(route).remove(lot, served=True)
-                    yield self._hand_out(route, lot, m.WorkerId(stage, index, pool.id.name), now)
+                    item.effective_priority = self._claim(
+                        item, route.queues[stage].top_priority, now
+                    )
+                    item.saved_at = now
+                    self._touch(route).remove(item, served=True)
+                    yield self._hand_out(route, item, m.WorkerId(stage, index, pool.id.name), now)
 
-    def _claim(self, lot: Lot, priority: int, running_at: float | None = None) -> float:
+    def _claim(self, item: WorkItem, priority: int, running_at: float | None = None) -> float:
         shortest = self._order is Order.SHORTEST
-        return lot.claim(priority) + (lot.shortness(running_at) if shortest else 0)
+        return item.claim(priority) + (item.shortness(running_at) if shortest else 0)
 
-    def _outlook(self, pool: Pool, lot: Lot, index: int) -> Outlook:
-        slots = pool.roster.slots[index]
+    def _estimate_load(self, pool: ScheduledPool, item: WorkItem, index: int) -> LoadEstimate:
+        slots = pool.capacity.slots[index]
         there = [self._running[attempt] for attempt in slots.taken]
-        joined = sum(other.work for other in there if lot.batches_with(other))
-        return Outlook(lot.work, joined, sum(t.work for t in there) - joined, slots.pace.speed)
+        joined = sum(other.work for other in there if item.batches_with(other))
+        return LoadEstimate(
+            item.work, joined, sum(t.work for t in there) - joined, slots.throughput.speed
+        )
 
-    def _hand_out(self, route: Route, lot: Lot, worker: m.WorkerId, now: float) -> m.HandOut:
-        attempt, job = next(self._serial), lot.job.submitted.job
+    def _hand_out(self, route: Route, item: WorkItem, worker: m.WorkerId, now: float) -> m.HandOut:
+        attempt, job = next(self._serial), item.job.submitted.job
         shortest = self._order is Order.SHORTEST
-        rank = (-lot.standing, route.place(lot).key[0]) if shortest else ()
-        lot.hand_out = m.HandOut(attempt, worker, job, lot.samples, lot.past.memory_kills, rank)
+        pass_order = (-item.effective_priority, route.place(item).key[0]) if shortest else ()
+        item.hand_out = m.HandOut(
+            attempt, worker, job, item.samples, item.failures.memory_kills, pass_order
+        )
         self._holders[attempt] = route
         with self._changing(worker) as slots:
             if not slots.taken:
-                slots.pace.wake(now)
-            slots.taken[attempt], self._running[attempt] = lot.size, lot
-            if lot.adapters:
-                slots.adapters |= {lot.adapters}
+                slots.throughput.wake(now)
+            slots.taken[attempt], self._running[attempt] = item.size, item
+            if item.adapters:
+                slots.adapters |= {item.adapters}
         for held in slots.taken:
             self._running[held].had_company |= len(slots.taken) > 1
         if worker.stage is Stage.DENOISER:
-            route.standings[lot.standing] += 1
+            route.effective_priorities[item.effective_priority] += 1
         elif worker.stage is Stage.ENCODER:
-            route.encoding[lot.priority] += 1
-        return lot.hand_out
+            route.encoding[item.priority] += 1
+        return item.hand_out
 
     def _show(self) -> Iterator[Decision]:
-        for pool in self._stirred[Stage.DECODER]:
-            for attempt, decoder in pool.previews.bind(pool.id, pool.roster):
+        for pool in self._touched[Stage.DECODER]:
+            for attempt, decoder in pool.previews.bind(pool.id, pool.capacity):
                 hand_out = self._running[attempt].hand_out
                 assert hand_out
                 yield m.Preview(hand_out, decoder, next(self._serial))
 
     def _preempt(self) -> Iterator[Decision]:
-        for pool in self._stirred[Stage.DENOISER]:
+        for pool in self._touched[Stage.DENOISER]:
             for route in pool.queued:
                 yield from map(self._pause, self._victims(route, pool))
 
-    def _victims(self, route: Route, pool: Pool) -> list[int]:
-        queue, workers = route.queues[Stage.DENOISER], pool.roster.slots.values()
+    def _victims(self, route: Route, pool: ScheduledPool) -> list[int]:
+        queue, workers = route.queues[Stage.DENOISER], pool.capacity.slots.values()
         first = next(queue.upcoming())
-        if not route.standings or min(route.standings) >= self._claim(first, queue.top_priority):
+        if not route.effective_priorities or min(route.effective_priorities) >= self._claim(
+            first, queue.top_priority
+        ):
             return []
-        standings = {
-            attempt: self._running[attempt].standing
+        effective_priorities = {
+            attempt: self._running[attempt].effective_priority
             for slots in workers
             for attempt, size in slots.taken.items()
             if slots.can_pause and size != 0
         }
         waiting = ((self._claim(t, t.priority), t.size) for t in route.upcoming(Stage.DENOISER))
-        return choose_victims(waiting, workers, standings, self._leaving)
+        return choose_victims(waiting, workers, effective_priorities, self._leaving)
 
 
 def _uncount(counts: Counter[Any], key: object) -> None:

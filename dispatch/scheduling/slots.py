@@ -3,7 +3,7 @@
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, field, replace
 
-from dispatch.scheduling.throughput import Pace
+from dispatch.scheduling.throughput import Throughput
 
 ALONE = -1
 """In place of a sample's tokens: it is to have a worker to itself."""
@@ -20,7 +20,7 @@ class Slots:
     """Tokens by attempt. None is a size not yet known, and 0 a sample that is about to leave."""
     suspect: bool = False
     draining: bool = False
-    pace: Pace = field(default_factory=Pace)
+    throughput: Throughput = field(default_factory=Throughput)
     adapters: frozenset[str] = frozenset()
 
     @property

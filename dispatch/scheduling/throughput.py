@@ -7,7 +7,7 @@ HALF_LIFE_SECONDS = 30.0
 
 
 @dataclass
-class Pace:
+class Throughput:
     _work: float = 0.0
     _seconds: float = 0.0
     _since: float = 0.0

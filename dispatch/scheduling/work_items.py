@@ -26,7 +26,7 @@ SAVE_BYTES_PER_SECOND = 500e6
 
 
 @dataclass
-class Past:
+class FailureHistory:
     """One sample's mishaps in one stage."""
 
     deaths: int = 0
@@ -38,15 +38,17 @@ class Past:
 
 
 @dataclass(eq=False)
-class Job:
+class ScheduledJob:
     submitted: m.Submitted
     time: float
     serial: int
     unfinished: int
     started: bool = False
     ended: bool = False
-    lots: list["Lot"] = field(default_factory=list)
-    pasts: defaultdict[tuple[Stage, int], Past] = field(default_factory=lambda: defaultdict(Past))
+    items: list["WorkItem"] = field(default_factory=list)
+    failure_histories: defaultdict[tuple[Stage, int], FailureHistory] = field(
+        default_factory=lambda: defaultdict(FailureHistory)
+    )
     restarts: Counter[int] = field(default_factory=Counter)
 
     def work_in(self, stage: Stage) -> float:
@@ -57,10 +59,10 @@ class Job:
 
 
 @dataclass(eq=False)
-class Lot:
+class WorkItem:
     """Samples of one job, waiting for a stage or running in it."""
 
-    job: Job
+    job: ScheduledJob
     samples: tuple[int, ...]
     stage: Stage
     tokens: int | None = None
@@ -74,7 +76,7 @@ class Lot:
 
     # The rest is about the attempt that is under way.
     hand_out: m.HandOut | None = None
-    standing: float = 0
+    effective_priority: float = 0
     """The claim that another must beat to displace it."""
     had_company: bool = False
     saved_at: float | None = None
@@ -89,12 +91,12 @@ class Lot:
         return None if self.stage is Stage.DECODER else self.job.submitted.adapters
 
     @property
-    def past(self) -> Past:
-        return self.job.pasts[self.stage, self.samples[0]]
+    def failures(self) -> FailureHistory:
+        return self.job.failure_histories[self.stage, self.samples[0]]
 
     @property
     def isolated(self) -> bool:
-        return self.past.crowded_out or self.past.deaths >= DEATHS_BEFORE_ISOLATION
+        return self.failures.crowded_out or self.failures.deaths >= DEATHS_BEFORE_ISOLATION
 
     @property
     def size(self) -> int | None:
@@ -105,7 +107,7 @@ class Lot:
         """What is left of it in this stage."""
         return self.job.work_in(self.stage) * self.share_left
 
-    def batches_with(self, other: "Lot") -> bool:
+    def batches_with(self, other: "WorkItem") -> bool:
         same_size = self.job.submitted.pixels == other.job.submitted.pixels
         return same_size and self.adapters == other.adapters and self.tokens in (None, other.tokens)
 
@@ -131,15 +133,15 @@ class Lot:
 
     def note_cursor(self, saved: m.Saved, now: float) -> None:
         self.saved_at, self.cursor_bytes = now, saved.size
-        if saved.step > self.past.fell_at:
+        if saved.step > self.failures.fell_at:
             # It got past the place where it fell, so that was bad luck.
-            self.past.kills = 0
+            self.failures.kills = 0
 
     def note_death(self, cause: m.Cause) -> None:
         if cause is m.Cause.STUCK:
             # Else another tenant could fail it, by cancelling large jobs.
             return
-        self.past.deaths += 1
-        self.past.kills += not self.had_company
-        self.past.memory_kills += cause is m.Cause.OUT_OF_MEMORY and not self.had_company
-        self.past.fell_at = max(self.past.fell_at, self.step)
+        self.failures.deaths += 1
+        self.failures.kills += not self.had_company
+        self.failures.memory_kills += cause is m.Cause.OUT_OF_MEMORY and not self.had_company
+        self.failures.fell_at = max(self.failures.fell_at, self.step)

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from dispatch.messages import Stage
 from engine.jobs import Failover, Status
 from engine.requests.request import Request
-from engine.telemetry.timeline import End
+from engine.telemetry.timeline import SpanEnd
 
 _BINARY = {"type": "string", "format": "binary"}
 
@@ -82,7 +82,7 @@ class Span(BaseModel):
     samples: list[int]
     began: float
     ended: float | None
-    end: End | None
+    end: SpanEnd | None
 
 
 class Timeline(BaseModel):

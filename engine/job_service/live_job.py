@@ -14,7 +14,7 @@ from engine.store import Entry
 from engine.tasks import Changes
 from engine.telemetry.timeline import Span
 from engine.worker.protocol import Header
-from stages.media.rendering import Picture
+from stages.media.rendering import Media
 from stages.recipe import Lora
 
 _TIMINGS = {Stage.ENCODER: "encode", Stage.DENOISER: "denoise", Stage.DECODER: "decode"}
@@ -27,7 +27,7 @@ class Preview:
     """From 0, among this sample's."""
     step: int
     steps: int
-    picture: Picture
+    picture: Media
 
 
 @dataclass
@@ -106,7 +106,7 @@ class LiveJob:
         self._note_resumed(index)
         self._changes.announce()
 
-    def show(self, index: int, step: int, steps: int, picture: Picture) -> None:
+    def show(self, index: int, step: int, steps: int, picture: Media) -> None:
         before = self.samples[index].preview
         if not self.outcome and (before is None or step > before.step):
             number = before.index + 1 if before else 0
@@ -184,7 +184,7 @@ class LiveJob:
         )
 
     def _output(self, index: int, sample: LiveSample) -> Output:
-        picture: Picture = sample.payload
+        picture: Media = sample.payload
         return Output(
             seed=self.entry.request["seed"] + index,
             width=picture.width,

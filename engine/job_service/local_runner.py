@@ -14,7 +14,7 @@ from engine.job_service import refusals
 from engine.job_service.live_job import LiveJob
 from engine.job_service.service import Ledger
 from engine.jobs import Status
-from engine.models.catalog import Catalog, Served
+from engine.models.catalog import LocalCatalog, ServedModel
 from engine.requests.catalog import State
 from engine.requests.request import Request
 from engine.requests.spec import Spec
@@ -29,12 +29,12 @@ log = logging.getLogger(__name__)
 
 
 class LocalLedger(Ledger[LiveJob]):
-    catalog: Catalog
+    catalog: LocalCatalog
 
     def __init__(
         self,
         config: Config,
-        catalog: Catalog,
+        catalog: LocalCatalog,
         store: JobStore,
         tasks: Tasks,
         traces: "Traces | None" = None,
@@ -65,7 +65,7 @@ class LocalLedger(Ledger[LiveJob]):
             if not self.catalog.get(job.entry.model):
                 job.end(Status.FAILED, refusals.model_gone(job.entry.model))
 
-    async def resume(self, model: Served) -> None:
+    async def resume(self, model: ServedModel) -> None:
         """Take up the model's stored jobs, and then new ones."""
         restored = self._unfinished(model)
         for job in restored:
@@ -85,18 +85,18 @@ class LocalLedger(Ledger[LiveJob]):
             log.info("resuming %d stored jobs", len(restored))
         model.state, self.admission.accepting = State.READY, not self._closing
 
-    async def finish(self, model: Served) -> None:
+    async def finish(self, model: ServedModel) -> None:
         """Wait for the jobs of a model that takes no new ones."""
         for job in self._unfinished(model):
             if not model.deployment:
                 job.end(Status.FAILED, refusals.model_gone(model.name))
             await job.ended.wait()
 
-    def _unfinished(self, model: Served) -> list[LiveJob]:
+    def _unfinished(self, model: ServedModel) -> list[LiveJob]:
         return [j for j in self.live.values() if j.entry.model == model.name and not j.outcome]
 
     async def take(
-        self, request: Request, job_id: JobId, model: Served, warnings: Sequence[str]
+        self, request: Request, job_id: JobId, model: ServedModel, warnings: Sequence[str]
     ) -> LiveJob:
         """Run a settled request that was admitted elsewhere, and is kept there."""
         model.require_ready()
@@ -106,7 +106,7 @@ class LocalLedger(Ledger[LiveJob]):
             raise refusals.closed()
         fields = request.model_dump(exclude_defaults=True)
         entry = Entry(job_id, model.name, fields, False, "", time.time())
-        job = self._enter(self._new_job(entry, (*warnings, *spec.rendition.warnings), spec))
+        job = self._enter(self._new_job(entry, (*warnings, *spec.output_spec.warnings), spec))
         self._admit(spec.demand, None)
         self._coordinator.submit(job, spec)
         self._tasks.spawn(self._see_off(job))

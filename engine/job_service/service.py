@@ -19,7 +19,7 @@ from engine.job_service import refusals
 from engine.job_service.live_job import LiveJob
 from engine.job_service.webhooks import TAKEOVER_SECONDS, Webhooks
 from engine.jobs import Status
-from engine.requests.catalog import Listed, Listing
+from engine.requests.catalog import Catalog, ListedModel
 from engine.requests.intake import Intake, check_adapters, check_model, picture_bytes
 from engine.requests.request import Request
 from engine.requests.spec import Spec
@@ -44,7 +44,7 @@ class Ledger(ABC, Generic[J]):
         self,
         config: JobSettings,
         admission: Admission,
-        catalog: Listing[Listed],
+        catalog: Catalog[ListedModel],
         store: JobStore,
         tasks: Tasks,
     ) -> None:
@@ -124,7 +124,7 @@ class Ledger(ABC, Generic[J]):
             spec = await self._intake.specify(request, job_id, model)
         model.require_ready()
         self._refuse(spec.demand, tenant)
-        warnings = *warnings, *spec.rendition.warnings
+        warnings = *warnings, *spec.output_spec.warnings
         if request.previews and not model.has_previews:
             warnings = *warnings, "there are no previews, as the decoders have no pool of their own"
 

@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 
 from dispatch.messages import Stage
 from engine.errors import JobError, invalid
-from engine.models.catalog import Served
+from engine.models.catalog import ServedModel
 from engine.models.commands import Command, LoraFile, PoolSizes
 from engine.models.loras import check_name
 from engine.requests.catalog import State
@@ -61,7 +61,9 @@ class Administration:
                 return {"name": name, "deleted": True}
         return await engine.report()
 
-    async def _add_lora(self, model: Served, name: str, upload: LoraFile) -> tuple[str, list[str]]:
+    async def _add_lora(
+        self, model: ServedModel, name: str, upload: LoraFile
+    ) -> tuple[str, list[str]]:
         check_name(name)
         if model.interface and not model.interface.lora_targets:
             raise invalid(None, f"{model.interface.pipeline} takes no LoRA")
@@ -77,7 +79,7 @@ class Administration:
         except OSError as error:
             raise JobError("unavailable", f"cannot store the LoRA: {error.strerror}") from None
 
-    async def _try_lora(self, model: Served, lora: Lora) -> list[str]:
+    async def _try_lora(self, model: ServedModel, lora: Lora) -> list[str]:
         """On an encoder and a denoiser, since each has only its own weights to try it on."""
         untried = "it has not been tried on the model, as no {} is ready"
         if model.state is not State.READY or not (deployment := model.deployment):

@@ -15,7 +15,7 @@ from engine.config import Config
 from engine.config.model import ModelConfig
 from engine.errors import JobError, StartError
 from engine.models.loras import Loras
-from engine.requests.catalog import Listed, Listing, State
+from engine.requests.catalog import Catalog, ListedModel, State
 from engine.runtime.deployment import Deployment
 from engine.store.folder import read_versioned, write_durably
 from stages.probe.results import Interface
@@ -25,13 +25,13 @@ VERSION = 1
 
 
 @dataclass(eq=False)
-class Served(Listed):
+class ServedModel(ListedModel):
     loras: Loras = field(kw_only=True)
     deployment: Deployment | None = None
 
     @property
     def interface(self) -> Interface | None:
-        return self.deployment.findings.interface if self.deployment else None
+        return self.deployment.probe_results.interface if self.deployment else None
 
     @property
     def has_previews(self) -> bool:
@@ -44,7 +44,7 @@ class Served(Listed):
         return await asyncio.to_thread(self.loras.find, name)
 
 
-class Catalog(Listing[Served]):
+class LocalCatalog(Catalog[ServedModel]):
     """The first model is the default. A name in the settings hides one that was added."""
 
     def __init__(self, config: Config, state: Path) -> None:
@@ -56,16 +56,16 @@ class Catalog(Listing[Served]):
             self._served[name] = self._restore(config, name)
 
     @property
-    def default(self) -> Served:
+    def default(self) -> ServedModel:
         return next(iter(self))
 
-    def prepare(self, config: ModelConfig) -> Served:
-        return Served(config, loras=Loras(config, self._state))
+    def prepare(self, config: ModelConfig) -> ServedModel:
+        return ServedModel(config, loras=Loras(config, self._state))
 
-    def put(self, model: Served) -> None:
+    def put(self, model: ServedModel) -> None:
         self._served[model.name] = model
 
-    def pop(self, model: Served) -> None:
+    def pop(self, model: ServedModel) -> None:
         del self._served[model.name]
 
     def remember(self, added: dict[str, dict[str, Any]]) -> None:
@@ -73,7 +73,7 @@ class Catalog(Listing[Served]):
         write_durably(self._file, json.dumps({"version": VERSION, "models": added}).encode())
         self.added = added
 
-    def _restore(self, config: Config, name: str) -> Served:
+    def _restore(self, config: Config, name: str) -> ServedModel:
         try:
             return self.prepare(config.added_model(name, self.added[name]))
         except (JobError, StartError) as error:

@@ -7,7 +7,7 @@ from typing import Any
 from engine.config.model import ModelConfig
 from engine.errors import JobError, StartError, invalid
 from engine.job_service.local_runner import LocalLedger
-from engine.models.catalog import Catalog, Served
+from engine.models.catalog import LocalCatalog, ServedModel
 from engine.models.preflight import check_controlnets, check_defaults, find_checkpoint
 from engine.requests.catalog import State
 from engine.runtime.coordinator import Coordinator
@@ -21,9 +21,9 @@ from stages.probe.results import Interface
 log = logging.getLogger(__name__)
 
 
-class Hosting:
+class ModelLifecycle:
     def __init__(
-        self, catalog: Catalog, ledger: LocalLedger, coordinator: Coordinator, tasks: Tasks
+        self, catalog: LocalCatalog, ledger: LocalLedger, coordinator: Coordinator, tasks: Tasks
     ) -> None:
         self._catalog = catalog
         self._ledger = ledger
@@ -32,10 +32,10 @@ class Hosting:
         self._remembering = asyncio.Lock()
         self._keys = ComponentKeys()
 
-    async def load(self, model: Served, checkpoint: Checkpoint | None = None) -> None:
+    async def load(self, model: ServedModel, checkpoint: Checkpoint | None = None) -> None:
         """Leaves it ready, or failed with the reason."""
         try:
-            gpus = any(node.gpus for node in self._coordinator.fleet.seating.nodes.values())
+            gpus = any(node.gpus for node in self._coordinator.fleet.placement.nodes.values())
             checkpoint = checkpoint or await asyncio.to_thread(find_checkpoint, model.config, gpus)
             await self._deploy(model, checkpoint)
         except StartError as error:
@@ -73,7 +73,7 @@ class Hosting:
         if model.error:
             raise invalid("model", model.error)
 
-    async def remove(self, model: Served) -> None:
+    async def remove(self, model: ServedModel) -> None:
         """It takes no new job from now on, and goes once those that it has are done."""
         if model is self._catalog.default:
             raise invalid("name", "the default model cannot be removed")
@@ -84,13 +84,13 @@ class Hosting:
             self._tasks.spawn(self._see_out(model))
             await self._remember(model.name, None)
 
-    async def _see_out(self, model: Served) -> None:
+    async def _see_out(self, model: ServedModel) -> None:
         await self._ledger.finish(model)
         self._undeploy(model)
         self._catalog.pop(model)
         log.info("the model %s is removed", model.name)
 
-    async def _deploy(self, model: Served, checkpoint: Checkpoint) -> None:
+    async def _deploy(self, model: ServedModel, checkpoint: Checkpoint) -> None:
         config = model.config
         try:
             if reason := checkpoint.why_not_split():
@@ -105,14 +105,14 @@ class Hosting:
         check_defaults(config, interface)
         check_controlnets(config, interface)
 
-    async def _open(self, model: Served, deployment: Deployment) -> Interface:
+    async def _open(self, model: ServedModel, deployment: Deployment) -> Interface:
         self._coordinator.add(deployment)
         model.deployment = deployment
         await self._coordinator.fleet.open(deployment)
-        assert deployment.findings.interface
-        return deployment.findings.interface
+        assert deployment.probe_results.interface
+        return deployment.probe_results.interface
 
-    def _undeploy(self, model: Served) -> None:
+    def _undeploy(self, model: ServedModel) -> None:
         if deployment := model.deployment:
             model.deployment = None
             self._coordinator.remove(deployment)
@@ -127,7 +127,7 @@ class Hosting:
                 log.error("a restart will undo the change to %s: %s", name, error.strerror)
 
 
-def give_up(model: Served, error: StartError, catalog: Catalog) -> None:
+def give_up(model: ServedModel, error: StartError, catalog: LocalCatalog) -> None:
     model.state, model.error = State.FAILED, str(error)
     if len(list(catalog)) > 1:
         log.error("the model %s failed to load: %s", model.name, error)

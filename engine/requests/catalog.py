@@ -24,7 +24,7 @@ class State(StrEnum):
 
 
 @dataclass(eq=False)
-class Listed(ABC):
+class ListedModel(ABC):
     config: ModelConfig
     state: State = State.LOADING
     error: str | None = None
@@ -56,10 +56,10 @@ class Listed(ABC):
         raise JobError("unavailable", f"the model {self.name!r} {problem}")
 
 
-M = TypeVar("M", bound=Listed, covariant=True)
+M = TypeVar("M", bound=ListedModel, covariant=True)
 
 
-class Listing(ABC, Generic[M]):
+class Catalog(ABC, Generic[M]):
     _served: dict[str, M]
 
     def __iter__(self) -> Iterator[M]:

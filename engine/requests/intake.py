@@ -8,7 +8,7 @@ from typing import Any
 from dispatch.admission.admission import Tenant
 from dispatch.messages import JobId
 from engine.errors import JobError
-from engine.requests.catalog import Listed
+from engine.requests.catalog import ListedModel
 from engine.requests.choices import choose_task, require_conditions
 from engine.requests.pictures import read_pictures
 from engine.requests.request import Request
@@ -20,7 +20,7 @@ class Intake:
         # Few, because each may hold a decoded picture. A large LoRA's digest must not delay those.
         self._picture_threads = ThreadPoolExecutor(2, "pictures")
 
-    async def specify(self, request: Request, job: JobId, model: Listed) -> Spec:
+    async def specify(self, request: Request, job: JobId, model: ListedModel) -> Spec:
         interface, config = model.interface, model.config
         assert interface
         require_conditions(request, task := choose_task(request, interface))
@@ -32,7 +32,7 @@ class Intake:
         return specify(request, job, interface, config, pictures, loras)
 
 
-def check_model(model: Listed, tenant: Tenant) -> None:
+def check_model(model: ListedModel, tenant: Tenant) -> None:
     if not tenant.may_use(model.name):
         raise JobError("forbidden", "model: this key may not use this model", "model")
 

@@ -8,13 +8,13 @@ from typing import Any
 from dispatch.messages import JobId, Submitted
 from engine.config.model import ModelConfig
 from engine.errors import invalid
-from engine.requests.catalog import Listed
+from engine.requests.catalog import ListedModel
 from engine.requests.choices import choose_recipe, choose_task, class_label
 from engine.requests.pictures import Pictures
 from engine.requests.pipeline_args import check_arguments
 from engine.requests.request import Request, settings_of
 from engine.worker.protocol import Input
-from stages.media.rendering import Rendition
+from stages.media.rendering import OutputSpec
 from stages.probe.results import Interface, Task, size_arguments
 from stages.recipe import Lora, Recipe
 
@@ -43,7 +43,7 @@ class Spec:
     demand: Submitted
     arguments: Mapping[str, Any]
     seed: int
-    rendition: Rendition
+    output_spec: OutputSpec
     recipe: Recipe
 
 
@@ -76,16 +76,16 @@ def specify(
         request.previews,
         config.name,
     )
-    rendition = _rendition(request, interface, pictures, arguments)
-    if not rendition.stretch:
-        rendition = replace(rendition, planned=size)
-    if rendition.format == "png" and not config.no_png_settings:
+    output_spec = _output_spec(request, interface, pictures, arguments)
+    if not output_spec.stretch:
+        output_spec = replace(output_spec, planned=size)
+    if output_spec.format == "png" and not config.no_png_settings:
         fields = request.model_dump(exclude_defaults=True, exclude={"n"})
-        rendition = replace(rendition, settings=settings_of(fields, config.name))
-    return Spec(demand, arguments, request.seed, rendition, recipe)
+        output_spec = replace(output_spec, settings=settings_of(fields, config.name))
+    return Spec(demand, arguments, request.seed, output_spec, recipe)
 
 
-def rough_work(fields: Mapping[str, Any], model: Listed | None) -> float:
+def rough_work(fields: Mapping[str, Any], model: ListedModel | None) -> float:
     """As `specify` counts it, for a stored request whose pictures are not at hand."""
     own = model.interface.own if model and model.interface else Task("", {}, {})
     width, height = own.default_size or (1024, 1024)
@@ -222,9 +222,9 @@ def _round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def _rendition(
+def _output_spec(
     request: Request, interface: Interface, pictures: Pictures, arguments: Mapping[str, Any]
-) -> Rendition:
+) -> OutputSpec:
     chosen = request.output_format or ("mp4" if interface.video else "png")
     if chosen == "mp4" and not interface.video:
         raise invalid("output_format", f"{interface.pipeline} makes images, not video")
@@ -235,7 +235,7 @@ def _rendition(
     pasted = "padding_mask_crop" in arguments
     width, height = (None, None) if pasted else (request.width, request.height)
     uploaded = bool(pictures.images or pictures.controls)
-    rendition = Rendition(chosen, width, height, request.num_frames, fps, stretch=uploaded)
+    output_spec = OutputSpec(chosen, width, height, request.num_frames, fps, stretch=uploaded)
     if request.keep_unmasked and pictures.mask:
-        return replace(rendition, unmasked=(pictures.images[0], pictures.mask))
-    return rendition
+        return replace(output_spec, unmasked=(pictures.images[0], pictures.mask))
+    return output_spec

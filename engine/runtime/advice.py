@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from dispatch.cluster.placement import Needs, Seating
+from dispatch.cluster.placement import Needs, Placement
 from dispatch.messages import PoolId, Stage
 from engine.runtime.deployment import Deployment
 
@@ -15,17 +15,17 @@ Changes = dict[str, Any]
 MOST_SUGGESTIONS = 3
 
 
-def advise(model: Deployment, seating: Seating) -> str:
+def advise(model: Deployment, placement: Placement) -> str:
     """Every suggestion has been placed, as the server would place it, on the same devices."""
-    if _fits(model, {}, seating):
+    if _fits(model, {}, placement):
         return "it would start without the other models, or with smaller minimums for their pools"
-    found = [_as_flags(changes) for changes in _that_fit(model, seating)][:MOST_SUGGESTIONS]
-    gpus = sum(node.gpus for node in seating.nodes.values())
+    found = [_as_flags(changes) for changes in _that_fit(model, placement)][:MOST_SUGGESTIONS]
+    gpus = sum(node.gpus for node in placement.nodes.values())
     these = "this GPU" if gpus == 1 else f"these {gpus} GPUs"
     here = f"it would start with {', or with '.join(found)}" if found else ""
     here = here or f"no setting would start it on {these}"
     workers = sum(max(size.least, 1) for size in model.config.pool_sizes.values())
-    larger = [(count, seating.with_gpus(count)) for count in range(gpus + 1, workers + 1)]
+    larger = [(count, placement.with_gpus(count)) for count in range(gpus + 1, workers + 1)]
     if count := next((count for count, more in larger if _fits(model, {}, more)), None):
         return f"{here}; as it is, it needs {count} such GPUs"
     for count, more in [] if found else larger:
@@ -34,7 +34,7 @@ def advise(model: Deployment, seating: Seating) -> str:
     return here if found else f"{here}, nor on more of that size"
 
 
-def _that_fit(model: Deployment, seating: Seating) -> Iterator[Changes]:
+def _that_fit(model: Deployment, placement: Placement) -> Iterator[Changes]:
     """Those that keep the pixels come first. None is given that adds to a simpler one in vain."""
     config, asked = model.config, max(model.config.pool_sizes[Stage.DENOISER].least, 1)
     sizes = {f"{stage}s": size for stage, size in config.pool_sizes.items()}
@@ -49,13 +49,13 @@ def _that_fit(model: Deployment, seating: Seating) -> Iterator[Changes]:
     for weight, layout in itertools.product(weights, layouts[: 1 if model.why_whole else None]):
         changes = {k: v for k, v in (layout | weight).items() if getattr(config, k) != v}
         counts = range(asked, most_denoisers, -1)
-        fitting = (n for n in counts if _fits(model, {"denoisers": n, **changes}, seating))
+        fitting = (n for n in counts if _fits(model, {"denoisers": n, **changes}, placement))
         if count := next(fitting, None):
             most_denoisers = count
             yield ({"denoisers": count} if count < asked else {}) | changes
 
 
-def _fits(model: Deployment, changes: Changes, seating: Seating) -> bool:
+def _fits(model: Deployment, changes: Changes, placement: Placement) -> bool:
     changed = replace(model, config=model.config.model_copy(update=changes))
     needs, counts = {}, {}
     for stage in changed.stages:
@@ -64,7 +64,7 @@ def _fits(model: Deployment, changes: Changes, seating: Seating) -> bool:
         weights = sum(changed.weight_bytes(stage, "bfloat16").values())
         needs[PoolId(stage)] = Needs(gpu, resources, weights, gpu * changed.working_bytes(stage))
         counts[PoolId(stage)] = max(changed.config.pool_sizes[stage].least, 1)
-    return seating.would_seat(needs, counts)
+    return placement.would_place(needs, counts)
 
 
 def _as_flags(changes: Changes) -> str:

@@ -15,8 +15,8 @@ from ray.exceptions import ObjectLostError, RayTaskError
 from dispatch import PoolDispatcher, Stage
 from dispatch import messages as m
 from dispatch.cluster.cores import Cores
-from dispatch.cluster.prefetch import Appetite, Holding, appetite
-from dispatch.scheduling.health import PROBE_SECONDS
+from dispatch.cluster.prefetch import HeldJob, Prefetch, prefetch
+from dispatch.scheduling.health import PING_SECONDS
 from dispatch.scheduling.previews import MOST_BESIDE_A_DENOISER
 from dispatch.scheduling.scheduler import Scheduler
 from engine.config import Config
@@ -28,10 +28,10 @@ from engine.jobs import Status
 from engine.requests.spec import Spec
 from engine.runtime import previews
 from engine.runtime.deployment import Deployment
-from engine.runtime.supervisor import Fleet
-from engine.runtime.worker_handle import Member
+from engine.runtime.supervisor import Supervisor
+from engine.runtime.worker_handle import WorkerHandle
 from engine.tasks import Tasks
-from engine.telemetry.timeline import End, Timeline
+from engine.telemetry.timeline import SpanEnd, Timeline
 from engine.worker.protocol import Assignment, Header, Progress
 from stages.errors import one_line
 
@@ -50,7 +50,7 @@ class Coordinator:
         nodes: Nodes | None = None,
     ) -> None:
         self.scheduler = scheduler = Scheduler(config.order, config.stall_timeout)
-        self.fleet = Fleet(
+        self.fleet = Supervisor(
             config, self._tell, scheduler.loads, self._note, on_crash, nodes or Nodes()
         )
         self._on_serving = on_serving
@@ -65,9 +65,9 @@ class Coordinator:
             model, lambda worker: self.scheduler.state(worker) == "ready"
         )
 
-    def appetite(self, model: Deployment, held: Collection[Holding]) -> Appetite:
+    def prefetch(self, model: Deployment, held: Collection[HeldJob]) -> Prefetch:
         name, pools = model.route[Stage.DENOISER], self.fleet.pools
-        return appetite(self.scheduler.roster(name), pools.size_of(pools[name]), held)
+        return prefetch(self.scheduler.capacity(name), pools.size_of(pools[name]), held)
 
     async def start(self) -> None:
         self._tasks.spawn(self._keep_ticking())
@@ -98,7 +98,7 @@ class Coordinator:
     def submit(self, job: LiveJob, spec: Spec) -> None:
         if spec.demand.previews > MOST_BESIDE_A_DENOISER:
             decoders = self.fleet.pools.models[spec.demand.model].route.get(Stage.DECODER)
-            if decoders and self.fleet.seating.is_beside_a_denoiser(decoders):
+            if decoders and self.fleet.placement.is_beside_a_denoiser(decoders):
                 spec = replace(spec, demand=replace(spec.demand, previews=MOST_BESIDE_A_DENOISER))
         self._jobs[job.id] = job, spec
         self._tell(spec.demand)
@@ -139,7 +139,7 @@ class Coordinator:
             case m.Accept(hand_out):
                 self._jobs[hand_out.job][0].accept(hand_out, payload, header)
             case m.Abort(hand_out):
-                self._timeline.end(hand_out.attempt, End.CANCELLED)
+                self._timeline.end(hand_out.attempt, SpanEnd.CANCELLED)
                 member(hand_out.worker).attempts.pop(hand_out.attempt, None)
                 member(hand_out.worker).converse(self._abort, hand_out.attempt)
             case m.Pause(hand_out):
@@ -149,7 +149,7 @@ class Coordinator:
             case m.Keep(hand_out):
                 self._jobs[hand_out.job][0].keep_cursor(hand_out, payload, header)
             case m.Supersede(hand_out, reason, from_seed):
-                self._timeline.end(hand_out.attempt, End.LOST)
+                self._timeline.end(hand_out.attempt, SpanEnd.LOST)
                 self._jobs[hand_out.job][0].supersede(hand_out, reason, from_seed)
             case m.Preview(hand_out, decoder):
                 workers = member(hand_out.worker), member(decoder)
@@ -160,7 +160,7 @@ class Coordinator:
                 self._jobs.pop(job)[0].end(Status(ending), header.error)
             case m.End(job, ending, loss) if ending is not m.Ending.CANCELLED:
                 self._jobs.pop(job)[0].end(Status.FAILED, refusals.given_up(loss))
-            case m.Probe(worker):
+            case m.Ping(worker):
                 member(worker).converse(self._probe)
             case m.Suspect(worker):
                 log.warning("%s missed a probe, and gets no work until it answers", worker)
@@ -182,17 +182,17 @@ class Coordinator:
         assignment = Assignment(
             hand_out.attempt,
             model.id,
-            member.blueprint(model),
+            member.load_spec(model),
             spec.arguments,
             spec.recipe,
             seed,
-            spec.rendition.with_seed(seed),
+            spec.output_spec.with_seed(seed),
             sample.size,
-            hand_out.rank,
+            hand_out.pass_order,
             member.threads,
             hand_out.memory_kills,
             spec.demand.previews,
-            not model.abilities.why_not_interleave,
+            not model.capabilities.why_not_interleave,
         )
         payload, header = member.actor.run.remote(assignment, [sample.payload, sample.cursor])
         job.hand_out(
@@ -202,7 +202,7 @@ class Coordinator:
         member.converse(self._collect, hand_out, payload, header)
 
     async def _collect(
-        self, member: Member, hand_out: m.HandOut, payload: Any, header_ref: Any
+        self, member: WorkerHandle, hand_out: m.HandOut, payload: Any, header_ref: Any
     ) -> None:
         attempt = hand_out.attempt
         try:
@@ -235,13 +235,13 @@ class Coordinator:
         if going := self._jobs.get(hand_out.job):
             self._wake(going[1])
 
-    async def _abort(self, member: Member, attempt: int) -> None:
+    async def _abort(self, member: WorkerHandle, attempt: int) -> None:
         """One operation cannot be interrupted. Waiting for it must not cost more than a restart."""
         patience = max(LEAST_ABORT_SECONDS, member.start_seconds / 2)
         if not await member.actor.abort.remote(attempt, patience):
             self._tell(m.WorkerLost(member.id, m.Cause.STUCK))
 
-    async def _save(self, member: Member, attempt: int) -> None:
+    async def _save(self, member: WorkerHandle, attempt: int) -> None:
         cursor, header_ref = member.actor.save.remote(attempt)
         try:
             header = await header_ref
@@ -253,31 +253,36 @@ class Coordinator:
             self._tell(m.Saved(attempt, header.step, header.size), cursor, header)
 
     async def _preview(
-        self, preview: m.Preview, denoiser: Member, decoder: Member, job: LiveJob, spec: Spec
+        self,
+        preview: m.Preview,
+        denoiser: WorkerHandle,
+        decoder: WorkerHandle,
+        job: LiveJob,
+        spec: Spec,
     ) -> None:
         if model := self.fleet.pools.models.get(spec.demand.model):
             await previews.draw(preview, denoiser, decoder, job, spec, model)
         self._tell(m.Previewed(preview.decoder))
 
-    async def _probe(self, member: Member) -> None:
-        pulse, vitals = await member.actor.probe.remote(member.id)
-        member.vitals = vitals or member.vitals
-        member.batch_tokens = pulse.batch_tokens or member.batch_tokens
-        self._tell(pulse)
+    async def _probe(self, member: WorkerHandle) -> None:
+        heartbeat, stats = await member.actor.probe.remote(member.id)
+        member.stats = stats or member.stats
+        member.batch_tokens = heartbeat.batch_tokens or member.batch_tokens
+        self._tell(heartbeat)
 
     async def _keep_ticking(self) -> None:
         while True:
-            await asyncio.sleep(PROBE_SECONDS)
+            await asyncio.sleep(PING_SECONDS)
             self._tell(m.Tick())
 
-    def _note(self, member: Member, news: Progress) -> None:
+    def _note(self, member: WorkerHandle, news: Progress) -> None:
         if hand_out := member.attempts.get(news.attempt):
             self._jobs[hand_out.job][0].advance(hand_out.samples[0], news.step, news.steps)
             self._tell(m.Stepped(news.attempt, news.tokens, news.step, news.steps))
 
     def _share_cores(self, decisions: list[m.Decision], left: m.WorkerId | None) -> None:
         """`left` is a worker that may have become idle."""
-        seating = self.fleet.seating
+        placement = self.fleet.placement
         threads: dict[m.WorkerId, int] = {}
         retired = [d.loss.worker for d in decisions if isinstance(d, m.Retire)]
         for worker in [*retired, left] if left else retired:
@@ -286,7 +291,7 @@ class Coordinator:
         given = {d.worker: None for d in decisions if isinstance(d, m.HandOut)}
         for worker in given:
             if self.fleet.pools.member(worker).device == "cpu":
-                node = seating.nodes[seating.seats[worker].node]
+                node = placement.nodes[placement.devices[worker].node]
                 threads |= self._cores.occupy(worker, node.id, int(node.cores))
         for worker, count in threads.items():
             if worker in given:
@@ -296,7 +301,7 @@ class Coordinator:
                 self.fleet.pools.member(worker).set_threads(count)
 
 
-def _end_of(header: Header) -> End:
+def _end_of(header: Header) -> SpanEnd:
     if header.tensors_lost:
-        return End.LOST
-    return End.FAILED if header.error else End.PAUSED if header.paused else End.FINISHED
+        return SpanEnd.LOST
+    return SpanEnd.FAILED if header.error else SpanEnd.PAUSED if header.paused else SpanEnd.FINISHED

@@ -9,10 +9,10 @@ from dispatch.cluster.placement import CONTEXT_BYTES, HEADROOM
 from dispatch.messages import PoolId, Stage
 from engine.config.model import ModelConfig
 from engine.requests.request import Request
-from engine.worker.protocol import Blueprint
+from engine.worker.protocol import LoadSpec
 from stages.checkpoint import DECODER, ENCODER, Checkpoint, stage_of
 from stages.checkpoint.dtypes import parse_dtype
-from stages.probe.results import Abilities, DefaultSize, Findings, Footprint
+from stages.probe.results import Capabilities, DefaultSize, Footprint, ProbeResults
 from stages.runtime.process import GPU
 from stages.work import Work
 
@@ -29,7 +29,7 @@ class Deployment:
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     """What workers know it by, since its name can go to another model."""
     route: dict[Stage, PoolId] = field(default_factory=dict)
-    findings: Findings = field(default_factory=Findings)
+    probe_results: ProbeResults = field(default_factory=ProbeResults)
     best_dtype: str | None = None
     """That of its denoisers' device, once one of them has seen it."""
     footprint: Footprint | None = None
@@ -49,8 +49,8 @@ class Deployment:
         return self.config.name
 
     @property
-    def abilities(self) -> Abilities:
-        return self.findings.abilities or Abilities()
+    def capabilities(self) -> Capabilities:
+        return self.probe_results.capabilities or Capabilities()
 
     @property
     def stages(self) -> dict[Stage, frozenset[Stage]]:
@@ -119,10 +119,10 @@ class Deployment:
         """A worker that was given a GPU must use it, or fail to start."""
         return "cpu" if not on_gpu else GPU if self.config.device == "auto" else self.config.device
 
-    def blueprint(self, stage: Stage, on_gpu: bool) -> Blueprint:
+    def load_spec(self, stage: Stage, on_gpu: bool) -> LoadSpec:
         """An encoder on a CPU must give a denoiser on a GPU the dtype that it expects."""
         assert self.best_dtype
         options = replace(self.config.options, best_dtype=self.best_dtype)
         options = replace(options, device=self.device_name(on_gpu))
         stages, whole = frozenset(map(str, self.stages[stage])), bool(self.why_whole)
-        return Blueprint(self.id, self.checkpoint, stages, options, whole, self.keys)
+        return LoadSpec(self.id, self.checkpoint, stages, options, whole, self.keys)

@@ -6,8 +6,8 @@ import logging
 import time
 from collections.abc import Callable, Hashable, Mapping
 
-from dispatch.cluster.placement import Seating
-from dispatch.cluster.scaler import Dismiss, Hire, Scaler
+from dispatch.cluster.placement import Placement
+from dispatch.cluster.scaler import ScaleDown, Scaler, ScaleUp
 from dispatch.cluster.sizing import Size
 from dispatch.messages import PoolId, Stage, WorkerId
 from dispatch.scheduling.loads import Load
@@ -15,7 +15,7 @@ from engine.config import Config
 from engine.errors import StartError, invalid
 from engine.runtime.advice import advise
 from engine.runtime.deployment import Deployment
-from engine.runtime.worker_handle import Member, Pool
+from engine.runtime.worker_handle import Pool, WorkerHandle
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +25,13 @@ class Pools(dict[PoolId, Pool]):
 
     def __init__(self, config: Config) -> None:
         self.models: dict[str, Deployment] = {}
-        self.seating = Seating({}, config.memory_budget and config.memory_budget * 1e9)
-        self.scaler = Scaler(self.seating, config.rules)
+        self.placement = Placement({}, config.memory_budget and config.memory_budget * 1e9)
+        self.scaler = Scaler(self.placement, config.rules)
         self._on_cluster = bool(config.ray_address)
         self._serial = itertools.count()
 
     @property
-    def members(self) -> list[Member]:
+    def members(self) -> list[WorkerHandle]:
         members = (member for pool in self.values() for member in pool.members.values())
         return sorted(members, key=lambda w: (list(Stage).index(w.id.stage), w.id.index))
 
@@ -39,7 +39,7 @@ class Pools(dict[PoolId, Pool]):
     def loading(self) -> list[Deployment]:
         return [model for model in self.models.values() if not model.opened.done()]
 
-    def member(self, worker: WorkerId) -> Member:
+    def member(self, worker: WorkerId) -> WorkerHandle:
         return self[worker.pool].members[worker.index]
 
     def of(self, model: Deployment) -> list[Pool]:
@@ -65,7 +65,7 @@ class Pools(dict[PoolId, Pool]):
             model.route[stage] = pool.id
         self.models[model.name] = model
 
-    def remove(self, model: Deployment) -> list[Dismiss]:
+    def remove(self, model: Deployment) -> list[ScaleDown]:
         del self.models[model.name]
         leaving = []
         for pool in self.of(model):
@@ -89,9 +89,9 @@ class Pools(dict[PoolId, Pool]):
         # The others' weights follow the denoisers' dtype, and so their kind of device.
         for pool in sorted(pools, key=lambda pool: pool.id.stage is not Stage.DENOISER):
             self.scaler.resize(pool.id, self.size_of(pool))
-            self.seating.needs[pool.id] = pool.needs(self.seating)
+            self.placement.needs[pool.id] = pool.needs(self.placement)
 
-    def decide(self, loads: Mapping[PoolId, Load]) -> list[Hire | Dismiss]:
+    def decide(self, loads: Mapping[PoolId, Load]) -> list[ScaleUp | ScaleDown]:
         self.weigh()
         # One that waits for a node of its own kind is not to hold up the others.
         loading = sorted(self.loading, key=lambda model: bool(self._hopeless(model)))
@@ -100,9 +100,9 @@ class Pools(dict[PoolId, Pool]):
 
     def explain_waiting(self) -> None:
         """Also refuse each new model that would wait for ever."""
-        for worker in self.scaler.unseated:
-            member, reason = self.member(worker), self.seating.explain_no_seat(worker)
-            if self.seating.awaits_measuring(worker):
+        for worker in self.scaler.unplaced:
+            member, reason = self.member(worker), self.placement.explain_no_device(worker)
+            if self.placement.awaits_measuring(worker):
                 continue
             if not member.waiting:
                 log.warning("%s is waiting: %s", worker, reason)
@@ -114,17 +114,17 @@ class Pools(dict[PoolId, Pool]):
 
     def resize(self, model: Deployment, sizes: Mapping[Stage, Size]) -> None:
         """Change all of these pools, or raise and change none."""
-        trial = copy.deepcopy(self.seating)
+        trial = copy.deepcopy(self.placement)
         for worker in self.scaler.movable(model.route.values()):
             trial.vacate(worker)
         for stage, size in sizes.items():
             if not (name := model.route.get(stage)):
                 raise invalid(f"{stage}s", "this stage runs on the denoisers, and has no pool")
-            more = size.least - sum(worker.pool == name for worker in trial.seats)
+            more = size.least - sum(worker.pool == name for worker in trial.devices)
             # In a cluster, a worker for which there is no room can wait for another node.
             for worker in [] if self._on_cluster else self.scaler.unused_ids(name, more):
                 if not trial.take(worker, time.monotonic()):
-                    raise invalid(f"{stage}s", trial.explain_no_seat(worker))
+                    raise invalid(f"{stage}s", trial.explain_no_device(worker))
         for stage, size in sizes.items():
             pool = self[model.route[stage]]
             log.info("the %ss go from %s to %s", stage, self.size_of(pool), size)
@@ -133,25 +133,25 @@ class Pools(dict[PoolId, Pool]):
     def _hopeless(self, model: Deployment) -> list[WorkerId]:
         """Its workers that would have no seat even if every other model gave way."""
         route = model.route.values()
-        waiting = [worker for worker in self.scaler.unseated if worker.pool in route]
+        waiting = [worker for worker in self.scaler.unplaced if worker.pool in route]
         movable = self.scaler.movable(route) if waiting else []
-        return [w for w in waiting if not self.seating.has_vacancy(w.pool, movable)]
+        return [w for w in waiting if not self.placement.has_vacancy(w.pool, movable)]
 
     def _why_never(self, worker: WorkerId, model: Deployment) -> str | None:
-        seats = self.seating.seats
+        devices = self.placement.devices
         enough = 1 if self._on_cluster else max(self.size_of(self[worker.pool]).least, 1)
-        if sum(other.pool == worker.pool for other in seats) >= enough:
+        if sum(other.pool == worker.pool for other in devices) >= enough:
             return None
-        if not all(self.member(other).identity for other in seats):
+        if not all(self.member(other).identity for other in devices):
             return None  # Some device's memory may not be known yet.
         movable = self.scaler.movable(model.route.values())
-        misfit = self.seating.explain_misfit(worker, movable)
-        if misfit and self.seating.needs[worker.pool].gpu:
-            misfit = self.seating.explain_misfit(worker, movable, advise(model, self.seating))
+        misfit = self.placement.explain_misfit(worker, movable)
+        if misfit and self.placement.needs[worker.pool].gpu:
+            misfit = self.placement.explain_misfit(worker, movable, advise(model, self.placement))
         # A cluster may yet get a node, but is unlikely to get one with more memory.
-        return misfit or (None if self._on_cluster else self.seating.explain_no_seat(worker))
+        return misfit or (None if self._on_cluster else self.placement.explain_no_device(worker))
 
     def _forget_if_unused(self, pool: Pool) -> None:
         if not pool.models and not pool.members:
             del self[pool.id]
-            self.seating.needs.pop(pool.id, None)
+            self.placement.needs.pop(pool.id, None)

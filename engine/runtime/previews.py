@@ -10,22 +10,22 @@ from dispatch import messages as m
 from engine.job_service.live_job import LiveJob
 from engine.requests.spec import Spec
 from engine.runtime.deployment import Deployment
-from engine.runtime.worker_handle import Member
+from engine.runtime.worker_handle import WorkerHandle
 from engine.worker.protocol import Assignment
 
 
 async def draw(
     preview: m.Preview,
-    denoiser: Member,
-    decoder: Member,
+    denoiser: WorkerHandle,
+    decoder: WorkerHandle,
     job: LiveJob,
     spec: Spec,
     model: Deployment,
 ) -> None:
     """Whatever goes wrong, it costs only the preview. Lost workers are noticed elsewhere."""
-    [index], video = preview.hand_out.samples, spec.rendition.format == "mp4"
-    rendition = replace(
-        spec.rendition, settings=None, format="jpeg" if video else spec.rendition.format
+    [index], video = preview.hand_out.samples, spec.output_spec.format == "mp4"
+    output_spec = replace(
+        spec.output_spec, settings=None, format="jpeg" if video else spec.output_spec.format
     )
     with contextlib.suppress(RayError):
         work, header_ref = denoiser.actor.estimate.remote(preview.hand_out.attempt)
@@ -34,15 +34,15 @@ async def draw(
         assignment = Assignment(
             preview.attempt,
             model.id,
-            decoder.blueprint(model),
+            decoder.load_spec(model),
             spec.arguments,
             spec.recipe,
             spec.seed + index,
-            rendition,
+            output_spec,
             source_bytes=taken.size,
-            rank=(math.inf,),
+            pass_order=(math.inf,),
             threads=1,
-            sharing=not model.abilities.why_not_interleave,
+            sharing=not model.capabilities.why_not_interleave,
             preview=True,
         )
         picture, header_ref = decoder.actor.run.remote(assignment, [work, None])

@@ -8,14 +8,14 @@ from typing import Any
 
 from ray.exceptions import RayError
 
-from dispatch.cluster.placement import Seat
+from dispatch.cluster.placement import DeviceId
 from engine.executors.ray.executor import PATIENCE_SECONDS, Nodes
 from stages.checkpoint import Checkpoint
 
 
 @dataclass(eq=False)
 class _Spare:
-    seat: Seat
+    device: DeviceId
     actor: asyncio.Future[Any]
     ready: bool = False
 
@@ -29,18 +29,18 @@ class Standby:
         self._spares: list[_Spare] = []
 
     @property
-    def seats(self) -> set[Seat]:
-        return {spare.seat for spare in self._spares}
+    def devices(self) -> set[DeviceId]:
+        return {spare.device for spare in self._spares}
 
     @property
     def ready(self) -> int:
         return sum(spare.ready for spare in self._spares)
 
-    async def add(self, seat: Seat, checkpoints: Collection[Checkpoint]) -> None:
+    async def add(self, device: DeviceId, checkpoints: Collection[Checkpoint]) -> None:
         """The oldest makes way if there are too many."""
         if not self._most:
             return
-        spare = _Spare(seat, asyncio.ensure_future(self._nodes.spawn(seat)))
+        spare = _Spare(device, asyncio.ensure_future(self._nodes.spawn(device)))
         self._spares.append(spare)
         if len(self._spares) > self._most:
             await self._nodes.end([await self._spares.pop(0).actor])
@@ -48,16 +48,16 @@ class Standby:
             await (await spare.actor).prepare.remote(checkpoints)
             spare.ready = True
 
-    async def take(self, seat: Seat) -> Any:
+    async def take(self, device: DeviceId) -> Any:
         """A process on this seat, which is a new one if no spare there is alive."""
-        while spare := next((spare for spare in self._spares if spare.seat == seat), None):
+        while spare := next((spare for spare in self._spares if spare.device == device), None):
             self._spares.remove(spare)
             actor = await spare.actor
             with contextlib.suppress(RayError, TimeoutError):
                 await asyncio.wait_for(actor.pid.remote(), PATIENCE_SECONDS)
                 return actor
             await self._nodes.end([actor])
-        return await self._nodes.spawn(seat)
+        return await self._nodes.spawn(device)
 
     async def close(self) -> None:
         spares, self._spares = self._spares, []

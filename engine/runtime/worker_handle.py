@@ -6,18 +6,18 @@ from typing import Any
 
 from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError, RayTaskError
 
-from dispatch.cluster.placement import Needs, Seating
+from dispatch.cluster.placement import Needs, Placement
 from dispatch.cluster.sizing import Size
 from dispatch.messages import Cause, HandOut, PoolId, Stage, WorkerId, WorkerLost
-from engine.errors import RayLost, StartError
+from engine.errors import ExecutorLost, StartError
 from engine.runtime.deployment import Deployment
 from engine.tasks import Tasks
-from engine.worker.protocol import Blueprint, DevicePoisoned, Identity, Vitals
+from engine.worker.protocol import DevicePoisoned, Identity, LoadSpec, WorkerStats
 from stages.errors import one_line
 
 
 @dataclass(eq=False)
-class Member:
+class WorkerHandle:
     """The coordinator's view of one worker process. A replacement is a new member."""
 
     id: WorkerId
@@ -57,7 +57,7 @@ class Member:
     preemptions: int = 0
     moved_bytes: int = 0
     """Of the work and the cursors that it has put into the object store."""
-    vitals: Vitals = field(default_factory=Vitals)
+    stats: WorkerStats = field(default_factory=WorkerStats)
     attempts: dict[int, HandOut] = field(default_factory=dict)
     """The hand-outs whose progress is still wanted."""
 
@@ -65,9 +65,9 @@ class Member:
     def device(self) -> str | None:
         return self.identity.device if self.identity else None
 
-    def blueprint(self, model: Deployment) -> Blueprint | None:
+    def load_spec(self, model: Deployment) -> LoadSpec | None:
         """None once it is not needed any more."""
-        return None if model.id in self.models else model.blueprint(self.id.stage, self.on_gpu)
+        return None if model.id in self.models else model.load_spec(self.id.stage, self.on_gpu)
 
     def forget(self, model: Deployment) -> None:
         self.models.discard(model.id)
@@ -87,7 +87,7 @@ class Member:
         async def guarded() -> None:
             try:
                 await talk(self, *args)
-            except RayLost:
+            except ExecutorLost:
                 raise
             except (RayError, StartError) as error:
                 self.on_lost(WorkerLost(self.id, *self._diagnose(error)))
@@ -117,13 +117,13 @@ class Pool:
     key: Hashable
     """What its models have in common."""
     models: list[Deployment] = field(default_factory=list)
-    members: dict[int, Member] = field(default_factory=dict)
+    members: dict[int, WorkerHandle] = field(default_factory=dict)
     resized: Size | None = None
     settled: bool = False
     """It has had a worker. If it then loses its GPUs, it does not move to a CPU."""
 
     @property
-    def staying(self) -> list[Member]:
+    def staying(self) -> list[WorkerHandle]:
         return [member for member in self.members.values() if not member.dismissed]
 
     def size(self, alone: bool) -> Size:
@@ -134,19 +134,19 @@ class Pool:
             return self.resized or (Size(1, 1) if alone else Size(0, 1, lingers=True))
         return Size(max(size.least for size in asked), max(size.most for size in asked))
 
-    def needs(self, seating: Seating) -> Needs:
+    def needs(self, placement: Placement) -> Needs:
         """Unless it is told, a pool runs on GPUs if the nodes that suit it have any."""
         stage, config = self.id.stage, self.models[0].config
         resources = dict(config.resources(stage))
         told = resources.pop("GPU", {"cpu": 0, "cuda": 1}.get(config.device))
         offered = any(
             (node.cores or resources) and all(key in node.resources for key in ("GPU", *resources))
-            for node in seating.nodes.values()
+            for node in placement.nodes.values()
         )
-        gpu = seating.needs[self.id].gpu if self.settled else offered if told is None else told
+        gpu = placement.needs[self.id].gpu if self.settled else offered if told is None else told
         weights: dict[Hashable, float] = {}
         for model in self.models:
-            denoisers = seating.needs.get(model.route[Stage.DENOISER], Needs(bool(gpu)))
+            denoisers = placement.needs.get(model.route[Stage.DENOISER], Needs(bool(gpu)))
             weights |= model.weight_bytes(stage, "bfloat16" if denoisers.gpu else "float32")
         working = max(model.working_bytes(stage) for model in self.models) if gpu else 0
         return Needs(bool(gpu), resources, sum(weights.values()), working)

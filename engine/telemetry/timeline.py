@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 MAX_SPANS = 2000
 
 
-class End(StrEnum):
+class SpanEnd(StrEnum):
     FINISHED = "finished"
     PAUSED = "paused"
     """It made way for an urgent sample, or its worker was drained."""
@@ -37,7 +37,7 @@ class Span:
     samples: tuple[int, ...]
     began: float
     ended: float | None = None
-    end: End | None = None
+    end: SpanEnd | None = None
 
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "tenant"}
@@ -61,7 +61,7 @@ class Timeline:
         self._open[hand_out.attempt] = span
         return span
 
-    def end(self, attempt: int, end: End) -> None:
+    def end(self, attempt: int, end: SpanEnd) -> None:
         """Only the first call counts."""
         if span := self._open.pop(attempt, None):
             span.ended, span.end = _now(), end
@@ -70,7 +70,7 @@ class Timeline:
 
     def lose(self, worker: WorkerId) -> None:
         for attempt in [a for a, span in self._open.items() if span.worker == str(worker)]:
-            self.end(attempt, End.LOST)
+            self.end(attempt, SpanEnd.LOST)
 
     def latest(self, seconds: float) -> list[Span]:
         since = time.time() - seconds

@@ -13,7 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from engine.jobs import Job
 from engine.store import Entry
-from engine.telemetry.timeline import End, Span
+from engine.telemetry.timeline import Span, SpanEnd
 
 EXPORT_SECONDS = 3
 """A collector that is away holds up the server's exit for about this long."""
@@ -48,7 +48,7 @@ class Traces:
         if job.error:
             whole.set_status(trace.StatusCode.ERROR, job.error.code)
         for span in spans:
-            end = span.end or End.CANCELLED
+            end = span.end or SpanEnd.CANCELLED
             part = self._tracer.start_span(
                 span.stage.removesuffix("r"),
                 trace.set_span_in_context(whole),
@@ -59,7 +59,7 @@ class Traces:
                 },
                 start_time=_nanoseconds(span.began),
             )
-            if end in (End.LOST, End.FAILED):
+            if end in (SpanEnd.LOST, SpanEnd.FAILED):
                 part.set_status(trace.StatusCode.ERROR, str(end))
             part.end(_nanoseconds(span.ended or now))
         whole.end(_nanoseconds(now))

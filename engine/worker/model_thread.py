@@ -13,25 +13,32 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from dispatch.messages import REPORT_SECONDS, Pulse, Stage, WorkerId
+from dispatch.messages import REPORT_SECONDS, Heartbeat, Stage, WorkerId
 from dispatch.scheduling.previews import previews_due
 from engine.errors import cancelled
 from engine.worker.failures import explain
 from engine.worker.free_cores import FreeCores
 from engine.worker.inbox import Inbox
-from engine.worker.protocol import Assignment, Blueprint, DevicePoisoned, Header, Progress, Vitals
+from engine.worker.protocol import (
+    Assignment,
+    DevicePoisoned,
+    Header,
+    LoadSpec,
+    Progress,
+    WorkerStats,
+)
 from stages.batching.runner import Runner
 from stages.checkpoint import DECODER
 from stages.cut.records import StaleRecord
 from stages.cut.run import Run
 from stages.errors import BadRequest, one_line
 from stages.media import rendering
-from stages.model.component_cache import Shelf
+from stages.model.component_cache import ComponentCache
 from stages.model.model import Model, weights_of
 from stages.runtime import packages
 from stages.runtime.devices import is_shared, release_memory, runtime
 from stages.runtime.faults import is_out_of_memory, poisons_device
-from stages.runtime.progress import Heartbeat, is_compiling
+from stages.runtime.progress import ProgressCounter, is_compiling
 from stages.runtime.stacks import under_root
 from stages.runtime.stopwatch import Stopwatch
 from stages.work import Cursor, Work
@@ -67,19 +74,19 @@ class ModelThread:
 
     def __init__(self, report: Callable[[list[Progress] | DevicePoisoned], None]) -> None:
         self.runners: dict[str, Runner] = {}
-        self._shelf = Shelf()
+        self._component_cache = ComponentCache()
         self._loading = False
         self._report = report
         self._reported_at = 0.0
         self._inbox = Inbox()
         self._samples: dict[Run, _Sample] = {}
         self._unanswered: dict[int, _Sample] = {}
-        self._heartbeat = Heartbeat()
+        self._progress = ProgressCounter()
         self._free_cores = FreeCores()
         self._share = 0
         self._busy = Stopwatch()
         self._slowest_step = 0.0
-        self._last_vitals = time.monotonic(), 0.0
+        self._last_stats = time.monotonic(), 0.0
         self._thread = threading.Thread(
             target=under_root, args=[self._serve], name="model", daemon=True
         )
@@ -91,20 +98,20 @@ class ModelThread:
         [runner] = self.runners.values()
         return runner
 
-    def load(self, blueprint: Blueprint) -> None:
+    def load(self, load_spec: LoadSpec) -> None:
         """Only on this thread, as other models' modules must be at rest."""
-        if blueprint.id in self.runners:
+        if load_spec.id in self.runners:
             return
         self._loading = True
         try:
             with packages.explained():
-                parts = blueprint.checkpoint, blueprint.stages, blueprint.options
-                model = Model(*parts, self._shelf, blueprint.keys)
+                parts = load_spec.checkpoint, load_spec.stages, load_spec.options
+                model = Model(*parts, self._component_cache, load_spec.keys)
         finally:
             self._loading = False
-        self._heartbeat.listen(model.seams.modules.values())
+        self._progress.listen(model.interceptors.modules.values())
         # A new table, since probes read it from another thread.
-        self.runners = {**self.runners, blueprint.id: Runner(model, blueprint.whole)}
+        self.runners = {**self.runners, load_spec.id: Runner(model, load_spec.whole)}
 
     def forget(self, model: str) -> None:
         self.runners = {name: runner for name, runner in self.runners.items() if name != model}
@@ -117,23 +124,23 @@ class ModelThread:
     def weights(self) -> dict[str, int]:
         return weights_of(runner.model for runner in self.runners.values())
 
-    def pulse(self, worker: WorkerId) -> Pulse:
+    def heartbeat(self, worker: WorkerId) -> Heartbeat:
         busy = bool(self._unanswered) and not (self._loading or is_compiling(self._thread))
         tokens = self.runner.batcher.batch_tokens if worker.stage is Stage.DENOISER else None
         adapters = frozenset(self._adapters())
-        return Pulse(worker, self._heartbeat.count, busy, self._slowest_step, tokens, adapters)
+        return Heartbeat(worker, self._progress.count, busy, self._slowest_step, tokens, adapters)
 
-    def vitals(self) -> Vitals:
+    def stats(self) -> WorkerStats:
         runners = self.runners.values()
         now, in_model = time.monotonic(), sum(r.batcher.in_model.seconds for r in runners)
-        (then, before), self._last_vitals = self._last_vitals, (now, in_model)
+        (then, before), self._last_stats = self._last_stats, (now, in_model)
         share = round((in_model - before) / (now - then), 3)
         held, compiler = self._adapters(), next((r.model.compiler for r in runners), None)
         compiling = (compiler.busy, compiler.compiled_calls, compiler.error) if compiler else ()
         # Copied in one move, since the model's thread adds to them.
         batches = sum((Counter(dict(r.batcher.batch_sizes)) for r in runners), Counter[int]())
         return replace(
-            Vitals(share, *compiling),
+            WorkerStats(share, *compiling),
             loras=len(held),
             lora_bytes=sum(held.values()),
             busy_seconds=round(self._busy.seconds, 3),
@@ -153,7 +160,7 @@ class ModelThread:
         """The result is work for the next stage, or an array of pixels after the last."""
         sample = _Sample(assignment, work, self.runners[assignment.model], reported=work.step)
         if not self._unanswered:
-            self._heartbeat.beat()
+            self._progress.beat()
         self._unanswered[assignment.attempt] = sample
         sample.result.add_done_callback(lambda _: self._unanswered.pop(assignment.attempt, None))
         self._inbox.put(lambda: self._begin(sample))
@@ -175,7 +182,7 @@ class ModelThread:
         """A pass that is for nobody else ends at its next block."""
         if sample := self._unanswered.get(attempt):
             sample.cancelled.set()
-            self._heartbeat.between_blocks = self._leave_if_unwanted
+            self._progress.between_blocks = self._leave_if_unwanted
         self._inbox.put(lambda: self._abort(attempt))
 
     def holds(self, attempt: int) -> bool:
@@ -184,7 +191,7 @@ class ModelThread:
     def wasted_beat(self) -> int | None:
         """The count of beats, if all that the model may be working for is cancelled."""
         runs = [run for r in self.runners.values() for run in r.current or list(r.waiting)]
-        return self._heartbeat.count if _all_cancelled(runs) and not self._loading else None
+        return self._progress.count if _all_cancelled(runs) and not self._loading else None
 
     def pause(self, attempt: int) -> None:
         """Hand the sample back with a cursor, but not before it has gained a step here."""
@@ -232,14 +239,14 @@ class ModelThread:
         with self._busy:
             result = step()
         self._slowest_step = max(self._slowest_step, time.perf_counter() - began)
-        self._heartbeat.beat()
+        self._progress.beat()
         return result
 
     def _begin(self, sample: _Sample) -> None:
         sample.began = time.perf_counter()
-        rank, sharing = sample.assignment.rank, sample.assignment.sharing
+        pass_order, sharing = sample.assignment.pass_order, sample.assignment.sharing
         start = sample.runner.start
-        run = self._timed(lambda: start(sample.work, None, rank, sharing, sample.cancelled))
+        run = self._timed(lambda: start(sample.work, None, pass_order, sharing, sample.cancelled))
         self._samples[run] = sample
         self._settle([run])
 
@@ -248,7 +255,7 @@ class ModelThread:
             self._samples[run].runner.drop(run)
             self._samples.pop(run).result.set_result((None, ABORTED))
         if not any(sample.cancelled.is_set() for sample in list(self._unanswered.values())):
-            self._heartbeat.between_blocks = None
+            self._progress.between_blocks = None
 
     def _pause(self, attempt: int) -> None:
         for run in self._runs_of(attempt):

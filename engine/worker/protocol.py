@@ -8,7 +8,7 @@ from PIL import Image
 
 from engine.errors import JobError
 from stages.checkpoint import Checkpoint
-from stages.media.rendering import Rendition
+from stages.media.rendering import OutputSpec
 from stages.media.uploads import Upload
 from stages.options import Options
 from stages.recipe import Recipe
@@ -29,7 +29,7 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class LoadSpec:
     """All that a worker needs to load its part of a model."""
 
     id: str
@@ -56,15 +56,15 @@ class Input:
 class Assignment:
     attempt: int
     model: str
-    blueprint: Blueprint | None
+    load_spec: LoadSpec | None
     """For a worker of a shared pool that may not have met the model yet."""
     arguments: Mapping[str, Any]
     recipe: Recipe
     seed: int
-    rendition: Rendition
+    output_spec: OutputSpec
     source_bytes: int
     """How much there is to fetch first."""
-    rank: tuple[float, ...]
+    pass_order: tuple[float, ...]
     threads: int | None
     """For the worker from now on. None leaves them as they are."""
     memory_kills: int = 0
@@ -75,7 +75,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Vitals:
+class WorkerStats:
     """What `/status` shows of a worker's last probe."""
 
     model_share: float = 0.0

@@ -15,23 +15,23 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
-from dispatch.messages import Pulse, WorkerId
+from dispatch.messages import Heartbeat, WorkerId
 from engine.errors import JobError, invalid
 from engine.worker.protocol import (
     Assignment,
-    Blueprint,
     DevicePoisoned,
     Header,
     Identity,
     Input,
+    LoadSpec,
     Progress,
-    Vitals,
+    WorkerStats,
 )
 from stages.checkpoint import Checkpoint
 from stages.errors import BadRequest, CheckpointError, one_line
 from stages.media import rendering
 from stages.options import Options
-from stages.probe.results import Abilities, DefaultSize, Findings, Footprint
+from stages.probe.results import Capabilities, DefaultSize, Footprint, ProbeResults
 from stages.recipe import Lora, Recipe
 from stages.runtime import packages
 from stages.runtime.process import die_with_parent, keep_freed_memory, quieten_libraries
@@ -70,10 +70,10 @@ class Worker:
     async def pid(self) -> int:
         return os.getpid()
 
-    async def probe(self, worker: WorkerId) -> tuple[Pulse, Vitals | None]:
+    async def probe(self, worker: WorkerId) -> tuple[Heartbeat, WorkerStats | None]:
         if not self._serving:
-            return Pulse(worker), None
-        return self._thread.pulse(worker), self._thread.vitals()
+            return Heartbeat(worker), None
+        return self._thread.heartbeat(worker), self._thread.stats()
 
     async def prepare(self, checkpoints: Collection[Checkpoint]) -> None:
         """Import what these models need, and leave the device alone."""
@@ -105,17 +105,17 @@ class Worker:
         async with self._importing:
             return await asyncio.to_thread(look_around)
 
-    async def load(self, blueprint: Blueprint) -> dict[str, int]:
+    async def load(self, load_spec: LoadSpec) -> dict[str, int]:
         """Load a model, unless it is here. Give the bytes of all weights, by component."""
 
         def load(checkpoint: Checkpoint) -> None:
             quieten_libraries()
-            self._thread.load(replace(blueprint, checkpoint=checkpoint))
+            self._thread.load(replace(load_spec, checkpoint=checkpoint))
             gc.freeze()
             gc.enable()
 
-        if blueprint.id not in self._thread.runners:
-            found = await asyncio.to_thread(blueprint.checkpoint.on_this_machine)
+        if load_spec.id not in self._thread.runners:
+            found = await asyncio.to_thread(load_spec.checkpoint.on_this_machine)
             await self._on_model_thread(lambda: load(found))
         return await self._on_model_thread(self._thread.weights)
 
@@ -144,10 +144,10 @@ class Worker:
         self,
         model: str,
         works: Mapping[str, Work],
-        known: Findings,
+        known: ProbeResults,
         first: bool,
         size: DefaultSize | None,
-    ) -> tuple[Mapping[str, Work], Findings]:
+    ) -> tuple[Mapping[str, Work], ProbeResults]:
         from stages.probe.warm_up import FULL_SIZE, warm_up
 
         runner, explained = self._thread.runners[model], packages.explained()(warm_up)
@@ -171,11 +171,11 @@ class Worker:
         runner = self._thread.runner
         return await self._on_model_thread(lambda: measure_batch_tokens(runner, self._small))
 
-    async def start_compiling(self, abilities: Abilities) -> None:
+    async def start_compiling(self, capabilities: Capabilities) -> None:
         from stages.probe.capabilities import start_compiling
 
         runner = self._thread.runner
-        await self._on_model_thread(lambda: start_compiling(runner, self._typical, abilities))
+        await self._on_model_thread(lambda: start_compiling(runner, self._typical, capabilities))
 
     async def limit_batches(self, tokens: int | None) -> int | None:
         """Give the limit that now holds, which memory may have made lower."""
@@ -204,8 +204,8 @@ class Worker:
         except (TimeoutError, RayError):
             return None, Header(tensors_lost=True)
         try:
-            if assignment.blueprint:
-                await self.load(assignment.blueprint)
+            if assignment.load_spec:
+                await self.load(assignment.load_spec)
         except (CheckpointError, OSError) as error:
             return None, Header(
                 JobError("unavailable", f"cannot load the model: {one_line(error)}")
@@ -227,9 +227,9 @@ class Worker:
         payload, header = await asyncio.wrap_future(result)
         if header.error or isinstance(payload, Work):
             return payload, header
-        scaled = assignment.rendition.warnings_about(payload)
+        scaled = assignment.output_spec.warnings_about(payload)
         header = replace(header, warnings=(*header.warnings, *scaled))
-        return await asyncio.to_thread(rendering.render, payload, assignment.rendition), header
+        return await asyncio.to_thread(rendering.render, payload, assignment.output_spec), header
 
     async def _prepare(self, assignment: Assignment) -> tuple[Mapping[str, Any], object]:
         """Open the pictures and load what the recipe needs, while the model thread steps on."""
@@ -242,7 +242,7 @@ class Worker:
         def prepare() -> tuple[Mapping[str, Any], object]:
             if recipe.generator_device not in ("cpu", model.device.type):
                 raise BadRequest("generator_device", "must be cpu, unless every worker has a GPU")
-            model.seams_for(recipe)
+            model.interceptors_for(recipe)
             opened = {name: _opened(value) for name, value in arguments.items()}
             return opened, model.adapters.choose(recipe)
 

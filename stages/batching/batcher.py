@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from stages.batching.batch_limit import BatchLimit
-from stages.batching.joining import Plan, check_padding, find_plan
+from stages.batching.joining import JoinPlan, check_padding, find_plan
 from stages.batching.padding import Padding
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.cut.calls import Call, cloned
@@ -43,10 +43,10 @@ class Batcher:
         most = {ENCODER: None, DENOISER: model.options.batch_tokens, DECODER: DECODE_TOKENS}
         self._limits = {stage: BatchLimit(tokens) for stage, tokens in most.items()}
         self._model = model
-        self._plans: dict[Hashable, Plan | None] = {}
+        self._plans: dict[Hashable, JoinPlan | None] = {}
         """By call structure, and None where joining was found to be wrong."""
         self._paddings: dict[str, Padding] = {}
-        self._padded: dict[Hashable, Plan | None] = {}
+        self._padded: dict[Hashable, JoinPlan | None] = {}
         """The same, for calls whose prompts differ in length."""
 
     @property
@@ -140,7 +140,7 @@ class Batcher:
         if self._limits[call.stage].lower(tokens := count * call.tokens):
             log.warning("a batch ran out of memory, so for now none has over %d tokens", tokens)
 
-    def _plan(self, call: Call) -> Plan | None:
+    def _plan(self, call: Call) -> JoinPlan | None:
         problem = "calls of %s will run singly: %s"
         return self._try_once(self._plans, call, lambda: find_plan(self._call, call), problem)
 
@@ -149,7 +149,7 @@ class Batcher:
         if oldest.stage != DENOISER:
             return []
         if not (padding := self._paddings.get(oldest.module)):
-            module = self._model.seams.modules[oldest.module]
+            module = self._model.interceptors.modules[oldest.module]
             padding = self._paddings[oldest.module] = Padding(module)
         if not padding.suits(oldest):
             return []
@@ -165,7 +165,7 @@ class Batcher:
         if not (plan := self._plan(first)):
             return []
 
-        def check() -> Plan:
+        def check() -> JoinPlan:
             check_padding(self._call, plan, padding, oldest)
             return plan
 
@@ -218,7 +218,7 @@ class Batcher:
     def _call(self, first: Call, inputs: tuple[Any, dict[str, Any]]) -> Any:
         args, kwargs = inputs
         name, _, method = first.module.partition(".")
-        function = getattr(self._model.seams.modules[name], method or "__call__")
+        function = getattr(self._model.interceptors.modules[name], method or "__call__")
         timed = self.in_model if first.stage == DENOISER else contextlib.nullcontext()
         self._model.states.enter(first.state)
         try:

@@ -33,7 +33,7 @@ ROUNDING_MARGIN = 2
 
 
 @dataclass(frozen=True)
-class Plan:
+class JoinPlan:
     splitter: Splitter
     once: frozenset[int]
     """Leaves that look like rows, but which the module takes for its whole batch."""
@@ -44,7 +44,7 @@ class Plan:
         return self.splitter.split(forward(calls[0], join(calls, self.once)), len(calls))
 
 
-def find_plan(forward: Forward, call: Call) -> Plan:
+def find_plan(forward: Forward, call: Call) -> JoinPlan:
     """Raises the reason why such calls cannot be joined."""
     if call.carriers:
         raise ValueError("it is given an object in which it may keep a sample's state")
@@ -65,13 +65,13 @@ def find_plan(forward: Forward, call: Call) -> Plan:
             return None
         return joined if agree(joined, expected, loose) else None
 
-    if not (joined := beside(b := a.stranger(plan.equal))):
+    if not (joined := beside(b := a.perturbed(plan.equal))):
         # A model may read only the first row of some input, such as its position ids.
         everything = set(range(len(a.leaves)))
         for indices in a.arguments_with_rows()[1:]:
-            if not _is_timestep(a, indices) and not beside(a.stranger(everything - indices)):
+            if not _is_timestep(a, indices) and not beside(a.perturbed(everything - indices)):
                 plan = replace(plan, equal=plan.equal | indices)
-        joined = beside(b := a.stranger(plan.equal))
+        joined = beside(b := a.perturbed(plan.equal))
     if not joined:
         raise ValueError("a joined call gives another result")
     # Half precision leaves room for a wrong batch above. But batches of one size use the same
@@ -85,9 +85,9 @@ def find_plan(forward: Forward, call: Call) -> Plan:
     return plan
 
 
-def check_padding(forward: Forward, plan: Plan, padding: Padding, call: Call) -> None:
+def check_padding(forward: Forward, plan: JoinPlan, padding: Padding, call: Call) -> None:
     """Raises unless a short prompt and a long one give together what each gives alone."""
-    pair = [call, padding.at_another_length(call.stranger(plan.equal))]
+    pair = [call, padding.at_another_length(call.perturbed(plan.equal))]
     alone = [_alone(forward, one) for one in pair]
     joined = plan.run(forward, padding.level(pair))
     coarse = rounds_coarsely((call.leaves, alone))
@@ -137,7 +137,7 @@ def _alone(forward: Forward, call: Call) -> Any:
 
 def _first_that_works(
     forward: Forward, call: Call, alone: Any, tolerance: float
-) -> tuple[Plan, list[Any]]:
+) -> tuple[JoinPlan, list[Any]]:
     """A plan by which the call can be joined with itself, and what that gives.
 
     In a batch of one, everything has one row. So one or two arguments are passed once, if need be.
@@ -150,7 +150,7 @@ def _first_that_works(
     for once in itertools.islice(guesses, MOST_GUESSES):
         try:
             output = forward(call, join([call, call], once))
-            plan = Plan(Splitter.learn(alone, output), once, once)
+            plan = JoinPlan(Splitter.learn(alone, output), once, once)
             twice = plan.splitter.split(output, 2)
         except Exception as error:
             raise_if_grave(error)

@@ -42,12 +42,12 @@ class Runner:
         self,
         work: Work,
         stages: Collection[str] | None = None,
-        rank: tuple[float, ...] = (),
+        pass_order: tuple[float, ...] = (),
         sharing: bool = False,
         cancelled: threading.Event | None = None,
     ) -> Run:
         run = Run(self.model, work, stages, self.whole, sharing, cancelled)
-        run.rank = rank
+        run.pass_order = pass_order
         self._resume(run, None)
         return run
 
@@ -56,7 +56,7 @@ class Runner:
         """Make one forward pass, and give the runs that it moved on."""
         self._passes += 1
         ranked = self._passes % FAIR_TURN
-        queue = sorted(self.waiting, key=lambda run: run.rank) if ranked else self.waiting
+        queue = sorted(self.waiting, key=lambda run: run.pass_order) if ranked else self.waiting
         calls = [run.call for run in queue if run.call]
         if len(calls) > 1:
             # Choosing may try the model, which is not to draw from any sample's noise.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stages.checkpoint import hub
 from stages.checkpoint.components import Component, FileChoice, Place, find_components, lies_in
-from stages.checkpoint.index import MODULAR, Entry, Index, has_index, has_standard_pipeline
+from stages.checkpoint.index import MODULAR, Index, IndexEntry, has_index, has_standard_pipeline
 from stages.checkpoint.single_file import SingleFile, is_single_file
 from stages.errors import CheckpointError
 
@@ -150,10 +150,10 @@ class Checkpoint:
         return None
 
 
-_Parts = Mapping[str, tuple[Entry, Place]]
+_Parts = Mapping[str, tuple[IndexEntry, Place]]
 
 
-def _place(entry: Entry, root: Place) -> Place:
+def _place(entry: IndexEntry, root: Place) -> Place:
     """Diffusers looks beside the index for a component that has no folder."""
     if elsewhere := entry.elsewhere:
         if not Path(elsewhere).exists() and hub.is_hub_id(elsewhere):

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from stages.checkpoint.dtypes import dtype_in
 from stages.checkpoint.hub import DownloadError, Snapshot
-from stages.checkpoint.index import Entry
+from stages.checkpoint.index import IndexEntry
 from stages.checkpoint.weight_files import SHARD, WEIGHTS, WeightSet, contents_of, weight_sets
 from stages.errors import CheckpointError
 
@@ -99,7 +99,7 @@ class Place:
         return names
 
 
-def lies_in(place: Place, entry: Entry) -> bool:
+def lies_in(place: Place, entry: IndexEntry) -> bool:
     """Whether a folder that several components share has the files of this one."""
     names = place.names()
     if configs := _configs_if_weightless(entry):
@@ -108,7 +108,7 @@ def lies_in(place: Place, entry: Entry) -> bool:
 
 
 def find_components(
-    parts: Mapping[str, tuple[Entry, Place]], choice: FileChoice
+    parts: Mapping[str, tuple[IndexEntry, Place]], choice: FileChoice
 ) -> dict[str, Component]:
     """If the hub does not give the best files, any whole set that the cache has will do."""
     try:
@@ -124,13 +124,13 @@ def find_components(
         return found
 
 
-def _configs_if_weightless(entry: Entry) -> tuple[str, ...]:
+def _configs_if_weightless(entry: IndexEntry) -> tuple[str, ...]:
     kinds = _WEIGHTLESS.items()
     return next((files for kind, files in kinds if re.search(kind, entry.class_name)), ())
 
 
 def _choose(
-    parts: Mapping[str, tuple[Entry, Place]], choice: FileChoice, only_whole: bool = False
+    parts: Mapping[str, tuple[IndexEntry, Place]], choice: FileChoice, only_whole: bool = False
 ) -> dict[str, WeightSet | None]:
     offers = {}
     for name, (entry, place) in parts.items():
@@ -200,14 +200,14 @@ def _is_whole(weights: WeightSet, folder: Path) -> bool:
 
 
 def _fetch_and_read(
-    parts: Mapping[str, tuple[Entry, Place]], chosen: Mapping[str, WeightSet | None]
+    parts: Mapping[str, tuple[IndexEntry, Place]], chosen: Mapping[str, WeightSet | None]
 ) -> dict[str, Component]:
     _fetch((place, _small_files(e, place, chosen[name])) for name, (e, place) in parts.items())
     _fetch((parts[n][1], w.files(parts[n][1].folder)) for n, w in chosen.items() if w)
     return {name: _read(entry, place, chosen[name]) for name, (entry, place) in parts.items()}
 
 
-def _small_files(entry: Entry, place: Place, weights: WeightSet | None) -> set[str]:
+def _small_files(entry: IndexEntry, place: Place, weights: WeightSet | None) -> set[str]:
     """No more than diffusers downloads, so that a cache which it has filled is complete."""
     names = place.names()
     if weights:
@@ -230,7 +230,7 @@ def _fetch(wanted: Iterable[tuple[Place, Iterable[str]]]) -> None:
         snapshot.fetch(files)
 
 
-def _read(entry: Entry, place: Place, weights: WeightSet | None) -> Component:
+def _read(entry: IndexEntry, place: Place, weights: WeightSet | None) -> Component:
     bare, folder = Component(entry.library, entry.class_name, place.folder), place.folder
     if not weights:
         return bare

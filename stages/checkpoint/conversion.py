@@ -21,7 +21,7 @@ from safetensors.torch import load_file
 from stages.checkpoint import hub
 from stages.checkpoint.checkpoint import DENOISER, stage_of
 from stages.checkpoint.components import FileChoice, Place, find_components
-from stages.checkpoint.index import STANDARD, Entry, Index
+from stages.checkpoint.index import STANDARD, Index, IndexEntry
 from stages.checkpoint.single_file import check_names
 from stages.checkpoint.weight_files import PICKLES
 from stages.errors import CheckpointError, one_line
@@ -103,7 +103,7 @@ def _snapshot(base: str) -> hub.Snapshot:
         ) from error
 
 
-def _extract(tensors: Tensors, name: str, entry: Entry, configs: Path) -> Any:
+def _extract(tensors: Tensors, name: str, entry: IndexEntry, configs: Path) -> Any:
     """What `from_single_file` makes of this component, or None if the file does not have it."""
     if not (configs / name / "config.json").exists():
         return None

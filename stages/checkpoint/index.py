@@ -12,7 +12,7 @@ STANDARD, MODULAR = "model_index.json", "modular_model_index.json"
 
 
 @dataclass(frozen=True)
-class Entry:
+class IndexEntry:
     library: str
     class_name: str
     subfolder: str
@@ -26,7 +26,7 @@ class Entry:
 class Index:
     pipeline: str
     module: str | None
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, IndexEntry]
     modular: bool
     ignored_files: tuple[str, ...] = ()
     """Paths in the repository that diffusers does not download."""
@@ -67,13 +67,15 @@ def _is_modular(folder: Path) -> bool:
     return (folder / MODULAR).is_file() and not has_standard_pipeline(folder)
 
 
-def _standard_entries(lists: Mapping[str, list[Any]]) -> dict[str, Entry]:
-    return {key: Entry(value[0], value[1], key) for key, value in lists.items() if _is_class(value)}
+def _standard_entries(lists: Mapping[str, list[Any]]) -> dict[str, IndexEntry]:
+    return {
+        key: IndexEntry(value[0], value[1], key) for key, value in lists.items() if _is_class(value)
+    }
 
 
 def _modular_entries(
     lists: Mapping[str, list[Any]], folder: Path, remote: set[str]
-) -> dict[str, Entry]:
+) -> dict[str, IndexEntry]:
     specs = {k: v[2] for k, v in lists.items() if len(v) == 3 and isinstance(v[2], dict)}
     sources = {k: s.get("pretrained_model_name_or_path") or s.get("repo") for k, s in specs.items()}
     entries = {}
@@ -88,7 +90,7 @@ def _modular_entries(
         exists = beside in remote or (folder / beside).is_dir()
         here = exists and sources.get(beside, sources[key]) == sources[key]
         place = (beside, None, None) if here else (subfolder, sources[key], spec.get("revision"))
-        entries[key] = Entry(named[0], named[1], *place, spec.get("variant"))
+        entries[key] = IndexEntry(named[0], named[1], *place, spec.get("variant"))
     return entries
 
 

@@ -140,7 +140,7 @@ class Call:
     def with_leaves(self, leaves: Iterable[Any]) -> "Call":
         return Call(self.module, pytree.tree_unflatten(list(leaves), self._tree), self.state)
 
-    def stranger(self, kept: Collection[int] = ()) -> "Call":
+    def perturbed(self, kept: Collection[int] = ()) -> "Call":
         """A call of the same signature with another prompt, latents, mask and timestep."""
         return self.with_leaves(
             leaf

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from stages.model.interceptors import Crossing
+from stages.model.interceptors import InterceptedCall
 
 
-def as_if_last(step: Crossing, output: Any) -> Any:
+def as_if_last(step: InterceptedCall, output: Any) -> Any:
     """The output of a `scheduler.step` that has just run, with the estimate for its latents."""
     given = inspect.signature(step.method).bind(step.owner, *step.args, **step.kwargs).arguments
     leaves, tree = pytree.tree_flatten(output)
@@ -24,7 +24,7 @@ def as_if_last(step: Crossing, output: Any) -> Any:
     return pytree.tree_unflatten(leaves, tree)
 
 
-def decode_one_frame(decode: Crossing, starts_from_picture: bool) -> Any:
+def decode_one_frame(decode: InterceptedCall, starts_from_picture: bool) -> Any:
     """What a call of `vae.decode` gives for one frame of its latents.
 
     Only the first latent frame of a video decodes exactly by itself. But where that is the user's

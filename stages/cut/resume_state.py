@@ -20,7 +20,7 @@ from stages.cut.calls import Call, cloned, holds_state
 from stages.cut.estimate import as_if_last
 from stages.errors import CannotSplit
 from stages.features.step_cache import CacheState
-from stages.model.interceptors import Crossing, is_scheduler
+from stages.model.interceptors import InterceptedCall, is_scheduler
 from stages.runtime.packing import pack, unpack
 from stages.runtime.randomness import Randomness, State
 from stages.work import Cursor
@@ -34,7 +34,7 @@ class _Blank:
     dtype: torch.dtype
 
 
-class _Leg(NamedTuple):
+class _SchedulerPass(NamedTuple):
     length: int
     output: Any
     scheduler: dict[str, Any]
@@ -42,10 +42,10 @@ class _Leg(NamedTuple):
 
 
 @dataclass
-class _Moment:
+class _Snapshot:
     """The state just after a step. It refers to tensors, which are copied only for a cursor."""
 
-    legs: dict[int, _Leg] = field(default_factory=dict)
+    passes: dict[int, _SchedulerPass] = field(default_factory=dict)
     answers: dict[tuple[str, Hashable], Any] = field(default_factory=dict)
     components: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Of those that are not schedulers, such as a guider."""
@@ -53,15 +53,19 @@ class _Moment:
     """Of the objects that denoisers were given to keep things in, such as a key-value cache."""
     step_cache: list[dict[str, Any]] | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Work that a release pickled calls the passes `legs`."""
+        vars(self).update(state, passes=state.get("passes", state.get("legs")))
+
 
 _FORMER_NAMES = {
     "stages.trail._Blank": _Blank,
-    "stages.trail._Leg": _Leg,
-    "stages.trail._Moment": _Moment,
+    "stages.trail._Leg": _SchedulerPass,
+    "stages.trail._Moment": _Snapshot,
 }
 
 
-class Trail:
+class ResumeState:
     def __init__(
         self,
         stateful: Mapping[str, Any],
@@ -76,43 +80,50 @@ class Trail:
         self._randomness = randomness
         self._cache = cache
         self._device = device
-        self._moment = _Moment()
-        self._leg_of: dict[tuple[Any, int], int] = {}
+        self._snapshot = _Snapshot()
+        self._pass_of: dict[tuple[Any, int], int] = {}
         """By scheduler, and by how often it has been called in this step."""
         self._called: list[Any] = []
         self._lengths: list[int] = []
-        self._last_calls: dict[int, Crossing] = {}
+        self._last_calls: dict[int, InterceptedCall] = {}
         self._carried: dict[int, Any] = {}
 
     def follow(self, cursor: Cursor) -> None:
-        self._moment = unpack(cursor.state, self._device, _FORMER_NAMES)
-        self.behind = sum(leg.length for leg in self._moment.legs.values())
+        self._snapshot = unpack(cursor.state, self._device, _FORMER_NAMES)
+        self.behind = sum(
+            scheduler_pass.length for scheduler_pass in self._snapshot.passes.values()
+        )
 
     def cursor(self, finished: bool) -> Cursor | None:
         """None before the first step, and while fast-forwarding."""
-        if self.behind or not self._moment.legs:
+        if self.behind or not self._snapshot.passes:
             return None
-        moment = self._moment
+        snapshot = self._snapshot
         if finished:
-            legs = {index: leg._replace(scheduler={}) for index, leg in moment.legs.items()}
-            moment = _Moment(legs, moment.answers, moment.components)
-        return Cursor(self.step, finished, pack(moment, self._device))
+            passes = {
+                index: scheduler_pass._replace(scheduler={})
+                for index, scheduler_pass in snapshot.passes.items()
+            }
+            snapshot = _Snapshot(passes, snapshot.answers, snapshot.components)
+        return Cursor(self.step, finished, pack(snapshot, self._device))
 
     def estimate(self) -> Cursor | None:
         """A cursor past every step, whose latents are the picture that the last one aimed at."""
         if not self._last_calls:
             return None
-        legs = {
-            index: leg._replace(length=sys.maxsize, scheduler={})
-            for index, leg in self._moment.legs.items()
+        passes = {
+            index: scheduler_pass._replace(length=sys.maxsize, scheduler={})
+            for index, scheduler_pass in self._snapshot.passes.items()
         }
         for index, call in self._last_calls.items():
-            legs[index] = legs[index]._replace(output=as_if_last(call, legs[index].output))
-        return Cursor(sys.maxsize, True, pack(_Moment(legs, self._moment.answers), self._device))
+            passes[index] = passes[index]._replace(output=as_if_last(call, passes[index].output))
+        return Cursor(
+            sys.maxsize, True, pack(_Snapshot(passes, self._snapshot.answers), self._device)
+        )
 
-    def begin_leg(self, scheduler: Any) -> None:
-        for key in [key for key in self._leg_of if key[0] is scheduler]:
-            self._last_calls.pop(self._leg_of.pop(key), None)
+    def begin_pass(self, scheduler: Any) -> None:
+        for key in [key for key in self._pass_of if key[0] is scheduler]:
+            self._last_calls.pop(self._pass_of.pop(key), None)
 
     def note_call(self, call: Call) -> None:
         self._called.clear()
@@ -120,67 +131,69 @@ class Trail:
             self._carried[id(carrier)] = carrier
 
     def note_answer(self, call: Call, output: Any) -> None:
-        if (shapes := call.shapes) not in self._moment.answers:
-            self._moment.answers[shapes] = pytree.tree_map_only(
+        if (shapes := call.shapes) not in self._snapshot.answers:
+            self._snapshot.answers[shapes] = pytree.tree_map_only(
                 torch.Tensor, lambda tensor: _Blank(tuple(tensor.shape), tensor.dtype), output
             )
 
     def blank_answer(self, call: Call) -> Any:
-        answers, shapes = self._moment.answers, call.shapes
+        answers, shapes = self._snapshot.answers, call.shapes
         if shapes not in answers:
             # An estimate can run into a denoiser whose turn had not come. Its twin's answer serves.
-            twins = (known for known in answers if known[1] == shapes[1])
-            if (twin := next(twins, None)) is None:
+            clones = (known for known in answers if known[1] == shapes[1])
+            if (clone := next(clones, None)) is None:
                 raise CannotSplit(f"it calls {call.module} in a way that no earlier step did")
-            shapes = twin
+            shapes = clone
         return pytree.tree_map_only(_Blank, self._zeros, answers[shapes])
 
-    def take_step(self, crossing: Crossing, noting: bool) -> Any:
-        scheduler = crossing.owner
+    def take_step(self, intercepted: InterceptedCall, noting: bool) -> Any:
+        scheduler = intercepted.owner
         key = scheduler, self._called.count(scheduler)
-        if (index := self._leg_of.get(key)) is None:
-            index = self._leg_of[key] = len(self._lengths)
+        if (index := self._pass_of.get(key)) is None:
+            index = self._pass_of[key] = len(self._lengths)
             self._lengths.append(0)
         self._lengths[index] += 1
         if self.behind:
             output = self._skip(scheduler, index)
         else:
-            output = crossing.proceed()
+            output = intercepted.proceed()
             if noting:
-                self._note(crossing, index, output)
+                self._note(intercepted, index, output)
         self.step += not self._called
         self._called.append(scheduler)
         return output
 
-    def _note(self, crossing: Crossing, index: int, output: Any) -> None:
-        moment, state = self._moment, _copy_containers(vars(crossing.owner))
-        self._last_calls[index] = crossing
+    def _note(self, intercepted: InterceptedCall, index: int, output: Any) -> None:
+        snapshot, state = self._snapshot, _copy_containers(vars(intercepted.owner))
+        self._last_calls[index] = intercepted
         # A clone, because some pipelines write into the latents that a step gave them.
         randomness = self._randomness.state()
-        moment.legs[index] = _Leg(self._lengths[index], cloned(output), state, randomness)
+        snapshot.passes[index] = _SchedulerPass(
+            self._lengths[index], cloned(output), state, randomness
+        )
         for name, part in self._components.items():
-            moment.components[name] = _copy_containers(vars(part))
+            snapshot.components[name] = _copy_containers(vars(part))
         if self._carried:
-            moment.carried = [_copy_objects(vars(part)) for part in self._carried.values()]
+            snapshot.carried = [_copy_objects(vars(part)) for part in self._carried.values()]
         if self._cache:
-            moment.step_cache = self._cache.snapshot()
+            snapshot.step_cache = self._cache.snapshot()
 
     def _skip(self, scheduler: Any, index: int) -> Any:
-        moment = self._moment
-        if (leg := moment.legs.get(index)) is None:
+        snapshot = self._snapshot
+        if (scheduler_pass := snapshot.passes.get(index)) is None:
             raise CannotSplit("it starts a scheduler that no earlier step used")
-        if self._lengths[index] == leg.length:
-            vars(scheduler).update(_copy_containers(leg.scheduler))
-            self._randomness.restore(leg.randomness)
+        if self._lengths[index] == scheduler_pass.length:
+            vars(scheduler).update(_copy_containers(scheduler_pass.scheduler))
+            self._randomness.restore(scheduler_pass.randomness)
         self.behind -= 1
         if not self.behind:
-            for name, state in moment.components.items():
+            for name, state in snapshot.components.items():
                 vars(self._components[name]).update(_copy_containers(state))
-            for carrier, state in zip(self._carried.values(), moment.carried, strict=False):
+            for carrier, state in zip(self._carried.values(), snapshot.carried, strict=False):
                 vars(carrier).update(_copy_objects(state))
-            if self._cache and moment.step_cache:
-                self._cache.restore(moment.step_cache)
-        return cloned(leg.output)
+            if self._cache and snapshot.step_cache:
+                self._cache.restore(snapshot.step_cache)
+        return cloned(scheduler_pass.output)
 
     def _zeros(self, blank: _Blank) -> torch.Tensor:
         return torch.zeros(blank.shape, dtype=blank.dtype, device=self._device)
@@ -198,9 +211,9 @@ def _copy_containers(state: dict[str, Any]) -> dict[str, Any]:
 def _copy_objects(state: Any) -> Any:
     """A deep copy that shares its tensors."""
 
-    def twin(carrier: Any) -> Any:
+    def clone(carrier: Any) -> Any:
         other = copy.copy(carrier)
         vars(other).update(_copy_objects(vars(carrier)))
         return other
 
-    return pytree.tree_map_only(holds_state, twin, state)
+    return pytree.tree_map_only(holds_state, clone, state)

@@ -36,11 +36,11 @@ from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.cut.calls import Call
 from stages.cut.estimate import decode_one_frame
 from stages.cut.records import CUT_SHORT, Recorder
-from stages.cut.resume_state import Trail
+from stages.cut.resume_state import ResumeState
 from stages.errors import CannotSplit, one_line
 from stages.features import tiling
 from stages.model import derived
-from stages.model.interceptors import Crossing, Seam, on_crossing
+from stages.model.interceptors import CallKind, InterceptedCall, call_handler
 from stages.model.model import Model
 from stages.runtime.devices import with_second_try
 from stages.runtime.notices import Notices
@@ -77,7 +77,7 @@ class Run:
         """The pipeline's output, or the arguments of the call at which the run stopped."""
         self.tokens: int | None = None
         """The size of the first denoiser call, and None while the run has not come that far."""
-        self.rank: tuple[float, ...] = ()
+        self.pass_order: tuple[float, ...] = ()
         """Of the runs that wait together, the lowest goes first."""
         self.whole = whole
         self.cancelled = cancelled
@@ -88,18 +88,20 @@ class Run:
         self._model = model
         self._work = work
         self._stages = model.stages if stages is None else stages
-        self._seams = model.seams_for(work.recipe)
-        self._pipeline, self._stateful = self._seams.copy_for_sample()
-        self._recorder = Recorder(model, self._seams, work, self._pipeline, self.randomness)
+        self._interceptors = model.interceptors_for(work.recipe)
+        self._pipeline, self._stateful = self._interceptors.copy_for_sample()
+        self._recorder = Recorder(model, self._interceptors, work, self._pipeline, self.randomness)
         self._finished = False
         self._tiled = False
         self._state = model.states.for_new_sample(model.adapters.choose(work.recipe))
-        self._trail = Trail(self._stateful, self.randomness, self._state.cache, model.device)
+        self._resume_state = ResumeState(
+            self._stateful, self.randomness, self._state.cache, model.device
+        )
         self._greenlet = greenlet(self._main)
 
     @property
     def step(self) -> int:
-        return self._trail.step
+        return self._resume_state.step
 
     @property
     def steps(self) -> int:
@@ -145,21 +147,23 @@ class Run:
 
     def work(self) -> Work:
         """The sample as of its last step, for another run to continue."""
-        cursor = self._trail.cursor(self._finished) or self._work.cursor
+        cursor = self._resume_state.cursor(self._finished) or self._work.cursor
         return replace(self._work, records=tuple(self._recorder.records), cursor=cursor)
 
     def estimate(self) -> Cursor | None:
         """A cursor past every step, whose latents are the picture that the last one aimed at."""
-        return self._trail.estimate()
+        return self._resume_state.estimate()
 
     def _main(self) -> None:
-        on_crossing.set(self._answer)
+        call_handler.set(self._answer)
         try:
             if self._work.cursor:
-                self._trail.follow(self._work.cursor)
+                self._resume_state.follow(self._work.cursor)
             with self.notices:
                 generator = self.randomness.generator
-                self.result = self._seams.call(self._pipeline, self._work.arguments, generator)
+                self.result = self._interceptors.call(
+                    self._pipeline, self._work.arguments, generator
+                )
             self._finished = True
             if DECODER not in self._stages and not self.step:
                 raise CannotSplit("it ends without a step of its scheduler")
@@ -171,78 +175,83 @@ class Run:
                 self.error = CannotSplit(f"it uses another stage's weights: {one_line(error)}")
         finally:
             # The greenlet's context would otherwise keep this run, and its tensors, alive.
-            on_crossing.set(Crossing.proceed)
+            call_handler.set(InterceptedCall.proceed)
 
-    def _answer(self, crossing: Crossing) -> Any:
-        if crossing.seam is Seam.TOKENIZE:
-            return self._recorder.tokenize(crossing)
+    def _answer(self, intercepted: InterceptedCall) -> Any:
+        if intercepted.kind is CallKind.TOKENIZE:
+            return self._recorder.tokenize(intercepted)
         if self._recorder.recording:
-            encodes = crossing.seam is Seam.ENCODE and crossing.source in self._model.seams.modules
-            return self._share(crossing) if encodes else crossing.proceed()
-        match crossing.seam:
-            case Seam.ENCODE if not self.whole:
-                return self._recorder.answer(crossing, ENCODER in self._stages)
-            case Seam.DENOISE:
-                return self._denoise(crossing)
+            encodes = (
+                intercepted.kind is CallKind.ENCODE
+                and intercepted.source in self._model.interceptors.modules
+            )
+            return self._share(intercepted) if encodes else intercepted.proceed()
+        match intercepted.kind:
+            case CallKind.ENCODE if not self.whole:
+                return self._recorder.answer(intercepted, ENCODER in self._stages)
+            case CallKind.DENOISE:
+                return self._denoise(intercepted)
             # Steps before the first denoiser call are a prior's, and part of encoding.
-            case Seam.STEP if self.tokens:
-                return self._trail.take_step(crossing, noting=not self.whole)
-            case Seam.PLAN:
-                self._trail.begin_leg(crossing.owner)
-                if self._work.recipe.scheduler and "strength" not in self._seams.parameters:
-                    return derived.plan_from_the_start(crossing)
-            case Seam.DECODE if DECODER not in self._stages:
+            case CallKind.STEP if self.tokens:
+                return self._resume_state.take_step(intercepted, noting=not self.whole)
+            case CallKind.PLAN:
+                self._resume_state.begin_pass(intercepted.owner)
+                if self._work.recipe.scheduler and "strength" not in self._interceptors.parameters:
+                    return derived.plan_from_the_start(intercepted)
+            case CallKind.DECODE if DECODER not in self._stages:
                 if not self.step:
-                    raise CannotSplit(f"it calls {crossing.source} before denoising is over")
+                    raise CannotSplit(f"it calls {intercepted.source} before denoising is over")
                 self._finished = True
-                self._stop(crossing)
-            case Seam.DECODE if crossing.source.endswith(".decode"):
+                self._stop(intercepted)
+            case CallKind.DECODE if intercepted.source.endswith(".decode"):
                 if self._work.preview:
-                    return decode_one_frame(crossing, "image" in self._work.arguments)
-                vae, skip = crossing.owner, self._work.memory_kills
+                    return decode_one_frame(intercepted, "image" in self._work.arguments)
+                vae, skip = intercepted.owner, self._work.memory_kills
                 output, tiled = tiling.decode_within_memory(
-                    vae, lambda: self._decode(crossing), skip
+                    vae, lambda: self._decode(intercepted), skip
                 )
                 self._tiled |= tiled
                 return output
-        return crossing.proceed()
+        return intercepted.proceed()
 
-    def _decode(self, crossing: Crossing) -> Any:
+    def _decode(self, intercepted: InterceptedCall) -> Any:
         # Tiling is a setting of the VAE, which no other sample must meet.
-        if getattr(crossing.owner, "use_tiling", False) or not self.tokens:
-            return crossing.proceed()
-        return self._share(crossing, self.tokens)
+        if getattr(intercepted.owner, "use_tiling", False) or not self.tokens:
+            return intercepted.proceed()
+        return self._share(intercepted, self.tokens)
 
-    def _share(self, crossing: Crossing, tokens: int | None = None) -> Any:
-        alone = functools.partial(with_second_try, self._model.device, crossing.proceed)
+    def _share(self, intercepted: InterceptedCall, tokens: int | None = None) -> Any:
+        alone = functools.partial(with_second_try, self._model.device, intercepted.proceed)
         if not self._sharing:
             return alone()
         # A step cache is the denoiser's, and need not keep these calls apart.
         state = self._model.states.read()._replace(cache=self._model.states.initial.cache)
-        self.call = Call(crossing.source, (crossing.args, crossing.kwargs), state)
+        self.call = Call(intercepted.source, (intercepted.args, intercepted.kwargs), state)
         self.call.tokens = tokens or self.call.tokens
         assert self._greenlet.parent is not None
         output = self._greenlet.parent.switch()
         return alone() if output is UNSHARED else output
 
-    def _denoise(self, crossing: Crossing) -> Any:
-        call = Call(crossing.source, (crossing.args, crossing.kwargs), self._model.states.read())
+    def _denoise(self, intercepted: InterceptedCall) -> Any:
+        call = Call(
+            intercepted.source, (intercepted.args, intercepted.kwargs), self._model.states.read()
+        )
         self.tokens = self.tokens or call.tokens
-        self._trail.note_call(call)
-        if self._trail.behind:
-            return self._trail.blank_answer(call)
+        self._resume_state.note_call(call)
+        if self._resume_state.behind:
+            return self._resume_state.blank_answer(call)
         self.call = call
         if DENOISER not in self._stages:
             if DECODER in self._stages and self._work.finished:
-                raise CannotSplit(f"it calls {crossing.source} again after decoding has begun")
-            self._stop(crossing)
+                raise CannotSplit(f"it calls {intercepted.source} again after decoding has begun")
+            self._stop(intercepted)
         assert self._greenlet.parent is not None
         output = self._greenlet.parent.switch()
         if output is UNSHARED:
-            return crossing.proceed()
-        self._trail.note_answer(call, output)
+            return intercepted.proceed()
+        self._resume_state.note_answer(call, output)
         return output
 
-    def _stop(self, crossing: Crossing) -> None:
-        self.result = (crossing.args, crossing.kwargs)
+    def _stop(self, intercepted: InterceptedCall) -> None:
+        self.result = (intercepted.args, intercepted.kwargs)
         raise GreenletExit

@@ -78,7 +78,7 @@ class Adapters:
         self._pipeline = pipeline
         self._max_bytes = max_bytes
         # Both taken now, because later the model may be wearing another sample's wrappers.
-        self._bare = {name: _twin(modules[name]) for name in self.targets}
+        self._bare = {name: _clone(modules[name]) for name in self.targets}
         self._layers = {name: dict(modules[name].named_modules()) for name in self.targets}
         self._recent: OrderedDict[str, Stack] = OrderedDict()
         self._alive: WeakValueDictionary[str, Stack] = WeakValueDictionary()
@@ -91,7 +91,7 @@ class Adapters:
             return {key: stack.nbytes for key, stack in self._recent.items()}
 
     def choose(self, recipe: Recipe) -> Adapted | None:
-        if not (key := recipe.adapters) or all(map(_is_hollow, self._bare.values())):
+        if not (key := recipe.adapters) or all(map(_is_meta, self._bare.values())):
             return None
         if not (stack := self._alive.get(key)):
             with self._loading:
@@ -105,28 +105,28 @@ class Adapters:
 
     def try_out(self, lora: Lora) -> list[str]:
         """Give its warnings, and keep nothing. Raises `BadRequest` if it does not suit."""
-        if all(map(_is_hollow, self._bare.values())):
+        if all(map(_is_meta, self._bare.values())):
             return []
         with self._loading:
             return [text for _, text in self._load("", (lora,)).warnings]
 
     @torch.no_grad()
     def _load(self, key: str, loras: tuple[Lora, ...]) -> Stack:
-        twins = {name: _twin(module) for name, module in self._bare.items()}
+        clones = {name: _clone(module) for name, module in self._bare.items()}
         warnings: list[tuple[int, str]] = []
         for index, lora in enumerate(loras):
             try:
                 with Notices() as notices:
-                    left_out = self._load_into(twins, lora, _adapter_name(index))
+                    left_out = self._load_into(clones, lora, _adapter_name(index))
                 warnings += ((index, text) for text in (*left_out, *notices))
             except Exception as error:
                 raise_if_grave(error)
                 raise BadRequest("lora", f"{lora.name!r}: {one_line(error)}") from None
 
         places, size, stages = [], 0, set()
-        for component, twin in twins.items():
+        for component, clone in clones.items():
             layers = self._layers[component]
-            for path, wrapper in _wrappers(twin):
+            for path, wrapper in _wrappers(clone):
                 if path not in layers:
                     problem = f"it needs {component}.{path}, a fused or doubly adapted layer"
                     raise BadRequest("lora", f"{problem}, which is not served")
@@ -141,30 +141,30 @@ class Adapters:
                 stages.add(stage_of(component))
         return Stack(key, places, max(size, SMALLEST_BYTES), ENCODER in stages, warnings)
 
-    def _load_into(self, twins: Mapping[str, Any], lora: Lora, adapter: str) -> list[str]:
+    def _load_into(self, clones: Mapping[str, Any], lora: Lora, adapter: str) -> list[str]:
         """Say what was left out, which diffusers often does not."""
         pipeline = copy.copy(self._pipeline)
-        given = dict(twins)
+        given = dict(clones)
         if lora.target and stage_of(lora.target) == DENOISER:
             # The keys are for the first denoiser, whichever they are to go on.
-            given[next(n for n in twins if stage_of(n) == DENOISER)] = twins[lora.target]
+            given[next(n for n in clones if stage_of(n) == DENOISER)] = clones[lora.target]
         vars(pipeline).update(given)
-        wanted = [twins[lora.target]] if lora.target else list(twins.values())
+        wanted = [clones[lora.target]] if lora.target else list(clones.values())
         addressed: list[Any] = []
         offered: set[str] = set()
         taken: set[str] = set()
 
         def load_part(load: Callable[..., None], keys: Any, *args: Any, **kwargs: Any) -> None:
             """The pipeline calls this for each component, with the keys in diffusers' own form."""
-            twin = next(v for v in (*args, *kwargs.values()) if isinstance(v, torch.nn.Module))
-            prefixes = tuple(f"{name}." for name, other in given.items() if other is twin)
+            clone = next(v for v in (*args, *kwargs.values()) if isinstance(v, torch.nn.Module))
+            prefixes = tuple(f"{name}." for name, other in given.items() if other is clone)
             own = {key for key in keys if key.startswith(prefixes)}
             offered.update(keys)
             # Diffusers takes a component's keys for those of one kind of adapter.
             taken.update({key for key in own if LOKR in kinds_in([key])} or own)
-            if twin in wanted and own:
-                addressed.append(twin)
-                if not _is_hollow(twin):
+            if clone in wanted and own:
+                addressed.append(clone)
+                if not _is_meta(clone):
                     load(keys, *args, **kwargs)
 
         for name in dir(type(pipeline)):
@@ -179,7 +179,7 @@ class Adapters:
             if any(dtype.startswith("F8") for dtype, _ in stored.values()):
                 _widen(file)
             pipeline.load_lora_weights(folder, weight_name=_FILE, adapter_name=adapter)
-        if not addressed or not all(_is_hollow(t) or _wears(t, adapter) for t in addressed):
+        if not addressed or not all(_is_meta(t) or _wears(t, adapter) for t in addressed):
             raise ValueError(f"its keys match no layer of {lora.target or 'this model'}")
         kinds = sorted(kinds_in(stored) - kinds_in(taken))
         parts = {key.partition(".")[0] for key in offered} - {k.partition(".")[0] for k in taken}
@@ -209,41 +209,43 @@ def _adapter_name(index: int) -> str:
     return f"adapter{index}"
 
 
-def _wrappers(twin: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    return ((path, layer) for path, layer in twin.named_modules() if "base_layer" in layer._modules)
+def _wrappers(clone: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    return (
+        (path, layer) for path, layer in clone.named_modules() if "base_layer" in layer._modules
+    )
 
 
-def _wears(twin: torch.nn.Module, adapter: str) -> bool:
-    return any(adapter in wrapper.r for _, wrapper in _wrappers(twin))
+def _wears(clone: torch.nn.Module, adapter: str) -> bool:
+    return any(adapter in wrapper.r for _, wrapper in _wrappers(clone))
 
 
-def _is_hollow(module: torch.nn.Module) -> bool:
+def _is_meta(module: torch.nn.Module) -> bool:
     return next(module.parameters()).is_meta
 
 
-def _twin(module: torch.nn.Module) -> Any:
-    twin = _copy_tree(module)
-    own = {name for name, _ in twin.named_parameters()}
+def _clone(module: torch.nn.Module) -> Any:
+    clone = _copy_tree(module)
+    own = {name for name, _ in clone.named_parameters()}
 
     def load_state_dict(state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         # That would write into the tensors that the twin shares with the model.
         if clash := own & state.keys():
             raise ValueError(f"it replaces the model's own weights, such as {min(clash)}")
-        return type(module).load_state_dict(twin, state, *args, **kwargs)
+        return type(module).load_state_dict(clone, state, *args, **kwargs)
 
-    vars(twin)["load_state_dict"] = load_state_dict
-    return twin
+    vars(clone)["load_state_dict"] = load_state_dict
+    return clone
 
 
 def _copy_tree(module: Any) -> Any:
-    twin = object.__new__(type(module))
-    vars(twin).update(
+    clone = object.__new__(type(module))
+    vars(clone).update(
         vars(module),
         _modules={name: m if m is None else _copy_tree(m) for name, m in module._modules.items()},
         _buffers=dict(module._buffers),
         _parameters={name: _alias(weight) for name, weight in module._parameters.items()},
     )
-    return twin
+    return clone
 
 
 def _alias(weight: Any) -> Any:

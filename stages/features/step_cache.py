@@ -60,6 +60,6 @@ def _managers(module: torch.nn.Module) -> list[StateManager]:
 
 
 def _copy(state: Any) -> Any:
-    twin = copy.copy(state)
-    vars(twin).update({k: dict(v) for k, v in vars(state).items() if isinstance(v, dict)})
-    return twin
+    clone = copy.copy(state)
+    vars(clone).update({k: dict(v) for k, v in vars(state).items() if isinstance(v, dict)})
+    return clone

@@ -40,7 +40,7 @@ _H264_OPTIONS = {
 
 
 @dataclass(frozen=True)
-class Rendition:
+class OutputSpec:
     """The file that was asked for. A side or a length of None is kept as the model made it."""
 
     format: str = "png"
@@ -57,7 +57,7 @@ class Rendition:
     planned: tuple[int, int] | None = None
     """The size that the pipeline was given. Some make another, and a crop would lose its edges."""
 
-    def with_seed(self, seed: int) -> "Rendition":
+    def with_seed(self, seed: int) -> "OutputSpec":
         return replace(self, settings=self.settings and {**self.settings, "seed": seed})
 
     @property
@@ -74,7 +74,7 @@ class Rendition:
 
 
 @dataclass(frozen=True)
-class Picture:
+class Media:
     data: bytes
     content_type: str
     width: int
@@ -96,36 +96,39 @@ def warnings(output: Any) -> list[str]:
     return ["the model's safety checker blacked out an image"] if flagged else []
 
 
-def render(array: np.ndarray, rendition: Rendition) -> Picture:
+def render(array: np.ndarray, output_spec: OutputSpec) -> Media:
     """Encode an array of shape ([frames,] height, width, channels).
 
     A video is cut at its end, and in an image format is shown by its middle frame.
     """
-    frames = (array if array.ndim == 4 else array[None])[: rendition.frames]
-    if rendition.format != "mp4":
+    frames = (array if array.ndim == 4 else array[None])[: output_spec.frames]
+    if output_spec.format != "mp4":
         frames = frames[len(frames) // 2][None]
     made = frames.shape[2], frames.shape[1]
-    size = rendition.width or made[0], rendition.height or made[1]
-    if rendition.stretch:
+    size = output_spec.width or made[0], output_spec.height or made[1]
+    if output_spec.stretch:
         images = (_image(frame).resize(size, Image.Resampling.LANCZOS) for frame in frames)
-    elif rendition.planned and rendition.planned != made:
-        size = rendition.width or rendition.planned[0], rendition.height or rendition.planned[1]
+    elif output_spec.planned and output_spec.planned != made:
+        size = (
+            output_spec.width or output_spec.planned[0],
+            output_spec.height or output_spec.planned[1],
+        )
         images = (ImageOps.fit(_image(frame), size, Image.Resampling.LANCZOS) for frame in frames)
     else:
         size = min(size[0], made[0]), min(size[1], made[1])
         left, top = (made[0] - size[0]) // 2, (made[1] - size[1]) // 2
         images = (_image(frame[top : top + size[1], left : left + size[0]]) for frame in frames)
-    if rendition.unmasked:
-        picture, mask = (upload.open() for upload in rendition.unmasked)
+    if output_spec.unmasked:
+        picture, mask = (upload.open() for upload in output_spec.unmasked)
         # Lanczos would make a mask ring, and so let a trace through far from its edge.
         picture = picture.resize(size, Image.Resampling.LANCZOS)
         mask = mask.resize(size, Image.Resampling.BOX)
         images = (Image.composite(image.convert("RGB"), picture, mask) for image in images)
-    if rendition.format == "mp4":
-        data = _video(images, size, rendition.fps)
+    if output_spec.format == "mp4":
+        data = _video(images, size, output_spec.fps)
     else:
-        data = _still(next(images), rendition.format, rendition.settings)
-    return Picture(data, CONTENT_TYPES[rendition.format], *size)
+        data = _still(next(images), output_spec.format, output_spec.settings)
+    return Media(data, CONTENT_TYPES[output_spec.format], *size)
 
 
 def thumbnail(video: os.PathLike[str]) -> bytes:

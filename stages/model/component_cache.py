@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 from stages.model.prompt_cache import PromptCache
 
 
-class Shelf:
+class ComponentCache:
     """Each model is a pipeline of its own, made from modules that may be another's too."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from accelerate import init_empty_weights
 
 from stages.checkpoint import hub
 from stages.checkpoint.components import FileChoice, Place, find_components
-from stages.checkpoint.index import Entry
+from stages.checkpoint.index import IndexEntry
 from stages.errors import CheckpointError, one_line
 from stages.features.layout import lay_out_for_processor
 
@@ -27,7 +27,7 @@ def load_controlnet(source: str, dtype: str, device: torch.device | None, pickle
         if device is None:
             with init_empty_weights():
                 return torch.nn.Module.to(cls.from_config(config), dtype=torch_dtype).eval()
-        parts = {"controlnet": (Entry("diffusers", cls.__name__, ""), place)}
+        parts = {"controlnet": (IndexEntry("diffusers", cls.__name__, ""), place)}
         [found] = find_components(parts, FileChoice(allow_pickle=pickle, dtype=dtype)).values()
         net = cls.from_pretrained(found.folder, dtype=torch_dtype, **found.file_options).to(device)
     except (OSError, ValueError, KeyError, AttributeError) as error:

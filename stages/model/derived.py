@@ -9,7 +9,7 @@ from typing import Any
 import diffusers
 
 from stages.errors import BadRequest, one_line
-from stages.model.interceptors import Crossing
+from stages.model.interceptors import InterceptedCall
 from stages.recipe import Recipe
 
 _WORDS = {
@@ -54,7 +54,7 @@ def build(pipeline: Any, recipe: Recipe, controlnets: Mapping[str, Any]) -> Any:
     return pipeline
 
 
-def plan_from_the_start(plan: Crossing) -> Any:
+def plan_from_the_start(plan: InterceptedCall) -> Any:
     """Make the call of `set_timesteps`, for a pipeline that takes all the steps.
 
     Karras sigmas can round the first two timesteps to the same. A scheduler then takes the second

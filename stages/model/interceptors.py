@@ -25,7 +25,7 @@ _ENCODING = re.compile(r"_?encode_(?!\w*vae)\w*(prompt|text|image)\w*")
 """Methods that are recorded as a whole. Any other is entered, and its modules' calls recorded."""
 
 
-class Seam(Enum):
+class CallKind(Enum):
     ENCODE = auto()
     TOKENIZE = auto()
     DENOISE = auto()
@@ -35,10 +35,10 @@ class Seam(Enum):
 
 
 @dataclass(frozen=True)
-class Crossing:
+class InterceptedCall:
     """A diverted call. `proceed` makes it after all."""
 
-    seam: Seam
+    kind: CallKind
     source: str
     owner: Any
     method: Callable[..., Any]
@@ -49,7 +49,7 @@ class Crossing:
         return self.method(self.owner, *self.args, **self.kwargs)
 
 
-on_crossing: ContextVar[Callable[[Crossing], Any]] = ContextVar("on_crossing")
+call_handler: ContextVar[Callable[[InterceptedCall], Any]] = ContextVar("on_crossing")
 """Answers diverted calls. Each greenlet has its own; where none is set, calls run as usual."""
 
 
@@ -57,8 +57,8 @@ class _Seen(Exception):
     """Ends a call that was only made to look at its arguments."""
 
 
-class Seams:
-    """A pipeline whose calls at the seams go to `on_crossing`."""
+class Interceptors:
+    """A pipeline whose calls at the seams go to `call_handler`."""
 
     def __init__(self, pipeline: Any, device: torch.device) -> None:
         # Pipelines move tensors to wherever a component says that it is, so none may say "meta".
@@ -70,15 +70,17 @@ class Seams:
                 self.add_module(name, part)
         self.tokenizers = {n: p for n, p in parts.items() if isinstance(p, PreTrainedTokenizerBase)}
         for name, tokenizer in self.tokenizers.items():
-            _divert(tokenizer, name, {"__call__": Seam.TOKENIZE})
+            _divert(tokenizer, name, {"__call__": CallKind.TOKENIZE})
         self._take(pipeline)
 
     def add_module(self, name: str, module: torch.nn.Module) -> None:
         if stage_of(name) == ENCODER:
-            methods = dict.fromkeys(("__call__", "generate", *_own_methods(module)), Seam.ENCODE)
+            methods = dict.fromkeys(
+                ("__call__", "generate", *_own_methods(module)), CallKind.ENCODE
+            )
             # Some pipelines call a part of an encoder, such as its vision tower.
             for own, part in module.named_children():
-                _divert(part, f"{name}.{own}", {"__call__": Seam.ENCODE})
+                _divert(part, f"{name}.{own}", {"__call__": CallKind.ENCODE})
             # Transformers 5 took this level out of CLIP, and `clip_skip` still goes through it.
             if hasattr(module, "final_layer_norm") and not hasattr(module, "text_model"):
                 subclass(module, text_model=property(_itself_within_a_sample))
@@ -86,18 +88,18 @@ class Seams:
             if any(weight.is_meta for weight in module.parameters()):
                 subclass(module, to=lambda self, *_, **__: self)
         elif stage_of(name) == DENOISER:
-            methods = {"__call__": Seam.DENOISE}
+            methods = {"__call__": CallKind.DENOISE}
         else:
-            methods = dict.fromkeys(("__call__", "decode"), Seam.DECODE)
-            methods |= dict.fromkeys(("encode", "_encode"), Seam.ENCODE)
+            methods = dict.fromkeys(("__call__", "decode"), CallKind.DECODE)
+            methods |= dict.fromkeys(("encode", "_encode"), CallKind.ENCODE)
         _divert(module, name, methods, device=self._fixed)
         self.modules[name] = module
 
-    def of(self, pipeline: Any) -> "Seams":
+    def of(self, pipeline: Any) -> "Interceptors":
         """For another pipeline that has these modules, and maybe another scheduler."""
-        seams = copy.copy(self)
-        seams._take(pipeline)
-        return seams
+        interceptors = copy.copy(self)
+        interceptors._take(pipeline)
+        return interceptors
 
     def _take(self, pipeline: Any) -> None:
         self.pipeline = pipeline
@@ -116,13 +118,15 @@ class Seams:
             elif isinstance(part, ConfigMixin):
                 self._stateful.append(name)
                 if is_scheduler(part):
-                    _divert(part, name, {"set_timesteps": Seam.PLAN, "step": Seam.STEP})
+                    _divert(part, name, {"set_timesteps": CallKind.PLAN, "step": CallKind.STEP})
 
     def _find_parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.pipeline.__call__).parameters
 
     def _divert_encoding(self) -> None:
-        methods = dict.fromkeys(filter(_ENCODING.fullmatch, dir(type(self.pipeline))), Seam.ENCODE)
+        methods = dict.fromkeys(
+            filter(_ENCODING.fullmatch, dir(type(self.pipeline))), CallKind.ENCODE
+        )
         _divert(self.pipeline, "pipeline", methods)
 
     def copy_for_sample(self) -> tuple[Any, dict[str, Any]]:
@@ -190,7 +194,7 @@ class _Equal(type):
 
 def _itself_within_a_sample(module: torch.nn.Module) -> torch.nn.Module:
     """Elsewhere it must stay absent, since LoRA loaders name the layers by it."""
-    if on_crossing.get(None) is None:
+    if call_handler.get(None) is None:
         raise AttributeError("text_model")
     return module
 
@@ -225,23 +229,23 @@ def _own_methods(module: torch.nn.Module) -> list[str]:
     return [n for n in names if not hasattr(PreTrainedModel, n) and not hasattr(ModelMixin, n)]
 
 
-def _divert(owner: Any, name: str, methods: Mapping[str, Seam], **overrides: Any) -> None:
+def _divert(owner: Any, name: str, methods: Mapping[str, CallKind], **overrides: Any) -> None:
     cls = type(owner)
 
-    def diverted(method_name: str, seam: Seam) -> Callable[..., Any]:
+    def diverted(method_name: str, kind: CallKind) -> Callable[..., Any]:
         method = getattr(cls, method_name)
         source = name if method_name == "__call__" else f"{name}.{method_name}"
 
         @functools.wraps(method)
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            answer = on_crossing.get(None)
+            answer = call_handler.get(None)
             if answer is None:
                 return method(self, *args, **kwargs)
-            return answer(Crossing(seam, source, self, method, args, kwargs))
+            return answer(InterceptedCall(kind, source, self, method, args, kwargs))
 
         return call
 
-    for method_name, seam in methods.items():
+    for method_name, kind in methods.items():
         if inspect.isfunction(inspect.getattr_static(cls, method_name, None)):
-            overrides[method_name] = diverted(method_name, seam)
+            overrides[method_name] = diverted(method_name, kind)
     subclass(owner, **overrides)

@@ -25,7 +25,7 @@ from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, stage_of
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.features.layout import lay_out_for_processor
-from stages.model.component_cache import Shelf
+from stages.model.component_cache import ComponentCache
 from stages.options import QUANTIZATIONS, Options
 from stages.runtime import packages
 from stages.runtime.devices import best_dtype
@@ -53,7 +53,7 @@ def load_pipeline(
     stages: Collection[str],
     device: torch.device,
     options: Options,
-    shelf: Shelf,
+    component_cache: ComponentCache,
     keys: Mapping[str, str],
 ) -> Any:
     """The stock pipeline, in which other stages' components are there but weigh nothing."""
@@ -63,7 +63,7 @@ def load_pipeline(
         dtype = getattr(torch, dtypes[name])
         if name not in keys:
             return build(name, dtype)
-        return shelf.module((name, keys[name], dtype), lambda: build(name, dtype))
+        return component_cache.module((name, keys[name], dtype), lambda: build(name, dtype))
 
     def build(name: str, dtype: torch.dtype) -> Any:
         if stage_of(name) in stages:
@@ -71,7 +71,7 @@ def load_pipeline(
         codes = stage_of(name) == DECODER and hasattr(class_of(checkpoint, name), "encode")
         if codes and ENCODER in stages:
             return encoding_half(name, _load(checkpoint, name, dtype, device, options))
-        return _hollow(checkpoint, name, dtype, device)
+        return _meta_module(checkpoint, name, dtype, device)
 
     return assemble(checkpoint, module)
 
@@ -170,11 +170,13 @@ def empty_module(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
     return torch.nn.Module.to(module, dtype=dtype).eval()
 
 
-def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device) -> Any:
+def _meta_module(
+    checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device
+) -> Any:
     """The component without weights, where its class, config and dtype still answer."""
     module = empty_module(checkpoint, name, dtype)
     if stage_of(name) == DENOISER:
-        return hollow_out(name, torch.nn.Module.to(module, device="meta"))
+        return drop_weights(name, torch.nn.Module.to(module, device="meta"))
     # The others keep their few buffers: pipelines read a VAE's latent statistics, for one.
     buffers = dict(module.named_buffers())
     unread = buffers.keys() & module.state_dict().keys()
@@ -189,7 +191,7 @@ def _hollow(checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch
         lost = key in unread and stage_of(name) == ENCODER
         layer, _, own = key.rpartition(".")
         module.get_submodule(layer)._buffers[own] = buffer.to("meta" if lost else device)
-    return hollow_out(name, module)
+    return drop_weights(name, module)
 
 
 def _members(folder: Path) -> list[Any]:
@@ -206,11 +208,11 @@ def _members(folder: Path) -> list[Any]:
 def encoding_half(name: str, autoencoder: Any) -> Any:
     """Every autoencoder in diffusers calls its other half `decoder`. One that does not is kept."""
     if isinstance(decoder := getattr(autoencoder, "decoder", None), torch.nn.Module):
-        hollow_out(f"{name}.decoder", decoder)
+        drop_weights(f"{name}.decoder", decoder)
     return autoencoder
 
 
-def hollow_out(name: str, module: torch.nn.Module) -> Any:
+def drop_weights(name: str, module: torch.nn.Module) -> Any:
     """Drop the weights, and make each layer say so: given none, some return unset memory."""
 
     def refuse(*_: Any) -> None:

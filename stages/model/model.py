@@ -12,12 +12,12 @@ from stages.features.compiling.blocks import Compiler
 from stages.features.lora import Adapters
 from stages.features.step_cache import StepCache
 from stages.model import derived
-from stages.model.component_cache import Shelf
+from stages.model.component_cache import ComponentCache
 from stages.model.controlnets import load_controlnet
-from stages.model.interceptors import Seams
+from stages.model.interceptors import Interceptors
 from stages.model.loading import choose_dtypes, load_pipeline
 from stages.model.model_state import ModelStates
-from stages.model.modular import ModularSeams
+from stages.model.modular import ModularInterceptors
 from stages.options import Options, parse_step_cache
 from stages.recipe import Recipe
 from stages.runtime.devices import choose_device
@@ -30,19 +30,23 @@ class Model:
         checkpoint: Checkpoint,
         stages: Collection[str],
         options: Options,
-        shelf: Shelf | None = None,
+        component_cache: ComponentCache | None = None,
         keys: Mapping[str, str] | None = None,
     ) -> None:
-        """The components that `keys` names are taken from the `shelf`, if it has them."""
-        shelf = shelf or Shelf()
+        """The components that `keys` names are taken from the `component_cache`, if it has them."""
+        component_cache = component_cache or ComponentCache()
         Randomness.give_back()
         self.stages = frozenset(stages)
         self.options = options
         self.device = choose_device(options.device)
-        pipeline = load_pipeline(checkpoint, stages, self.device, options, shelf, keys or {})
-        self.seams = (ModularSeams if checkpoint.modular else Seams)(pipeline, self.device)
-        modules = self.seams.modules
-        self.adapters = Adapters(self.seams.pipeline, modules, options.lora_cache_bytes)
+        pipeline = load_pipeline(
+            checkpoint, stages, self.device, options, component_cache, keys or {}
+        )
+        self.interceptors = (ModularInterceptors if checkpoint.modular else Interceptors)(
+            pipeline, self.device
+        )
+        modules = self.interceptors.modules
+        self.adapters = Adapters(self.interceptors.pipeline, modules, options.lora_cache_bytes)
         denoisers = {n: m for n, m in modules.items() if stage_of(n) == DENOISER in self.stages}
         self.compiler, step_cache = None, None
         # In this order, so that a cache that skips a block skips its kernel too.
@@ -51,7 +55,7 @@ class Model:
         if denoisers and options.step_cache:
             step_cache = StepCache(denoisers, *parse_step_cache(options.step_cache))
         self.states = ModelStates(modules, self.device, step_cache)
-        self.prompt_cache = shelf.prompt_cache(options.prompt_cache_bytes)
+        self.prompt_cache = component_cache.prompt_cache(options.prompt_cache_bytes)
         self.dtypes = choose_dtypes(checkpoint, options, self.device)
         device = self.device if DENOISER in self.stages else None
         self.controlnets = {
@@ -59,18 +63,18 @@ class Model:
             for name, source in options.controlnets
         }
         for index, net in enumerate(self.controlnets.values()):
-            self.seams.add_module(f"controlnet_{index}", net)
-        self._kin = functools.lru_cache(64)(
-            lambda recipe: self.seams.of(
-                derived.build(self.seams.pipeline, recipe, self.controlnets)
+            self.interceptors.add_module(f"controlnet_{index}", net)
+        self._derived = functools.lru_cache(64)(
+            lambda recipe: self.interceptors.of(
+                derived.build(self.interceptors.pipeline, recipe, self.controlnets)
             )
         )
 
-    def seams_for(self, recipe: Recipe) -> Seams:
+    def interceptors_for(self, recipe: Recipe) -> Interceptors:
         """Any thread may ask."""
         if not (recipe.pipeline or recipe.scheduler):
-            return self.seams
-        return self._kin(replace(recipe, loras=()))
+            return self.interceptors
+        return self._derived(replace(recipe, loras=()))
 
     @property
     def weights(self) -> dict[str, int]:
@@ -80,7 +84,7 @@ class Model:
 def weights_of(models: Iterable[Model]) -> dict[str, int]:
     """Bytes of parameters really in memory, by component."""
     sizes: Counter[str] = Counter()
-    for name, module in {pair for model in models for pair in model.seams.modules.items()}:
+    for name, module in {pair for model in models for pair in model.interceptors.modules.items()}:
         sizes[name] += sum(_bytes(weight) for weight in module.parameters() if not weight.is_meta)
     return dict(sorted((+sizes).items()))
 

@@ -14,12 +14,19 @@ from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.modular_pipelines import LoopSequentialPipelineBlocks
 
 from stages.checkpoint import ENCODER, stage_of
-from stages.model.interceptors import Crossing, Seam, Seams, on_crossing, output_type_for, subclass
+from stages.model.interceptors import (
+    CallKind,
+    InterceptedCall,
+    Interceptors,
+    call_handler,
+    output_type_for,
+    subclass,
+)
 
 _GUIDANCE = "guidance_scale"
 
 
-class ModularSeams(Seams):
+class ModularInterceptors(Interceptors):
     def call(self, pipeline: Any, arguments: Mapping[str, Any], generator: torch.Generator) -> Any:
         keywords = self._keywords(arguments)
         # The pipeline would only warn, and make something that was not asked for.
@@ -75,7 +82,7 @@ def _divert_block(path: str, block: Any) -> None:
     run, declared = type(block).__call__, block.inputs
 
     def call(self: Any, pipeline: Any, state: Any) -> tuple[Any, Any]:
-        if (answer := on_crossing.get(None)) is None:
+        if (answer := call_handler.get(None)) is None:
             return run(self, pipeline, state)  # type: ignore[no-any-return]
         guiders = {n: p for n, p in pipeline.components.items() if isinstance(p, BaseGuidance)}
 
@@ -93,7 +100,7 @@ def _divert_block(path: str, block: Any) -> None:
         # A block asks the guider whether there is a negative prompt to encode.
         conditions = [(guider.num_conditions, guider._enabled) for guider in guiders.values()]
         values, groups, enabled = answer(
-            Crossing(Seam.ENCODE, path, self, changes, (conditions,), inputs)
+            InterceptedCall(CallKind.ENCODE, path, self, changes, (conditions,), inputs)
         )
         state.values.update(values)
         for group, names in groups.items():

@@ -15,7 +15,7 @@ from stages.cut.records import StaleRecord
 from stages.cut.run import Run
 from stages.errors import CannotSplit, one_line
 from stages.probe.interface import small_side
-from stages.probe.results import Abilities, size_arguments
+from stages.probe.results import Capabilities, size_arguments
 from stages.runtime.devices import release_memory
 from stages.work import Work
 
@@ -25,13 +25,15 @@ STEPS = 12
 
 def shrink(runner: Runner, work: Work, stages: frozenset[str] | None = None) -> tuple[Work, Run]:
     """The cheapest version of `work` that the pipeline accepts, and its completed run."""
-    seams = runner.model.seams_for(work.recipe)
-    short, side = {"num_inference_steps": STEPS}, small_side(seams)
-    limits = {**size_arguments(seams.parameters, side, side), "num_frames": 9}
+    interceptors = runner.model.interceptors_for(work.recipe)
+    short, side = {"num_inference_steps": STEPS}, small_side(interceptors)
+    limits = {**size_arguments(interceptors.parameters, side, side), "num_frames": 9}
     sized = {name: min(most, work.arguments.get(name) or most) for name, most in limits.items()}
     versions = []
     for changes in (short | sized, short):
-        accepted = {name: value for name, value in changes.items() if name in seams.parameters}
+        accepted = {
+            name: value for name, value in changes.items() if name in interceptors.parameters
+        }
         version = replace(work, arguments={**work.arguments, **accepted}, cursor=None)
         with _unless_refused():
             versions.append((runner.complete([version], stages, steps=0)[0].tokens, version))
@@ -45,7 +47,7 @@ def shrink(runner: Runner, work: Work, stages: frozenset[str] | None = None) -> 
     return work, runner.complete([work], stages)[0]
 
 
-def find_abilities(runner: Runner, work: Work) -> tuple[Abilities, Work]:
+def probe_capabilities(runner: Runner, work: Work) -> tuple[Capabilities, Work]:
     """Compare a run straight through with each way of breaking it up. Also give its finished work.
 
     Raises `CannotSplit` if a decoder would not be given what this run's own tail gave the VAE.
@@ -74,11 +76,11 @@ def find_abilities(runner: Runner, work: Work) -> tuple[Abilities, Work]:
     finished = straight.work()
     if reason := fault(lambda: runner.complete([finished], stages), "skipping to its last step"):
         raise CannotSplit(reason)
-    abilities = Abilities(
+    capabilities = Capabilities(
         why_not_resume=fault(resumed, "continuing from a middle step"),
         why_not_interleave=fault(interleaved, "taking turns with another sample"),
     )
-    return abilities, finished
+    return capabilities, finished
 
 
 def why_not_share(runner: Runner, work: Work) -> str | None:
@@ -101,7 +103,7 @@ def measure_batch_tokens(runner: Runner, work: Work) -> int:
 
 
 @torch.no_grad()
-def start_compiling(runner: Runner, work: Work, abilities: Abilities) -> None:
+def start_compiling(runner: Runner, work: Work, capabilities: Capabilities) -> None:
     """Show the compiler a lone call and a joined one, whose kernels serve most later calls.
 
     Kernels are tuned for the size of `work`.
@@ -109,7 +111,7 @@ def start_compiling(runner: Runner, work: Work, abilities: Abilities) -> None:
     if not (compiler := runner.model.compiler):
         return
     compiler.start()
-    for count in [1] if abilities.why_not_interleave or runner.batcher.single else [1, 2]:
+    for count in [1] if capabilities.why_not_interleave or runner.batcher.single else [1, 2]:
         runner.complete([replace(work, cursor=None)] * count, steps=1)
     release_memory(runner.model.device)
 

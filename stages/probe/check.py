@@ -21,7 +21,7 @@ from stages.media import rendering
 from stages.model.loading import choose_dtypes
 from stages.model.model import Model
 from stages.options import Options
-from stages.probe import capabilities as trial
+from stages.probe.capabilities import probe_capabilities, shrink
 from stages.probe.interface import conditions, first_work
 from stages.probe.stock import Stock
 from stages.runtime import packages
@@ -41,7 +41,7 @@ PROMPTS = (
 
 
 @dataclass(frozen=True)
-class Report:
+class CheckReport:
     pipeline: str
     denoisers: list[str]
     """Their class names."""
@@ -65,7 +65,7 @@ _Results = list[tuple[str, Work]]
 
 def check(
     checkpoint: Checkpoint, options: Options, arguments: Mapping[str, Any] | None = None
-) -> Report:
+) -> CheckReport:
     """`arguments` go to the pipeline, in place of those of the small request that it is given."""
     with packages.explained():
         try:
@@ -94,7 +94,7 @@ def check(
 
 def _split(
     checkpoint: Checkpoint, options: Options, arguments: Mapping[str, Any]
-) -> tuple[Report, _Results, list[np.ndarray]]:
+) -> tuple[CheckReport, _Results, list[np.ndarray]]:
     report = _outline(checkpoint)
     works = _encode(_load(checkpoint, ENCODER, options, report), arguments)
     report, results = _denoise(
@@ -105,23 +105,25 @@ def _split(
 
 
 def _whole(
-    checkpoint: Checkpoint, options: Options, arguments: Mapping[str, Any], report: Report
-) -> tuple[Report, _Results, list[np.ndarray]]:
+    checkpoint: Checkpoint, options: Options, arguments: Mapping[str, Any], report: CheckReport
+) -> tuple[CheckReport, _Results, list[np.ndarray]]:
     _release()
     runner = Runner(Model(checkpoint, STAGES, options), whole=True)
-    work = trial.shrink(runner, _with(first_work(runner), arguments))[0]
+    work = shrink(runner, _with(first_work(runner), arguments))[0]
     work = _with(work, arguments)
     array = rendering.pixels(runner.complete([work])[0].result)
     return replace(report, weights={DENOISER: runner.model.weights}), [("whole", work)], [array]
 
 
-def _outline(checkpoint: Checkpoint, why_whole: str | None = None) -> Report:
+def _outline(checkpoint: Checkpoint, why_whole: str | None = None) -> CheckReport:
     classes = {checkpoint.components[name].class_name for name in checkpoint.weighted(DENOISER)}
     consequence = why_whole and "it runs whole"
-    return Report(checkpoint.pipeline, sorted(classes), {}, why_whole, consequence, consequence)
+    return CheckReport(
+        checkpoint.pipeline, sorted(classes), {}, why_whole, consequence, consequence
+    )
 
 
-def _load(checkpoint: Checkpoint, stage: str, options: Options, report: Report) -> Runner:
+def _load(checkpoint: Checkpoint, stage: str, options: Options, report: CheckReport) -> Runner:
     _release()
     model = Model(checkpoint, {stage}, options)
     report.weights[stage] = model.weights
@@ -138,25 +140,25 @@ def _encode(encoder: Runner, arguments: Mapping[str, Any]) -> list[Work]:
     request = dict(first_work(encoder).arguments)
     # The usual length, since a short one could cut all the prompts down to the same.
     request.pop("max_sequence_length", None)
-    subjects = (conditions(encoder.model.seams, prompt) for prompt in PROMPTS)
+    subjects = (conditions(encoder.model.interceptors, prompt) for prompt in PROMPTS)
     works = (Work({**request, **arguments, **one}, seed) for seed, one in enumerate(subjects))
     return [_sent(encoder.complete([work])[0]) for work in works]
 
 
 def _denoise(
-    denoiser: Runner, works: Sequence[Work], arguments: Mapping[str, Any], report: Report
-) -> tuple[Report, _Results]:
-    abilities, small = trial.find_abilities(denoiser, works[0])
+    denoiser: Runner, works: Sequence[Work], arguments: Mapping[str, Any], report: CheckReport
+) -> tuple[CheckReport, _Results]:
+    capabilities, small = probe_capabilities(denoiser, works[0])
     request = {**small.arguments, **arguments}
-    subjects = (conditions(denoiser.model.seams, prompt) for prompt in PROMPTS)
+    subjects = (conditions(denoiser.model.interceptors, prompt) for prompt in PROMPTS)
     first, longer, alike = (_with(w, request | s) for w, s in zip(works, subjects, strict=True))
     results = [("split", _sent(denoiser.complete([first])[0]))]
-    if not abilities.why_not_resume:
+    if not capabilities.why_not_resume:
         halfway = _sent(denoiser.complete([first], steps=RESUME_AFTER)[0])
         results.append(("resumed", _sent(denoiser.complete([halfway])[0])))
-    report = replace(report, why_not_resume=abilities.why_not_resume)
-    if abilities.why_not_interleave:
-        return replace(report, why_not_batch=abilities.why_not_interleave), results
+    report = replace(report, why_not_resume=capabilities.why_not_resume)
+    if capabilities.why_not_interleave:
+        return replace(report, why_not_batch=capabilities.why_not_interleave), results
 
     for other in (longer, alike):
         finished, share = under_root(functools.partial(_staggered, denoiser, first, other))

@@ -67,7 +67,7 @@ class DryRun(TorchDispatchMode):
         kept = list(args[1]) if op in _INDEXING else []
         leaves, tree = pytree.tree_flatten((args, kwargs))
         leaves = [
-            leaf if any(leaf is index for index in kept) else _hollow(leaf) for leaf in leaves
+            leaf if any(leaf is index for index in kept) else _on_meta(leaf) for leaf in leaves
         ]
         # Blocks repeat, and most of torch's meta kernels are slow ones in Python.
         plain = not (op.is_view or op._schema.is_mutable or kept)
@@ -113,7 +113,7 @@ class _Functions(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _hollow(leaf: Any) -> Any:
+def _on_meta(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor) and not leaf.is_meta and leaf.ndim:
         return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=META)
     if isinstance(leaf, torch.Generator):

@@ -11,9 +11,9 @@ from stages.checkpoint import DECODER, DENOISER, STAGES, Checkpoint, stage_of
 from stages.cut.calls import tensors
 from stages.errors import one_line
 from stages.model.controlnets import load_controlnet
-from stages.model.interceptors import Crossing, Seam, Seams, on_crossing
+from stages.model.interceptors import CallKind, InterceptedCall, Interceptors, call_handler
 from stages.model.loading import assemble, choose_dtypes, empty_module
-from stages.model.modular import ModularSeams
+from stages.model.modular import ModularInterceptors
 from stages.options import Options
 from stages.probe.dry_run import CPU, DryRun
 from stages.probe.interface import default_request
@@ -44,20 +44,20 @@ def _activations(
     pipeline = assemble(
         checkpoint, lambda n: empty_module(checkpoint, n, getattr(torch, dtypes[n]))
     )
-    seams = (ModularSeams if checkpoint.modular else Seams)(pipeline, CPU)
+    interceptors = (ModularInterceptors if checkpoint.modular else Interceptors)(pipeline, CPU)
     errors = []
     # The first task that runs is the pipeline's own.
     for task, inputs in TASK_INPUTS.items():
-        if seams.parameters.keys() >= set(inputs):
+        if interceptors.parameters.keys() >= set(inputs):
             try:
-                return _peaks(seams, default_request(seams, task, size, steps=2))
+                return _peaks(interceptors, default_request(interceptors, task, size, steps=2))
             except Exception as error:
                 errors.append(error)
     raise errors[0]
 
 
 @torch.no_grad()
-def _peaks(seams: Seams, arguments: Mapping[str, Any]) -> dict[str, int]:
+def _peaks(interceptors: Interceptors, arguments: Mapping[str, Any]) -> dict[str, int]:
     peaks, dry = dict.fromkeys(STAGES, 0), DryRun()
     answers: dict[Hashable, Any] = {}
     stage = STAGES[0]
@@ -66,32 +66,32 @@ def _peaks(seams: Seams, arguments: Mapping[str, Any]) -> dict[str, int]:
         nonlocal stage
         peaks[stage], dry.peak, stage = max(peaks[stage], dry.peak), dry.live, later
 
-    def answer(crossing: Crossing) -> Any:
-        if crossing.seam is Seam.DENOISE:
+    def answer(intercepted: InterceptedCall) -> Any:
+        if intercepted.kind is CallKind.DENOISE:
             enter(DENOISER)
-            shapes = (tensor.shape for tensor in tensors((crossing.args, crossing.kwargs)))
-            if (key := (type(crossing.owner), *shapes)) not in answers:
-                answers[key] = crossing.proceed()
+            shapes = (tensor.shape for tensor in tensors((intercepted.args, intercepted.kwargs)))
+            if (key := (type(intercepted.owner), *shapes)) not in answers:
+                answers[key] = intercepted.proceed()
             return pytree.tree_map_only(torch.Tensor, torch.empty_like, answers[key])
         if (
-            crossing.seam is Seam.DECODE
+            intercepted.kind is CallKind.DECODE
             and stage == DENOISER
-            and stage_of(crossing.source) == DECODER
+            and stage_of(intercepted.source) == DECODER
         ):
             enter(DECODER)
-            crossing.proceed()
+            intercepted.proceed()
             raise _Done
-        return crossing.proceed()
+        return intercepted.proceed()
 
-    token = on_crossing.set(answer)
+    token = call_handler.set(answer)
     try:
         with dry, contextlib.suppress(_Done):
-            seams.call(seams.copy_for_sample()[0], arguments, torch.Generator())
+            interceptors.call(interceptors.copy_for_sample()[0], arguments, torch.Generator())
     except TypeError:
         # Without a VAE, it is the denoiser's result that cannot become an array.
-        if stage != DENOISER or any(stage_of(name) == DECODER for name in seams.modules):
+        if stage != DENOISER or any(stage_of(name) == DECODER for name in interceptors.modules):
             raise
     finally:
-        on_crossing.reset(token)
+        call_handler.reset(token)
     enter(stage)
     return peaks

@@ -15,14 +15,16 @@ from stages.work import Work
 log = logging.getLogger(__name__)
 
 
-def rehearse(
+def probe_full_size(
     runner: Runner, work: Work | None, interface: Interface, size: DefaultSize
 ) -> Work | None:
     """`work` is what the stage before gave back. None says that it could not be rehearsed."""
     if ENCODER in runner.model.stages:
         multiples = interface.size_multiple, interface.frame_multiple
         task, steps = next(iter(interface.tasks)), 2 if runner.whole else None
-        work = Work(default_request(runner.model.seams, task, size, steps, *multiples), seed=0)
+        work = Work(
+            default_request(runner.model.interceptors, task, size, steps, *multiples), seed=0
+        )
     try:
         return work and _take_through(runner, work)
     except Exception as error:

@@ -16,7 +16,7 @@ from stages.batching.runner import Runner
 from stages.checkpoint import DENOISER, ENCODER, stage_of
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.model import derived
-from stages.model.interceptors import Seams
+from stages.model.interceptors import Interceptors
 from stages.probe.results import (
     TASK_INPUTS,
     DefaultSize,
@@ -55,7 +55,7 @@ def first_work(runner: Runner) -> Work:
 def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
     """Also give a small request for each task. The later stages have yet to try them."""
     model = runner.model
-    seams, own_class = model.seams, type(model.seams.pipeline).__name__
+    interceptors, own_class = model.interceptors, type(model.interceptors.pipeline).__name__
     own, work = _own_task(runner)
     works, why_not = {own: work}, {}
     for task, inputs in TASK_INPUTS.items():
@@ -64,7 +64,7 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
             recipe = Recipe(
                 derived.class_for(own_class, task), controlnets=(*model.controlnets,)[:1]
             )
-        elif not (seams.parameters.keys() >= set(inputs) >= set(TASK_INPUTS[own])):
+        elif not (interceptors.parameters.keys() >= set(inputs) >= set(TASK_INPUTS[own])):
             recipe = Recipe(derived.class_for(own_class, task) if "control" not in task else None)
         elif task not in works:
             recipe = Recipe(own_class)
@@ -76,8 +76,8 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
         except Exception as error:
             why_not[task] = one_line(error)
 
-    scheduler = getattr(seams.pipeline, "scheduler", None)
-    factors = (getattr(seams.pipeline, name, None) for name in _FRAME_FACTORS)
+    scheduler = getattr(interceptors.pipeline, "scheduler", None)
+    factors = (getattr(interceptors.pipeline, name, None) for name in _FRAME_FACTORS)
     interface = Interface(
         tasks={task: _describe(runner, task, w) for task, w in works.items()},
         size_multiple=_size_multiple(runner, work),
@@ -93,8 +93,8 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
 
 
 def _own_task(runner: Runner) -> tuple[str, Work]:
-    parameters, errors = runner.model.seams.parameters, []
-    _require_servable(runner.model.seams)
+    parameters, errors = runner.model.interceptors.parameters, []
+    _require_servable(runner.model.interceptors)
     for task, inputs in TASK_INPUTS.items():
         try:
             if parameters.keys() >= set(inputs):
@@ -106,41 +106,43 @@ def _own_task(runner: Runner) -> tuple[str, Work]:
     raise errors[-1]
 
 
-def _require_servable(seams: Seams) -> None:
-    name, parameters = type(seams.pipeline).__name__, seams.parameters.values()
+def _require_servable(interceptors: Interceptors) -> None:
+    name, parameters = type(interceptors.pipeline).__name__, interceptors.parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     offered = {"prompt", "class_labels", "generator", "output_type", *TASK_INPUTS["control+mask"]}
     if needed := [p.name for p in named if p.default is p.empty and p.name not in offered]:
         raise CheckpointError(f"{name} needs {' and '.join(needed)}, which no request can give")
-    if len(named) == len(parameters) and "output_type" not in seams.parameters:
+    if len(named) == len(parameters) and "output_type" not in interceptors.parameters:
         raise CheckpointError(NOT_PICTURES)
 
 
-def _classes(seams: Seams) -> int | None:
+def _classes(interceptors: Interceptors) -> int | None:
     """The length of the table in which the denoiser looks a class label up."""
-    if "class_labels" not in seams.parameters:
+    if "class_labels" not in interceptors.parameters:
         return None
     tables = (
         layer.num_embeddings
-        for name, module in seams.modules.items()
+        for name, module in interceptors.modules.items()
         for path, layer in module.named_modules()
         if stage_of(name) == DENOISER and "class" in path and isinstance(layer, torch.nn.Embedding)
     )
     return min(tables, default=None)
 
 
-def conditions(seams: Seams, prompt: str = "a red circle on a blue background") -> dict[str, Any]:
+def conditions(
+    interceptors: Interceptors, prompt: str = "a red circle on a blue background"
+) -> dict[str, Any]:
     """What the pipeline needs in order to know what to draw, apart from pictures."""
-    arguments: dict[str, Any] = {"prompt": prompt} if "prompt" in seams.parameters else {}
-    if classes := _classes(seams):
+    arguments: dict[str, Any] = {"prompt": prompt} if "prompt" in interceptors.parameters else {}
+    if classes := _classes(interceptors):
         arguments["class_labels"] = [len(prompt) % classes]
     return arguments
 
 
 def _encoded(runner: Runner, task: str, recipe: Recipe) -> Work:
-    seams = runner.model.seams_for(recipe)
-    parameters, side = seams.parameters, small_side(seams)
-    arguments = conditions(seams)
+    interceptors = runner.model.interceptors_for(recipe)
+    parameters, side = interceptors.parameters, small_side(interceptors)
+    arguments = conditions(interceptors)
     length = parameters.get("max_sequence_length")
     if length and isinstance(length.default, int):
         arguments["max_sequence_length"] = min(length.default, 64)
@@ -157,7 +159,7 @@ def _encoded(runner: Runner, task: str, recipe: Recipe) -> Work:
 
 
 def default_request(
-    seams: Seams,
+    interceptors: Interceptors,
     task: str,
     size: DefaultSize,
     steps: int | None = None,
@@ -165,9 +167,9 @@ def default_request(
     frame_multiple: int = 4,
 ) -> dict[str, Any]:
     """The arguments of a request that leaves its size to the defaults."""
-    parameters, wanted = seams.parameters, conditions(seams)
+    parameters, wanted = interceptors.parameters, conditions(interceptors)
     # Where the size follows the picture there is no default, and a modest one stands in.
-    width = height = small_side(seams) * (4 if "width" in parameters else 2)
+    width = height = small_side(interceptors) * (4 if "width" in parameters else 2)
     if side := size.width or size.height:
         sides = size.width or side, size.height or side
         width, height = (side + -side % size_multiple for side in sides)
@@ -189,9 +191,9 @@ def _pictures(
     return {keyword: mask if field == "mask_image" else picture for field, keyword in keywords}
 
 
-def small_side(seams: Seams) -> int:
-    scale = getattr(seams.pipeline, "vae_scale_factor_spatial", None)
-    return 16 * int(scale or getattr(seams.pipeline, "vae_scale_factor", 8))
+def small_side(interceptors: Interceptors) -> int:
+    scale = getattr(interceptors.pipeline, "vae_scale_factor_spatial", None)
+    return 16 * int(scale or getattr(interceptors.pipeline, "vae_scale_factor", 8))
 
 
 def _keywords(parameters: Mapping[str, Parameter], task: str) -> dict[str, str]:
@@ -200,26 +202,26 @@ def _keywords(parameters: Mapping[str, Parameter], task: str) -> dict[str, str]:
 
 
 def _describe(runner: Runner, task: str, work: Work) -> Task:
-    seams = runner.model.seams_for(work.recipe)
+    interceptors = runner.model.interceptors_for(work.recipe)
 
     def default(name: str) -> Any:
-        value = getattr(seams.parameters.get(name), "default", None)
+        value = getattr(interceptors.parameters.get(name), "default", None)
         return value if isinstance(value, int | float) else None
 
-    plain = _plain(seams.parameters)
+    plain = _plain(interceptors.parameters)
     sized = "width" in plain and "height" in plain
     unsized = {k: v for k, v in work.arguments.items() if k not in size_arguments(plain, 0, 0)}
-    size = seams.default_size(unsized) if sized else None
+    size = interceptors.default_size(unsized) if sized else None
     return Task(
-        pipeline=type(seams.pipeline).__name__,
+        pipeline=type(interceptors.pipeline).__name__,
         parameters=plain,
-        keywords=_keywords(seams.parameters, task),
+        keywords=_keywords(interceptors.parameters, task),
         needs_controlnet=bool(work.recipe.controlnets),
         default_size=size,
         default_steps=default("num_inference_steps"),
         default_frames=default("num_frames"),
         default_strength=default("strength"),
-        classes=_classes(seams),
+        classes=_classes(interceptors),
         strength_rounding=_strength_rounding(runner, work) if default("strength") else None,
     )
 
@@ -276,12 +278,12 @@ def _flow_shift(scheduler: Any) -> float | None:
 
 def _size_multiple(runner: Runner, work: Work) -> int:
     """The smallest change of size that the pipeline neither refuses nor rounds away."""
-    seams = runner.model.seams
-    if "width" not in seams.parameters:
-        return small_side(seams) // 16
+    interceptors = runner.model.interceptors
+    if "width" not in interceptors.parameters:
+        return small_side(interceptors) // 16
 
     def tokens(side: int) -> int | None:
-        arguments = {**work.arguments, **size_arguments(seams.parameters, side, side)}
+        arguments = {**work.arguments, **size_arguments(interceptors.parameters, side, side)}
         run = runner.start(replace(work, arguments=arguments, records=()))
         runner.drop(run)
         return None if run.error else run.tokens

@@ -80,7 +80,7 @@ class Interface:
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     """What the denoiser can safely do with the pipeline. A reason says why it cannot."""
 
     why_not_resume: str | None = None
@@ -88,11 +88,11 @@ class Abilities:
 
 
 @dataclass(frozen=True)
-class Findings:
+class ProbeResults:
     """Each part is there once a worker that holds the stage to find it has warmed up."""
 
     interface: Interface | None = None
-    abilities: Abilities | None = None
+    capabilities: Capabilities | None = None
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from stages.batching.runner import Runner
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.media import rendering
-from stages.probe import capabilities as trial
-from stages.probe.full_size import rehearse
+from stages.probe.capabilities import probe_capabilities, shrink
+from stages.probe.full_size import probe_full_size
 from stages.probe.interface import NOT_PICTURES, find_interface, first_work
-from stages.probe.results import Abilities, DefaultSize, Findings, Interface, size_arguments
+from stages.probe.results import Capabilities, DefaultSize, Interface, ProbeResults, size_arguments
 from stages.runtime.devices import release_memory
 from stages.runtime.faults import poisons_device
 from stages.work import Work
@@ -22,59 +22,59 @@ FULL_SIZE = "full size"
 
 
 def warm_up(
-    runner: Runner, works: Works, known: Findings, first: bool, size: DefaultSize | None = None
-) -> tuple[Works, Findings]:
+    runner: Runner, works: Works, known: ProbeResults, first: bool, size: DefaultSize | None = None
+) -> tuple[Works, ProbeResults]:
     """`works` is what the stage before gave back. Only a stage's `first` worker tries them all.
 
     A task that fails is struck off, unless it is the model's own, which is always the first.
     With a `size`, a request of the default size is rehearsed too.
     """
     full, works = works.get(FULL_SIZE), {t: work for t, work in works.items() if t != FULL_SIZE}
-    interface, abilities = known.interface, known.abilities
+    interface, capabilities = known.interface, known.capabilities
     if ENCODER in runner.model.stages and interface:
         works = {next(iter(interface.tasks)): first_work(runner)}
     elif ENCODER in runner.model.stages:
         interface, works = find_interface(runner)
     assert interface
     (own, work), *others = works.items()
-    work, abilities, shape = _take_through(runner, work, abilities)
+    work, capabilities, shape = _take_through(runner, work, capabilities)
     interface, done = _with_output(interface, work, shape) if shape else interface, {own: work}
     for task, work in others if first else ():
         try:
             done[task], able, _ = _take_through(runner, work, None)
-            _require_no_less(able or Abilities(), abilities or Abilities())
+            _require_no_less(able or Capabilities(), capabilities or Capabilities())
         except Exception as error:
             if poisons_device(error):
                 raise
             done.pop(task, None)
             interface = interface.without(task, one_line(error))
-    if size and (full := rehearse(runner, full, interface, size)):
+    if size and (full := probe_full_size(runner, full, interface, size)):
         done[FULL_SIZE] = full
     release_memory(runner.model.device)
-    return done, Findings(interface, abilities)
+    return done, ProbeResults(interface, capabilities)
 
 
 def _take_through(
-    runner: Runner, work: Work, abilities: Abilities | None
-) -> tuple[Work, Abilities | None, tuple[int, ...]]:
+    runner: Runner, work: Work, capabilities: Capabilities | None
+) -> tuple[Work, Capabilities | None, tuple[int, ...]]:
     """Also give the shape of the pixels, if this stage makes them."""
     stages = runner.model.stages
     if runner.whole:
-        work, run = trial.shrink(runner, work)
-        abilities = Abilities("it runs whole", "it runs whole")
-    elif DENOISER in stages and abilities:
-        work = trial.shrink(runner, work, stages - {DECODER})[1].work()
+        work, run = shrink(runner, work)
+        capabilities = Capabilities("it runs whole", "it runs whole")
+    elif DENOISER in stages and capabilities:
+        work = shrink(runner, work, stages - {DECODER})[1].work()
     elif DENOISER in stages:
-        abilities, work = trial.find_abilities(runner, work)
+        capabilities, work = probe_capabilities(runner, work)
     if DECODER not in stages:
-        return work, abilities, ()
+        return work, capabilities, ()
     run = run if runner.whole else runner.complete([work])[0]
     pixels = rendering.pixels(run.result)
     if pixels.ndim not in (4, 5) or pixels.shape[-1] > 4:
         raise CheckpointError(NOT_PICTURES)
     if pixels.min() < -0.01 or pixels.max() > 1.01:
         raise CheckpointError(f"{NOT_PICTURES}: its values are not between 0 and 1")
-    return work, abilities, pixels.shape
+    return work, capabilities, pixels.shape
 
 
 def _with_output(interface: Interface, work: Work, shape: tuple[int, ...]) -> Interface:
@@ -88,7 +88,7 @@ def _with_output(interface: Interface, work: Work, shape: tuple[int, ...]) -> In
     return replace(interface, video=len(shape) == 5, tasks={**interface.tasks, name: own})
 
 
-def _require_no_less(able: Abilities, promised: Abilities) -> None:
+def _require_no_less(able: Capabilities, promised: Capabilities) -> None:
     """A denoiser's slots, and whether it pauses samples, are the same for every task."""
     for name, reason in vars(able).items():
         if reason and not vars(promised)[name]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 
-class Heartbeat:
+class ProgressCounter:
     """Counts the blocks that have run, so that a long step does not look like a hang."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import load
 from benchmarks.harness.workloads import WORKLOADS
-from benchmarks.load import Answer, Target
+from benchmarks.load import Response, Target
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_bursts_keep_the_mean_rate():
 
 
 def test_a_summary_has_percentiles_for_each_stage():
-    answers = [Answer({}, 0, n, [b"a", b"b"], {"denoise": n / 2}) for n in range(101)]
+    answers = [Response({}, 0, n, [b"a", b"b"], {"denoise": n / 2}) for n in range(101)]
 
     summary = load.summarize(answers, within=49.5)
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.harness.workloads import WORKLOADS
-from benchmarks.load import Answer
+from benchmarks.load import Response
 from benchmarks.suite import __main__ as suite
 from benchmarks.suite.arena import Arena, Contender
 from benchmarks.suite.comparison import _ratios
@@ -74,7 +74,7 @@ def test_a_race_stops_at_a_wrong_image():
         def run(self, requests):
             file = io.BytesIO()
             Image.new("L", (4, 4), self.pipeline).save(file, "png")
-            return [Answer(request, 0, 1, [file.getvalue()]) for request in requests]
+            return [Response(request, 0, 1, [file.getvalue()]) for request in requests]
 
     arena = Arena()
     arena.contenders = {name: Painter(pipeline=level) for name, level in (("a", 7), ("b", 9))}

@@ -42,7 +42,7 @@ class Promises:
                 self.ready.add(worker)
             case m.Drain(worker) if worker in self.ready:
                 self.draining.add(worker)
-            case m.Pulse(worker):
+            case m.Heartbeat(worker):
                 self.suspect.discard(worker)
         if hand_out := self.held.get(getattr(event, "attempt", None)):
             self.suspect.discard(hand_out.worker)

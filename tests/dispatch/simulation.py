@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from dispatch import PoolDispatcher
 from dispatch import messages as m
 from dispatch.messages import Cause, Stage, WorkerId
-from dispatch.scheduling.health import PROBE_SECONDS
+from dispatch.scheduling.health import PING_SECONDS
 from dispatch.scheduling.queues import Order
 from tests.dispatch.promises import Promises
 from tests.dispatch.world import scheduler_for
@@ -33,7 +33,7 @@ class Process:
     ever_troubled: bool = False
     steps: dict = field(default_factory=dict)
     leaving: dict = field(default_factory=dict)
-    beats: int = 0
+    progress: int = 0
     stepping: bool = False
     unanswered: list = field(default_factory=list)
 
@@ -60,7 +60,7 @@ class Simulation:
         for stage, size in self.sizes.items():
             for index in range(size):
                 self.start(WorkerId(stage, index))
-        self.after(PROBE_SECONDS, self.tick)
+        self.after(PING_SECONDS, self.tick)
         mishaps = [self.kill, self.freeze, self.hang, self.drain, self.resize, self.cancel]
         for action in [self.submit] * 10 + rng.choices([*mishaps, self.lose_tensors], k=10):
             self.after(rng.uniform(0, TROUBLE_SECONDS), action)
@@ -97,10 +97,10 @@ class Simulation:
 
     def tick(self):
         self.tell(m.Tick())
-        self.after(PROBE_SECONDS, self.tick)
+        self.after(PING_SECONDS, self.tick)
         for process in self.processes.values():
             if process.ready:
-                assert self.now - process.heard_at <= 4 * PROBE_SECONDS + 1e-6, (
+                assert self.now - process.heard_at <= 4 * PING_SECONDS + 1e-6, (
                     "its silence went unnoticed"
                 )
 
@@ -113,8 +113,8 @@ class Simulation:
                 self.ask(hand_out.worker, self.leave, hand_out, type(decision))
             case m.Save(hand_out):
                 self.ask(hand_out.worker, self.save, hand_out)
-            case m.Probe(worker):
-                self.ask(worker, self.answer_probe)
+            case m.Ping(worker):
+                self.ask(worker, self.answer_ping)
             case m.End(ending=ending):
                 self.seen[ending] += 1
             case m.Retire(loss, delay):
@@ -162,13 +162,13 @@ class Simulation:
         if hasattr(event, "attempt") and self.rng.random() < 0.05:
             self.after(self.rng.uniform(0, 40), self.hear, process, event)
 
-    def answer_probe(self, process):
-        self.send(process, m.Pulse(process.worker, process.beats, bool(process.steps)))
+    def answer_ping(self, process):
+        self.send(process, m.Heartbeat(process.worker, process.progress, bool(process.steps)))
 
     def begin(self, process, hand_out, step):
         if step is None:
             return self.send(process, m.TensorsLost(hand_out.attempt))
-        process.beats += not process.steps
+        process.progress += not process.steps
         process.steps[hand_out] = step
         if not process.stepping:
             process.stepping = True
@@ -184,7 +184,7 @@ class Simulation:
     def step(self, process):
         if process.trouble:
             return
-        process.beats += 1
+        process.progress += 1
         crowd = len(process.steps)
         for hand_out in list(process.steps):
             job, attempt, stage = self.jobs[hand_out.job], hand_out.attempt, process.worker.stage

@@ -177,7 +177,8 @@ def assert_is(client, output, array, another_cases):
     # H.264 is lossy, so stock's frames go through it too.
     ours = frames(client.get(output["url"]).content)
     stocks = (
-        frames(rendering.render(a, rendering.Rendition("mp4")).data) for a in (array, another_cases)
+        frames(rendering.render(a, rendering.OutputSpec("mp4")).data)
+        for a in (array, another_cases)
     )
     error, other_error = (np.abs(ours - theirs).mean() for theirs in stocks)
     assert error < min(2, other_error / 2)

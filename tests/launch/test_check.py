@@ -72,7 +72,7 @@ def test_no_stage_is_in_memory_with_another_or_with_stock(checkpoint, capsys, mo
         def load(*arguments):
             alive.append(sum(reference() is not None for reference in loaded))
             model = cls(*arguments)
-            loaded.extend([weakref.ref(model.seams.modules["unet"])] if cls is Model else [])
+            loaded.extend([weakref.ref(model.interceptors.modules["unet"])] if cls is Model else [])
             return model
 
         return load

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from engine.broker.transport import messages
-from engine.broker.transport.envelope import Seal
+from engine.broker.transport.envelope import Envelope
 from stages import Decoder, Denoiser
 from stages.demo import CHECKPOINT
 from stages.runtime.packing import unpack
@@ -91,12 +91,12 @@ def test_a_lambda_and_a_config_within_pickled_work_open(release):
 
 
 def test_messages_are_read_whole_and_written_alike(release):
-    seal, folder = Seal("the secret", "released"), release / "messages"
+    envelope, folder = Envelope("the secret", "released"), release / "messages"
     kinds = messages.Message.__subclasses__()
 
     for name, signature in json.loads((folder / "signatures.json").read_text()).items():
         body = (folder / f"{name}.bin").read_bytes()
-        again = seal.pack(seal.unpack(body, signature, kinds))
+        again = envelope.pack(envelope.unpack(body, signature, kinds))
 
         (line, _, data), (new_line, _, new_data) = body.partition(b"\n"), again.partition(b"\n")
         assert new_data == data

@@ -24,7 +24,7 @@ from stages.media import rendering
 from stages.model.model import Model
 from stages.options import Options
 from stages.probe.footprint import find_footprint
-from stages.probe.results import DefaultSize, Findings
+from stages.probe.results import DefaultSize, ProbeResults
 from stages.probe.warm_up import FULL_SIZE, warm_up
 from stages.recipe import Lora, Recipe, digest_of
 from stages.runtime import devices
@@ -282,14 +282,14 @@ def test_the_footprint_from_the_configs_is_what_the_device_then_holds(checkpoint
 def test_warming_up_rehearses_the_default_size_and_then_gives_its_memory_back(checkpoint):
     runner, size = fused(checkpoint("sd")), DefaultSize(128, 96)
 
-    works, findings = warm_up(runner, {}, Findings(), False, size)
+    works, probe_results = warm_up(runner, {}, ProbeResults(), False, size)
 
     assert works[FULL_SIZE].arguments["width"] == 128 and card.reserved < card.peak
     [run] = runner.complete([works[FULL_SIZE]])
     assert rendering.pixels(run.result).shape == (1, 96, 128, 3)
-    card.total = card.allocated + 1.2 * peak_of(lambda: warm_up(runner, {}, findings, False))
+    card.total = card.allocated + 1.2 * peak_of(lambda: warm_up(runner, {}, probe_results, False))
     with pytest.raises(CheckpointError, match="no room for a request of the default size"):
-        warm_up(runner, {}, findings, False, DefaultSize(256, 256))
+        warm_up(runner, {}, probe_results, False, DefaultSize(256, 256))
 
 
 @pytest.mark.parametrize("model", ["flux.1", pytest.param("wan-2.2", marks=pytest.mark.thorough)])

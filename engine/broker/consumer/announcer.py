@@ -10,20 +10,20 @@ from collections.abc import AsyncIterator, Callable
 from importlib.metadata import version
 
 from dispatch.messages import REPORT_SECONDS
-from engine.broker.consumer.consumer import Taker
-from engine.broker.transport.connection import Handlers, Link
+from engine.broker.consumer.consumer import Consumer
+from engine.broker.transport.connection import Connection, Handlers
 from engine.broker.transport.description import Description
 from engine.broker.transport.messages import (
     TICKET,
     Answer,
     Claim,
+    EngineHeartbeat,
+    EngineStatus,
     Instruction,
     Problem,
-    Progress,
-    Pulse,
     Question,
     Report,
-    Status,
+    TicketProgress,
 )
 from engine.broker.transport.session import Away, Session
 from engine.engine import Engine
@@ -31,23 +31,23 @@ from engine.errors import JobError
 from engine.models.commands import LoraFile
 from engine.tasks import Tasks
 
-PULSE_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 """At the longest. While jobs move, there is a pulse as often as workers report."""
 
 
-class Voice:
+class Announcer:
     def __init__(
         self,
         engine: Engine,
-        link: Link,
-        taker: Taker,
+        connection: Connection,
+        consumer: Consumer,
         serving: Callable[[], list[str]],
         max_lora_mb: int,
         tasks: Tasks,
     ) -> None:
         self.id = f"{socket.gethostname()[:100]}-{secrets.token_hex(3)}"
         self.handlers: Handlers = {Question: self._note, Instruction: self._obey}
-        self._engine, self._link, self._taker = engine, link, taker
+        self._engine, self._connection, self._consumer = engine, connection, consumer
         self._serving = serving
         self._max_lora_mb = max_lora_mb
         self._tasks = Tasks(tasks.on_crash)
@@ -56,37 +56,41 @@ class Voice:
         self._reporting = False
 
     def begin(self, session: Session) -> None:
-        self._tasks.spawn(self._keep_pulsing(session))
+        self._tasks.spawn(self._keep_announcing(session))
 
     async def leave(self) -> None:
         self._tasks.cancel()
-        if session := self._link.session:
+        if session := self._connection.session:
             with contextlib.suppress(Away):
-                await session.tell(self._pulse(session).model_copy(update={"leaving": True}))
+                await session.tell(self._heartbeat(session).model_copy(update={"leaving": True}))
 
-    async def _keep_pulsing(self, session: Session) -> None:
+    async def _keep_announcing(self, session: Session) -> None:
         told, told_at = None, 0.0
         with contextlib.suppress(Away):
             while True:
-                pulse, now = self._pulse(session), time.monotonic()
-                if pulse != told or now - told_at >= PULSE_SECONDS:
-                    told, told_at = pulse, now
-                    await session.tell(pulse)
-                if tickets := [ticket for ticket in self._taker.claims if ticket in pulse.jobs]:
+                heartbeat, now = self._heartbeat(session), time.monotonic()
+                if heartbeat != told or now - told_at >= HEARTBEAT_SECONDS:
+                    told, told_at = heartbeat, now
+                    await session.tell(heartbeat)
+                if tickets := [
+                    ticket for ticket in self._consumer.claims if ticket in heartbeat.jobs
+                ]:
                     await session.tell(Claim(tickets=tickets))
                 # Workers come and go, and doubts run out, without a word to it.
-                self._taker.changes.announce()
+                self._consumer.changes.announce()
                 await asyncio.sleep(REPORT_SECONDS)
 
-    def _pulse(self, session: Session) -> Pulse:
+    def _heartbeat(self, session: Session) -> EngineHeartbeat:
         # A message's id is not checked until it is opened.
-        held = [pair for pair in self._taker.held.items() if re.fullmatch(TICKET, pair[0])]
-        return Pulse(
+        held = [pair for pair in self._consumer.held.items() if re.fullmatch(TICKET, pair[0])]
+        return EngineHeartbeat(
             engine=self.id,
             connection=session.id,
             models={model.name: model.state for model in self._engine.catalog},
             serving=self._serving(),
-            jobs={ticket: h.errand.progress if h.errand else Progress() for ticket, h in held},
+            jobs={
+                ticket: h.handler.progress if h.handler else TicketProgress() for ticket, h in held
+            },
         )
 
     def _note(self, question: Question) -> None:
@@ -99,10 +103,10 @@ class Voice:
         while questions := self._questions:
             self._questions, catalog = [], self._engine.catalog
             loras = {model: await model.lora_names() for model in catalog}
-            status = Status.model_validate(await self._engine.report())
+            status = EngineStatus.model_validate(await self._engine.report())
             models = [Description.of(m, m is catalog.default, loras.get(m, [])) for m in catalog]
-            if session := self._link.session:
-                self._link.tell(self._pulse(session))
+            if session := self._connection.session:
+                self._connection.tell(self._heartbeat(session))
             seconds = max(question.timeline_seconds for question in questions)
             report = Report(
                 engine=self.id,
@@ -112,7 +116,7 @@ class Voice:
                 status=status,
                 spans=self._engine.timeline.latest(seconds) if seconds else [],
             )
-            self._link.tell(report)
+            self._connection.tell(report)
         self._reporting = False
 
     def _obey(self, instruction: Instruction) -> None:
@@ -128,6 +132,6 @@ class Voice:
                 )
             except JobError as error:
                 answer = Answer(id=instruction.id, error=Problem.of(error))
-            self._link.tell(answer)
+            self._connection.tell(answer)
 
         self._tasks.spawn(obey())

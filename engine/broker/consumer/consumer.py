@@ -8,11 +8,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from dispatch.cluster.prefetch import Appetite, Holding
-from engine.broker.consumer.job_handler import Errand
-from engine.broker.consumer.subscriptions import Tap, Taps
+from dispatch.cluster.prefetch import HeldJob, Prefetch
+from engine.broker.consumer.job_handler import JobHandler
+from engine.broker.consumer.subscriptions import Subscription, Subscriptions
 from engine.broker.transport import results
-from engine.broker.transport.connection import Handlers, Link
+from engine.broker.transport.connection import Connection, Handlers
 from engine.broker.transport.delivery import Delivery
 from engine.broker.transport.envelope import Malformed
 from engine.broker.transport.messages import Cancel, Claim, Done, Result, Submission
@@ -37,24 +37,24 @@ class Held:
     model: str
     delivery: Delivery
     """The latest one."""
-    errand: Errand | None = None
+    handler: JobHandler | None = None
     doubted_until: float = 0.0
 
 
-class Taker:
+class Consumer:
     def __init__(
         self,
         ledger: LocalLedger,
-        link: Link,
-        appetite: Callable[[str, Collection[Holding]], Appetite],
+        connection: Connection,
+        prefetch: Callable[[str, Collection[HeldJob]], Prefetch],
         tasks: Tasks,
     ) -> None:
         self.held: dict[str, Held] = {}
         self.handlers: Handlers = {Cancel: self._end, Done: self._end, Claim: self._defer}
         self.changes = Changes()
         self._ledger = ledger
-        self._link = link
-        self._appetite = appetite
+        self._connection = connection
+        self._prefetch = prefetch
         self._tasks = Tasks(tasks.on_crash)
         self._ended: OrderedDict[str, type[Cancel | Done]] = OrderedDict()
         self._alone: Held | None = None
@@ -66,7 +66,7 @@ class Taker:
 
     async def begin(self, session: Session) -> None:
         await session.declare(session.queues.dead)
-        self._tasks.spawn(self._keep_taking(session))
+        self._tasks.spawn(self._keep_consuming(session))
 
     async def finish(self) -> None:
         """Once the ledger has ended every job."""
@@ -77,22 +77,22 @@ class Taker:
         """What is held now counts as lost with this engine."""
         self._tasks.cancel()
 
-    async def _keep_taking(self, session: Session) -> None:
-        taps = Taps(session, self._arrive)
+    async def _keep_consuming(self, session: Session) -> None:
+        subscriptions = Subscriptions(session, self._arrive)
         with contextlib.suppress(Away):
             while not session.ended.done():
                 changed = self.changes.next
-                if not await taps.adjust(self._wanted()):
+                if not await subscriptions.adjust(self._wanted()):
                     await changed.wait()
 
-    def _wanted(self) -> dict[Tap, int]:
-        wanted: dict[Tap, int] = {}
+    def _wanted(self) -> dict[Subscription, int]:
+        wanted: dict[Subscription, int] = {}
         in_doubt = sum(bool(held.doubted_until) for held in self.held.values())
         for model in self._ledger.catalog if not self._alone and in_doubt < MOST_IN_DOUBT else ():
             own = (h for h in self.held.values() if h.model == model.name and not h.doubted_until)
-            holdings = [held.errand.holding if held.errand else Holding(1) for held in own]
-            now, soon = self._appetite(model.name, holdings)
-            wanted |= {Tap(model.name, 1): now, Tap(model.name, 0): soon}
+            held_jobs = [held.handler.held_job if held.handler else HeldJob(1) for held in own]
+            now, soon = self._prefetch(model.name, held_jobs)
+            wanted |= {Subscription(model.name, 1): now, Subscription(model.name, 0): soon}
         return wanted
 
     def _arrive(self, model: str, delivery: Delivery) -> None:
@@ -112,8 +112,8 @@ class Taker:
         self._ended[news.ticket] = type(news)
         if len(self._ended) > REMEMBERED:
             self._ended.popitem(last=False)
-        if isinstance(news, Cancel) and (held := self.held.get(news.ticket)) and held.errand:
-            held.errand.cancel()
+        if isinstance(news, Cancel) and (held := self.held.get(news.ticket)) and held.handler:
+            held.handler.cancel()
         self.changes.announce()
 
     def _defer(self, claim: Claim) -> None:
@@ -168,24 +168,24 @@ class Taker:
             )
             self._alone = held
             self.changes.announce()
-            await self.changes.until(lambda: not any(other.errand for other in self.held.values()))
-        errand = held.errand = Errand(submission, held.model, self._ledger, self._link)
+            await self.changes.until(lambda: not any(other.handler for other in self.held.values()))
+        handler = held.handler = JobHandler(submission, held.model, self._ledger, self._connection)
         if self._ended.get(submission.ticket) is Cancel:
-            errand.cancel()
-        if not (result := await errand.run(self.changes.announce)):
+            handler.cancel()
+        if not (result := await handler.run(self.changes.announce)):
             return await self._put_back(held, strikes)
         self.changes.announce()
         if await self._reply(submission, result):
             self._end(done := Done(ticket=submission.ticket))
             if not held.delivery.pending:
-                self._link.tell(done)
+                self._connection.tell(done)
         self._release(held)
         await held.delivery.settle()
 
     async def _reply(self, submission: Submission, result: Result) -> bool:
         """For as long as that takes. False if nobody is there to read it."""
         while True:
-            session = await self._link.connected()
+            session = await self._connection.connected()
             try:
                 await session.send(submission.reply_to, result, result.ticket)
             except NoSuchQueue:
@@ -198,15 +198,17 @@ class Taker:
 
     async def _put_back(self, held: Held, strikes: int) -> None:
         """Classic queues do not count deliveries, so the count travels with a copy."""
-        delivery, queue = held.delivery, self._link.queues.jobs(held.model)
+        delivery, queue = held.delivery, self._connection.queues.jobs(held.model)
         # First, or the copy could arrive here and be taken for a second one.
         self._release(held)
         level = delivery.level + (not delivery.count("returned"))
         await delivery.move(queue, min(level, 255), strikes=strikes, returned=1)
 
     async def _bury(self, held: Held, reason: str) -> None:
-        log.error("a job of %s goes to %s: %s", held.model, self._link.queues.dead.name, reason)
-        await held.delivery.move(self._link.queues.dead, reason=reason, model=held.model)
+        log.error(
+            "a job of %s goes to %s: %s", held.model, self._connection.queues.dead.name, reason
+        )
+        await held.delivery.move(self._connection.queues.dead, reason=reason, model=held.model)
 
     def _release(self, held: Held) -> None:
         if self.held.get(held.delivery.ticket) is held:

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from dispatch.cluster.prefetch import Appetite, Holding
-from engine.broker.consumer.announcer import Voice
-from engine.broker.consumer.consumer import Taker
-from engine.broker.transport.connection import Link
+from dispatch.cluster.prefetch import HeldJob, Prefetch
+from engine.broker.consumer.announcer import Announcer
+from engine.broker.consumer.consumer import Consumer
+from engine.broker.transport.connection import Connection
 from engine.broker.transport.messages import Instruction
 from engine.broker.transport.session import PATIENCE_SECONDS, Session
 from engine.config import ServerConfig
@@ -27,11 +27,13 @@ class BrokerEngine(Engine):
         """The broker is tried before anything loads, and hears of models that are loading."""
         with super().opened():
             config, tasks = self.config, self._tasks
-            self.link = link = Link(config, tasks, prefetch=1)
-            self._taker = Taker(self.ledger, link, self._appetite, tasks)
-            self._voice = Voice(self, link, self._taker, self._serving, config.max_lora_mb, tasks)
+            self.connection = connection = Connection(config, tasks, prefetch=1)
+            self._consumer = Consumer(self.ledger, connection, self._prefetch, tasks)
+            self._announcer = Announcer(
+                self, connection, self._consumer, self._serving, config.max_lora_mb, tasks
+            )
             try:
-                self.wait(link.start(self._begin))
+                self.wait(connection.start(self._begin))
                 yield
             finally:
                 self.wait(self._leave())
@@ -47,30 +49,30 @@ class BrokerEngine(Engine):
             yield store
 
     async def _begin(self, session: Session) -> None:
-        handlers = {**self._taker.handlers, **self._voice.handlers}
-        await self.link.listen(session, handlers, f"{Instruction.type}.{self._voice.id}")
-        await self._taker.begin(session)
-        self._voice.begin(session)
+        handlers = {**self._consumer.handlers, **self._announcer.handlers}
+        await self.connection.listen(session, handlers, f"{Instruction.type}.{self._announcer.id}")
+        await self._consumer.begin(session)
+        self._announcer.begin(session)
 
-    def _appetite(self, name: str, held: Collection[Holding]) -> Appetite:
+    def _prefetch(self, name: str, held: Collection[HeldJob]) -> Prefetch:
         model = self.catalog.get(name)
         if self._coordinator and model and model.deployment and self.serves(model):
-            return self._coordinator.appetite(model.deployment, held)
-        return Appetite(0, 0)
+            return self._coordinator.prefetch(model.deployment, held)
+        return Prefetch(0, 0)
 
     def _serving(self) -> list[str]:
         return [model.name for model in self.catalog if self.serves(model)]
 
     def _halt(self) -> None:
         # One of its jobs may be the cause, so they are not to go back as if nothing had happened.
-        self._taker.abandon()
+        self._consumer.abandon()
         super()._halt()
 
     async def _leave(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(PATIENCE_SECONDS):
                 if not self.crashed.is_set():
-                    await self._taker.finish()
-                await self._voice.leave()
-        self._taker.abandon()
-        await self.link.close()
+                    await self._consumer.finish()
+                await self._announcer.leave()
+        self._consumer.abandon()
+        await self.connection.close()

@@ -5,11 +5,11 @@ import zlib
 from collections.abc import Callable
 from dataclasses import asdict
 
-from dispatch.cluster.prefetch import Holding
+from dispatch.cluster.prefetch import HeldJob
 from dispatch.messages import JobId
 from engine.broker.transport import results
-from engine.broker.transport.connection import Link
-from engine.broker.transport.messages import Glimpse, Progress, Result, Submission
+from engine.broker.transport.connection import Connection
+from engine.broker.transport.messages import PreviewMessage, Result, Submission, TicketProgress
 from engine.broker.transport.session import PART_BYTES
 from engine.errors import JobError
 from engine.job_service.live_job import LiveJob, Preview
@@ -18,12 +18,14 @@ from engine.jobs import Status
 from engine.requests.request import Request
 
 
-class Errand:
-    def __init__(self, submission: Submission, model: str, ledger: LocalLedger, link: Link) -> None:
-        self.progress = Progress()
-        self.holding = Holding(1)
+class JobHandler:
+    def __init__(
+        self, submission: Submission, model: str, ledger: LocalLedger, connection: Connection
+    ) -> None:
+        self.progress = TicketProgress()
+        self.held_job = HeldJob(1)
         self._submission, self._model = submission, model
-        self._ledger, self._link = ledger, link
+        self._ledger, self._connection = ledger, connection
         self._job: LiveJob | None = None
         self._cancelled = False
 
@@ -45,7 +47,7 @@ class Errand:
         except JobError as error:
             return None if error.code == "unavailable" else results.refusal(ticket, error)
         finally:
-            self.holding = Holding(0)
+            self.held_job = HeldJob(0)
         assert job.outcome
         shelved = job.outcome.error and job.outcome.error.code == "unavailable"
         return None if shelved else results.of(ticket, job.outcome)
@@ -61,7 +63,7 @@ class Errand:
             # Not by chance, since a job that is run twice must give the same pixels.
             seed = zlib.crc32(submission.ticket.encode()) >> 1
             request = request.model_copy(update={"seed": seed})
-        self.holding = Holding(request.n)
+        self.held_job = HeldJob(request.n)
         job_id = JobId(submission.tenant, submission.ticket)
         return await self._ledger.take(request.settled(), job_id, model, submission.warnings)
 
@@ -78,11 +80,11 @@ class Errand:
                 return
             if now.status is Status.RUNNING:
                 began = began or time.monotonic()
-                self.progress = Progress(running=True, step=now.step, steps=now.steps)
+                self.progress = TicketProgress(running=True, step=now.step, steps=now.steps)
                 seconds = time.monotonic() - began
                 # One report is no pace.
                 step = now.step if seconds > 0.01 else 0
-                self.holding = Holding(len(job.samples), step, now.steps or 0, seconds)
+                self.held_job = HeldJob(len(job.samples), step, now.steps or 0, seconds)
             on_change()
             await changed.wait()
 
@@ -90,4 +92,4 @@ class Errand:
         if len(preview.picture.data) < PART_BYTES - 1024:
             place = {"sample": preview.sample, "step": preview.step, "steps": preview.steps}
             fields = {"ticket": self._submission.ticket, **place, **asdict(preview.picture)}
-            self._link.tell(Glimpse.model_validate(fields))
+            self._connection.tell(PreviewMessage.model_validate(fields))

@@ -15,39 +15,46 @@ from engine.broker.transport.delivery import Delivery
 from engine.broker.transport.session import Session
 
 
-class Tap(NamedTuple):
+class Subscription(NamedTuple):
     model: str
     rank: int
 
 
-class Taps:
+class Subscriptions:
     """The session's prefetch must be 1."""
 
     def __init__(self, session: Session, on_delivery: Callable[[str, Delivery], None]) -> None:
         self._session = session
         self._on_delivery = on_delivery
-        self._open: defaultdict[Tap, list[str]] = defaultdict(list)
-        self._spent: list[tuple[Tap, str]] = []
+        self._open: defaultdict[Subscription, list[str]] = defaultdict(list)
+        self._spent: list[tuple[Subscription, str]] = []
         self._tags = map(str, itertools.count())
 
-    async def adjust(self, wanted: Mapping[Tap, int]) -> bool:
+    async def adjust(self, wanted: Mapping[Subscription, int]) -> bool:
         """Take one step towards so many open taps. False if none was needed."""
-        session, have = self._session, Counter({tap: len(t) for tap, t in self._open.items()})
-        for tap in have - Counter(wanted):
-            self._spent.append((tap, self._open[tap].pop()))
+        session, have = (
+            self._session,
+            Counter({subscription: len(t) for subscription, t in self._open.items()}),
+        )
+        for subscription in have - Counter(wanted):
+            self._spent.append((subscription, self._open[subscription].pop()))
         if self._spent:
-            tap, tag = self._spent.pop(0)
-            await session.cancel(session.queues.jobs(tap.model), tag)
+            subscription, tag = self._spent.pop(0)
+            await session.cancel(session.queues.jobs(subscription.model), tag)
             return True
-        for tap in Counter(wanted) - have:
-            self._open[tap].append(tag := next(self._tags))
-            arrive = partial(self._arrive, tap, tag)
-            await session.consume(session.queues.jobs(tap.model), tag, tap.rank, arrive)
+        for subscription in Counter(wanted) - have:
+            self._open[subscription].append(tag := next(self._tags))
+            arrive = partial(self._arrive, subscription, tag)
+            await session.consume(
+                session.queues.jobs(subscription.model), tag, subscription.rank, arrive
+            )
             return True
         return False
 
-    def _arrive(self, tap: Tap, tag: str, message: AbstractIncomingMessage) -> None:
-        if tag in self._open[tap]:
-            self._open[tap].remove(tag)
-            self._spent.append((tap, tag))
-        self._on_delivery(tap.model, Delivery(self._session, message))
+    def _arrive(
+        self, subscription: Subscription, tag: str, message: AbstractIncomingMessage
+    ) -> None:
+        if tag in self._open[subscription]:
+            self._open[subscription].remove(tag)
+            self._spent.append((subscription, tag))
+        self._on_delivery(subscription.model, Delivery(self._session, message))

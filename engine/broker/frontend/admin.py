@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.broker.frontend.registry import Peer
 from engine.broker.frontend.runner import FleetLedger
-from engine.broker.transport.connection import Link
+from engine.broker.transport.connection import Connection
 from engine.broker.transport.messages import Answer, Instruction
 from engine.broker.transport.session import Away, Refused
 from engine.errors import JobError, invalid
@@ -15,9 +15,9 @@ from engine.requests.catalog import State
 
 
 class Admin:
-    def __init__(self, ledger: FleetLedger, link: Link, max_mb: int) -> None:
+    def __init__(self, ledger: FleetLedger, connection: Connection, max_mb: int) -> None:
         self._ledger, self._fleet = ledger, ledger.catalog
-        self._link = link
+        self._connection = connection
         self._max_mb = max_mb
         self._answers: dict[str, Answer | None] = {}
 
@@ -42,7 +42,7 @@ class Admin:
             if problem := answer.error:
                 where = f" (on {peer.id}; see /status for the others)" * (len(peers) > 1)
                 raise JobError(problem.code, problem.message + where, problem.param)
-        states = {peer.pulse.models.get(str(command.model)) for peer in fleet.peers.values()}
+        states = {peer.heartbeat.models.get(str(command.model)) for peer in fleet.peers.values()}
         if removing and command.model and not states & {State.LOADING, State.READY}:
             await fleet.forget(command.model)
             self._ledger.fail_waiting(command.model)
@@ -78,7 +78,7 @@ class Admin:
         peers = self._fleet.peers
         self._answers[instruction.id] = None
         try:
-            if session := self._link.session:
+            if session := self._connection.session:
                 await session.tell(instruction, f"{Instruction.type}.{peer.id}")
                 await self._fleet.changes.until(
                     lambda: self._answers[instruction.id] or peers.get(peer.id) is not peer

@@ -9,17 +9,17 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from engine.broker.frontend.admin import Admin
-from engine.broker.frontend.registry import Directory
+from engine.broker.frontend.registry import Registry
 from engine.broker.frontend.runner import FleetLedger
 from engine.broker.frontend.status import fleet_status
-from engine.broker.transport.connection import Link
+from engine.broker.transport.connection import Connection
 from engine.broker.transport.delivery import Delivery
 from engine.broker.transport.envelope import Malformed
 from engine.broker.transport.messages import (
     Answer,
-    Glimpse,
+    EngineHeartbeat,
     Notice,
-    Pulse,
+    PreviewMessage,
     Question,
     Report,
     Result,
@@ -50,11 +50,13 @@ class FrontEnd(Service):
 
     @property
     def healthy(self) -> bool:
-        return bool(self.ledger.admission.accepting and self.link.session and self._fleet.serving)
+        return bool(
+            self.ledger.admission.accepting and self.connection.session and self._fleet.serving
+        )
 
     async def report(self) -> dict[str, Any]:
         await self._fleet.refresh()
-        return self.ledger.report() | fleet_status(self._fleet, bool(self.link.session))
+        return self.ledger.report() | fleet_status(self._fleet, bool(self.connection.session))
 
     async def spans(self, seconds: float) -> list[tuple[str | None, Span]]:
         reports = await self._fleet.refresh(seconds)
@@ -69,16 +71,16 @@ class FrontEnd(Service):
     def opened(self, folder: StateFolder) -> Iterator[None]:
         config = self.config
         with closing(_open_store(config, folder)) as store, self._event_loop():
-            self.link = link = Link(config, self._tasks, RESULTS_AT_ONCE)
-            self._fleet = Directory(link, store, config.default_model)
-            self.ledger = FleetLedger(config, self._fleet, store, link, self._tasks)
+            self.connection = connection = Connection(config, self._tasks, RESULTS_AT_ONCE)
+            self._fleet = Registry(connection, store, config.default_model)
+            self.ledger = FleetLedger(config, self._fleet, store, connection, self._tasks)
             self._fleet.on_serving = self.ledger.set_serving
-            self._admin = Admin(self.ledger, link, config.max_upload_mb)
+            self._admin = Admin(self.ledger, connection, config.max_upload_mb)
             try:
                 self.wait(self._start())
                 yield
             finally:
-                self.wait(link.close())
+                self.wait(connection.close())
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -109,20 +111,24 @@ class FrontEnd(Service):
             await self.ledger.restore()
         except StoreError as error:
             raise StartError(f"cannot read the job store: {error}") from None
-        await self.link.start(self._begin)
+        await self.connection.start(self._begin)
         self.ledger.admission.accepting = True
         self._tasks.spawn(self._keep_syncing())
 
     async def _begin(self, session: Session) -> None:
         ledger, fleet = self.ledger, self._fleet
 
-        def hear_pulse(pulse: Pulse) -> None:
-            fleet.hear_pulse(pulse)
-            ledger.hear_pulse(pulse)
+        def on_heartbeat(heartbeat: EngineHeartbeat) -> None:
+            fleet.on_heartbeat(heartbeat)
+            ledger.on_heartbeat(heartbeat)
 
-        handlers = {Pulse: hear_pulse, Report: fleet.hear_report, Answer: self._admin.hear}
-        news = {Glimpse: ledger.hear_preview, Notice: ledger.hear_notice}
-        await self.link.listen(session, {**handlers, **news})  # type: ignore[dict-item]
+        handlers = {
+            EngineHeartbeat: on_heartbeat,
+            Report: fleet.hear_report,
+            Answer: self._admin.hear,
+        }
+        news = {PreviewMessage: ledger.hear_preview, Notice: ledger.hear_notice}
+        await self.connection.listen(session, {**handlers, **news})  # type: ignore[dict-item]
         await session.consume(
             ledger.outbox.results,
             "results",
@@ -144,7 +150,7 @@ class FrontEnd(Service):
 
     async def _keep_sending(self, session: Session) -> None:
         outbox, jobs = self.ledger.outbox, self.ledger.tickets.values()
-        self.link.tell(Question(id=""))
+        self.connection.tell(Question(id=""))
         # Their engines need time to come back too.
         for job in filter(lambda job: job.sent, jobs):
             outbox.note_seen(job)

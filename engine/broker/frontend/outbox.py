@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 
 from engine.broker.frontend.remote_job import RemoteJob
-from engine.broker.transport.connection import Link
+from engine.broker.transport.connection import Connection
 from engine.broker.transport.messages import Submission
 from engine.broker.transport.queues import level_of
 from engine.broker.transport.session import Away, Refused, Session
@@ -24,12 +24,15 @@ _KEPT_HERE = {"webhook_url", "metadata", "lease_seconds", "stream"}
 
 
 class Outbox:
-    def __init__(self, link: Link, store: JobStore) -> None:
-        self.results = link.queues.results(store.id)
-        self._link, self._store = link, store
+    def __init__(self, connection: Connection, store: JobStore) -> None:
+        self.results = connection.queues.results(store.id)
+        self._connection, self._store = connection, store
 
     def note_seen(self, job: RemoteJob) -> None:
-        job.sent, job.send_at = True, time.monotonic() + LOST_HEARTBEATS * self._link.heartbeat
+        job.sent, job.send_at = (
+            True,
+            time.monotonic() + LOST_HEARTBEATS * self._connection.heartbeat,
+        )
 
     def note_unsent(self, job: RemoteJob, elsewhere: bool = False) -> None:
         """`elsewhere`, another front end may be sending it."""
@@ -39,7 +42,7 @@ class Outbox:
         """False if the broker refuses it. If the broker is away, it is sent later."""
         try:
             async with asyncio.timeout(CONFIRM_SECONDS):
-                if session := self._link.session:
+                if session := self._connection.session:
                     await self._send(session, job)
         except Refused:
             self.note_unsent(job)

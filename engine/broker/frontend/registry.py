@@ -10,12 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from engine.broker.transport.connection import Link
+from engine.broker.transport.connection import Connection
 from engine.broker.transport.description import Description
-from engine.broker.transport.messages import Pulse, Question, Report
+from engine.broker.transport.messages import EngineHeartbeat, Question, Report
 from engine.errors import JobError
 from engine.models.loras import no_such_lora
-from engine.requests.catalog import Listed, Listing, State
+from engine.requests.catalog import Catalog, ListedModel, State
 from engine.store import JobStore
 from engine.tasks import Changes
 from stages.probe.results import Interface
@@ -28,9 +28,9 @@ ANSWER_SECONDS = 2
 
 
 @dataclass(eq=False)
-class Announced(Listed):
+class Announced(ListedModel):
     description: Description = field(kw_only=True)
-    directory: "Directory" = field(kw_only=True)
+    registry: "Registry" = field(kw_only=True)
 
     @property
     def interface(self) -> Interface | None:
@@ -41,13 +41,13 @@ class Announced(Listed):
         return self.description.previews
 
     async def lora_names(self) -> list[str]:
-        await self.directory.refresh()
+        await self.registry.refresh()
         return self.description.loras
 
     async def find_lora(self, name: str) -> Lora:
         """Only the engine knows its file."""
         if name not in self.description.loras:
-            await self.directory.refresh()
+            await self.registry.refresh()
         if name not in self.description.loras:
             raise no_such_lora(name, self.description.loras)
         return Lora(name, Path(), "")
@@ -57,27 +57,27 @@ class Announced(Listed):
 class Peer:
     """An engine, for as long as one connection of it lasts."""
 
-    pulse: Pulse
+    heartbeat: EngineHeartbeat
     heard_at: float = 0.0
     asked_at: float = 0.0
     report: Report | None = None
 
     @property
     def id(self) -> str:
-        return self.pulse.engine
+        return self.heartbeat.engine
 
     @property
     def models(self) -> dict[str, Description]:
         return {model.name: model for model in self.report.models} if self.report else {}
 
 
-class Directory(Listing[Announced]):
-    def __init__(self, link: Link, store: JobStore, default: str | None) -> None:
+class Registry(Catalog[Announced]):
+    def __init__(self, connection: Connection, store: JobStore, default: str | None) -> None:
         self.peers: dict[str, Peer] = {}
         self.serving: set[str] = set()
         self.changes = Changes()
         self.on_serving: Callable[[bool, str], None] = lambda *_: None
-        self._link, self._store, self._default = link, store, default
+        self._connection, self._store, self._default = connection, store, default
         self._served = {}
         self._known: dict[str, Description] = {}
         """Those that have been ready, the oldest first."""
@@ -92,18 +92,18 @@ class Directory(Listing[Announced]):
             return found
         raise JobError("unavailable", "no engine has announced the default model", retry_after=5)
 
-    def hear_pulse(self, pulse: Pulse) -> None:
-        peer, now = self.peers.get(pulse.engine), time.monotonic()
-        if not peer or peer.pulse.connection != pulse.connection:
-            log.info("the engine %s is here", pulse.engine)
-            peer = self.peers[pulse.engine] = Peer(pulse)
-        peer.pulse, peer.heard_at = pulse, now
+    def on_heartbeat(self, heartbeat: EngineHeartbeat) -> None:
+        peer, now = self.peers.get(heartbeat.engine), time.monotonic()
+        if not peer or peer.heartbeat.connection != heartbeat.connection:
+            log.info("the engine %s is here", heartbeat.engine)
+            peer = self.peers[heartbeat.engine] = Peer(heartbeat)
+        peer.heartbeat, peer.heard_at = heartbeat, now
         reported = {name: model.state for name, model in peer.models.items()}
-        if pulse.leaving:
+        if heartbeat.leaving:
             self._drop(peer)
-        elif reported != pulse.models and now - peer.asked_at > 0.2:
+        elif reported != heartbeat.models and now - peer.asked_at > 0.2:
             peer.asked_at = now
-            self._link.tell(Question(id=""))
+            self._connection.tell(Question(id=""))
         self._note_serving()
 
     def hear_report(self, report: Report) -> None:
@@ -122,7 +122,7 @@ class Directory(Listing[Announced]):
         """Have every engine's word as it is now, but wait for none for long."""
         question = Question(id=secrets.token_hex(8), timeline_seconds=timeline_seconds)
         asked, answers = set(self.peers.values()), self._answers.setdefault(question.id, {})
-        self._link.tell(question)
+        self._connection.tell(question)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(ANSWER_SECONDS):
@@ -151,7 +151,7 @@ class Directory(Listing[Announced]):
             # One that cannot be read is known again once it is announced.
             with contextlib.suppress(ValueError):
                 known[name] = Description.model_validate(json.loads(text))
-        here = {name for peer in self.peers.values() for name in peer.pulse.serving}
+        here = {name for peer in self.peers.values() for name in peer.heartbeat.serving}
         self._known = known | {
             n: m for n, m in self._known.items() if n in {*here, *self._unstored}
         }
@@ -180,13 +180,13 @@ class Directory(Listing[Announced]):
         before, self._served = self._served, {}
         for name, model in listed.items():
             config = model.as_config()
-            entry = before.get(name) or Announced(config, description=model, directory=self)
+            entry = before.get(name) or Announced(config, description=model, registry=self)
             entry.config, entry.description = config, model
             entry.state, entry.error = model.state, model.error
             self._served[name] = entry
 
     def _note_serving(self) -> None:
-        said = {name for peer in self.peers.values() for name in peer.pulse.serving}
+        said = {name for peer in self.peers.values() for name in peer.heartbeat.serving}
         before, self.serving = self.serving, said & self._known.keys()
         for name in before ^ self.serving:
             self.on_serving(name in self.serving, name)

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterable
 
 from dispatch.admission.admission import Admission
-from engine.broker.transport.messages import Glimpse, Progress
+from engine.broker.transport.messages import PreviewMessage, TicketProgress
 from engine.job_service.live_job import LiveJob
 from engine.jobs import Job, Status
 from engine.store import Entry
-from stages.media.rendering import Picture
+from stages.media.rendering import Media
 
 
 def ticket_of(store: str, serial: int, entry: Entry) -> str:
@@ -44,7 +44,7 @@ class RemoteJob(LiveJob):
     def awaited(self) -> bool:
         return self.own and not self.entry.detached
 
-    def hear(self, progress: Progress) -> None:
+    def hear(self, progress: TicketProgress) -> None:
         if progress.running and not self.outcome:
             if self.status is Status.QUEUED:
                 self._until_denoiser = time.monotonic() - self._admitted
@@ -53,9 +53,9 @@ class RemoteJob(LiveJob):
                 for index in range(len(self.samples)):
                     self.advance(index, progress.step, progress.steps)
 
-    def see(self, preview: Glimpse) -> None:
+    def see(self, preview: PreviewMessage) -> None:
         if preview.sample < len(self.samples):
-            picture = Picture(preview.data, preview.content_type, preview.width, preview.height)
+            picture = Media(preview.data, preview.content_type, preview.width, preview.height)
             self.show(preview.sample, preview.step, preview.steps, picture)
 
     def end_as(self, outcome: Job) -> None:

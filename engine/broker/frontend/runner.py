@@ -10,11 +10,11 @@ from typing import Literal
 from dispatch.admission.admission import Admission
 from dispatch.messages import JobId, Submitted
 from engine.broker.frontend.outbox import Outbox
-from engine.broker.frontend.registry import Directory
+from engine.broker.frontend.registry import Registry
 from engine.broker.frontend.remote_job import RemoteJob, serial_in, ticket_of
 from engine.broker.transport import results
-from engine.broker.transport.connection import Link
-from engine.broker.transport.messages import Cancel, Glimpse, Notice, Pulse, Result
+from engine.broker.transport.connection import Connection
+from engine.broker.transport.messages import Cancel, EngineHeartbeat, Notice, PreviewMessage, Result
 from engine.broker.transport.queues import level_of
 from engine.config.front_end import JobSettings
 from engine.errors import JobError
@@ -29,16 +29,21 @@ from engine.tasks import Tasks
 class FleetLedger(Ledger[RemoteJob]):
     """News between front ends only saves time: `sync` makes up for any that is lost."""
 
-    catalog: Directory
+    catalog: Registry
 
     def __init__(
-        self, config: JobSettings, catalog: Directory, store: JobStore, link: Link, tasks: Tasks
+        self,
+        config: JobSettings,
+        catalog: Registry,
+        store: JobStore,
+        connection: Connection,
+        tasks: Tasks,
     ) -> None:
         admission = Admission(config.max_queue, config.max_wait, turns=False)
         super().__init__(config, admission, catalog, store, tasks)
-        self.outbox = Outbox(link, store)
+        self.outbox = Outbox(connection, store)
         self.tickets: dict[str, RemoteJob] = {}
-        self._link = link
+        self._connection = connection
         self._doubted: set[str] = set()
 
     async def sync(self) -> None:
@@ -76,7 +81,7 @@ class FleetLedger(Ledger[RemoteJob]):
 
     def fail_waiting(self, model: str) -> None:
         """Those of its jobs that no engine holds."""
-        held = {ticket for peer in self.catalog.peers.values() for ticket in peer.pulse.jobs}
+        held = {ticket for peer in self.catalog.peers.values() for ticket in peer.heartbeat.jobs}
         for ticket, job in self.tickets.items():
             if job.entry.model == model and ticket not in held:
                 job.end(Status.FAILED, refusals.model_gone(model))
@@ -102,8 +107,8 @@ class FleetLedger(Ledger[RemoteJob]):
             job.end_as(results.as_job(result, job.entry))
             await job.gone.wait()
 
-    def hear_pulse(self, pulse: Pulse) -> None:
-        for ticket, progress in pulse.jobs.items():
+    def on_heartbeat(self, heartbeat: EngineHeartbeat) -> None:
+        for ticket, progress in heartbeat.jobs.items():
             if job := self.tickets.get(ticket):
                 self.outbox.note_seen(job)
                 job.hear(progress)
@@ -111,7 +116,7 @@ class FleetLedger(Ledger[RemoteJob]):
                 self._doubted.add(ticket)
                 self._tasks.spawn(self._cancel_if_ended(ticket))
 
-    def hear_preview(self, preview: Glimpse) -> None:
+    def hear_preview(self, preview: PreviewMessage) -> None:
         if job := self.tickets.get(preview.ticket):
             job.see(preview)
 
@@ -133,7 +138,7 @@ class FleetLedger(Ledger[RemoteJob]):
         """Its engine has missed the cancel, or runs a second copy."""
         with contextlib.suppress(StoreError):
             if not await self._holder_of(ticket):
-                self._link.tell(Cancel(ticket=ticket))
+                self._connection.tell(Cancel(ticket=ticket))
         self._doubted.discard(ticket)
 
     # Following the store
@@ -182,7 +187,7 @@ class FleetLedger(Ledger[RemoteJob]):
 
     def _notify(self, job: JobId, event: Literal["changed", "renewed", "cancelled_early"]) -> None:
         if self.store.shared:
-            self._link.tell(
+            self._connection.tell(
                 Notice(store=self.store.id, tenant=job.tenant, id=job.name, event=event)
             )
 
@@ -214,7 +219,7 @@ class FleetLedger(Ledger[RemoteJob]):
     async def _record(self, job: RemoteJob) -> bool:
         if not job.in_store and await super()._record(job):
             if not job.by_engine:
-                self._link.tell(Cancel(ticket=job.ticket))
+                self._connection.tell(Cancel(ticket=job.ticket))
             self._notify(job.id, "changed")
             return True
         assert job.serial

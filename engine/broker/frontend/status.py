@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from engine.broker.frontend.registry import Announced, Directory
+from engine.broker.frontend.registry import Announced, Registry
 from engine.broker.transport.messages import Report
 from engine.requests.catalog import State
 
 
-def fleet_status(fleet: Directory, connected: bool) -> dict[str, Any]:
+def fleet_status(fleet: Registry, connected: bool) -> dict[str, Any]:
     peers = sorted(fleet.peers.values(), key=lambda peer: peer.id)
     reports = [peer.report for peer in peers if peer.report]
     return {
@@ -20,9 +20,9 @@ def fleet_status(fleet: Directory, connected: bool) -> dict[str, Any]:
             {
                 "id": peer.id,
                 "release": peer.report and peer.report.release,
-                "models": peer.pulse.models,
-                "serving": peer.pulse.serving,
-                "jobs": len(peer.pulse.jobs),
+                "models": peer.heartbeat.models,
+                "serving": peer.heartbeat.serving,
+                "jobs": len(peer.heartbeat.jobs),
             }
             for peer in peers
         ],

@@ -11,7 +11,7 @@ from aiormq import exceptions
 from yarl import URL
 
 from engine.broker.transport.delivery import Delivery
-from engine.broker.transport.envelope import Malformed, Seal
+from engine.broker.transport.envelope import Envelope, Malformed
 from engine.broker.transport.messages import Message
 from engine.broker.transport.queues import Queues
 from engine.broker.transport.session import Away, OtherSecret, Refused, Session
@@ -48,7 +48,7 @@ def _name_alarms(record: logging.LogRecord) -> bool:
     return False
 
 
-class Link:
+class Connection:
     def __init__(self, settings: BrokerSettings, tasks: Tasks, prefetch: int) -> None:
         assert settings.broker
         # They log every break with a traceback, and at lower levels each frame, the login too.
@@ -63,7 +63,7 @@ class Link:
         self.queues = Queues(settings.queue_name)
         self.changes = Changes()
         secret = settings.broker_secret and settings.broker_secret.get_secret_value()
-        self._seal = Seal(secret or url.password or "guest", settings.queue_name)
+        self._envelope = Envelope(secret or url.password or "guest", settings.queue_name)
         self._url = url.update_query(heartbeat=self.heartbeat)
         self._prefetch = prefetch
         self._session: Session | None = None
@@ -121,7 +121,7 @@ class Link:
     ) -> None:
         told = None
         while True:
-            session = Session(self.queues, self._seal)
+            session = Session(self.queues, self._envelope)
             try:
                 await session.open(self._url, self._prefetch)
                 await prepare(session)

@@ -35,7 +35,7 @@ class Delivery:
 
     async def open(self, *kinds: type[M]) -> M:
         body = await self._gather(parts) if (parts := self._parts) else self._message.body
-        return self.session.seal.unpack(body, self._message.headers.get("signature"), kinds)
+        return self.session.envelope.unpack(body, self._message.headers.get("signature"), kinds)
 
     async def settle(self, keep_parts: bool = False) -> None:
         await self.session.do(self._message.ack())

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, PlainSerializer, model_validator
 
 from engine.config.model import ModelConfig
-from engine.requests.catalog import Listed, State
+from engine.requests.catalog import ListedModel, State
 from stages.probe.results import Interface
 
 _LIMITS = {"default", "max_steps", "max_pixels", "max_frames", "max_input_pixels"}
@@ -50,7 +50,7 @@ class Description(BaseModel):
     )
 
     @classmethod
-    def of(cls, model: Listed, default: bool, loras: list[str]) -> Self:
+    def of(cls, model: ListedModel, default: bool, loras: list[str]) -> Self:
         return cls(
             name=model.name,
             source=model.config.source,

@@ -20,7 +20,7 @@ class Malformed(Exception):
     """The text quotes nothing of the message but a field's name."""
 
 
-class Seal:
+class Envelope:
     def __init__(self, secret: str, queue_name: str) -> None:
         # Slow, because the secret may be a password, and a signature lets anyone test guesses.
         salt = f"triptych:{queue_name}".encode()

@@ -70,7 +70,7 @@ class Submission(Message):
     warnings: list[str] = []
 
 
-class Made(Form):
+class OutputInfo(Form):
     seed: int
     workers: list[str]
     bytes: int = Field(ge=0)
@@ -85,7 +85,7 @@ class Result(Message):
     taken_at: float
     step: int = 0
     steps: int | None = None
-    outputs: list[Made] = []
+    outputs: list[OutputInfo] = []
     timings: dict[str, float] = {}
     warnings: list[str] = []
     failovers: list[Failover] = []
@@ -101,24 +101,24 @@ class Result(Message):
 # From engines, to whoever listens
 
 
-class Progress(BaseModel):
+class TicketProgress(BaseModel):
     running: bool = False
     step: int = 0
     steps: int | None = None
 
 
-class Pulse(Message):
+class EngineHeartbeat(Message):
     type = "pulse"
     engine: str
     connection: str
     """Another one means that news to and from this engine may have been lost."""
     models: dict[str, State]
     serving: list[str]
-    jobs: dict[Ticket, Progress]
+    jobs: dict[Ticket, TicketProgress]
     leaving: bool = False
 
 
-class Glimpse(Message, Form):
+class PreviewMessage(Message, Form):
     type = "preview"
     ticket: Ticket
     sample: int = Field(ge=0)
@@ -126,7 +126,7 @@ class Glimpse(Message, Form):
     steps: int
 
 
-class Status(BaseModel):
+class EngineStatus(BaseModel):
     models: list[dict[str, Any]]
     workers: list[dict[str, Any]]
     nodes: list[dict[str, Any]]
@@ -140,7 +140,7 @@ class Report(Message):
     """Those that it answers."""
     release: str
     models: list[Description]
-    status: Status
+    status: EngineStatus
     spans: list[Span] = []
 
 

@@ -3,7 +3,7 @@
 import io
 import time
 
-from engine.broker.transport.messages import Made, Problem, Result
+from engine.broker.transport.messages import OutputInfo, Problem, Result
 from engine.errors import JobError
 from engine.jobs import Job, Output, Status, new_file_name
 from engine.store import Entry
@@ -11,7 +11,7 @@ from engine.store import Entry
 
 def of(ticket: str, job: Job) -> Result:
     outputs = [
-        Made(
+        OutputInfo(
             seed=output.seed,
             width=output.width,
             height=output.height,

@@ -16,7 +16,7 @@ from aio_pika.abc import (
 from aio_pika.exceptions import ChannelPreconditionFailed, DeliveryError, PublishError
 from yarl import URL
 
-from engine.broker.transport.envelope import Seal
+from engine.broker.transport.envelope import Envelope
 from engine.broker.transport.messages import Message
 from engine.broker.transport.queues import Queue, Queues
 from stages.errors import one_line
@@ -50,9 +50,9 @@ class Session:
     that publish. Acknowledgements, which free that memory, must still get through.
     """
 
-    def __init__(self, queues: Queues, seal: Seal) -> None:
+    def __init__(self, queues: Queues, envelope: Envelope) -> None:
         self.id = secrets.token_hex(4)
-        self.queues, self.seal = queues, seal
+        self.queues, self.envelope = queues, envelope
         self.ended: asyncio.Future[str] = asyncio.Future()
         self._connections: list[AbstractConnection] = []
         self._declared: dict[Queue, AbstractQueue] = {}
@@ -163,8 +163,8 @@ class Session:
 
     async def _wrap(self, message: Message) -> tuple[bytes, dict[str, Any]]:
         """A large body waits in a queue of its own, so that only one message stands for it."""
-        body = self.seal.pack(message)
-        headers: dict[str, Any] = {"signature": self.seal.sign(body)}
+        body = self.envelope.pack(message)
+        headers: dict[str, Any] = {"signature": self.envelope.sign(body)}
         if len(body) <= PART_BYTES:
             return body, headers
         parcel, starts = secrets.token_hex(16), range(0, len(body), PART_BYTES)
@@ -195,7 +195,7 @@ class Session:
         RabbitMQ compares an exchange's arguments with those that it was first declared with.
         """
         name = f"{self.queues.prefix}.secret"
-        mark = {"alternate-exchange": f"{name}.{self.seal.sign(b'')[:8]}"}
+        mark = {"alternate-exchange": f"{name}.{self.envelope.sign(b'')[:8]}"}
         try:
             await self._confirmed.declare_exchange(name, durable=True, arguments=dict(mark))
         except ChannelPreconditionFailed:

@@ -17,8 +17,8 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from dispatch.cluster.placement import Node, Seat
-from engine.errors import RayLost
+from dispatch.cluster.placement import DeviceId, Node
+from engine.errors import ExecutorLost
 from engine.worker.inbox import Inbox
 from engine.worker.worker import Worker
 from stages.errors import one_line
@@ -37,7 +37,7 @@ class Nodes:
     def __init__(self, worker_class: type = Worker) -> None:
         self._actor: Any = ray.remote(num_cpus=0)(worker_class)
         self._inbox = Inbox()
-        self._gpus: dict[Seat, PlacementGroup] = {}
+        self._gpus: dict[DeviceId, PlacementGroup] = {}
         self._demanded: list[dict[str, float]] = []
         self._lost = self._closed = False
         threading.Thread(target=self._serve, name="nodes", daemon=True).start()
@@ -45,13 +45,13 @@ class Nodes:
     async def survey(self) -> dict[str, Node]:
         return await self._ask(self._survey)
 
-    async def spawn(self, seat: Seat) -> Any:
-        return await self._ask(lambda: self._spawn(seat))
+    async def spawn(self, device: DeviceId) -> Any:
+        return await self._ask(lambda: self._spawn(device))
 
     async def end(self, actors: Collection[Any]) -> None:
         await self._ask(lambda: [ray.kill(actor) for actor in actors])
 
-    async def keep_gpus(self, taken: Collection[Seat]) -> None:
+    async def keep_gpus(self, taken: Collection[DeviceId]) -> None:
         """Give back every other."""
         await self._ask(lambda: self._give_back(self._gpus.keys() - set(taken)))
 
@@ -76,35 +76,35 @@ class Nodes:
                 await asyncio.wait([answer], timeout=1)
                 if answer.done():
                     if isinstance(error := answer.exception(), RayError):
-                        raise RayLost(f"Ray failed: {one_line(error)}") from error
+                        raise ExecutorLost(f"Ray failed: {one_line(error)}") from error
                     return answer.result()
             self._lost = True
-        raise RayLost(f"Ray's head has not answered for {PATIENCE_SECONDS} s")
+        raise ExecutorLost(f"Ray's head has not answered for {PATIENCE_SECONDS} s")
 
     def _survey(self) -> dict[str, Node]:
         nodes = {node["NodeID"]: _describe(node) for node in ray.nodes() if node["Alive"]}
         if ray.get_runtime_context().get_node_id() not in nodes:
-            raise RayLost("Ray has stopped on the server's own node")
+            raise ExecutorLost("Ray has stopped on the server's own node")
         if not any(node.gpus for node in nodes.values()):
             return nodes
         available, ours = available_resources_per_node(), Counter(s.node for s in self._gpus)
         free = {key: int(available.get(key, {}).get("GPU", 0)) + ours[key] for key in nodes}
         return {key: replace(node, gpus=min(node.gpus, free[key])) for key, node in nodes.items()}
 
-    def _spawn(self, seat: Seat) -> Any:
-        if seat.gpu is None:
-            node = NodeAffinitySchedulingStrategy(seat.node, soft=False)
+    def _spawn(self, device: DeviceId) -> Any:
+        if device.gpu is None:
+            node = NodeAffinitySchedulingStrategy(device.node, soft=False)
             return self._actor.options(scheduling_strategy=node).remote()
-        if seat not in self._gpus:
+        if device not in self._gpus:
             # A bundle for each GPU. Given bare fractions, Ray would choose who shares with whom.
-            selector = {"ray.io/node-id": seat.node}
-            self._gpus[seat] = placement_group([{"GPU": 1}], bundle_label_selector=[selector])
-        bundle = PlacementGroupSchedulingStrategy(self._gpus[seat], 0)
+            selector = {"ray.io/node-id": device.node}
+            self._gpus[device] = placement_group([{"GPU": 1}], bundle_label_selector=[selector])
+        bundle = PlacementGroupSchedulingStrategy(self._gpus[device], 0)
         return self._actor.options(num_gpus=0.001, scheduling_strategy=bundle).remote()
 
-    def _give_back(self, seats: Collection[Seat]) -> None:
-        for seat in seats:
-            remove_placement_group(self._gpus.pop(seat))
+    def _give_back(self, devices: Collection[DeviceId]) -> None:
+        for device in devices:
+            remove_placement_group(self._gpus.pop(device))
 
 
 def _describe(node: dict[str, Any]) -> Node:

@@ -23,24 +23,24 @@ _MESSAGES = {
 }
 
 
-class Link(BaseModel):
+class ImageUrl(BaseModel):
     url: str
 
 
-class Part(BaseModel):
+class ChatPart(BaseModel):
     type: Literal["text", "image_url"]
     text: str | None = None
-    image_url: Link | None = None
+    image_url: ImageUrl | None = None
 
 
-class Message(BaseModel):
+class ChatMessage(BaseModel):
     role: str
-    content: str | list[Part]
+    content: str | list[ChatPart]
 
 
 class ChatChoice(BaseModel):
     index: int
-    message: Message
+    message: ChatMessage
     finish_reason: Literal["stop"]
 
 
@@ -81,13 +81,13 @@ def chat_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     return router
 
 
-def _last_parts(messages: Any) -> list[Part]:
+def _last_parts(messages: Any) -> list[ChatPart]:
     try:
         last = messages[-1] if messages and isinstance(messages, list) else None
-        content = Message.model_validate(last).content
+        content = ChatMessage.model_validate(last).content
     except ValidationError:
         raise invalid("messages", "must end with a message of text and image_url parts") from None
-    return [Part(type="text", text=content)] if isinstance(content, str) else content
+    return [ChatPart(type="text", text=content)] if isinstance(content, str) else content
 
 
 def _completion(job: Job) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from engine.http.v1.translation import SCHEMAS, Translation
 from engine.job_service.events import Preview
 from engine.jobs import Job, Output, Status
 from engine.service import Service
-from stages.media.rendering import Picture
+from stages.media.rendering import Media
 
 _FIELDS: dict[str, Any] = {
     "response_format": {"enum": ["b64_json", "url", None]},
@@ -128,7 +128,7 @@ def _images(job: Job, links: str | None) -> dict[str, Any]:
     }
 
 
-def _form_of(picture: Picture | Output) -> dict[str, str]:
+def _form_of(picture: Media | Output) -> dict[str, str]:
     return {
         "output_format": picture.content_type.removeprefix("image/"),
         "size": f"{picture.width}x{picture.height}",
@@ -136,7 +136,7 @@ def _form_of(picture: Picture | Output) -> dict[str, str]:
 
 
 def _events(prefix: str, sent: Translation) -> Wording:
-    def event(name: str, picture: Picture | Output, **more: Any) -> str:
+    def event(name: str, picture: Media | Output, **more: Any) -> str:
         data = {
             "type": f"{prefix}.{name}",
             "b64_json": base64.b64encode(picture.data).decode(),

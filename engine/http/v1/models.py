@@ -9,12 +9,12 @@ from pydantic import BaseModel, Field
 from dispatch.admission.admission import Tenant
 from engine.config.front_end import FrontEndConfig
 from engine.models.commands import Command
-from engine.requests.catalog import Listed, State
+from engine.requests.catalog import ListedModel, State
 from engine.requests.intake import check_adapters, check_model
 from engine.requests.request import Request as JobRequest
 from engine.requests.spec import PASSED_ON
 from engine.service import Service
-from stages.probe import results as findings
+from stages.probe import results as probe_results
 
 
 class Model(BaseModel):
@@ -61,7 +61,7 @@ class ModelInfo(BaseModel):
 def model_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     router, started = APIRouter(), int(time.time())
 
-    def usable(request: Request, asked: str | None) -> Listed:
+    def usable(request: Request, asked: str | None) -> ListedModel:
         check_model(model := service.catalog.find(asked), request.state.tenant)
         return model
 
@@ -101,7 +101,7 @@ def model_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     return router
 
 
-async def _accepts(model: Listed, tenant: Tenant) -> Accepts | None:
+async def _accepts(model: ListedModel, tenant: Tenant) -> Accepts | None:
     def allowed(names: list[str]) -> list[str]:
         return [name for name in names if tenant.adapters is None or name in tenant.adapters]
 
@@ -117,8 +117,8 @@ async def _accepts(model: Listed, tenant: Tenant) -> Accepts | None:
     )
 
 
-def _task(name: str, task: findings.Task, model: Listed) -> Task:
-    pictures = list(findings.TASK_INPUTS[name])
+def _task(name: str, task: probe_results.Task, model: ListedModel) -> Task:
+    pictures = list(probe_results.TASK_INPUTS[name])
     fields = [field for field in PASSED_ON if field in task.parameters]
     sized = "width" in task.parameters or (bool(pictures) and task.enlarges == 1)
     fields += ["width", "height"] * sized

@@ -13,20 +13,26 @@ from torch.utils import _pytree as pytree
 
 from stages.cut.calls import agree, rounds_coarsely, tensors
 from stages.errors import one_line
-from stages.features.compiling.builder import Builder, Kernel
-from stages.features.compiling.cache import KernelCache
-from stages.features.compiling.orders import CannotCompile, Order, Skeleton, named_weights, outline
+from stages.features.compiling.builder import Builder, CompiledBlock
+from stages.features.compiling.cache import CompiledCache
+from stages.features.compiling.requests import (
+    CannotCompile,
+    CompileRequest,
+    Skeleton,
+    named_weights,
+    outline,
+)
 from stages.runtime.faults import raise_if_grave
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Route:
+class _ShapeState:
     """How the calls of one exact shape run, for all blocks with one skeleton."""
 
-    ordered: Future[Kernel] | None
-    kernel: Kernel | None = None
+    requested: Future[CompiledBlock] | None
+    kernel: CompiledBlock | None = None
     result: tuple[list[Any], pytree.TreeSpec] | None = None
     """The block's own result, with `torch.Tensor` in place of each tensor."""
 
@@ -40,8 +46,8 @@ class Compiler:
         self.error: str | None = None
         """The last reason why some calls stay uncompiled."""
         self.compiled_calls = 0
-        self._builder = Builder(KernelCache.for_device(device, folder))
-        self._routes: dict[Skeleton, dict[Hashable, _Route]] = {}
+        self._builder = Builder(CompiledCache.for_device(device, folder))
+        self._routes: dict[Skeleton, dict[Hashable, _ShapeState]] = {}
         self._blocks = [
             _Block(block, self, whole=block is module)
             for module in modules
@@ -65,14 +71,14 @@ class Compiler:
         """Until all that was called so far is compiled, or cannot be."""
         self._builder.wait()
 
-    def order(self, order: Order) -> _Route:
-        def note_failure(future: Future[Kernel]) -> None:
+    def request(self, request: CompileRequest) -> _ShapeState:
+        def note_failure(future: Future[CompiledBlock]) -> None:
             if error := future.exception():
                 self.give_up(error)
 
-        ordered = self._builder.order(order)
-        ordered.add_done_callback(note_failure)
-        return _Route(ordered)
+        requested = self._builder.request(request)
+        requested.add_done_callback(note_failure)
+        return _ShapeState(requested)
 
     def give_up(self, error: BaseException) -> None:
         if self.error != (reason := one_line(error)):
@@ -87,7 +93,7 @@ class _Block:
         self.module = module
         self.whole = whole
         self.skeleton: Skeleton | None = None
-        self.routes: dict[Hashable, _Route] = {}
+        self.routes: dict[Hashable, _ShapeState] = {}
         self._compiler = compiler
         self._eager = module.forward
         self._weights = [weight.detach() for weight in named_weights(module).values()]
@@ -110,8 +116,8 @@ class _Block:
             self._compiler.give_up(error)
             return self._eager(*args, **kwargs)
         if not (route := self.routes.get((tree, shape))):
-            route = self.routes[tree, shape] = self._compiler.order(
-                Order(self.skeleton, tree, shape)
+            route = self.routes[tree, shape] = self._compiler.request(
+                CompileRequest(self.skeleton, tree, shape)
             )
         if route.kernel and route.result:
             self._compiler.compiled_calls += 1
@@ -120,11 +126,13 @@ class _Block:
             parts, result_tree = route.result
             filled = [next(outputs) if part is torch.Tensor else part for part in parts]
             return pytree.tree_unflatten(filled, result_tree)
-        if route.ordered and route.ordered.done() and not route.ordered.exception():
-            return self._try(route, route.ordered.result(), args, kwargs)
+        if route.requested and route.requested.done() and not route.requested.exception():
+            return self._try(route, route.requested.result(), args, kwargs)
         return self._eager(*args, **kwargs)
 
-    def _try(self, route: _Route, kernel: Kernel, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _try(
+        self, route: _ShapeState, kernel: CompiledBlock, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         """Give the block's own result, and keep the kernel if that gives the same."""
         inputs = tensors((args, kwargs))
         before = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
@@ -139,7 +147,7 @@ class _Block:
             raise_if_grave(error)
             # NaN from one sample says nothing about the kernel.
             if all(tensor.isfinite().all() for tensor in tensors(expected)):
-                route.ordered = None
+                route.requested = None
                 self._compiler.give_up(error)
         else:
             parts, tree = pytree.tree_flatten(expected)

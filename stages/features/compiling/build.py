@@ -12,9 +12,9 @@ from torch.export import Dim, ExportedProgram
 
 from stages.cut.calls import tensors
 from stages.errors import one_line
-from stages.features.compiling.cache import KernelCache
+from stages.features.compiling.cache import CompiledCache
 from stages.features.compiling.convolutions import build_library, conv2d
-from stages.features.compiling.orders import Order, named_weights
+from stages.features.compiling.requests import CompileRequest, named_weights
 from stages.runtime.process import collect_seldom, die_with_parent
 
 _ON_A_PROCESSOR = {
@@ -29,22 +29,22 @@ def main() -> None:
     """Print why, for each order that fails."""
     die_with_parent()
     collect_seldom()
-    cache, orders = pickle.load(sys.stdin.buffer)
+    cache, requests = pickle.load(sys.stdin.buffer)
     failed = set()
-    for order in orders:
-        if order.kind not in failed and not cache.find(order):
+    for request in requests:
+        if request.kind not in failed and not cache.find(request):
             try:
-                build(cache, order)
+                build(cache, request)
             except Exception as error:
-                failed.add(order.kind)
+                failed.add(request.kind)
                 print(f"{type(error).__name__}: {one_line(error)}", flush=True)
 
 
 @torch.no_grad()
-def build(cache: KernelCache, order: Order) -> None:
-    program = _export(order)
-    on_processor = order.outlines[0].device.type == "cpu"
-    if on_processor and order.outlines[0].dtype == torch.float32:
+def build(cache: CompiledCache, request: CompileRequest) -> None:
+    program = _export(request)
+    on_processor = request.outlines[0].device.type == "cpu"
+    if on_processor and request.outlines[0].dtype == torch.float32:
         aten = torch.ops.aten
         _let_one_dnn_take_any_weights()
         program = program.run_decompositions(
@@ -53,7 +53,7 @@ def build(cache: KernelCache, order: Order) -> None:
         if program.graph.find_nodes(op="call_function", target=torch.ops.triptych.winograd.default):
             build_library(cache.convolutions)
     inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
-    calls_own = inputs[-len(order.outlines) :]
+    calls_own = inputs[-len(request.outlines) :]
 
     def guards() -> str:
         shapes = calls_own[0].fake_mode.shape_env
@@ -61,10 +61,10 @@ def build(cache: KernelCache, order: Order) -> None:
 
     # Blocks that differ only in what they never read, like their own index, share a kernel.
     layouts = [(value.shape, value.stride(), value.dtype) for value in inputs]
-    graph = f"{program.graph_module.code} {layouts} {guards()} {program.constants and order.kind}"
+    graph = f"{program.graph_module.code} {layouts} {guards()} {program.constants and request.kind}"
     kernel = hashlib.sha256(graph.encode()).hexdigest()[:32]
     # The same graph's code may have come out right only for other lengths than these.
-    while cache.files(kernel)[0].exists() and not cache.suits(kernel, order):
+    while cache.files(kernel)[0].exists() and not cache.suits(kernel, request):
         kernel = hashlib.sha256(kernel.encode()).hexdigest()[:32]
     code, guards_file = cache.files(kernel)
     if not code.exists():
@@ -76,21 +76,21 @@ def build(cache: KernelCache, order: Order) -> None:
         # Only now, since generating the code can assume more of the lengths.
         guards_file.write_text(guards())
         partial.replace(code)
-    cache.enter(order, kernel)
+    cache.enter(request, kernel)
 
 
-def _export(order: Order) -> ExportedProgram:
-    block = order.skeleton.build()
+def _export(request: CompileRequest) -> ExportedProgram:
+    block = request.skeleton.build()
     weights = named_weights(block)
 
     class Flat(torch.nn.Module):
         def forward(self, own: list[Any], given: list[Any]) -> list[torch.Tensor]:
             state = dict(zip(weights, own, strict=True))
-            return tensors(torch.func.functional_call(block, state, *order.inputs(given)))
+            return tensors(torch.func.functional_call(block, state, *request.inputs(given)))
 
-    given = [torch.zeros(o.shape, dtype=o.dtype, device=o.device) for o in order.outlines]
+    given = [torch.zeros(o.shape, dtype=o.dtype, device=o.device) for o in request.outlines]
     # A whole model does arithmetic on its sizes that would take long to compile as symbols.
-    free = 1 if order.skeleton.whole else None
+    free = 1 if request.skeleton.whole else None
     lengths = [{d: Dim.AUTO for d, n in enumerate(t.shape[:free]) if n > 1} for t in given]
     return torch.export.export(
         Flat(), ([*weights.values()], given), dynamic_shapes=([None] * len(weights), lengths)

@@ -13,11 +13,11 @@ from pathlib import Path
 import torch
 
 from stages.errors import one_line
-from stages.features.compiling.cache import KernelCache
+from stages.features.compiling.cache import CompiledCache
 from stages.features.compiling.convolutions import load_library
-from stages.features.compiling.orders import CannotCompile, Order
+from stages.features.compiling.requests import CannotCompile, CompileRequest
 
-Kernel = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+CompiledBlock = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 """From a block's weights and then a call's tensors, to the tensors of its result."""
 
 NICENESS = 2
@@ -26,55 +26,55 @@ MAX_BUILDS = 32
 
 
 class Builder:
-    def __init__(self, cache: KernelCache) -> None:
+    def __init__(self, cache: CompiledCache) -> None:
         self._cache = cache
-        self._orders: queue.Queue[tuple[Order, Future[Kernel]]] = queue.Queue()
-        self._loaded: dict[Path, Kernel] = {}
+        self._requests: queue.Queue[tuple[CompileRequest, Future[CompiledBlock]]] = queue.Queue()
+        self._loaded: dict[Path, CompiledBlock] = {}
         self._failures: dict[str, str] = {}
         self._builds = 0
         threading.Thread(target=self._serve, name="builder", daemon=True).start()
 
     @property
     def busy(self) -> bool:
-        return bool(self._orders.unfinished_tasks)
+        return bool(self._requests.unfinished_tasks)
 
     def wait(self) -> None:
-        self._orders.join()
+        self._requests.join()
 
-    def order(self, order: Order) -> Future[Kernel]:
-        future: Future[Kernel] = Future()
-        self._orders.put((order, future))
+    def request(self, request: CompileRequest) -> Future[CompiledBlock]:
+        future: Future[CompiledBlock] = Future()
+        self._requests.put((request, future))
         return future
 
     def _serve(self) -> None:
         while True:
-            waiting = [self._orders.get()]
+            waiting = [self._requests.get()]
             try:
                 if not self._cache.find(waiting[0][0]):
                     self._build_missing(waiting)
-                for order, future in waiting:
-                    if code := self._cache.find(order):
-                        future.set_result(self._load(code, order))
+                for request, future in waiting:
+                    if code := self._cache.find(request):
+                        future.set_result(self._load(code, request))
                     else:
-                        future.set_exception(CannotCompile(self._failures[order.kind]))
+                        future.set_exception(CannotCompile(self._failures[request.kind]))
             except Exception as error:
                 for _, future in waiting:
                     if not future.done():
                         future.set_exception(CannotCompile(one_line(error)))
             for _ in waiting:
-                self._orders.task_done()
+                self._requests.task_done()
 
-    def _build_missing(self, waiting: list[tuple[Order, Future[Kernel]]]) -> None:
+    def _build_missing(self, waiting: list[tuple[CompileRequest, Future[CompiledBlock]]]) -> None:
         """Also for the orders that come meanwhile, since the process takes long to start."""
         with self._cache.locked():
-            while not self._orders.empty():
-                waiting.append(self._orders.get())
-            untried = (order for order, _ in waiting if order.kind not in self._failures)
-            if missing := [order for order in untried if not self._cache.find(order)]:
+            while not self._requests.empty():
+                waiting.append(self._requests.get())
+            untried = (request for request, _ in waiting if request.kind not in self._failures)
+            if missing := [request for request in untried if not self._cache.find(request)]:
                 reason = self._run_compiler(missing)
                 self._failures |= {o.kind: reason for o in missing if not self._cache.find(o)}
 
-    def _run_compiler(self, orders: list[Order]) -> str:
+    def _run_compiler(self, requests: list[CompileRequest]) -> str:
         """Give the reason why an order that is still missing would be."""
         self._builds += 1
         if self._builds > MAX_BUILDS:
@@ -89,15 +89,15 @@ class Builder:
         ) as process:
             # A little below the workers. With only idle time, a busy server would never be done.
             os.setpriority(os.PRIO_PROCESS, process.pid, min(os.nice(0) + NICENESS, 19))
-            printed = process.communicate(pickle.dumps((self._cache, orders)))[0]
+            printed = process.communicate(pickle.dumps((self._cache, requests)))[0]
         lines = printed.decode(errors="replace").splitlines()
         return lines[-1] if lines else f"the compiler exited with status {process.returncode}"
 
-    def _load(self, code: Path, order: Order) -> Kernel:
+    def _load(self, code: Path, request: CompileRequest) -> CompiledBlock:
         if code not in self._loaded:
             if self._cache.convolutions.exists():
                 load_library(self._cache.convolutions)
-            index = order.outlines[0].device.index
+            index = request.outlines[0].device.index
             # `aoti_load_package` wraps this in Python that takes as long as a small block.
             # Only the model's thread runs kernels. A loader that allowed for others would make
             # the host wait for the device before each call.

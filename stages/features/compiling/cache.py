@@ -12,12 +12,12 @@ import torch
 from platformdirs import user_cache_path
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from stages.features.compiling.orders import Order
+from stages.features.compiling.requests import CompileRequest
 
 _RECIPE = ("build.py", "convolutions.py", "winograd.cpp")
 
 
-class KernelCache:
+class CompiledCache:
     """`KERNEL.pt2` is the code and `KERNEL.guards` the lengths that it is right for.
 
     An empty `KIND/KERNEL` says that it serves that kind of order, and is written last.
@@ -28,25 +28,25 @@ class KernelCache:
         self.convolutions = folder / "winograd.so"
 
     @classmethod
-    def for_device(cls, device: torch.device, root: Path | None) -> "KernelCache":
+    def for_device(cls, device: torch.device, root: Path | None) -> "CompiledCache":
         users = user_cache_path("triptych") / "compiled"
         return cls((root or users).expanduser().absolute() / _toolchain(device))
 
-    def find(self, order: Order) -> Path | None:
-        kernels = (entry.name for entry in sorted(self.folder.glob(f"{order.kind}/*")))
-        return next((self.files(name)[0] for name in kernels if self.suits(name, order)), None)
+    def find(self, request: CompileRequest) -> Path | None:
+        kernels = (entry.name for entry in sorted(self.folder.glob(f"{request.kind}/*")))
+        return next((self.files(name)[0] for name in kernels if self.suits(name, request)), None)
 
-    def suits(self, kernel: str, order: Order) -> bool:
+    def suits(self, kernel: str, request: CompileRequest) -> bool:
         code, guards = self.files(kernel)
-        examples = [torch.empty(o.shape, dtype=o.dtype, device="meta") for o in order.outlines]
+        examples = [torch.empty(o.shape, dtype=o.dtype, device="meta") for o in request.outlines]
         return code.exists() and ShapeEnv().evaluate_guards_expression(guards.read_text(), examples)
 
     def files(self, kernel: str) -> tuple[Path, Path]:
         return self.folder / f"{kernel}.pt2", self.folder / f"{kernel}.guards"
 
-    def enter(self, order: Order, kernel: str) -> None:
-        (self.folder / order.kind).mkdir(exist_ok=True)
-        (self.folder / order.kind / kernel).touch()
+    def enter(self, request: CompileRequest, kernel: str) -> None:
+        (self.folder / request.kind).mkdir(exist_ok=True)
+        (self.folder / request.kind / kernel).touch()
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ import pytest
 
 from dispatch.admission.admission import Admission, Expiry, Refusal, Tenant
 from dispatch.messages import JobId, Submitted
-from dispatch.scheduling.queues import FairQueue, Place
+from dispatch.scheduling.queues import FairQueue, QueueKey
 
 ANYONE = Tenant()
 
@@ -120,7 +120,7 @@ def test_a_lease_must_be_renewed_only_while_its_job_waits(admission):
 def test_a_position_is_the_place_in_which_an_item_is_really_served(seed):
     rng = random.Random(seed)
     queue = FairQueue()
-    places = [Place(rng.randint(0, 2), rng.choice("abcd"), (rng.random(),)) for _ in range(40)]
+    places = [QueueKey(rng.randint(0, 2), rng.choice("abcd"), (rng.random(),)) for _ in range(40)]
     for place in places:
         queue.add(place, place)
     positions = {place: queue.position(place) for place in places}

@@ -31,12 +31,12 @@ class Watched(Simulator):
 
     def _scale(self, start_seconds):
         super()._scale(start_seconds)
-        seating = self._seating
-        for worker in seating.seats:
+        placement = self._placement
+        for worker in placement.devices:
             self._since.setdefault(worker, self._clock.now)
         loaded = Counter()
         for worker in self._workers:
-            loaded[seating.seats[worker]] += seating.needs[worker.pool].weight_bytes
+            loaded[placement.devices[worker]] += placement.needs[worker.pool].weight_bytes
         assert max(loaded.values(), default=0) <= self._setup.budget
 
     def _end_process(self, worker):
@@ -45,7 +45,7 @@ class Watched(Simulator):
         super()._end_process(worker)
 
     def present(self, stage=None):
-        return sorted(w.pool_name for w in self._seating.seats if stage in (None, w.stage))
+        return sorted(w.pool_name for w in self._placement.devices if stage in (None, w.stage))
 
 
 def test_a_request_wakes_each_pool_a_stage_ahead_and_all_sleep_again():

@@ -28,7 +28,7 @@ class Scene:
 
 def test_a_worker_that_holds_the_adapters_is_preferred_until_it_is_full():
     scene = Scene()
-    scene.tell(m.Pulse(DENOISERS[2], adapters=frozenset({"style"})))
+    scene.tell(m.Heartbeat(DENOISERS[2], adapters=frozenset({"style"})))
 
     workers = [scene.submit(name, adapters="style").worker for name in "abcd"]
 
@@ -40,7 +40,7 @@ def test_a_worker_that_has_let_them_go_is_no_longer_preferred():
     scene = Scene()
     first = scene.submit("a", adapters="style")
 
-    scene.tell(m.Pulse(first.worker))
+    scene.tell(m.Heartbeat(first.worker))
 
     assert scene.submit("b", adapters="style").worker != first.worker
 

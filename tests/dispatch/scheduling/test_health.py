@@ -3,7 +3,7 @@ import pytest
 from dispatch import PoolDispatcher
 from dispatch import messages as m
 from dispatch.messages import Cause, JobId, Stage, WorkerId
-from dispatch.scheduling.health import PROBE_SECONDS
+from dispatch.scheduling.health import PING_SECONDS
 from tests.dispatch.world import scheduler_for
 
 FIRST, SECOND = (WorkerId(Stage.DENOISER, index) for index in range(2))
@@ -23,7 +23,7 @@ class Ward:
     def tell(self, event, kind=object):
         return [d for d in self.scheduler.handle(event, self.now) if isinstance(d, kind)]
 
-    def tick(self, *answers, seconds=PROBE_SECONDS):
+    def tick(self, *answers, seconds=PING_SECONDS):
         """Gives the retirements."""
         self.now += seconds
         return [d for event in (m.Tick(), *answers) for d in self.tell(event, m.Retire)]
@@ -41,10 +41,10 @@ class Ward:
 
 def test_all_workers_are_probed_at_once_and_a_silent_one_hides_nothing():
     ward = Ward(FIRST, SECOND)
-    assert ward.tell(m.Tick()) == [m.Probe(FIRST), m.Probe(SECOND)]
-    ward.tell(m.Pulse(SECOND))
+    assert ward.tell(m.Tick()) == [m.Ping(FIRST), m.Ping(SECOND)]
+    ward.tell(m.Heartbeat(SECOND))
 
-    assert ward.tell(m.Tick()) == [m.Suspect(FIRST), m.Probe(SECOND)]
+    assert ward.tell(m.Tick()) == [m.Suspect(FIRST), m.Ping(SECOND)]
 
 
 def test_one_missed_probe_stops_new_work_and_three_retire_the_worker():
@@ -61,7 +61,7 @@ def test_an_answer_clears_the_suspicion_and_the_count():
     ward = Ward(FIRST)
     for _ in range(5):
         assert [ward.tick() for _ in range(3)] == [[]] * 3
-        ward.tell(m.Pulse(FIRST))
+        ward.tell(m.Heartbeat(FIRST))
         assert ward.scheduler.state(FIRST) == "ready"
 
 
@@ -74,12 +74,12 @@ def test_a_result_counts_as_a_sign_of_life():
 
 def test_time_in_which_the_coordinator_itself_stood_still_counts_against_nobody():
     ward = Ward(FIRST, stall_timeout=10)
-    ward.tick(m.Pulse(FIRST, 1, busy=True))
+    ward.tick(m.Heartbeat(FIRST, 1, busy=True))
     for _ in range(5):
         assert ward.tick(seconds=100) == []
 
     assert ward.scheduler.state(FIRST) == "ready"
-    assert ward.tick(m.Pulse(FIRST, 1, busy=True)) == []
+    assert ward.tick(m.Heartbeat(FIRST, 1, busy=True)) == []
 
 
 def test_a_worker_that_never_starts_is_given_up_but_one_that_loads_is_not():
@@ -88,7 +88,7 @@ def test_a_worker_that_never_starts_is_given_up_but_one_that_loads_is_not():
         ward.tell(m.WorkerStarted(FIRST))
 
     assert silent.seconds_until_retired() == 303
-    assert loading.seconds_until_retired(lambda: [m.Pulse(FIRST)]) is None
+    assert loading.seconds_until_retired(lambda: [m.Heartbeat(FIRST)]) is None
     assert loading.seconds_until_retired() == 303
 
 
@@ -106,7 +106,10 @@ def test_a_worker_that_never_starts_is_given_up_but_one_that_loads_is_not():
 def test_a_worker_that_answers_but_stands_still_is_retired(
     stall_timeout, slowest_step, pixels, seconds
 ):
-    ward, stuck = Ward(FIRST, stall_timeout=stall_timeout), m.Pulse(FIRST, 1, True, slowest_step)
+    ward, stuck = (
+        Ward(FIRST, stall_timeout=stall_timeout),
+        m.Heartbeat(FIRST, 1, True, slowest_step),
+    )
     ward.submit("a", pixels=pixels)
     ward.tick(stuck)
 
@@ -114,7 +117,7 @@ def test_a_worker_that_answers_but_stands_still_is_retired(
 
 
 def test_a_size_that_the_pool_has_finished_gets_no_extra_time():
-    ward, stuck = Ward(FIRST), m.Pulse(FIRST, 1, True)
+    ward, stuck = Ward(FIRST), m.Heartbeat(FIRST, 1, True)
     [hand_out] = ward.submit("a", pixels=2048 * 2048)
     ward.tell(m.Finished(hand_out.attempt))
     ward.submit("b", pixels=2048 * 2048)
@@ -127,7 +130,9 @@ def test_an_hour_long_step_is_no_stall_while_its_blocks_go_by():
     ward = Ward(FIRST, stall_timeout=10)
     ward.submit("video")
 
-    assert ward.seconds_until_retired(lambda: [m.Pulse(FIRST, ward.now // 9, True)], 3600) is None
+    assert (
+        ward.seconds_until_retired(lambda: [m.Heartbeat(FIRST, ward.now // 9, True)], 3600) is None
+    )
 
 
 def test_the_backoff_doubles_from_1_to_30_s_and_starts_over_once_a_worker_proves_itself():

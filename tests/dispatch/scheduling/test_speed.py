@@ -7,8 +7,8 @@ import pytest
 from dispatch import LeastWork, Stage
 from dispatch import messages as m
 from dispatch.cluster.cores import Cores, share_cores
-from dispatch.policies import Outlook
-from dispatch.scheduling.capacity import CHOICES, Roster
+from dispatch.policies import LoadEstimate
+from dispatch.scheduling.capacity import CHOICES, CapacityIndex
 from dispatch.scheduling.queues import Order
 from dispatch.scheduling.slots import ALONE, Slots
 from tests.dispatch.world import World
@@ -21,15 +21,15 @@ def denoiser_of(world, job):
 @pytest.mark.parametrize(
     ("outlooks", "chosen"),
     [
-        ([Outlook(10, 0, 30, 1), Outlook(10, 0, 20, 1)], 1),
-        ([Outlook(10, 30, 0, 1), Outlook(10, 0, 20, 1)], 0),
-        ([Outlook(10, 0, 0, 1), Outlook(10, 0, 20, 4)], 1),
-        ([Outlook(10, 0, 5, 4), Outlook(10, 0, 0, None)], 1),
+        ([LoadEstimate(10, 0, 30, 1), LoadEstimate(10, 0, 20, 1)], 1),
+        ([LoadEstimate(10, 30, 0, 1), LoadEstimate(10, 0, 20, 1)], 0),
+        ([LoadEstimate(10, 0, 0, 1), LoadEstimate(10, 0, 20, 4)], 1),
+        ([LoadEstimate(10, 0, 5, 4), LoadEstimate(10, 0, 0, None)], 1),
     ],
     ids=["less is left", "it can join", "it is faster", "it is not measured yet"],
 )
-def test_least_work_takes_the_worker_that_would_be_through_first(outlooks, chosen):
-    assert LeastWork(2).select_with_capacity([1, 1], outlooks.__getitem__) == chosen
+def test_least_work_takes_the_worker_that_would_be_through_first(estimates, chosen):
+    assert LeastWork(2).select_with_capacity([1, 1], estimates.__getitem__) == chosen
 
 
 def test_least_work_counts_steps_where_max_free_slots_counts_samples():
@@ -68,7 +68,7 @@ def test_a_short_job_is_encoded_past_a_full_queue_and_outranks_the_others_on_its
     assert [hand_out.job for hand_out in world.on(Stage.ENCODER)] == [short]
     while (first := world.on(Stage.DENOISER)[0]).job != short:
         world.tick()
-    assert first.rank < long.rank and world.steps_done[long.job, 1] == 0
+    assert first.pass_order < long.pass_order and world.steps_done[long.job, 1] == 0
 
 
 @pytest.mark.parametrize(
@@ -98,16 +98,16 @@ def test_a_far_shorter_job_displaces_one_that_has_not_waited_long(
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_roster_offers_every_kind_of_room_that_a_look_at_all_workers_would_find(seed):
-    chance, roster = random.Random(seed), Roster()
+    chance, capacity = random.Random(seed), CapacityIndex()
     sizes = [None, 0, 10, 40, 200, ALONE]
     for attempt in range(300):
         index = chance.randrange(30)
-        if index not in roster.slots:
-            roster.add(index, Slots(chance.choice([1, 4]), chance.choice([None, 100])))
+        if index not in capacity.slots:
+            capacity.add(index, Slots(chance.choice([1, 4]), chance.choice([None, 100])))
         elif chance.random() < 0.1:
-            roster.remove(index)
+            capacity.remove(index)
         else:
-            with roster.changing(index) as slots:
+            with capacity.changing(index) as slots:
                 slots.suspect = chance.random() < 0.1
                 if slots.taken and chance.random() < 0.5:
                     slots.taken.popitem()
@@ -115,13 +115,15 @@ def test_the_roster_offers_every_kind_of_room_that_a_look_at_all_workers_would_f
                     slots.taken[attempt] = chance.choice(sizes)
 
         size = chance.choice([None, 10, 200, ALONE])
-        everyone = {i: free for i, slots in roster.slots.items() if (free := slots.free(size)) > 0}
-        offered = roster.free_slots(size)
+        everyone = {
+            i: free for i, slots in capacity.slots.items() if (free := slots.free(size)) > 0
+        }
+        offered = capacity.free_slots(size)
         assert offered.items() <= everyone.items()
         assert set(offered.values()) == set(everyone.values())
         assert len(offered) >= min(len(everyone), CHOICES)
-        assert roster.open == sum(slots.open for slots in roster.slots.values())
-        assert roster.total == sum(slots.total for slots in roster.slots.values())
+        assert capacity.open == sum(slots.open for slots in capacity.slots.values())
+        assert capacity.total == sum(slots.total for slots in capacity.slots.values())
 
 
 def test_a_hand_out_looks_at_no_more_workers_among_600_than_among_6(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.harness.server import free_port
 from engine import StartError
-from engine.broker.transport.connection import Link
+from engine.broker.transport.connection import Connection
 from engine.config.front_end import BrokerSettings
 from engine.store.postgres import Postgres
 from engine.tasks import Tasks
@@ -102,7 +102,7 @@ def test_a_404_from_the_broker_is_waited_out(rabbit):
             await session.do(session._inbound.get_queue("on-a-node-that-is-down"))
 
     async def start():
-        link = Link(BrokerSettings(broker=rabbit.url), Tasks(pytest.fail), 1)
+        link = Connection(BrokerSettings(broker=rabbit.url), Tasks(pytest.fail), 1)
         await link.start(prepare)
         assert await asyncio.wait_for(link.connected(), 60) is tries[1]
         await link.close()

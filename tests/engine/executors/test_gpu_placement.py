@@ -7,7 +7,7 @@ import pytest
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from dispatch.cluster.placement import Seat
+from dispatch.cluster.placement import DeviceId
 from engine.executors.ray.cluster import private_ray
 from engine.executors.ray.executor import Nodes
 from tests.serving import until
@@ -34,7 +34,7 @@ def gpus(nodes):
 
 def spawn(nodes, *gpus):
     node = ray.get_runtime_context().get_node_id()
-    return [asyncio.run(nodes.spawn(Seat(node, gpu))) for gpu in gpus]
+    return [asyncio.run(nodes.spawn(DeviceId(node, gpu))) for gpu in gpus]
 
 
 def given(actors):
@@ -43,12 +43,12 @@ def given(actors):
 
 
 def test_workers_share_a_gpu_exactly_where_their_seats_do(nodes):
-    seats = [0, 1, 2, 1, 2, None]
+    devices = [0, 1, 2, 1, 2, None]
 
-    ids = given(spawn(nodes, *seats))
+    ids = given(spawn(nodes, *devices))
 
     assert [len(one) for one in ids] == [1, 1, 1, 1, 1, 0]
-    assert [ids.index(one) for one in ids] == [seats.index(seat) for seat in seats]
+    assert [ids.index(one) for one in ids] == [devices.index(device) for device in devices]
 
 
 def test_another_programs_gpus_are_not_counted_and_ours_are_given_back(nodes):

@@ -11,7 +11,7 @@ from openai import types
 from PIL import Image
 
 from launch import generate
-from stages.media.rendering import Rendition, render
+from stages.media.rendering import OutputSpec, render
 from tests.families import arguments, stock, stock_pipeline
 from tests.fuzzing import fuzz
 from tests.pictures import decoded, distance, photo, played, saved
@@ -46,7 +46,7 @@ def assert_stock(checkpoint):
         def made(seed):
             generator = torch.Generator("cpu").manual_seed(seed)
             [array] = pipeline(**STOCK | changes, generator=generator).frames
-            return played(render(array, Rendition("mp4", frames=frames, fps=fps)).data)[0]
+            return played(render(array, OutputSpec("mp4", frames=frames, fps=fps)).data)[0]
 
         own, other = made(seed), made(seed + 1)
         shown, kind = played(data)

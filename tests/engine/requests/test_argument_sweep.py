@@ -168,11 +168,11 @@ def fault_in(client, pipeline, keywords):
     if expected.ndim == 4:
         # H.264 is lossy, so stock's frames go through it too.
         frames, fps = keywords.get("num_frames"), keywords.get("fps", 16)
-        rendition = rendering.Rendition("mp4", *size, frames, fps, stretch=True)
-        ours, theirs = played(data)[0], played(rendering.render(expected, rendition).data)[0]
+        output_spec = rendering.OutputSpec("mp4", *size, frames, fps, stretch=True)
+        ours, theirs = played(data)[0], played(rendering.render(expected, output_spec).data)[0]
     else:
         ours = np.asarray(client.image(output))
-        theirs = rendering.render(expected, rendering.Rendition("png", *size, stretch=True))
+        theirs = rendering.render(expected, rendering.OutputSpec("png", *size, stretch=True))
         theirs = np.asarray(client.image({"b64_json": as_text(theirs.data)}))
     if ours.shape != theirs.shape:
         return f"the shape {ours.shape}, not {theirs.shape}"

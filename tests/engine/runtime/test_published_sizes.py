@@ -14,7 +14,7 @@ from dispatch.scheduling.loads import Load
 from engine.config import ServerConfig
 from engine.runtime.deployment import Deployment
 from engine.runtime.pools import Pools
-from engine.runtime.worker_handle import Member
+from engine.runtime.worker_handle import WorkerHandle
 from engine.worker.protocol import Identity
 from launch.flags import Parser
 from stages.checkpoint import Checkpoint
@@ -54,19 +54,21 @@ def place(tmp_path_factory):
             Pools(config),
         )
         model.footprint = footprint(name, config.dtype, model.default_size)
-        pools.seating.nodes["a"] = Node("a", "a", 64, 100, gpus, {"GPU": gpus})
-        pools.seating.memory["a", True] = CARDS[card]
+        pools.placement.nodes["a"] = Node("a", "a", 64, 100, gpus, {"GPU": gpus})
+        pools.placement.memory["a", True] = CARDS[card]
         pools.add(model)
-        for hire in pools.decide(defaultdict(Load)):
-            member = Member(hire.worker, frozenset(), None, None, identity=Identity("", 0, ""))
-            pools[hire.worker.pool].members[hire.worker.index] = member
+        for scale_up in pools.decide(defaultdict(Load)):
+            member = WorkerHandle(
+                scale_up.worker, frozenset(), None, None, identity=Identity("", 0, "")
+            )
+            pools[scale_up.worker.pool].members[scale_up.worker.index] = member
         pools.explain_waiting()
         if model.opened.done():
             return model, str(model.opened.exception())
-        assert not pools.scaler.unseated
+        assert not pools.scaler.unplaced
         tenants = defaultdict(list)
-        for worker, seat in pools.seating.seats.items():
-            tenants[seat.gpu].append(worker.stage)
+        for worker, device in pools.placement.devices.items():
+            tenants[device.gpu].append(worker.stage)
         return model, {gpu: stages for gpu, stages in tenants.items() if gpu is not None}
 
     return lambda name, card, gpus, flags="": asyncio.run(decide(name, card, gpus, flags))

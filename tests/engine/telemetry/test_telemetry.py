@@ -178,7 +178,7 @@ def test_the_settings_can_be_kept_out_of_pngs(off):
 
     spec = specify(Request(prompt=SECRET, seed=1), JobId("", "a"), interface, config)
 
-    assert (SECRET in str(spec.rendition.with_seed(1))) is not off
+    assert (SECRET in str(spec.output_spec.with_seed(1))) is not off
 
 
 def test_opentelemetrys_own_variables_give_the_endpoint_and_the_name(monkeypatch):

@@ -3,10 +3,10 @@
 import threading
 
 from engine.worker.model_thread import ModelThread
-from engine.worker.protocol import Assignment, Blueprint
+from engine.worker.protocol import Assignment, LoadSpec
 from stages.checkpoint import STAGES, Checkpoint
 from stages.demo import CHECKPOINT
-from stages.media.rendering import Rendition
+from stages.media.rendering import OutputSpec
 from stages.options import Options
 from stages.work import Work
 
@@ -18,15 +18,15 @@ def test_a_cancelled_samples_pass_ends_at_its_next_block_and_the_next_sample_run
         threading.Event(),
         [],
     )
-    blueprint = Blueprint("m", Checkpoint.find(CHECKPOINT), frozenset(STAGES), Options(), False, {})
-    thread.call(lambda: thread.load(blueprint)).result()
-    unet = thread.runner.model.seams.modules["unet"]
+    load_spec = LoadSpec("m", Checkpoint.find(CHECKPOINT), frozenset(STAGES), Options(), False, {})
+    thread.call(lambda: thread.load(load_spec)).result()
+    unet = thread.runner.model.interceptors.modules["unet"]
     unet.conv_in.register_forward_hook(lambda *_: began.set() or (go_on.wait(60) and None))
     unet.conv_out.register_forward_hook(lambda *_: ends.append(None))
 
     def begin(attempt):
         work = Work({"prompt": "", "num_inference_steps": 2}, 1)
-        assignment = Assignment(attempt, "m", None, {}, work.recipe, 1, Rendition(), 0, (), None)
+        assignment = Assignment(attempt, "m", None, {}, work.recipe, 1, OutputSpec(), 0, (), None)
         return thread.begin(assignment, work)
 
     result = begin(1)

@@ -8,7 +8,7 @@ from stages import Decoder, Denoiser, Encoder
 from stages import batcher as batcher_module
 from stages.batching.joining import find_plan
 from stages.cut import calls
-from stages.probe.results import Abilities
+from stages.probe.results import Capabilities
 from tests.families import arguments, assert_matches, stock
 
 
@@ -72,7 +72,7 @@ def test_joining_pag_end_to_end_would_be_wrong_and_is_caught(checkpoint, monkeyp
 def test_a_model_that_is_slightly_wrong_in_batches_runs_singly(checkpoint, leak, dtype):
     folder = checkpoint("flux")
     denoiser = Denoiser(folder, dtype=dtype, batch_tokens=10**6)
-    denoiser.runner.model.seams.modules["transformer"].register_forward_hook(
+    denoiser.runner.model.interceptors.modules["transformer"].register_forward_hook(
         lambda _, args, inputs, output: (leak(output[0], inputs),), with_kwargs=True
     )
     # The same prompt at the same step, which by itself would hide a timestep that is shared.
@@ -106,8 +106,8 @@ def test_a_deep_model_is_judged_by_its_own_rounding(tmp_path, leak, batch):
     torch.manual_seed(0)
     thin_flux().save_pretrained(tmp_path)
     denoiser = Denoiser(tmp_path, dtype="bfloat16", batch_tokens=10**6)
-    denoiser.abilities = Abilities()
-    transformer = denoiser.runner.model.seams.modules["transformer"]
+    denoiser.abilities = Capabilities()
+    transformer = denoiser.runner.model.interceptors.modules["transformer"]
     for block in transformer.single_transformer_blocks:
         block.proj_out.register_forward_hook(summing_in_another_order)
     transformer.register_forward_hook(lambda *call: (call[2][0].lerp(call[2][0].mean(0), leak),))
@@ -149,7 +149,7 @@ def test_prompts_are_padded_only_where_the_mask_works(checkpoint, caplog, dtype,
     encoder = Encoder(folder, dtype=dtype)
     denoiser = Denoiser(folder, dtype=dtype, batch_tokens=10**6)
     if not heeds_mask:
-        denoiser.runner.model.seams.modules["transformer"].register_forward_pre_hook(
+        denoiser.runner.model.interceptors.modules["transformer"].register_forward_pre_hook(
             lambda _, args, inputs: (args, {**inputs, "encoder_hidden_states_mask": None}),
             with_kwargs=True,
         )
@@ -169,7 +169,7 @@ def test_a_padded_batch_that_does_not_fit_is_halved(checkpoint):
         if len(inputs["hidden_states"]) > 2:
             raise torch.OutOfMemoryError("no room")
 
-    transformer = denoiser.runner.model.seams.modules["transformer"]
+    transformer = denoiser.runner.model.interceptors.modules["transformer"]
     transformer.register_forward_pre_hook(two_at_most, with_kwargs=True)
 
     assert_all_match(folder, requests, denoise(folder, requests, denoiser))
@@ -184,7 +184,7 @@ def test_an_argument_that_a_model_takes_only_once_must_be_equal_in_a_batch(check
         guidance = inputs["guidance"].view(1).repeat(len(inputs["hidden_states"]))
         return args, {**inputs, "guidance": guidance}
 
-    transformer = denoiser.runner.model.seams.modules["transformer"]
+    transformer = denoiser.runner.model.interceptors.modules["transformer"]
     transformer.register_forward_pre_hook(spread, with_kwargs=True)
     requests = [arguments("flux", guidance_scale=scale) for scale in (2, 7, 2)]
 
@@ -253,7 +253,7 @@ def test_measuring_finds_where_the_device_is_full(checkpoint, monkeypatch, fills
     def spend(_, args, inputs):
         clock[0] += max(1, len(inputs["hidden_states"]) / fills_at)
 
-    transformer = denoiser.runner.model.seams.modules["transformer"]
+    transformer = denoiser.runner.model.interceptors.modules["transformer"]
     transformer.register_forward_pre_hook(spend, with_kwargs=True)
     monkeypatch.setattr(
         batcher_module, "time", type("time", (), {"perf_counter": lambda: clock[0]})

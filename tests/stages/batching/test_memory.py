@@ -26,7 +26,7 @@ def works(folder):
 def denoiser_with(folder, works, hook):
     denoiser = Denoiser(folder, batch_tokens=10**6)
     denoiser.denoise(works[:1])
-    transformer = denoiser.runner.model.seams.modules["transformer"]
+    transformer = denoiser.runner.model.interceptors.modules["transformer"]
     transformer.register_forward_pre_hook(lambda _, __, inputs: hook(inputs), with_kwargs=True)
     return denoiser
 
@@ -121,7 +121,7 @@ def test_tiles_shrink_until_they_fit_and_the_next_image_is_whole_again(folder, w
         if sides[-1] > room:
             raise torch.OutOfMemoryError("no room")
 
-    decoder.runner.model.seams.modules["vae"].decoder.register_forward_pre_hook(refuse)
+    decoder.runner.model.interceptors.modules["vae"].decoder.register_forward_pre_hook(refuse)
     expected = stock(folder, arguments("flux", guidance_scale=0), 0)
 
     assert decoder.decode(work).shape == expected.shape

@@ -48,7 +48,7 @@ def test_a_decoder_batch_that_runs_out_of_memory_costs_no_tiles_and_no_denoiser_
         if len(args[0]) > 2:
             raise torch.OutOfMemoryError("out of memory")
 
-    runner.model.seams.modules["vae"].decoder.register_forward_pre_hook(two_at_most)
+    runner.model.interceptors.modules["vae"].decoder.register_forward_pre_hook(two_at_most)
 
     runs = run_together(runner, checkpoint("flux"), three("flux"))
 
@@ -58,7 +58,7 @@ def test_a_decoder_batch_that_runs_out_of_memory_costs_no_tiles_and_no_denoiser_
 
 def test_an_encoder_whose_result_hides_tensors_runs_singly(checkpoint, caplog):
     runner = fused(checkpoint("flux"))
-    encoder = runner.model.seams.modules["text_encoder_2"]
+    encoder = runner.model.interceptors.modules["text_encoder_2"]
     encoder.register_forward_hook(lambda _, args, output: (output[0], object()))
 
     run_together(runner, checkpoint("flux"), three("flux"))
@@ -68,8 +68,10 @@ def test_an_encoder_whose_result_hides_tensors_runs_singly(checkpoint, caplog):
 
 def test_the_lowest_rank_gets_most_passes_but_not_all(checkpoint):
     runner = fused(checkpoint("flux"))
-    long = runner.start(Work(arguments("flux", width=48, num_inference_steps=50), 0), rank=(2,))
-    short = runner.start(Work(arguments("flux", num_inference_steps=50), 0), rank=(1,))
+    long = runner.start(
+        Work(arguments("flux", width=48, num_inference_steps=50), 0), pass_order=(2,)
+    )
+    short = runner.start(Work(arguments("flux", num_inference_steps=50), 0), pass_order=(1,))
 
     for _ in range(2 * FAIR_TURN):
         runner.advance()

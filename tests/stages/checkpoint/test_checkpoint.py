@@ -41,7 +41,9 @@ def test_a_stage_does_not_open_another_stages_weights(folder, monkeypatch):
 
 
 def test_a_component_can_have_a_dtype_of_its_own(checkpoint):
-    modules = Decoder(checkpoint("wan"), dtype="bfloat16,vae=float32").runner.model.seams.modules
+    modules = Decoder(
+        checkpoint("wan"), dtype="bfloat16,vae=float32"
+    ).runner.model.interceptors.modules
 
     assert modules["vae"].dtype == torch.float32
     assert modules["transformer"].dtype == torch.bfloat16

@@ -109,7 +109,9 @@ def test_an_estimate_is_decoded_before_the_second_denoiser_has_had_its_turn(chec
     folder = checkpoint("wan22")
     work, runner = Encoder(folder).encode(arguments("wan22"), 0), Denoiser(folder).runner
     calls = []
-    runner.model.seams.modules["transformer_2"].register_forward_hook(lambda *_: calls.append(1))
+    runner.model.interceptors.modules["transformer_2"].register_forward_hook(
+        lambda *_: calls.append(1)
+    )
     [early] = runner.complete([work], steps=1)
     assert not calls
     [late] = runner.complete([early.work()])
@@ -130,7 +132,7 @@ def test_an_estimate_that_would_need_a_later_loop_is_refused(checkpoint):
 
 
 def test_a_layer_without_weights_refuses_to_run(checkpoint):
-    vae = Encoder(checkpoint("sd")).runner.model.seams.modules["vae"]
+    vae = Encoder(checkpoint("sd")).runner.model.interceptors.modules["vae"]
 
     with pytest.raises(CannotSplit, match=r"weights: those of vae\.decoder"):
         vae.decoder(torch.zeros(1, 4, 8, 8))
@@ -159,7 +161,7 @@ def test_a_float16_vae_is_upcast_as_in_stock_and_put_back_even_after_an_error(ch
     request = arguments("sdxl", num_inference_steps=2)
     works = Denoiser(folder, **options).denoise([Encoder(folder, **options).encode(request, 0)])
     decoder = Decoder(folder, **options)
-    vae = decoder.runner.model.seams.modules["vae"]
+    vae = decoder.runner.model.interceptors.modules["vae"]
     hook = vae.decoder.register_forward_pre_hook(lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         decoder.decode(works[0])
@@ -194,7 +196,7 @@ def test_a_scheduler_whose_state_cannot_be_sent_still_hands_on_to_the_decoder(ch
 
 
 def test_a_scheduler_still_compares_as_its_own_type(checkpoint):
-    scheduler = Encoder(checkpoint("flux")).runner.model.seams.pipeline.scheduler
+    scheduler = Encoder(checkpoint("flux")).runner.model.interceptors.pipeline.scheduler
 
     assert type(scheduler) in {diffusers.FlowMatchEulerDiscreteScheduler}
     assert type(scheduler) != diffusers.DDIMScheduler  # noqa: E721

@@ -8,7 +8,7 @@ import torch
 
 from stages import Decoder, Denoiser, Encoder
 from stages.cut.estimate import as_if_last
-from stages.model.interceptors import Crossing, Seam
+from stages.model.interceptors import CallKind, InterceptedCall
 from tests.architectures import ARCHITECTURES
 from tests.families import arguments
 
@@ -38,7 +38,9 @@ def test_a_perfect_prediction_gives_the_clean_latents_at_once(name, options):
     elif kind == "v_prediction":
         kept = scheduler.alphas_cumprod[int(time)]
         predicted = kept**0.5 * noise - (1 - kept) ** 0.5 * clean
-    step = Crossing(Seam.STEP, "", scheduler, type(scheduler).step, (predicted, time, noisy), {})
+    step = InterceptedCall(
+        CallKind.STEP, "", scheduler, type(scheduler).step, (predicted, time, noisy), {}
+    )
 
     output = step.proceed()
 
@@ -57,7 +59,7 @@ def test_a_videos_preview_decodes_one_frame(checkpoint, family):
     work = Encoder(folder).encode(arguments(family, num_inference_steps=3), 0)
     [run], decoder = Denoiser(folder).runner.complete([work], steps=1), Decoder(folder)
     work, values = replace(run.work(), cursor=run.estimate()), []
-    decoder.runner.model.seams.modules["vae"].decoder.register_forward_pre_hook(
+    decoder.runner.model.interceptors.modules["vae"].decoder.register_forward_pre_hook(
         lambda _, inputs: values.append(inputs[0].numel())
     )
     whole, all_values = decoder.decode(work), sum(values)

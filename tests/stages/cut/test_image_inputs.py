@@ -10,7 +10,7 @@ from PIL import Image
 
 from stages import Decoder, Denoiser, Encoder
 from stages.cut.records import StaleRecord
-from stages.probe import capabilities as trial
+from stages.probe.capabilities import shrink
 from stages.recipe import Recipe
 from tests.adapting import picture
 from tests.architectures.controlnets import controlnet
@@ -72,7 +72,7 @@ def test_a_float16_vae_is_upcast_for_encoding_as_in_stock(checkpoint):
 
     expected = kin(folder, INPAINTING, request, 0, torch.float16)
     np.testing.assert_array_equal(Decoder(folder, **options).decode(run.work()), expected)
-    assert encoder.runner.model.seams.modules["vae"].dtype == torch.float16
+    assert encoder.runner.model.interceptors.modules["vae"].dtype == torch.float16
 
 
 def test_a_picture_is_never_replayed_at_another_size_and_stays_out_of_the_cache(checkpoint):
@@ -84,7 +84,7 @@ def test_a_picture_is_never_replayed_at_another_size_and_stays_out_of_the_cache(
     with pytest.raises(StaleRecord, match=r"vae\.encode was recorded for inputs of another size"):
         runner.complete([replace(work, arguments={**request, "width": 32})])
 
-    assert trial.shrink(runner, work)[0].arguments == {**request, "num_inference_steps": 12}
+    assert shrink(runner, work)[0].arguments == {**request, "num_inference_steps": 12}
     assert encoder.runner.model.prompt_cache.bytes == work.records[0].result.nbytes
 
 

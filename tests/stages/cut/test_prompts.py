@@ -8,7 +8,9 @@ def test_a_repeated_prompt_is_not_encoded_again(checkpoint):
     folder = checkpoint("sd")
     encoder = Encoder(folder)
     encoder.encode(arguments("sd"), 0)
-    encoder.runner.model.seams.modules["text_encoder"].register_forward_pre_hook(lambda *_: 1 / 0)
+    encoder.runner.model.interceptors.modules["text_encoder"].register_forward_pre_hook(
+        lambda *_: 1 / 0
+    )
 
     work = encoder.encode(arguments("sd", num_inference_steps=5), 1)
 

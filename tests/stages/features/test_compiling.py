@@ -12,8 +12,8 @@ from benchmarks.harness.faults import until
 from stages import Decoder, Denoiser, Encoder
 from stages.features.compiling import convolutions
 from stages.features.compiling.builder import Builder
-from stages.features.compiling.cache import KernelCache
-from stages.features.compiling.orders import CannotCompile, Skeleton
+from stages.features.compiling.cache import CompiledCache
+from stages.features.compiling.requests import CannotCompile, Skeleton
 from stages.recipe import Lora, Recipe, digest_of
 from tests.adapting import stock_with, write_lora
 from tests.architectures.promptless import plain_unet
@@ -34,7 +34,7 @@ def kernels(checkpoint, tmp_path_factory):
     folder, kernels = checkpoint("pag"), tmp_path_factory.mktemp("kernels")
     denoiser, compiler = compiling(folder, kernels)
     # Whoever holds the lock is compiling, for as long as they like.
-    with KernelCache.for_device(torch.device("cpu"), kernels).locked():
+    with CompiledCache.for_device(torch.device("cpu"), kernels).locked():
         assert_all_match(folder, [PLAIN], denoise(folder, [PLAIN], denoiser))
         assert compiler.busy and not compiler.compiled_calls
     compiler.wait()

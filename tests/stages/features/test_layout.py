@@ -17,5 +17,5 @@ def test_both_matrix_libraries_give_the_stock_image(checkpoint, monkeypatch, one
     [work] = denoiser.denoise([Encoder(folder).encode(request, 0)])
 
     assert_matches(Decoder(folder).decode(work), stock(folder, request, 0))
-    layer = denoiser.runner.model.seams.modules["transformer"].x_embedder
+    layer = denoiser.runner.model.interceptors.modules["transformer"].x_embedder
     assert type(layer) is (layout.OneDnnLinear if one_dnn else torch.nn.Linear)

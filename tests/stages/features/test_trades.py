@@ -98,7 +98,7 @@ def test_the_attention_backend_that_is_asked_for_runs(checkpoint):
         with torch.profiler.profile() as profile:
             [work] = denoiser.denoise([work])
     finally:
-        denoiser.runner.model.seams.modules["transformer"].set_attention_backend("native")
+        denoiser.runner.model.interceptors.modules["transformer"].set_attention_backend("native")
 
     kernels = {event.key for event in profile.key_averages() if "_scaled_dot" in event.key}
     assert kernels == {"aten::_scaled_dot_product_attention_math"}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageCms, ImageFilter, ImageOps
 
-from stages.media.rendering import Rendition, render
+from stages.media.rendering import OutputSpec, render
 from stages.media.uploads import Upload
 from tests.pictures import distance, photo, played, region, saved, with_hole
 
@@ -130,9 +130,9 @@ def clip(frames=9, width=112, height=80):
     [(100, 76, 8, "yuv420p"), (100, 75, 8, "yuv444p"), (2, 2, 1, "yuv420p"), (1, 1, 2, "yuv444p")],
 )
 def test_a_video_has_exactly_the_size_and_frames_asked_for(width, height, frames, pixel_format):
-    rendition = Rendition("mp4", width, height, frames, fps=24)
+    output_spec = OutputSpec("mp4", width, height, frames, fps=24)
 
-    video = render(clip(), rendition)
+    video = render(clip(), output_spec)
 
     shown, kind = played(video.data)
     top, left = (80 - height) // 2, (112 - width) // 2
@@ -140,24 +140,24 @@ def test_a_video_has_exactly_the_size_and_frames_asked_for(width, height, frames
     assert kind == ("h264", pixel_format, 24)
     assert (video.content_type, video.width, video.height) == ("video/mp4", width, height)
     assert video.data.index(b"moov") < video.data.index(b"mdat")
-    assert bool(rendition.warnings) == (pixel_format != "yuv420p")
+    assert bool(output_spec.warnings) == (pixel_format != "yuv420p")
 
 
 @pytest.mark.parametrize("made", [(192, 128), (24, 16)])
 def test_a_picture_of_a_size_that_the_pipeline_chose_is_scaled_whole_with_a_warning(made):
-    array, rendition = np.asarray(photo(*made)) / 255, Rendition("png", 48, planned=(48, 32))
+    array, output_spec = np.asarray(photo(*made)) / 255, OutputSpec("png", 48, planned=(48, 32))
 
-    assert distance(opened(render(array, rendition).data), photo(48, 32)) < 2
-    assert rendition.warnings_about(array)[0].startswith(f"size: the pipeline chose {made[0]}x")
-    assert not rendition.warnings_about(np.asarray(photo(48, 32)))
+    assert distance(opened(render(array, output_spec).data), photo(48, 32)) < 2
+    assert output_spec.warnings_about(array)[0].startswith(f"size: the pipeline chose {made[0]}x")
+    assert not output_spec.warnings_about(np.asarray(photo(48, 32)))
 
 
 def test_a_video_as_an_image_is_its_middle_frame():
-    assert distance(opened(render(clip(), Rendition("png")).data), clip()[4] * 255) < 0.5
+    assert distance(opened(render(clip(), OutputSpec("png")).data), clip()[4] * 255) < 0.5
 
 
 def test_a_result_with_alpha_can_be_a_jpeg():
-    picture = render(np.asarray(photo().convert("RGBA")) / 255, Rendition("jpeg"))
+    picture = render(np.asarray(photo().convert("RGBA")) / 255, OutputSpec("jpeg"))
 
     assert picture.data.startswith(b"\xff\xd8")
     assert distance(opened(picture.data), photo()) < 3

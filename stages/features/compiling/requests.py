@@ -16,7 +16,7 @@ from diffusers.configuration_utils import FrozenDict
 from torch.utils import _pytree as pytree
 
 from stages.model.interceptors import stock_class
-from stages.runtime.progress import Heartbeat
+from stages.runtime.progress import ProgressCounter
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -113,14 +113,14 @@ _WRAPPING = ("forward", "_diffusers_hook", "_forward_hooks", "_forward_pre_hooks
 
 
 def _is_hooked(layer: torch.nn.Module) -> bool:
-    """A heartbeat's hooks change nothing, so a kernel can do without them."""
+    """A progress counter's hooks change nothing, so a kernel can do without them."""
     hooks = (getattr(hook, "__self__", None) for hook in layer._forward_hooks.values())
     others = (vars(layer).get(name) for name in _WRAPPING if name != "_forward_hooks")
-    return any(others) or not all(isinstance(owner, Heartbeat) for owner in hooks)
+    return any(others) or not all(isinstance(owner, ProgressCounter) for owner in hooks)
 
 
 @dataclass(frozen=True)
-class Order:
+class CompileRequest:
     skeleton: Skeleton
     tree: pytree.TreeSpec
     leaves: tuple[Any, ...]
