@@ -1,35 +1,32 @@
 """How many samples a second the coordinator moves through three stages that do nothing.
 
-The real `Coordinator`, fleet and scheduler run, without HTTP and the store. The workers are Ray
+The real `Coordinator`, supervisor and scheduler run, without HTTP and the store. The workers are Ray
 actors, or else objects in this process, of which there can be hundreds.
 """
 
 import argparse
 import asyncio
-import inspect
 import itertools
 import json
 import statistics
 import time
-from collections.abc import AsyncIterator, Callable
-from types import SimpleNamespace
+from collections.abc import AsyncIterator
+from contextlib import nullcontext
 from typing import Any
 
 import ray
 
-from dispatch.admission.admission import Admission
 from dispatch.cluster.placement import DeviceId, Node
-from dispatch.messages import Heartbeat, JobId, Submitted, WorkerId
+from dispatch.messages import Ending, Heartbeat, JobId, Submitted, WorkerId
 from engine.config import Config
-from engine.executors.ray.cluster import private_ray
-from engine.executors.ray.executor import Nodes
-from engine.job_service.live_job import LiveJob
-from engine.jobs import Status
+from engine.executors.executor import Executor, Method, T, Ts, WorkerClient
+from engine.executors.ray.executor import RayExecutor
 from engine.requests.spec import Spec
 from engine.runtime.coordinator import Coordinator
 from engine.runtime.deployment import Deployment
-from engine.store import Entry
-from engine.worker.protocol import Assignment, Header, Identity, LoadSpec
+from engine.runtime.execution import Execution
+from engine.telemetry.timeline import Timeline
+from engine.worker.protocol import Assignment, Identity, LoadSpec, Receipt
 from stages import demo
 from stages.checkpoint import DECODER, Checkpoint
 from stages.media.rendering import Media, OutputSpec
@@ -64,77 +61,75 @@ class IdleWorker:
     async def set_threads(self, _: int) -> None:
         pass
 
-    async def probe(self, worker: WorkerId) -> tuple[Heartbeat, None]:
+    async def ping(self, worker: WorkerId) -> tuple[Heartbeat, None]:
         return Heartbeat(worker), None
 
-    @ray.method(num_returns=2)
-    async def run(self, _: Assignment, source: list[Any]) -> tuple[Any, Header]:
+    async def run(self, _: Assignment, source: list[Any]) -> tuple[Any, Receipt]:
         for reference in source:
             if isinstance(reference, ray.ObjectRef):
                 await reference
-        return self._result, Header(tokens=128)
+        return self._result, Receipt(tokens=128)
 
     async def progress(self) -> AsyncIterator[Any]:
         yield await asyncio.Future()
 
 
-class SimulatedNodes(Nodes):
-    def __init__(self, count: int) -> None:
-        self._nodes = {str(i): Node(str(i), str(i), 8, WORKERS_ON_A_NODE) for i in range(count)}
+class DirectClient(WorkerClient):
+    """Calls an `IdleWorker` on the coordinator's own event loop."""
 
-    async def survey(self) -> dict[str, Node]:
+    def __init__(self) -> None:
+        self._worker = IdleWorker()
+
+    async def call(self, method: Method[*Ts, T], *args: *Ts) -> Any:
+        return await getattr(self._worker, method.__name__)(*args)
+
+    async def request(self, method: Method[*Ts, tuple[Any, T]], *args: *Ts) -> Any:
+        return await self.call(method, *args)
+
+    def send(self, method: Method[*Ts, None], *args: *Ts) -> None:
+        pass
+
+    async def fetch(self, reference: Any) -> Any:
+        return reference
+
+    def progress(self) -> AsyncIterator[Any]:
+        return self._worker.progress()
+
+
+class SimulatedExecutor(Executor):
+    def __init__(self, nodes: int) -> None:
+        self._nodes = {str(i): Node(str(i), str(i), 8, WORKERS_ON_A_NODE) for i in range(nodes)}
+
+    def connected(self) -> nullcontext[None]:
+        return nullcontext()
+
+    async def nodes(self) -> dict[str, Node]:
         return self._nodes
 
-    async def spawn(self, device: DeviceId) -> Any:
-        methods = inspect.getmembers(IdleWorker(), inspect.ismethod)
-        return SimpleNamespace(**{name: SimpleNamespace(remote=_as_ray(m)) for name, m in methods})
+    async def spawn(self, device: DeviceId) -> WorkerClient:
+        return DirectClient()
 
     async def end(self, *_: Any) -> None:
         pass
-
-    async def keep_gpus(self, *_: Any) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-def _as_ray(method: Any) -> Callable[..., Any]:
-    def two_results(*args: Any) -> list[asyncio.Future[Any]]:
-        parts: list[asyncio.Future[Any]] = [asyncio.Future(), asyncio.Future()]
-
-        def share_out(call: asyncio.Task[Any]) -> None:
-            for part, value in zip(parts, call.result(), strict=True):
-                if not part.cancelled():
-                    part.set_result(value)
-
-        asyncio.ensure_future(method(*args)).add_done_callback(share_out)
-        return parts
-
-    if inspect.isasyncgenfunction(method):
-        return lambda *args: method(*args)
-    if method.__name__ == "run":
-        return two_results
-    return lambda *args: asyncio.ensure_future(method(*args))
 
 
 class CoordinatorBench:
     """A sixth of the workers encode, a sixth decode, and the rest denoise."""
 
-    def __init__(self, workers: int, nodes: Nodes, policy: str) -> None:
+    def __init__(self, workers: int, executor: Executor, policy: str) -> None:
         sixth = workers // 6
         pools = {"encoders": sixth, "denoisers": workers - 2 * sixth, "decoders": sixth}
         config = Config.model_validate({**pools, "batch_tokens": 1024, "dispatch_policy": policy})
         self._model = Deployment(config.served[0], Checkpoint.find(demo.CHECKPOINT))
         self.workers = workers
-        self.coordinator = Coordinator(config, lambda *_: None, _crash, None, nodes)
-        self._admission = Admission(10**9, 10**9, config.order)
+        self.coordinator = Coordinator(config, executor, Timeline(), _crash)
+        self._endings: dict[Execution, asyncio.Future[Ending]] = {}
         self._names = map(str, itertools.count())
 
     async def start(self) -> None:
+        self._following = asyncio.create_task(self._follow())
         await self.coordinator.start()
-        self.coordinator.add(self._model)
-        await self.coordinator.fleet.open(self._model)
+        await self.coordinator.add(self._model)
 
     async def samples_per_second(self, samples: int, at_once: int) -> float:
         left = iter(range(samples))
@@ -149,14 +144,16 @@ class CoordinatorBench:
 
     async def _run_one(self) -> None:
         demand = Submitted(JobId("", next(self._names)), model="demo")
-        self._admission.admit(demand, None, time.monotonic())
-        job = LiveJob(Entry(demand.job, "demo", {"seed": 0}, False, "", 0), self._admission)
         spec = Spec(demand, {"prompt": "a cat"}, 0, OutputSpec(), Recipe())
-        self.coordinator.submit(job, spec)
-        await job.ended.wait()
-        self._admission.release(job.id)
-        if not job.outcome or job.outcome.status is not Status.SUCCEEDED:
-            raise RuntimeError(f"a job did not succeed: {job.outcome}")
+        ending = self._endings[self.coordinator.submit(spec, demand.job.name)] = asyncio.Future()
+        if await ending is not Ending.SUCCEEDED:
+            raise RuntimeError(f"a job did not succeed: {ending.result()}")
+
+    async def _follow(self) -> None:
+        while True:
+            update = await self.coordinator.updates.get()
+            if isinstance(update, Execution) and update.end and update in self._endings:
+                self._endings.pop(update).set_result(update.end.ending)
 
 
 def _crash(error: BaseException) -> None:
@@ -166,7 +163,7 @@ def _crash(error: BaseException) -> None:
 async def simulated(sizes: list[int], samples: int, policy: str) -> dict[str, Any]:
     """Microseconds a sample, by load and by the number of workers, which take turns."""
     benches = [
-        CoordinatorBench(n, SimulatedNodes(-(-n // WORKERS_ON_A_NODE)), policy) for n in sizes
+        CoordinatorBench(n, SimulatedExecutor(-(-n // WORKERS_ON_A_NODE)), policy) for n in sizes
     ]
     for bench in benches:
         await bench.start()
@@ -187,9 +184,9 @@ async def simulated(sizes: list[int], samples: int, policy: str) -> dict[str, An
     return figures
 
 
-async def on_ray(samples: int) -> list[int]:
+async def on_ray(executor: Executor, samples: int) -> list[int]:
     """Samples a second in each round, with six actors on this machine's cores."""
-    bench = CoordinatorBench(6, Nodes(IdleWorker), "max_free_slots")
+    bench = CoordinatorBench(6, executor, "max_free_slots")
     await bench.start()
     rates = [round(await bench.samples_per_second(samples, 72)) for _ in range(4)]
     await bench.coordinator.close()
@@ -207,8 +204,9 @@ def main(argv: list[str] | None = None) -> None:
         policy: asyncio.run(simulated(options.workers, options.samples, policy))
         for policy in ("max_free_slots", "least_work")
     }
-    with private_ray():
-        rates = asyncio.run(on_ray(options.samples // 2))
+    executor = RayExecutor(worker_class=IdleWorker)
+    with executor.connected():
+        rates = asyncio.run(on_ray(executor, options.samples // 2))
     print(json.dumps({"simulated": figures, "samples_per_second_on_ray": rates}))
 
 

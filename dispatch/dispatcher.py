@@ -1,9 +1,10 @@
 """One dispatch policy for each stage's pool."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 from dispatch.messages import Stage
-from dispatch.policies import DispatchPolicy, create_dispatch_policy
+from dispatch.policies import DispatchPolicy, LoadEstimator, create_dispatch_policy
 
 
 class PoolDispatcher:
@@ -29,11 +30,21 @@ class PoolDispatcher:
         self.decoder_policy = create(decoder_policy, num_decoders)
 
     def policy(self, stage: Stage) -> DispatchPolicy:
-        return {
-            Stage.ENCODER: self.encoder_policy,
-            Stage.DENOISER: self.denoiser_policy,
-            Stage.DECODER: self.decoder_policy,
-        }[stage]
+        return cast(DispatchPolicy, getattr(self, f"{stage}_policy"))
+
+    def share(self, stage: Stage, other: "PoolDispatcher") -> None:
+        """Use the other dispatcher's policy for a pool that both route to."""
+        setattr(self, f"{stage}_policy", other.policy(stage))
+
+    def route(self, stage: Stage, free: Mapping[int, int], estimate: LoadEstimator) -> int | None:
+        """Pick the worker for one hand-out, among those whose free slots are given by index.
+
+        The scheduler calls this. Pools grow while they serve, so the policy grows to match.
+        """
+        policy = self.policy(stage)
+        if (size := max(free, default=0) + 1) > policy.num_instances:
+            policy.resize(size)
+        return policy.select_with_capacity(free, estimate)
 
     def select_encoder(self, active_counts: Sequence[int] | None = None) -> int:
         return self.encoder_policy.select(active_counts)

@@ -27,7 +27,7 @@ class StartError(Exception):
 
 
 class ExecutorLost(StartError):
-    """Ray itself has died. Before the engine is ready, that is one more reason not to start."""
+    """No worker can run any more, as when Ray has died. During a start, it ends the start."""
 
 
 class JobError(Exception):

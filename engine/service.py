@@ -15,7 +15,7 @@ from dispatch.admission.admission import Tenant
 from engine.errors import ExecutorLost, StartError, cancelled
 from engine.job_service import refusals
 from engine.job_service.events import follow
-from engine.job_service.service import Ledger
+from engine.job_service.service import JobService
 from engine.jobs import Job, Status
 from engine.models.commands import Command, LoraFile
 from engine.requests.catalog import Catalog, ListedModel
@@ -33,8 +33,13 @@ SIGNAL_SECONDS = 1
 
 
 class Service(ABC):
-    ledger: Ledger[Any]
-    """For code that runs on its own event loop, as the HTTP routes do."""
+    """Owns an event loop and its thread, on which everything but the store and the models runs.
+
+    `wait`, `hurry` and `show_life` are for other threads.
+    """
+
+    job_service: JobService
+    """An engine that takes its jobs from a broker has none."""
 
     def __init__(self) -> None:
         self.crashed = threading.Event()
@@ -48,7 +53,7 @@ class Service(ABC):
 
     @property
     def catalog(self) -> Catalog[ListedModel]:
-        return self.ledger.catalog
+        return self.job_service.catalog
 
     @abstractmethod
     async def report(self) -> dict[str, Any]:
@@ -106,7 +111,7 @@ class Service(ABC):
         warnings: Sequence[str] = (),
     ) -> Job:
         """`generate`, for code on the engine's loop."""
-        live = await self.ledger.submit(request, tenant or Tenant(), base_url, False, warnings)
+        live = await self.job_service.submit(request, tenant or Tenant(), base_url, False, warnings)
         try:
             async with aclosing(follow(live)) as updates:
                 async for update in updates:
@@ -114,7 +119,7 @@ class Service(ABC):
                     if on_progress and stepped and stepped.status is Status.RUNNING:
                         on_progress(stepped.step, stepped.steps or stepped.step)
         finally:
-            self.ledger.hang_up(live)
+            self.job_service.hang_up(live)
         job: Job = live.snapshot()
         if job.status is not Status.SUCCEEDED:
             raise job.error or cancelled()

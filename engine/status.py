@@ -3,35 +3,41 @@
 from dataclasses import asdict
 from typing import Any
 
-from engine.job_service.local_runner import LocalLedger
-from engine.models.catalog import ServedModel
+from dispatch.messages import Stage
+from engine.models.catalog import LocalCatalog, ServedModel
 from engine.requests.request import Request
 from engine.runtime.coordinator import Coordinator
-from engine.runtime.supervisor import Supervisor
+from engine.runtime.pools import Pools
 from engine.runtime.worker_handle import WorkerHandle
+from engine.worker.protocol import WorkerStats
 
 
-def report(ledger: LocalLedger, coordinator: Coordinator | None) -> dict[str, Any]:
-    fleet = coordinator.fleet if coordinator else None
+def report(catalog: LocalCatalog, coordinator: Coordinator) -> dict[str, Any]:
+    pools, placement = coordinator.pools, coordinator.pools.placement
     return {
-        **ledger.report(),
-        "models": [_model(model, fleet) for model in ledger.catalog],
-        "workers": [_worker(w, coordinator) for w in coordinator.fleet.pools.members]
-        if coordinator
-        else [],
-        "standby": fleet.standby.ready if fleet else 0,
-        "nodes": _nodes(fleet) if fleet else [],
+        "models": [_model(model, pools) for model in catalog],
+        "workers": [
+            _worker(worker, coordinator) for worker in pools.workers if not coordinator.closed
+        ],
+        "standby": coordinator.supervisor.standby.ready,
+        "nodes": [
+            {
+                "id": n.id,
+                "address": n.address,
+                "resources": n.resources,
+                "error": placement.node_errors.get(n.id),
+            }
+            for n in placement.nodes.values()
+        ],
     }
 
 
-def _model(model: ServedModel, fleet: Supervisor | None) -> dict[str, Any]:
+def _model(model: ServedModel, pools: Pools) -> dict[str, Any]:
     report: dict[str, Any] = {"name": model.name, "source": model.config.source}
     report |= {"state": model.state, "error": model.error}
-    if not (fleet and (deployment := model.deployment)):
+    if not (deployment := model.deployment):
         return report
-    sizes = {
-        f"{s}s": fleet.pools.size_of(fleet.pools[name]) for s, name in deployment.route.items()
-    }
+    sizes = {f"{pool.id.stage}s": pools.size_of(pool) for pool in pools.of(deployment)}
     report["pools"] = {name: str(s) if s.elastic else s.most for name, s in sizes.items()}
     if not (interface := model.interface):
         return report
@@ -60,41 +66,31 @@ def _model(model: ServedModel, fleet: Supervisor | None) -> dict[str, Any]:
     }
 
 
-def _worker(member: WorkerHandle, coordinator: Coordinator) -> dict[str, Any]:
-    placement = coordinator.fleet.placement
-    device = placement.devices.get(member.id)
-    models = [model.name for model in coordinator.fleet.pools[member.id.pool].models]
+def _worker(worker: WorkerHandle, coordinator: Coordinator) -> dict[str, Any]:
+    placement, models = coordinator.pools.placement, coordinator.pools[worker.id.pool].models
+    device, slots = placement.devices.get(worker.id), coordinator.scheduler.slots(worker.id)
+    startup, counters = worker.startup, worker.counters
+    # Until its first heartbeat, a denoiser that was told to compile is taken to be at it.
+    compiles = worker.id.stage is Stage.DENOISER and any(model.config.compile for model in models)
     return {
-        "id": str(member.id),
-        "stage": member.id.stage,
-        "model": next(iter(models), None),
-        "models": models,
-        "state": coordinator.scheduler.state(member.id),
-        "error": member.error,
-        "restarts": member.restarts,
-        "pid": member.pid,
+        "id": str(worker.id),
+        "stage": worker.id.stage,
+        "model": models[0].name if models else None,
+        "models": [model.name for model in models],
+        "state": coordinator.scheduler.state(worker.id),
+        "error": worker.error,
+        "restarts": worker.restarts,
+        "pid": startup.pid,
         "node": device and placement.nodes[device.node].address,
-        "device": member.device,
-        "start_seconds": round(member.start_seconds, 2) if member.ready else None,
-        "slots": member.slots,
-        "batch_tokens": member.batch_tokens,
-        "active": coordinator.scheduler.active(member.id),
-        "completed": member.completed,
-        "preemptions": member.preemptions,
-        "moved_bytes": member.moved_bytes,
-        **asdict(member.stats),
-        "weight_bytes": sum(member.weights.values()),
-        "components": list(member.weights),
+        "device": worker.device,
+        "start_seconds": round(startup.seconds, 2) if worker.ready else None,
+        "slots": slots.total if slots else 1,
+        "batch_tokens": slots and slots.batch_tokens,
+        "active": coordinator.scheduler.active(worker.id),
+        "completed": counters.completed,
+        "preemptions": counters.preemptions,
+        "moved_bytes": counters.moved_bytes,
+        **asdict(counters.stats or WorkerStats(compiling=worker.ready and compiles)),
+        "weight_bytes": sum(startup.weights.values()),
+        "components": list(startup.weights),
     }
-
-
-def _nodes(fleet: Supervisor) -> list[dict[str, Any]]:
-    return [
-        {
-            "id": node.id,
-            "address": node.address,
-            "resources": node.resources,
-            "error": fleet.node_errors.get(node.id),
-        }
-        for node in fleet.placement.nodes.values()
-    ]

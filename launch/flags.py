@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from engine.requests.request import describe, suggest
+from engine.validation import describe, suggest
 
 C = TypeVar("C", bound=BaseModel)
 

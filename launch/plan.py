@@ -15,7 +15,7 @@ from dispatch.planning.search import Goal, fewest_gpus, plan
 from engine.config.model import ModelConfig
 from engine.errors import StartError
 from engine.models.preflight import find_checkpoint
-from engine.requests.request import describe, suggest
+from engine.validation import describe, suggest
 from launch.flags import Parser, fail, positive
 from launch.plan_report import draw, report
 from stages import demo

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from engine.requests.request import OTHER_TOOLS_NAMES, Request
+from engine.requests.request import Request
+from engine.validation import OTHER_TOOLS_NAMES
 
 log = logging.getLogger(__name__)
 

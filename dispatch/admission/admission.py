@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -83,15 +84,19 @@ class Admission:
     """A job is known here from `admit` to `release`, and waits until `start` or `leave`."""
 
     def __init__(
-        self, max_queue: int, max_wait: float, order: Order = Order.OLDEST, turns: bool = True
+        self,
+        max_queue: int,
+        max_wait: float,
+        order: Order = Order.OLDEST,
+        broker_level: Callable[[int], int] | None = None,
     ) -> None:
-        """Without `turns`, positions are those of one line for all tenants."""
+        """A broker has one line for all tenants, and `broker_level` gives a priority's level."""
         self.accepting = False
         self.max_queue = max_queue
         self.forecast = Forecast()
         self._max_wait = max_wait
         self._order = order
-        self._turns = turns
+        self._broker_level = broker_level
         self._known: set[JobId] = set()
         self._waiting: dict[JobId, _Waiting] = {}
         self._line: FairQueue[JobId] = FairQueue()
@@ -107,6 +112,11 @@ class Admission:
     @property
     def waiting(self) -> int:
         return len(self._waiting)
+
+    @property
+    def running(self) -> Collection[JobId]:
+        """The jobs that have started, and are not released yet."""
+        return self.forecast.running.keys()
 
     def refusal(self, job: Submitted, tenant: Tenant, now: float) -> Refusal | None:
         cancelled_at = self._early_cancels[tenant.name].get(job.job.name, -math.inf)
@@ -132,7 +142,9 @@ class Admission:
         if not self._waiting:
             self._gap_began = self._any_clock.read(now)
         key = (self._order.key(now, job.work), next(self._serial))
-        place = QueueKey(job.priority, job.job.tenant if self._turns else "", key)
+        place = QueueKey(job.priority, job.job.tenant, key)
+        if self._broker_level:
+            place = QueueKey(self._broker_level(job.priority), "", key)
         self._known.add(job.job)
         clock = self._clocks[job.model]
         self._waiting[job.job] = _Waiting(place, lease, clock)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from dispatch.messages import PoolId, Stage, WorkerId
+from dispatch.messages import Cause, PoolId, Stage, WorkerId, WorkerLost
 
 FIRST_BACKOFF_SECONDS = 15.0
 LONGEST_BACKOFF_SECONDS = 240.0
@@ -73,9 +73,29 @@ class Placement:
         self.devices: dict[WorkerId, DeviceId] = {}
         self.leaving: set[WorkerId] = set()
         """Their room can be given away, though not yet used."""
+        self.node_errors: dict[str, str] = {}
+        """Why the last worker that tried could not start there."""
         self._budget = budget
         self._backoffs: dict[tuple[str, PoolId], tuple[float, float]] = {}
         """Until when, and for how long."""
+
+    def set_nodes(self, nodes: Mapping[str, Node]) -> None:
+        self.nodes = dict(nodes)
+        self.node_errors = {node: why for node, why in self.node_errors.items() if node in nodes}
+
+    def set_needs(self, pool: PoolId, needs: Needs) -> None:
+        self.needs[pool] = needs
+
+    def forget_pool(self, pool: PoolId) -> None:
+        self.needs.pop(pool, None)
+
+    def note_memory(self, device: DeviceId, size: float) -> None:
+        self.memory[device.node, device.gpu is not None] = size
+
+    def offers_gpu(self, resources: Collection[str]) -> bool:
+        """Say whether any node that takes a worker with these resources has a GPU."""
+        usable = (node for node in self.nodes.values() if node.cores or resources)
+        return any(node.resources.keys() >= {"GPU", *resources} for node in usable)
 
     def take(
         self, worker: WorkerId, now: float, rivals: Collection[PoolId] = ()
@@ -148,8 +168,22 @@ class Placement:
         seconds = min(2 * seconds, LONGEST_BACKOFF_SECONDS)
         self._backoffs[node, pool] = now + seconds, seconds
 
-    def trust(self, node: str, pool: PoolId) -> None:
-        self._backoffs.pop((node, pool), None)
+    def note_ready(self, worker: WorkerId, device: DeviceId) -> None:
+        """Trust the device's node again."""
+        self._backoffs.pop((device.node, worker.pool), None)
+        self.node_errors.pop(device.node, None)
+
+    def note_loss(self, loss: WorkerLost, ready: Collection[WorkerId], now: float) -> None:
+        """Avoid the lost worker's node if the node may be at fault. `ready` is as it was before."""
+        node = self.devices[loss.worker].node
+        others = (self.devices.get(worker) for worker in ready if worker != loss.worker)
+        if loss.worker not in ready:
+            self.node_errors[node] = str(loss)
+            self.back_off(node, loss.worker.pool, now)
+        elif loss.cause is Cause.SILENT and all(at and at.node != node for at in others):
+            # Ray takes up to a minute to give up on a node, and would start nothing there.
+            for pool in self.needs:
+                self.back_off(node, pool, now)
 
     def has_untried_device(self, worker: WorkerId) -> bool:
         vacancies = self._vacancies(worker.pool, self._by_node([worker]))
@@ -161,16 +195,20 @@ class Placement:
     def workers_on(self, device: DeviceId) -> list[WorkerId]:
         return [worker for worker, taken in self.devices.items() if taken == device]
 
+    def on_node(self, node: str) -> list[WorkerId]:
+        return [worker for worker, device in self.devices.items() if device.node == node]
+
+    def outside(self, nodes: Collection[str]) -> list[WorkerId]:
+        return [worker for worker, device in self.devices.items() if device.node not in nodes]
+
+    def is_being_vacated(self, device: DeviceId) -> bool:
+        """Say whether the device is too full while some of its workers have yet to leave."""
+        return self.is_overfull(device) and not self.leaving.isdisjoint(self.workers_on(device))
+
     def is_beside_a_denoiser(self, pool: PoolId) -> bool:
         """Whether any of the pool's workers shares a GPU with one."""
-        gpus = {
-            device
-            for w, device in self.devices.items()
-            if w.pool == pool and device.gpu is not None
-        }
-        return any(
-            w.stage is Stage.DENOISER and device in gpus for w, device in self.devices.items()
-        )
+        gpus = {at for w, at in self.devices.items() if w.pool == pool and at.gpu is not None}
+        return any(w.stage is Stage.DENOISER and at in gpus for w, at in self.devices.items())
 
     def is_overfull(self, device: DeviceId) -> bool:
         pools = [worker.pool for worker in self.workers_on(device)]
@@ -190,24 +228,24 @@ class Placement:
 
     def would_place(self, needs: Mapping[PoolId, Needs], counts: Mapping[PoolId, int]) -> bool:
         """Whether so many workers would all get a seat, if they had these devices to themselves."""
-        trial = self._emptied(needs)
+        empty = self._emptied(needs)
         pools = sorted(counts, key=placement_order)
         workers = (WorkerId(p.stage, index, p.name) for p in pools for index in range(counts[p]))
-        return all(trial.take(worker, 0) for worker in workers)
+        return all(empty.take(worker, 0) for worker in workers)
 
     def with_gpus(self, count: int) -> "Placement":
         """An empty one, in which the node with the largest GPUs has enough to make `count`."""
-        trial, known = self._emptied({}), [node for node, gpu in self.memory if gpu]
+        empty, known = self._emptied({}), [node for node, gpu in self.memory if gpu]
         known = [node for node in known if node in self.nodes]
         if best := max(known, key=lambda node: self.memory[node, True], default=None):
             added = count - sum(node.gpus for node in self.nodes.values())
-            trial.nodes[best] = replace(self.nodes[best], gpus=self.nodes[best].gpus + added)
-        return trial
+            empty.nodes[best] = replace(self.nodes[best], gpus=self.nodes[best].gpus + added)
+        return empty
 
     def _emptied(self, needs: Mapping[PoolId, Needs]) -> "Placement":
-        trial = Placement(needs, self._budget)
-        trial.nodes, trial.memory, trial.foreign = dict(self.nodes), self.memory, self.foreign
-        return trial
+        empty = Placement(needs, self._budget)
+        empty.nodes, empty.memory, empty.foreign = dict(self.nodes), self.memory, self.foreign
+        return empty
 
     def demand(self, waiting: Collection[WorkerId]) -> list[dict[str, float]]:
         """What a cluster must have for these workers beside the seated, in Ray's resources."""

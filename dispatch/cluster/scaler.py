@@ -54,7 +54,7 @@ class Scaler:
     """Call `decide` every `SCALE_SECONDS`, and when work comes to a pool that is `asleep`."""
 
     def __init__(self, placement: Placement, rules: Rules) -> None:
-        self._placement = placement
+        self.placement = placement
         self._rules = rules
         self._pools: dict[PoolId, _Pool] = {}
         self._unplaced: dict[WorkerId, None] = {}
@@ -67,6 +67,9 @@ class Scaler:
 
     def resize(self, pool: PoolId, size: Size) -> None:
         self._pools.setdefault(pool, _Pool(Sizer(size, self._rules))).sizer.size = size
+
+    def size(self, pool: PoolId) -> Size:
+        return self._pools[pool].sizer.size
 
     def remove(self, pool: PoolId) -> list[ScaleDown]:
         workers = list(self._pools[pool].states) if pool in self._pools else []
@@ -97,15 +100,15 @@ class Scaler:
     def note_gone(self, worker: WorkerId) -> None:
         """A dismissed worker's process has ended."""
         self._indices[worker.stage].discard(worker.index)
-        self._placement.vacate(worker)
+        self.placement.vacate(worker)
 
     def place_again(self, worker: WorkerId, now: float) -> None:
         """A replacement takes the best seat that there now is."""
-        if worker not in self._unplaced and not self._placement.take(worker, now):
+        if worker not in self._unplaced and not self.placement.take(worker, now):
             self.unplace(worker)
 
     def unplace(self, worker: WorkerId) -> None:
-        self._placement.vacate(worker)
+        self.placement.vacate(worker)
         self._unplaced[worker] = None
 
     def move_one(self, now: float) -> list[ScaleUp]:
@@ -116,8 +119,8 @@ class Scaler:
         states = (
             state for pool in pools for w, state in pool.states.items() if w not in self._unplaced
         )
-        settled = fixed and not self._placement.leaving and all(state.ready for state in states)
-        if not (move := settled and self._placement.better_device(now)):
+        settled = fixed and not self.placement.leaving and all(state.ready for state in states)
+        if not (move := settled and self.placement.better_device(now)):
             return []
         scale_up = self._scale_up(move[0])
         self._pools[move[0]].states[scale_up.worker].moving = True
@@ -173,7 +176,7 @@ class Scaler:
         if first in self._unplaced:
             return first
         least = self._worth(first)
-        return self._placement.most_crowded([w for w in workers if self._worth(w) == least])
+        return self.placement.most_crowded([w for w in workers if self._worth(w) == least])
 
     def _by_dispensability(self, name: PoolId) -> list[WorkerId]:
         return sorted(self._pools[name].states, key=lambda w: (self._worth(w), -w.index))
@@ -196,7 +199,7 @@ class Scaler:
             # It is hired for its speed, and would add none to a GPU that is at work already.
             working = (n for n, pool in self._pools.items() if pool.sizer.load.coming)
             rivals = {worker.pool, *(name for name in working if name.stage is Stage.DENOISER)}
-        if self._placement.take(worker, now, rivals):
+        if self.placement.take(worker, now, rivals):
             del self._unplaced[worker]
             return []
         if not (sizer.load.coming or sizer.urgent or placed < sizer.size.least):
@@ -208,7 +211,7 @@ class Scaler:
             for offer in self._offers(name, sizer, placed, name == reserved, name in spared, now)
         ]
         candidates = [other for _, other in sorted(offers, key=lambda offer: offer[0])]
-        if not (room := self._placement.make_room(worker, candidates, rivals)):
+        if not (room := self.placement.make_room(worker, candidates, rivals)):
             return []
         self._place(worker, room[0])
         return [self._scale_down(other, f"it gives way to {worker}") for other in room[1]]
@@ -239,13 +242,13 @@ class Scaler:
         return ScaleUp(worker)
 
     def _place(self, worker: WorkerId, device: DeviceId) -> None:
-        self._placement.devices[worker] = device
+        self.placement.devices[worker] = device
         del self._unplaced[worker]
 
     def _scale_down(self, worker: WorkerId, reason: str) -> ScaleDown:
         del self._pools[worker.pool].states[worker]
         self._unplaced.pop(worker, None)
-        self._placement.leaving.add(worker)
+        self.placement.leaving.add(worker)
         return ScaleDown(worker, reason)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,6 +42,16 @@ class Size(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.least}:{self.most}" if self.elastic else str(self.most)
+
+
+def shared_size(asked: Collection[Size], only_model: bool) -> Size:
+    """Size a pool by the largest that any of its models asks for.
+
+    If none asks, it has one worker, which gives way to other models when devices are short.
+    """
+    if not asked:
+        return Size(1, 1) if only_model else Size(0, 1, lingers=True)
+    return Size(max(size.least for size in asked), max(size.most for size in asked))
 
 
 @dataclass(frozen=True)

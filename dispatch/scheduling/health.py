@@ -9,7 +9,7 @@ from dispatch.messages import Cause, PoolId, WorkerId
 
 PING_SECONDS = 3.0
 MISSES_WHEN_READY = 3
-MISSES_BEFORE_FIRST_ANSWER = MISSES_WHILE_LOADING = 100
+SILENT_START_SECONDS = 300.0
 """Importing torch on a busy machine, or from a cold disk, can keep a process from answering."""
 
 STALL_SECONDS = 30.0
@@ -25,7 +25,6 @@ PROVEN_SECONDS = 60.0
 @dataclass
 class _Watch:
     ready_at: float | None = None
-    answered: bool = False
     asked: bool = False
     heard: bool = True
     """Since the last tick."""
@@ -34,18 +33,13 @@ class _Watch:
     quiet: float = 0.0
     """For how long it has at least been busy without a beat."""
 
-    @property
-    def allowed_misses(self) -> int:
-        if self.ready_at is not None:
-            return MISSES_WHEN_READY
-        return MISSES_WHILE_LOADING if self.answered else MISSES_BEFORE_FIRST_ANSWER
-
 
 class Health:
     """A probe shows that a process lives. Only beats show that its model thread does."""
 
-    def __init__(self, stall_timeout: float | None = None) -> None:
-        self._stall_timeout = stall_timeout
+    def __init__(self, stall_timeout: float | None, ping_seconds: float) -> None:
+        """A tick is due every `ping_seconds`, and the back-off after a loss scales with that."""
+        self._stall_timeout, self._ping_seconds = stall_timeout, ping_seconds
         self._watches: dict[WorkerId, _Watch] = {}
         self._backoffs: dict[WorkerId, float] = {}
         self._slowest_step: defaultdict[PoolId, float] = defaultdict(float)
@@ -60,7 +54,7 @@ class Health:
 
     def hear(self, worker: WorkerId) -> None:
         watch = self._watches[worker]
-        watch.answered, watch.heard, watch.missed = True, True, 0
+        watch.heard, watch.missed = True, 0
 
     def credit(self, worker: WorkerId, pixels: int) -> None:
         """The worker finished a sample of this size."""
@@ -70,13 +64,16 @@ class Health:
     def tick(self, now: float) -> Iterator[m.Ping | m.Suspect | m.WorkerLost]:
         elapsed, self._ticked_at = now - self._ticked_at, now
         # A tick this late means that the listener was held up, which is no worker's fault.
-        counts = elapsed < 2 * PING_SECONDS
+        counts = elapsed < 2 * self._ping_seconds
+        starting = SILENT_START_SECONDS / self._ping_seconds
         for worker, watch in list(self._watches.items()):
             watch.quiet += elapsed * counts
             if counts and not watch.heard:
                 watch.missed += 1
-                if watch.missed >= watch.allowed_misses:
-                    detail = f"nothing was heard from it for {watch.missed * PING_SECONDS:g} s"
+                if watch.missed >= (starting if watch.ready_at is None else MISSES_WHEN_READY):
+                    detail = (
+                        f"nothing was heard from it for {watch.missed * self._ping_seconds:g} s"
+                    )
                     yield m.WorkerLost(worker, Cause.SILENT, detail)
                     continue
                 if watch.missed == 1 and watch.ready_at is not None:
@@ -107,7 +104,7 @@ class Health:
         if ready_at is not None and now - ready_at >= PROVEN_SECONDS:
             previous = 0.0
         delay = self._backoffs[loss.worker] = min(max(2 * previous, 1.0), LONGEST_BACKOFF)
-        return m.Retire(loss, delay)
+        return m.Retire(loss, delay * min(self._ping_seconds / PING_SECONDS, 1))
 
     def _automatic_timeout(self, pool: PoolId, pixels: int) -> float:
         """A GPU runs behind its host, so a whole step can pass between two beats."""

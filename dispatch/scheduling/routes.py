@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from dispatch.dispatcher import PoolDispatcher
 from dispatch.messages import PoolId, Stage
-from dispatch.policies import DispatchPolicy
 from dispatch.scheduling.capacity import CapacityIndex
 from dispatch.scheduling.previews import Previews
 from dispatch.scheduling.queues import SECONDS_PER_PRIORITY, FairQueue, Order, QueueKey
@@ -17,7 +17,6 @@ OVERTAKING_LOOK_AHEADS = 4
 @dataclass(eq=False)
 class ScheduledPool:
     id: PoolId
-    policy: DispatchPolicy
     capacity: CapacityIndex = field(default_factory=CapacityIndex)
     routes: dict[str, "Route"] = field(default_factory=dict)
     queued: dict["Route", float] = field(default_factory=dict)
@@ -43,9 +42,16 @@ class ScheduledPool:
 class Route:
     """`pools` has the stages with a pool of their own, in order; the denoisers do the rest."""
 
-    def __init__(self, model: str, pools: dict[Stage, ScheduledPool], order: Order) -> None:
+    def __init__(
+        self,
+        model: str,
+        pools: dict[Stage, ScheduledPool],
+        dispatcher: PoolDispatcher,
+        order: Order,
+    ) -> None:
         self.model = model
         self.pools = pools
+        self.dispatcher = dispatcher
         self.stages = tuple(pools)
         self.serving = False
         self.jobs: dict[ScheduledJob, None] = {}

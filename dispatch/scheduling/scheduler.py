@@ -13,7 +13,7 @@ from dispatch.dispatcher import PoolDispatcher
 from dispatch.messages import Cause, Decision, Ending, PoolId, Stage
 from dispatch.policies import LoadEstimate
 from dispatch.scheduling.capacity import CapacityIndex
-from dispatch.scheduling.health import Health
+from dispatch.scheduling.health import PING_SECONDS, Health
 from dispatch.scheduling.loads import Load, load_of
 from dispatch.scheduling.preemption import choose_victims
 from dispatch.scheduling.previews import previews_due
@@ -26,14 +26,17 @@ from dispatch.scheduling.work_items import MAX_KILLS, MAX_RESTARTS, ScheduledJob
 class Scheduler:
     """Turns events into decisions, and does nothing else."""
 
-    def __init__(self, order: Order = Order.OLDEST, stall_timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        order: Order = Order.OLDEST,
+        stall_timeout: float | None = None,
+        ping_seconds: float = PING_SECONDS,
+    ) -> None:
         self._order = order
-        self._health = Health(stall_timeout)
+        self._health = Health(stall_timeout, ping_seconds)
         self._routes: dict[str, Route] = {}
         self._pools: dict[PoolId, ScheduledPool] = {}
-        self._touched: dict[Stage, dict[ScheduledPool, None]] = {
-            stage: {} for stage in reversed(Stage)
-        }
+        self._touched: dict[Stage, dict[ScheduledPool, None]] = {s: {} for s in reversed(Stage)}
         """The pools that the present event has touched. No other can have anything new to do."""
         self._jobs: dict[m.JobId, ScheduledJob] = {}
         self._running: dict[int, WorkItem] = {}
@@ -45,12 +48,13 @@ class Scheduler:
         self._now = 0.0
 
     def add_model(self, model: str, pools: Sequence[PoolId], dispatcher: PoolDispatcher) -> None:
-        """A pool that another model has already keeps its policy."""
-        for name in pools:
-            self._pools.setdefault(name, ScheduledPool(name, dispatcher.policy(name.stage)))
-        route = Route(model, {name.stage: self._pools[name] for name in pools}, self._order)
+        """Route a model's jobs through these pools. A pool that is in use keeps its policy."""
+        own = {name.stage: self._pools.setdefault(name, ScheduledPool(name)) for name in pools}
+        route = Route(model, own, dispatcher, self._order)
         self._routes[model] = route
-        for pool in route.pools.values():
+        for stage, pool in own.items():
+            if other := next(iter(pool.routes.values()), None):
+                dispatcher.share(stage, other.dispatcher)
             pool.routes[model] = route
 
     def remove_model(self, model: str) -> None:
@@ -69,13 +73,18 @@ class Scheduler:
         return self._pools[pool].capacity
 
     def active(self, worker: m.WorkerId) -> int:
-        return len(slots.taken) if (slots := self._slots(worker)) else 0
+        return len(slots.taken) if (slots := self.slots(worker)) else 0
 
     def hand_out(self, attempt: int) -> m.HandOut | None:
         return item.hand_out if (item := self._running.get(attempt)) else None
 
+    def wanted(self, attempt: int) -> m.HandOut | None:
+        """Like `hand_out`, but None once the attempt's job has ended."""
+        item = self._running.get(attempt)
+        return item.hand_out if item and not item.job.ended else None
+
     def state(self, worker: m.WorkerId) -> str:
-        if not (slots := self._slots(worker)):
+        if not (slots := self.slots(worker)):
             return "starting"
         return "suspect" if slots.suspect else "draining" if slots.draining else "ready"
 
@@ -116,9 +125,7 @@ class Scheduler:
                 self._health.watch(worker)
             case m.WorkerReady(worker, slots, batch_tokens, can_pause):
                 self._health.watch(worker, ready_at=now)
-                pool = self._pool(worker)
-                pool.capacity.add(worker.index, Slots(slots, batch_tokens, can_pause))
-                pool.policy.resize(max(pool.policy.num_instances, worker.index + 1))
+                self._pool(worker).capacity.add(worker.index, Slots(slots, batch_tokens, can_pause))
             case m.Previewed(worker):
                 if worker.pool in self._pools:
                     self._pool(worker).previews.drawing.discard(worker)
@@ -135,7 +142,8 @@ class Scheduler:
 
     # Workers
 
-    def _slots(self, worker: m.WorkerId) -> Slots | None:
+    def slots(self, worker: m.WorkerId) -> Slots | None:
+        """None until the worker is ready."""
         pool = self._pools.get(worker.pool)
         return pool.capacity.slots.get(worker.index) if pool else None
 
@@ -167,7 +175,7 @@ class Scheduler:
     def _on_heartbeat(self, heartbeat: m.Heartbeat, now: float) -> Iterator[Decision]:
         self._health.hear(heartbeat.worker)
         pixels = 0
-        if self._slots(heartbeat.worker):
+        if self.slots(heartbeat.worker):
             with self._changing(heartbeat.worker) as slots:
                 slots.suspect, slots.batch_tokens = (
                     False,
@@ -179,7 +187,7 @@ class Scheduler:
             yield from self._retire(stall, now)
 
     def _drain(self, worker: m.WorkerId, now: float) -> Iterator[Decision]:
-        slots = self._slots(worker)
+        slots = self.slots(worker)
         if not slots or not slots.taken:
             yield from self._retire(m.WorkerLost(worker, Cause.DRAINED), now)
             return
@@ -189,7 +197,7 @@ class Scheduler:
             yield from map(self._pause, sorted(slots.taken.keys() - self._leaving))
 
     def _retire(self, loss: m.WorkerLost, now: float) -> Iterator[Decision]:
-        slots = self._slots(loss.worker)
+        slots = self.slots(loss.worker)
         held = [self._release(attempt) for attempt in list(slots.taken if slots else ())]
         if slots:
             pool = self._pool(loss.worker)
@@ -333,9 +341,8 @@ class Scheduler:
         assert item.hand_out
         with self._changing(item.hand_out.worker) as slots:
             del slots.taken[attempt]
-        pool = route.pools[item.stage]
-        pool.policy.record_completion(item.hand_out.worker.index)
-        pool.used_at = self._now
+        route.dispatcher.policy(item.stage).record_completion(item.hand_out.worker.index)
+        route.pools[item.stage].used_at = self._now
         self._leaving.discard(attempt)
         route.drop_preview(attempt)
         if item.stage is Stage.DENOISER:
@@ -369,8 +376,8 @@ class Scheduler:
                     route, item = found
                     free = item.adapters and capacity.holders(item.adapters, item.size)
                     free = free or capacity.free_slots(item.size)
-                    outlook = partial(self._estimate_load, pool, item)
-                    if (index := pool.policy.select_with_capacity(free, outlook)) is None:
+                    estimate = partial(self._estimate_load, pool, item)
+                    if (index := route.dispatcher.route(stage, free, estimate)) is None:
                         break
                     # One that got its turn through age must not be displaced by those it passed.
                     item.effective_priority = self._claim(

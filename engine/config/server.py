@@ -5,16 +5,17 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from dispatch.cluster.sizing import Rules
+from dispatch.scheduling.health import PING_SECONDS
 from dispatch.scheduling.queues import Order
 from engine.config.front_end import BaseUrl, FrontEndConfig, JobSettings
 from engine.config.model import ModelConfig, ModelSettings
 from engine.errors import JobError, invalid
-from engine.requests.request import describe, refuse_unknown
+from engine.validation import describe, refuse_unknown
 from stages import demo
 
 MODEL_NAME = re.compile(r"[\w.-]{1,200}")
@@ -43,8 +44,14 @@ class Config(JobSettings, ModelSettings):
         None, gt=0, description="most GB of weights on one device; without it, from its memory"
     )
 
+    executor: Literal["ray", "local"] = Field(
+        "ray", description="ray, or local: the same pools as threads of one process"
+    )
     ray_address: str | None = Field(
         None, description="HOST:PORT of a Ray head, or auto; without it, a private Ray is started"
+    )
+    ping_interval: float = Field(
+        PING_SECONDS, ge=0.1, description="seconds between a worker's heartbeats; it may miss two"
     )
     stall_timeout: float | None = Field(
         None,
@@ -75,10 +82,12 @@ class Config(JobSettings, ModelSettings):
         return [os.fspath(one) if isinstance(one, os.PathLike) else one for one in several]
 
     @model_validator(mode="after")
-    def _every_model_is_sound(self) -> Self:
+    def _is_sound(self) -> Self:
         for name, count in Counter(model.name for model in self.served).items():
             if count > 1:
                 raise ValueError(f"two models are called {name!r}; give them as NAME=PATH")
+        if self.ray_address and self.executor == "local":
+            raise ValueError("--ray-address needs --executor ray")
         return self
 
     @field_validator("ray_address")
@@ -117,8 +126,9 @@ class Config(JobSettings, ModelSettings):
 
     @property
     def standby_processes(self) -> int:
-        """On a cluster they would keep Ray's autoscaler from giving nodes back."""
-        return (0 if self.ray_address else 3) if self.standby is None else self.standby
+        """A thread needs none. On a cluster they would keep Ray from giving nodes back."""
+        usual = 0 if self.ray_address else 3
+        return 0 if self.executor == "local" else usual if self.standby is None else self.standby
 
     def _model(self, name: str, table: Mapping[str, Any], not_shared: set[str]) -> ModelConfig:
         own = {_spelled(key): value for key, value in table.items()}

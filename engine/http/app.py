@@ -36,8 +36,8 @@ def create_app(service: Service, config: FrontEndConfig, keys: Keys) -> FastAPI:
         # Only so that the reference mentions the key. `Guard` checks it.
         dependencies=[Depends(HTTPBearer(auto_error=False))] if asks_for_keys else [],
         responses={
-            "4XX": {"model": reference.Refusal, "description": "Refused"},
-            "5XX": {"model": reference.Refusal, "description": "Failed, or not available"},
+            "4XX": {"model": reference.RefusalSchema, "description": "Refused"},
+            "5XX": {"model": reference.RefusalSchema, "description": "Failed, or not available"},
         },
     )
     app.state.bodies = Bodies(config.max_upload_mb)
@@ -57,6 +57,7 @@ def create_app(service: Service, config: FrontEndConfig, keys: Keys) -> FastAPI:
     app.include_router(v1_routes(service, config))
     app.include_router(status_routes(service))
     app.include_router(console_routes())
+    app.openapi = reference.with_short_names(app.openapi)  # type: ignore[method-assign]
     return app
 
 

@@ -18,8 +18,8 @@ from engine.http.exchange import (
 )
 from engine.http.files import file_response
 from engine.http.stream import EventStream, job_events
-from engine.job_service import history
 from engine.job_service.live_job import LiveJob
+from engine.job_service.service import present
 from engine.jobs import Status
 from engine.service import Service
 from engine.store import Row
@@ -30,18 +30,18 @@ _MEDIA = ("image/", "video/")
 
 
 def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
-    router, ledger = APIRouter(), service.ledger
+    router, jobs = APIRouter(), service.job_service
     takes_a_request = reference.takes(reference.request_schema())
 
     async def read_fields(request: Request) -> Any:
         return traced(await read_json(request, config.max_body_mb), request)
 
     def answer(request: Request, found: LiveJob | Row, status: int = 200) -> Response:
-        return Json(history.present(found).as_json(base_url(request, config)), status)
+        return Json(present(found).as_json(base_url(request, config)), status)
 
     @router.post(
         "/generate",
-        response_model=reference.Job,
+        response_model=reference.JobSchema,
         responses=reference.gives(*_FORMATS, "text/event-stream"),
         openapi_extra=takes_a_request,
     )
@@ -58,9 +58,9 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
             fields["output_format"] = _FORMATS[first]
         asked = service.catalog.parse(fields)
         if asked.stream:
-            live = await ledger.submit(asked, tenant, url, detached=False)
+            live = await jobs.submit(asked, tenant, url, detached=False)
             wording = job_events(live.id.name, url, inline=True)
-            return EventStream(live, wording, on_leaving=lambda: ledger.hang_up(live))
+            return EventStream(live, wording, on_leaving=lambda: jobs.hang_up(live))
 
         job = await while_connected(request, service.run(asked, tenant, url))
         if not first.startswith(_MEDIA):
@@ -70,13 +70,13 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         return Response(output.data, 200, headers, output.content_type)
 
     @router.post(
-        "/jobs", status_code=202, response_model=reference.Job, openapi_extra=takes_a_request
+        "/jobs", status_code=202, response_model=reference.JobSchema, openapi_extra=takes_a_request
     )
     async def submit(request: Request) -> Response:
         """Queue a job. Once this has answered, the job survives a restart."""
         asked = service.catalog.parse(await read_fields(request))
         url = base_url(request, config)
-        live = await ledger.submit(asked, request.state.tenant, url, detached=True)
+        live = await jobs.submit(asked, request.state.tenant, url, detached=True)
         return answer(request, live, 202)
 
     @router.get("/jobs", response_model=reference.Jobs)
@@ -87,42 +87,42 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         status: Status | None = None,
     ) -> Response:
         """This key's jobs, newest first."""
-        page, more = await history.page(ledger, request.state.tenant.name, after, status, limit)
-        jobs = [history.present(found).as_json(base_url(request, config)) for found in page]
-        return Json({"data": jobs, "has_more": more})
+        page, more = await jobs.page(request.state.tenant.name, after, status, limit)
+        data = [present(found).as_json(base_url(request, config)) for found in page]
+        return Json({"data": data, "has_more": more})
 
     @router.delete("/jobs", response_model=reference.JobsDeleted)
     async def delete_finished(request: Request) -> Response:
         """Remove this key's finished jobs and their files."""
-        return Json({"deleted": await ledger.store.delete_finished(request.state.tenant.name)})
+        return Json({"deleted": await jobs.store.delete_finished(request.state.tenant.name)})
 
-    @router.get("/jobs/{id}", response_model=reference.Job)
+    @router.get("/jobs/{id}", response_model=reference.JobSchema)
     async def read(request: Request, job: Id) -> Response:
-        return answer(request, await ledger.find(job))
+        return answer(request, await jobs.find(job))
 
     @router.delete("/jobs/{id}", response_model=reference.JobDeleted)
     async def delete(job: Id) -> Response:
         """Cancel the job, and remove it with its files."""
-        await ledger.delete(job)
+        await jobs.delete(job)
         return Json({"id": job.name, "deleted": True})
 
-    @router.post("/jobs/{id}/cancel", response_model=reference.Job)
+    @router.post("/jobs/{id}/cancel", response_model=reference.JobSchema)
     async def cancel(request: Request, job: Id) -> Response:
         """A finished job stays as it is. An unknown id is a 404, and is refused for 30 s."""
-        return answer(request, await ledger.cancel(job))
+        return answer(request, await jobs.cancel(job))
 
-    @router.post("/jobs/{id}/keepalive", response_model=reference.Job)
+    @router.post("/jobs/{id}/keepalive", response_model=reference.JobSchema)
     async def keepalive(request: Request, job: Id) -> Response:
         """Renew the lease of a job that set `lease_seconds`."""
-        ledger.renew(job)
-        return answer(request, await ledger.find(job))
+        jobs.renew(job)
+        return answer(request, await jobs.find(job))
 
     @router.get(
         "/jobs/{id}/events", response_class=Response, responses=reference.gives("text/event-stream")
     )
     async def events(request: Request, job: Id) -> Response:
         """Server-sent events: `queued`, `progress`, `preview`, and then the final status."""
-        found = await ledger.find(job)
+        found = await jobs.find(job)
         wording = job_events(job.name, base_url(request, config))
         return EventStream(found if isinstance(found, LiveJob) else found.job, wording)
 
@@ -130,6 +130,6 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     @router.head("/files/{name}", include_in_schema=False)
     async def output_file(request: Request, name: str) -> Response:
         """An output, or a range of it. It needs no key, since its name cannot be guessed."""
-        return await file_response(request, ledger.store, name)
+        return await file_response(request, jobs.store, name)
 
     return router

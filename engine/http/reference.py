@@ -1,5 +1,8 @@
 """What `/docs` says of bodies and answers. Routes read their own bodies, so FastAPI cannot tell."""
 
+import json
+import re
+from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -19,16 +22,16 @@ class Error(BaseModel):
     code: str
 
 
-class Refusal(BaseModel):
+class RefusalSchema(BaseModel):
     error: Error
 
 
-class Progress(BaseModel):
+class ProgressSchema(BaseModel):
     step: int
     steps: int | None
 
 
-class Output(BaseModel):
+class OutputSchema(BaseModel):
     seed: int
     width: int
     height: int
@@ -38,15 +41,15 @@ class Output(BaseModel):
     workers: list[str]
 
 
-class Job(BaseModel):
+class JobSchema(BaseModel):
     id: str
     status: Status
     model: str
     created_at: float
     position: int | None
     estimated_wait: float | None
-    progress: Progress
-    outputs: list[Output]
+    progress: ProgressSchema
+    outputs: list[OutputSchema]
     timings: dict[str, float]
     warnings: list[str]
     failovers: list[Failover]
@@ -56,7 +59,7 @@ class Job(BaseModel):
 
 
 class Jobs(BaseModel):
-    data: list[Job]
+    data: list[JobSchema]
     has_more: bool
 
 
@@ -69,11 +72,11 @@ class JobsDeleted(BaseModel):
     deleted: int
 
 
-class Health(BaseModel):
+class HealthSchema(BaseModel):
     status: Literal["ok"]
 
 
-class Span(BaseModel):
+class SpanSchema(BaseModel):
     engine: str | None = Field(description="behind a broker")
     worker: str
     stage: Stage
@@ -85,9 +88,9 @@ class Span(BaseModel):
     end: SpanEnd | None
 
 
-class Timeline(BaseModel):
+class TimelineSchema(BaseModel):
     now: float
-    spans: list[Span]
+    spans: list[SpanSchema]
 
 
 def request_schema(*without: str, **more: dict[str, Any]) -> dict[str, Any]:
@@ -110,6 +113,11 @@ def takes(schema: dict[str, Any], *files: str) -> dict[str, Any]:
 def gives(*content_types: str) -> dict[int | str, dict[str, Any]]:
     """For `responses`: the answers that are not JSON."""
     return {200: {"content": {name: {} for name in content_types}}}
+
+
+def with_short_names(openapi: Callable[[], dict[str, Any]]) -> Callable[[], Any]:
+    """Generated clients know `JobSchema` as `Job`. The suffix only tells it from `engine.Job`."""
+    return lambda: json.loads(re.sub(r'(?<=\w)Schema"', '"', json.dumps(openapi())))
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:

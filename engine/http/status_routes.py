@@ -15,15 +15,15 @@ from engine.service import Service
 def status_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    @router.get("/health", response_model=reference.Health)
+    @router.get("/health", response_model=reference.HealthSchema)
     async def health() -> Response:
         """200 while jobs can be stored and some model served. A pool that sleeps counts."""
         if not service.healthy:
             raise JobError("unavailable", "no model is ready; see /status")
-        await service.ledger.store.check()
+        await service.job_service.store.check()
         return Json({"status": "ok"})
 
-    @router.get("/live", response_model=reference.Health)
+    @router.get("/live", response_model=reference.HealthSchema)
     async def live() -> Response:
         """200 unless the coordinator has failed, also while the model loads."""
         if service.crashed.is_set():
@@ -38,10 +38,10 @@ def status_routes(service: Service) -> APIRouter:
     @router.get("/metrics", response_class=Response, responses=reference.gives("text/plain"))
     async def metrics() -> Response:
         """For Prometheus."""
-        text = service.ledger.metrics.text(await service.report())
+        text = service.job_service.metrics.text(await service.report())
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    @router.get("/timeline", response_model=reference.Timeline)
+    @router.get("/timeline", response_model=reference.TimelineSchema)
     async def timeline(
         request: Request, seconds: Annotated[float, Query(gt=0, le=3600)] = 60
     ) -> Response:

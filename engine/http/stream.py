@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from engine.errors import JobError
 from engine.http.exchange import while_connected
-from engine.job_service.events import Preview, follow
-from engine.job_service.live_job import LiveJob
+from engine.job_service.events import follow
+from engine.job_service.live_job import LiveJob, SamplePreview
 from engine.jobs import Job, Status
 
 STALL_SECONDS = 5
@@ -25,7 +25,7 @@ SLOW_BYTES_PER_SECOND = 50_000
 
 LAST_WORD_SECONDS = 30
 
-Wording = Callable[[Job | Preview], str]
+Wording = Callable[[Job | SamplePreview], str]
 """The events that tell of an update, which may be none."""
 
 
@@ -97,19 +97,19 @@ def _drop_if_stuck(transport: asyncio.Transport) -> None:
 
 
 def job_events(name: str, base_url: str, inline: bool = False) -> Wording:
-    def tell(update: Job | Preview) -> str:
-        if isinstance(update, Preview):
-            picture = update.picture
+    def tell(update: Job | SamplePreview) -> str:
+        if isinstance(update, SamplePreview):
+            media = update.media
             preview = {
                 "id": name,
                 "sample": update.sample,
                 "index": update.index,
                 "step": update.step,
                 "steps": update.steps,
-                "width": picture.width,
-                "height": picture.height,
-                "content_type": picture.content_type,
-                "b64_json": base64.b64encode(picture.data).decode(),
+                "width": media.width,
+                "height": media.height,
+                "content_type": media.content_type,
+                "b64_json": base64.b64encode(media.data).decode(),
             }
             return frame("preview", preview)
         if update.status is Status.QUEUED:

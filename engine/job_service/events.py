@@ -10,8 +10,7 @@ import time
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-from engine.job_service.live_job import LiveJob
-from engine.job_service.live_job import Preview as Preview
+from engine.job_service.live_job import LiveJob, SamplePreview
 from engine.jobs import Job, Status
 
 HEARTBEAT_SECONDS = 2.0
@@ -23,7 +22,7 @@ EVENTS_PER_SECOND = 150
 """More are told only of the latest, at this pace for all together, but at every heartbeat."""
 
 
-async def follow(live: LiveJob | Job) -> AsyncGenerator[Job | Preview | None]:
+async def follow(live: LiveJob | Job) -> AsyncGenerator[Job | SamplePreview | None]:
     """The job now, then at each new position, each step, each preview and its end.
 
     None is a heartbeat. It stops short of the end if the job is shelved.
@@ -40,12 +39,12 @@ async def follow(live: LiveJob | Job) -> AsyncGenerator[Job | Preview | None]:
         live.listeners -= 1
 
 
-async def _updates(live: LiveJob) -> AsyncGenerator[Job | Preview | None]:
+async def _updates(live: LiveJob) -> AsyncGenerator[Job | SamplePreview | None]:
     told: Job | None = None
     shown: dict[int, int] = {}
     heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
     while True:
-        changed, job = live.next_change(), live.snapshot()
+        changed, job = live.changes.next, live.snapshot()
         crowded = live.listeners > FEW_LISTENERS
         if told is None:
             yield job
@@ -56,7 +55,7 @@ async def _updates(live: LiveJob) -> AsyncGenerator[Job | Preview | None]:
             for step in range(told.step + 1, job.step + 1)[-1 if crowded else 0 :]:
                 heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS if crowded else heartbeat_at
                 yield replace(job, status=Status.RUNNING, step=step)
-        for preview in filter(None, [sample.preview for sample in live.samples]):
+        for preview in filter(None, list(live.previews)):
             if shown.get(preview.sample) != preview.index and (told or not job.status.final):
                 shown[preview.sample] = preview.index
                 yield preview

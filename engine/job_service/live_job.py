@@ -1,202 +1,213 @@
-"""A job from its admission until its end is stored."""
+"""The jobs that are between their admission and their stored end."""
 
 import asyncio
+import contextlib
+import math
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from dispatch.admission.admission import Admission
-from dispatch.messages import HandOut, Stage, WorkerId
+from dispatch.admission.admission import Admission, Tenant
+from dispatch.messages import JobId, Submitted
 from engine.errors import JobError
-from engine.jobs import Failover, Job, Output, Status, new_file_name
+from engine.job_service import refusals
+from engine.jobs import Job, Output, Status
+from engine.requests.intake import picture_bytes
+from engine.runtime.execution import TIMINGS, Progress
 from engine.store import Entry
 from engine.tasks import Changes
-from engine.telemetry.timeline import Span
-from engine.worker.protocol import Header
 from stages.media.rendering import Media
 from stages.recipe import Lora
 
-_TIMINGS = {Stage.ENCODER: "encode", Stage.DENOISER: "denoise", Stage.DECODER: "decode"}
-
 
 @dataclass(frozen=True)
-class Preview:
+class SamplePreview:
     sample: int
     index: int
-    """From 0, among this sample's."""
+    """It counts this sample's previews from 0."""
     step: int
     steps: int
-    picture: Media
-
-
-@dataclass
-class LiveSample:
-    payload: Any = None
-    """A reference to the last stage's work, or at the end the picture itself."""
-    payload_bytes: int = 0
-    cursor: Any = None
-    """A reference to a later cursor than the payload's. The records are not sent again with it."""
-    cursor_bytes: int = 0
-    saved_step: int = 0
-    step: int = 0
-    furthest: int = 0
-    """What callers are shown, so that progress never goes back."""
-    preview: Preview | None = None
-    workers: list[str] = field(default_factory=list)
-    seconds: dict[Stage, float] = field(default_factory=lambda: dict.fromkeys(Stage, 0.0))
-
-    @property
-    def size(self) -> int:
-        return self.payload_bytes + self.cursor_bytes
-
-    def hold(self, payload: Any, size: int = 0, step: int = 0) -> None:
-        self.payload, self.payload_bytes, self.saved_step = payload, size, step
-        self.cursor, self.cursor_bytes = None, 0
-
-    def credit(self, worker: WorkerId) -> None:
-        if self.workers[-1:] != [str(worker)]:
-            self.workers.append(str(worker))
+    media: Media
 
 
 class LiveJob:
-    """It ends in two moves: `end` settles the outcome, and `publish` shows it once it is stored."""
+    """Anyone on the event loop may read it and wait on it. Only `LiveJobs` changes it."""
 
-    def __init__(self, entry: Entry, admission: Admission, warnings: Iterable[str] = ()) -> None:
-        self.entry = entry
-        self.id = entry.id
+    def __init__(
+        self, entry: Entry, admission: Admission, warnings: Iterable[str], age: float
+    ) -> None:
+        self.entry, self.id = entry, entry.id
         self.serial: int | None = None
         """Its row in the store."""
-        self.samples = [LiveSample() for _ in range(entry.request.get("n", 1))]
         self.loras: tuple[Lora, ...] = ()
-        self.spans: list[Span] = []
         self.status = Status.QUEUED
+        self.progress = Progress()
+        self.previews: list[SamplePreview | None] = [None] * entry.request.get("n", 1)
         self.outcome: Job | None = None
-        self.ended = asyncio.Event()
-        self.saving_tried = asyncio.Event()
-        self.listeners = 0
+        """It is settled when the job ends, but shown only once it is stored."""
+        self.ended_elsewhere = False
+        """Another front end has ended it, so the store has the true outcome."""
         self.shelved = False
         """The server is stopping, and the job will run after its next start."""
-        self._admission = admission
-        self._changes = Changes()
-        self._steps: int | None = entry.request.get("num_inference_steps")
-        self._admitted = time.monotonic()
-        self._until_denoiser: float | None = None
-        self._warnings = dict.fromkeys(warnings)
-        self._failovers: list[Failover] = []
-
-    def next_change(self) -> asyncio.Event:
-        return self._changes.next
-
-    def hand_out(self, span: Span) -> None:
-        self.spans.append(span)
-        if span.stage is Stage.DENOISER and self._until_denoiser is None:
-            self._until_denoiser = time.monotonic() - self._admitted
-
-    def start(self) -> None:
-        self.status = Status.RUNNING
-        self._admission.start(self.id, time.monotonic())
-        self._changes.announce()
-
-    def advance(self, index: int, step: int, steps: int) -> None:
-        self._steps, sample = steps, self.samples[index]
-        sample.step, sample.furthest = step, max(sample.furthest, step)
-        done = sum(sample.furthest for sample in self.samples) / len(self.samples)
-        self._admission.forecast.advance(self.id, min(done / (steps or 1), 1), time.monotonic())
-        self._note_resumed(index)
-        self._changes.announce()
-
-    def show(self, index: int, step: int, steps: int, picture: Media) -> None:
-        before = self.samples[index].preview
-        if not self.outcome and (before is None or step > before.step):
-            number = before.index + 1 if before else 0
-            self.samples[index].preview = Preview(index, number, step, steps, picture)
-            self._changes.announce()
-
-    def accept(self, hand_out: HandOut, payload: Any, header: Header) -> None:
-        stage = hand_out.worker.stage
-        self._warnings.update(dict.fromkeys(header.warnings))
-        for index in hand_out.samples:
-            sample = self.samples[index]
-            sample.hold(payload, header.size, header.step)
-            sample.seconds[stage] += header.seconds
-            sample.credit(hand_out.worker)
-            self._note_resumed(index)
-            if stage is Stage.DENOISER:
-                self.advance(index, header.step, header.steps if header.paused else header.step)
-
-    def keep_cursor(self, hand_out: HandOut, cursor: Any, header: Header) -> None:
-        sample = self.samples[hand_out.samples[0]]
-        sample.cursor, sample.cursor_bytes, sample.saved_step = cursor, header.size, header.step
-        sample.credit(hand_out.worker)
-
-    def supersede(self, hand_out: HandOut, reason: str, from_seed: bool) -> None:
-        for index in hand_out.samples:
-            sample = self.samples[index]
-            if from_seed:
-                sample.hold(None)
-            lost, sample.step = max(sample.step - sample.saved_step, 0), sample.saved_step
-            now = round(time.time(), 3)
-            self._failovers.append(Failover(index, str(hand_out.worker), reason, now, lost))
-
-    def end(self, status: Status, error: JobError | None = None) -> None:
-        """Only the first call counts."""
-        if self.outcome:
-            return
-        self._admission.leave(self.id)
-        samples = self.samples if status is Status.SUCCEEDED else []
-        outputs = tuple(self._output(index, sample) for index, sample in enumerate(samples))
-        self.outcome = replace(self.snapshot(), status=status, error=error, outputs=outputs)
-        for sample in self.samples:
-            sample.hold(None)
-        self.ended.set()
-
-    def publish(self, warning: str | None = None) -> None:
-        assert self.outcome
-        if warning and not self.status.final:
-            self.outcome = replace(self.outcome, warnings=(*self.outcome.warnings, warning))
-        self.status = self.outcome.status
-        self._changes.announce()
-
-    def shelve(self) -> None:
-        self.shelved = True
-        self._changes.announce()
+        self.changes, self.listeners = Changes(), 0
+        self.ended, self.saving_tried, self.gone = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._admission, self._warnings = admission, tuple(warnings)
+        self._admitted = time.monotonic() - age
 
     def snapshot(self) -> Job:
         if self.outcome and self.status.final:
             return self.outcome
-        total = time.monotonic() - self._admitted
-        timings = {
-            name: max(s.seconds[stage] for s in self.samples) for stage, name in _TIMINGS.items()
-        }
-        timings |= {"queue": (self._until_denoiser or total) - timings["encode"], "total": total}
+        now, progress = time.monotonic(), self.progress
+        timings = {name: progress.timings.get(name, 0.0) for name in TIMINGS.values()}
+        waited = (progress.denoising_since or now) - self._admitted - timings["encode"]
         position = self._admission.position(self.id)
-        wait = position and self._admission.estimated_wait(self.id, position, time.monotonic())
+        wait = position and self._admission.estimated_wait(self.id, position, now)
+        asked = self.entry.request.get("num_inference_steps")
         return self.entry.as_job(
             self.status,
             position=position,
             estimated_wait=None if wait is None else round(wait, 1),
-            step=sum(sample.furthest for sample in self.samples) // len(self.samples),
-            steps=self._steps,
-            timings=timings,
-            warnings=tuple(self._warnings),
-            failovers=tuple(self._failovers),
+            step=int(progress.step),
+            steps=asked if progress.steps is None else progress.steps,
+            timings=timings | {"queue": waited, "total": now - self._admitted},
+            warnings=tuple(dict.fromkeys((*self._warnings, *progress.warnings))),
+            failovers=progress.failovers,
         )
 
-    def _output(self, index: int, sample: LiveSample) -> Output:
-        picture: Media = sample.payload
-        return Output(
-            seed=self.entry.request["seed"] + index,
-            width=picture.width,
-            height=picture.height,
-            content_type=picture.content_type,
-            workers=tuple(sample.workers),
-            file=new_file_name(picture.content_type),
-            data=picture.data,
-        )
 
-    def _note_resumed(self, index: int) -> None:
-        for place, failover in enumerate(self._failovers):
-            if failover.sample == index and failover.resumed_after is None:
-                seconds = round(time.time() - failover.at, 3)
-                self._failovers[place] = replace(failover, resumed_after=seconds)
+class LiveJobs(dict[JobId, LiveJob]):
+    """Owns every live job's state, and its place in the queue. It runs on the event loop.
+
+    It neither stores jobs nor runs them. Those who do wait for a job's events, such as `ended`.
+    """
+
+    def __init__(self, admission: Admission, max_upload_mb: int) -> None:
+        self.admission = admission
+        self._most_bytes = max_upload_mb * 2**20
+        self._picture_bytes = 0
+        """The size of the live jobs' pictures, and of those that are being checked."""
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def loras_in_use(self) -> set[str]:
+        return {lora.digest for job in self.values() for lora in job.loras}
+
+    def report(self) -> dict[str, Any]:
+        """Give its part of `/status`."""
+        queue = {"waiting": self.admission.waiting, "capacity": self.admission.max_queue}
+        return {"queue": queue, "running": len(self.admission.running)}
+
+    def require_accepting(self) -> None:
+        if not self.admission.accepting:
+            raise refusals.closed()
+
+    def require_room(self, demand: Submitted, tenant: Tenant) -> None:
+        if refusal := self.admission.refusal(demand, tenant, time.monotonic()):
+            raise refusals.explain(refusal, tenant, self.admission)
+
+    @contextlib.contextmanager
+    def holding_pictures(self, size: int) -> Iterator[None]:
+        held = self._picture_bytes
+        if size and held and held + size > self._most_bytes:
+            problem = f"unfinished jobs hold {held >> 20} MB of pictures (--max-upload-mb)"
+            raise JobError("queue_full", problem, retry_after=self.admission.retry_after)
+        self._picture_bytes += size
+        try:
+            yield
+        finally:
+            self._picture_bytes -= size
+
+    def enter(self, entry: Entry, warnings: Iterable[str] = (), age: float = 0) -> LiveJob:
+        job = self[entry.id] = LiveJob(entry, self.admission, warnings, age)
+        self._picture_bytes += picture_bytes(entry.request)
+        return job
+
+    def admit(self, demand: Submitted, lease: float | None, loras: tuple[Lora, ...] = ()) -> None:
+        """Give a job that has entered its place in the queue, where it can expire."""
+        self[demand.job].loras = loras
+        self.admission.admit(demand, lease, time.monotonic())
+        self._set_timer()
+
+    def set_serving(self, serving: bool, model: str) -> None:
+        self.admission.set_serving(serving, time.monotonic(), model)
+        self._set_timer()
+
+    def note_stored(self, job: LiveJob, serial: int | None) -> None:
+        job.serial = serial
+
+    def advance(self, job: LiveJob, progress: Progress) -> None:
+        if job.outcome:
+            return
+        if progress.running and job.status is Status.QUEUED:
+            job.status = Status.RUNNING
+            self.admission.start(job.id, time.monotonic())
+        if progress.step > job.progress.step:
+            share = min(progress.step / (progress.steps or 1), 1)
+            self.admission.forecast.advance(job.id, share, time.monotonic())
+        job.progress = progress
+        job.changes.announce()
+
+    def show(self, job: LiveJob, sample: int, step: int, steps: int, media: Media) -> None:
+        before = job.previews[sample]
+        if not job.outcome and (before is None or step > before.step):
+            index = before.index + 1 if before else 0
+            job.previews[sample] = SamplePreview(sample, index, step, steps, media)
+            job.changes.announce()
+
+    def end(
+        self,
+        job: LiveJob,
+        status: Status,
+        error: JobError | None = None,
+        outputs: Iterable[Output] = (),
+    ) -> None:
+        """Only the first end of a job counts."""
+        if not job.outcome:
+            self.admission.leave(job.id)
+            self.settle(
+                job, replace(job.snapshot(), status=status, error=error, outputs=(*outputs,))
+            )
+
+    def settle(self, job: LiveJob, outcome: Job, elsewhere: bool = False) -> None:
+        """Set the outcome, even if the job has one."""
+        self.admission.leave(job.id)
+        job.outcome, job.ended_elsewhere = outcome, elsewhere
+        job.ended.set()
+
+    def publish(self, job: LiveJob, warning: str | None = None) -> None:
+        """Show the job's end to its listeners."""
+        assert job.outcome
+        if warning and not job.status.final:
+            job.outcome = replace(job.outcome, warnings=(*job.outcome.warnings, warning))
+        job.status = job.outcome.status
+        job.changes.announce()
+        job.saving_tried.set()
+
+    def forget(self, job: LiveJob) -> None:
+        if self.get(job.id) is job:
+            del self[job.id]
+            self._picture_bytes -= picture_bytes(job.entry.request)
+            self.admission.release(job.id)
+            job.gone.set()
+
+    async def shelve(self) -> None:
+        """End a drain: ended jobs get their chance to be stored, and listeners are let go."""
+        for job in list(self.values()):
+            if job.outcome:
+                await job.saving_tried.wait()
+            job.shelved = True
+            job.changes.announce()
+
+    def _set_timer(self) -> None:
+        when = self.admission.next_expiry
+        if when < (self._timer.when() if self._timer else math.inf):
+            if self._timer:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_at(when, self._expire)
+
+    def _expire(self) -> None:
+        self._timer = None
+        for job_id, expiry in self.admission.expire(time.monotonic()):
+            self.end(self[job_id], Status.FAILED, refusals.expired(expiry))
+        self._set_timer()

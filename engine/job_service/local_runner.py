@@ -1,4 +1,4 @@
-"""The ledger of an engine, whose jobs run on its own coordinator."""
+"""Running jobs on this engine's own coordinator."""
 
 import asyncio
 import logging
@@ -6,20 +6,18 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dispatch.admission.admission import Admission
-from dispatch.messages import JobId
-from engine.config import Config
+from dispatch.messages import Ending, JobId, Serving
 from engine.errors import JobError
 from engine.job_service import refusals
-from engine.job_service.live_job import LiveJob
-from engine.job_service.service import Ledger
+from engine.job_service.live_job import LiveJob, LiveJobs
 from engine.jobs import Status
-from engine.models.catalog import LocalCatalog, ServedModel
-from engine.requests.catalog import State
+from engine.requests.catalog import ListedModel
+from engine.requests.intake import prepare_spec
 from engine.requests.request import Request
 from engine.requests.spec import Spec
 from engine.runtime.coordinator import Coordinator
-from engine.store import Entry, JobStore
+from engine.runtime.execution import Execution
+from engine.store import Entry
 from engine.tasks import Tasks
 
 if TYPE_CHECKING:
@@ -28,95 +26,95 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class LocalLedger(Ledger[LiveJob]):
-    catalog: LocalCatalog
+class LocalRunner:
+    """Submits live jobs to the coordinator, and passes its updates on. It runs on the event loop."""
+
+    may_resend = False
 
     def __init__(
-        self,
-        config: Config,
-        catalog: LocalCatalog,
-        store: JobStore,
-        tasks: Tasks,
-        traces: "Traces | None" = None,
+        self, live: LiveJobs, coordinator: Coordinator, tasks: Tasks, traces: "Traces | None"
     ) -> None:
-        admission = Admission(config.max_queue, config.max_wait, config.order)
-        super().__init__(config, admission, catalog, store, tasks)
-        self._coordinator: Coordinator | None = None
-        self._traces = traces
+        self.live, self._coordinator, self._tasks, self._traces = live, coordinator, tasks, traces
+        self._executions: dict[JobId, Execution] = {}
         self._closing = False
 
-    async def restore(self) -> None:
-        """Its jobs can be read and cancelled while their models load."""
-        for row in await self.store.unfinished():
-            job = self._enter(LiveJob(row.entry, self.admission))
-            job.serial = row.serial
-            if not row.entry.detached:
-                job.end(Status.CANCELLED)
-            self._tasks.spawn(self._see_out(job))
-        await super().restore()
+    async def start(self, job: LiveJob, spec: Spec) -> None:
+        if not self._closing and not job.outcome:
+            name = job.entry.request.get("request_id", job.id.name)
+            self._executions[job.id] = self._coordinator.submit(spec, name)
+        self._tasks.spawn(self._stop_when_ended(job))
 
-    @property
-    def loras_in_use(self) -> set[str]:
-        return {lora.digest for job in self.live.values() for lora in job.loras}
+    async def keep_following(self) -> None:
+        while True:
+            update = await self._coordinator.updates.get()
+            if isinstance(update, Serving):
+                self.live.set_serving(update.serving, update.model)
+            elif (
+                self._executions.get(job_id := update.spec.demand.job) is update
+                and job_id in self.live
+            ):
+                self._apply(self.live[job_id], update)
+            del update  # It may hold the last job's files.
 
-    def open(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        for job in self.live.values():
-            if not self.catalog.get(job.entry.model):
-                job.end(Status.FAILED, refusals.model_gone(job.entry.model))
-
-    async def resume(self, model: ServedModel) -> None:
-        """Take up the model's stored jobs, and then new ones."""
-        restored = self._unfinished(model)
+    async def resume(self, model: ListedModel) -> None:
+        """Run the stored jobs of a model that has loaded, and then accept new ones."""
+        restored = self._unfinished(model.name)
         for job in restored:
-            # There may be thousands, and requests are being answered meanwhile.
-            await asyncio.sleep(0)
+            await asyncio.sleep(0)  # There may be thousands, and requests are answered meanwhile.
             try:
-                spec = await self._intake.specify(
-                    Request.parse(job.entry.request, {}), job.id, model
-                )
+                spec = await prepare_spec(Request.parse(job.entry.request, {}), job.id, model)
             except JobError as error:
-                job.end(Status.FAILED, error)
-            if self._coordinator and not self._closing and not job.outcome:
-                job.loras = spec.recipe.loras
-                self._admit(spec.demand, job.entry.request.get("lease_seconds"))
-                self._coordinator.submit(job, spec)
+                self.live.end(job, Status.FAILED, error)
+            if not self._closing and not job.outcome:
+                self.live.admit(
+                    spec.demand, job.entry.request.get("lease_seconds"), spec.recipe.loras
+                )
+                await self.start(job, spec)
         if restored:
             log.info("resuming %d stored jobs", len(restored))
-        model.state, self.admission.accepting = State.READY, not self._closing
+        self.live.admission.accepting = not self._closing
 
-    async def finish(self, model: ServedModel) -> None:
-        """Wait for the jobs of a model that takes no new ones."""
+    async def finish(self, model: str) -> None:
+        """Return once the coordinator has no job left of a model that takes no new ones."""
+        await _all_ended(self._unfinished(model))
+        for execution in [e for e in self._executions.values() if e.model.name == model]:
+            self._coordinator.withdraw(execution)
+
+    def _unfinished(self, model: str) -> list[LiveJob]:
+        return [job for job in self.live.values() if job.entry.model == model and not job.outcome]
+
+    def fail_waiting(self, model: str) -> None:
         for job in self._unfinished(model):
-            if not model.deployment:
-                job.end(Status.FAILED, refusals.model_gone(model.name))
-            await job.ended.wait()
-
-    def _unfinished(self, model: ServedModel) -> list[LiveJob]:
-        return [j for j in self.live.values() if j.entry.model == model.name and not j.outcome]
+            self.live.end(job, Status.FAILED, refusals.model_gone(model))
 
     async def take(
-        self, request: Request, job_id: JobId, model: ServedModel, warnings: Sequence[str]
+        self, request: Request, job_id: JobId, model: ListedModel, warnings: Sequence[str]
     ) -> LiveJob:
-        """Run a settled request that was admitted elsewhere, and is kept there."""
+        """Run a settled request that was admitted elsewhere, and is stored there."""
+
+        async def release() -> None:
+            await job.ended.wait()
+            self.live.forget(job)
+            self.live.publish(job)
+
         model.require_ready()
-        spec = await self._intake.specify(request, job_id, model)
+        spec = await prepare_spec(request, job_id, model)
         model.require_ready()
-        if not (self._coordinator and self.admission.accepting) or job_id in self.live:
+        if not self.live.admission.accepting or job_id in self.live:
             raise refusals.closed()
         fields = request.model_dump(exclude_defaults=True)
         entry = Entry(job_id, model.name, fields, False, "", time.time())
-        job = self._enter(self._new_job(entry, (*warnings, *spec.output_spec.warnings), spec))
-        self._admit(spec.demand, None)
-        self._coordinator.submit(job, spec)
-        self._tasks.spawn(self._see_off(job))
+        job = self.live.enter(entry, (*warnings, *spec.output_spec.warnings))
+        self.live.admit(spec.demand, None, spec.recipe.loras)
+        await self.start(job, spec)
+        self._tasks.spawn(release())
         return job
 
     async def drain(self, grace: float, hurry: asyncio.Event) -> None:
         """Stop admitting, give running jobs time to finish, and keep the rest for later."""
-        self.admission.accepting, self._closing = False, True
-        for model in self.catalog:
-            self.set_serving(False, model.name)
+        self.live.admission.accepting, self._closing = False, True
+        for model in self._coordinator.pools.models:
+            self.live.set_serving(False, model)
         self._set_aside([job for job in self.live.values() if job.status is Status.QUEUED])
         running = [job for job in self.live.values() if job.status is Status.RUNNING]
         if running and not hurry.is_set():
@@ -126,48 +124,35 @@ class LocalLedger(Ledger[LiveJob]):
             for wait in waits:
                 wait.cancel()
         self._set_aside(list(self.live.values()))
-        self._coordinator = None
-        await self._shelve()
+        await self.live.shelve()
+
+    def _apply(self, job: LiveJob, execution: Execution) -> None:
+        self.live.advance(job, execution.progress())
+        for sample, preview in execution.previews.items():
+            self.live.show(job, sample, *preview)
+        if execution.end and execution.end.ending is Ending.SUCCEEDED:
+            outputs = map(execution.output, range(len(execution.samples)))
+            self.live.end(job, Status.SUCCEEDED, outputs=outputs)
+        elif execution.end:
+            self.live.end(
+                job, Status.FAILED, execution.error or refusals.given_up(execution.end.loss)
+            )
+
+    async def _stop_when_ended(self, job: LiveJob) -> None:
+        """It may end from outside too: it can be cancelled, or wait too long."""
+        await job.ended.wait()
+        if execution := self._executions.pop(job.id, None):
+            self._coordinator.withdraw(execution)
+        if self._traces and job.outcome:
+            self._traces.send(job.entry, job.outcome, execution.spans if execution else ())
 
     def _set_aside(self, jobs: list[LiveJob]) -> None:
-        # The newest first, so that no slot that comes free is given to one of the others.
+        # The newest go first, so that no slot that comes free is given to one of the others.
         for job in reversed(jobs):
             if not job.entry.detached:
-                job.end(Status.FAILED, refusals.closed())
-            if self._coordinator:
-                self._coordinator.withdraw(job.id)
-
-    def _new_job(self, entry: Entry, warnings: Sequence[str], spec: Spec) -> LiveJob:
-        job = LiveJob(entry, self.admission, warnings)
-        job.loras = spec.recipe.loras
-        return job
-
-    async def _accept(self, job: LiveJob, spec: Spec) -> None:
-        # Only a detached job runs again after a restart.
-        await self._store(job, keep_pictures=job.entry.detached)
-        if self._coordinator and self.admission.accepting and not job.outcome:
-            self._coordinator.submit(job, spec)
-
-    async def _see_off(self, job: LiveJob) -> None:
-        await job.ended.wait()
-        self._trace(job)
-        self._forget(job)
-        job.publish()
-        job.saving_tried.set()
-
-    async def _see_out(self, job: LiveJob) -> None:
-        await job.ended.wait()
-        self._trace(job)
-        await super()._see_out(job)
-
-    def _trace(self, job: LiveJob) -> None:
-        if self._traces and job.outcome:
-            self._traces.send(job.entry, job.outcome, job.spans)
-
-    def _stop(self, job: LiveJob, status: Status, error: JobError | None = None) -> None:
-        if not job.outcome and self._coordinator:
-            self._coordinator.withdraw(job.id)
-        job.end(status, error)
+                self.live.end(job, Status.FAILED, refusals.closed())
+            if execution := self._executions.get(job.id):
+                self._coordinator.withdraw(execution)
 
 
 async def _all_ended(jobs: list[LiveJob]) -> None:

@@ -6,45 +6,49 @@ import json
 import os
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from ray.exceptions import RayError
+from typing import Any
 
 from dispatch.messages import Stage
+from engine.config import Config
 from engine.errors import JobError, invalid
+from engine.executors.executor import WorkerError
 from engine.models.catalog import ServedModel
 from engine.models.commands import Command, LoraFile, PoolSizes
+from engine.models.lifecycle import ModelLifecycle
 from engine.models.loras import check_name
 from engine.requests.catalog import State
+from engine.worker.worker import Worker
 from stages.recipe import Lora
-
-if TYPE_CHECKING:
-    from engine.engine import Engine
 
 MOST_JSON_BYTES = 8192
 
 
 class Administration:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    """Runs on the event loop, and leaves all work on files to other threads."""
 
-    async def carry_out(self, command: Command, upload: LoraFile | None) -> dict[str, Any]:
-        engine, name = self._engine, command.name
-        model = engine.catalog.find(command.model)
+    def __init__(self, config: Config, models: ModelLifecycle) -> None:
+        self._config, self._models = config, models
+        self._live, self._coordinator = models.runner.live, models.coordinator
+
+    async def carry_out(self, command: Command, upload: LoraFile | None) -> dict[str, Any] | None:
+        """Give the answer's body, or None where that is to be the engine's status."""
+        name, model = command.name, self._models.catalog.find(command.model)
+        if "lora" not in command.action:
+            self._live.require_accepting()
         match command.action:
             case "resize":
                 sizes = PoolSizes.parse(command.fields).by_stage()
                 model.require_ready()
                 assert model.deployment
-                engine.fleet.pools.resize(model.deployment, sizes)
-                engine.fleet.scale()
+                self._coordinator.resize(model.deployment, sizes)
             case "add_model":
-                settings = command.fields
-                await engine.hosting.add(engine.config.added_model(name, settings), settings)
+                await self._models.add(
+                    self._config.added_model(name, command.fields), command.fields
+                )
             case "remove_model":
-                await engine.hosting.remove(model)
+                await self._models.remove(model)
             case "drain":
-                engine.fleet.drain(name)
+                self._coordinator.drain(name)
             case "list_loras" if name:
                 return {"data": [{"name": name, "sha256": (await model.find_lora(name)).digest}]}
             case "list_loras":
@@ -53,13 +57,13 @@ class Administration:
             case "add_lora":
                 assert upload
                 digest, warnings = await self._add_lora(model, name, upload)
-                await asyncio.to_thread(model.loras.sweep, engine.ledger.loras_in_use)
+                await asyncio.to_thread(model.loras.sweep, self._live.loras_in_use)
                 return {"name": name, "sha256": digest, "warnings": warnings}
             case "remove_lora":
                 await asyncio.to_thread(model.loras.remove, name)
-                await asyncio.to_thread(model.loras.sweep, engine.ledger.loras_in_use)
+                await asyncio.to_thread(model.loras.sweep, self._live.loras_in_use)
                 return {"name": name, "deleted": True}
-        return await engine.report()
+        return None
 
     async def _add_lora(
         self, model: ServedModel, name: str, upload: LoraFile
@@ -85,14 +89,14 @@ class Administration:
         if model.state is not State.READY or not (deployment := model.deployment):
             return [untried.format("worker")]
         warnings = []
-        for pool in self._engine.fleet.pools.of(deployment):
+        for pool in self._coordinator.pools.of(deployment):
             if pool.id.stage is Stage.DECODER:
                 continue
             able = (w for w in pool.staying if w.ready and deployment.id in w.models)
             answer: list[str] | JobError = [untried.format(pool.id.stage)]
-            if member := next(able, None):
-                with contextlib.suppress(RayError):
-                    answer = await member.actor.try_lora.remote(deployment.id, lora)
+            if worker := next(able, None):
+                with contextlib.suppress(WorkerError):
+                    answer = await worker.client.call(Worker.try_lora, deployment.id, lora)
             if isinstance(answer, JobError):
                 raise answer
             warnings += answer

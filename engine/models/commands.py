@@ -10,7 +10,7 @@ from dispatch.cluster.sizing import Size
 from dispatch.messages import Stage
 from engine.config.model import PoolSize
 from engine.errors import JobError, invalid
-from engine.requests.request import describe, refuse_unknown
+from engine.validation import describe, refuse_unknown
 
 Action = Literal[
     "resize", "add_model", "remove_model", "drain", "list_loras", "add_lora", "remove_lora"

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.config.model import ModelConfig
 from engine.errors import JobError, StartError, invalid
-from engine.job_service.local_runner import LocalLedger
+from engine.job_service.local_runner import LocalRunner
 from engine.models.catalog import LocalCatalog, ServedModel
 from engine.models.preflight import check_controlnets, check_defaults, find_checkpoint
 from engine.requests.catalog import State
@@ -22,31 +22,44 @@ log = logging.getLogger(__name__)
 
 
 class ModelLifecycle:
+    """Owns the state of each model in the catalog. It runs on the event loop."""
+
     def __init__(
-        self, catalog: LocalCatalog, ledger: LocalLedger, coordinator: Coordinator, tasks: Tasks
+        self, catalog: LocalCatalog, runner: LocalRunner, coordinator: Coordinator, tasks: Tasks
     ) -> None:
-        self._catalog = catalog
-        self._ledger = ledger
-        self._coordinator = coordinator
+        self.catalog, self.runner, self.coordinator = catalog, runner, coordinator
         self._tasks = tasks
         self._remembering = asyncio.Lock()
         self._keys = ComponentKeys()
 
+    def find_checkpoints(self, gpus: bool | None = None) -> dict[ServedModel, Checkpoint]:
+        """It blocks, so it is for the starting thread. Raises `StartError` if it finds none."""
+        found = {}
+        for model in (model for model in self.catalog if model.state is State.LOADING):
+            try:
+                found[model] = find_checkpoint(model.config, gpus)
+            except StartError as error:
+                self._give_up(model, error)
+        if not found:
+            raise StartError(self.catalog.default.error)
+        return found
+
     async def load(self, model: ServedModel, checkpoint: Checkpoint | None = None) -> None:
         """Leaves it ready, or failed with the reason."""
         try:
-            gpus = any(node.gpus for node in self._coordinator.fleet.placement.nodes.values())
+            gpus = any(node.gpus for node in self.coordinator.pools.placement.nodes.values())
             checkpoint = checkpoint or await asyncio.to_thread(find_checkpoint, model.config, gpus)
             await self._deploy(model, checkpoint)
         except StartError as error:
             self._undeploy(model)
-            give_up(model, error, self._catalog)
+            self._give_up(model, error)
         else:
-            await self._ledger.resume(model)
+            await self.runner.resume(model)
+            model.state = State.READY
 
     async def add(self, config: ModelConfig, settings: dict[str, Any]) -> None:
         """Return once it serves. It goes on loading if the caller stops waiting."""
-        before = self._catalog.get(config.name)
+        before = self.catalog.get(config.name)
         if before and before.state is not State.FAILED:
             if before.state is State.READY and before.config == config:
                 return
@@ -54,10 +67,10 @@ class ModelLifecycle:
             raise JobError("duplicate_request", f"name: {problem}", "name")
         try:
             check_defaults(config)
-            model = self._catalog.prepare(config)
+            model = self.catalog.prepare(config)
         except (StartError, OSError) as error:
             raise invalid(None, str(error)) from None
-        self._catalog.put(model)
+        self.catalog.put(model)
         over = asyncio.Event()
 
         async def load() -> None:
@@ -65,7 +78,7 @@ class ModelLifecycle:
             if model.state is State.READY:
                 await self._remember(model.name, settings)
             elif not before:
-                self._catalog.pop(model)
+                self.catalog.pop(model)
             over.set()
 
         self._tasks.spawn(load())
@@ -75,19 +88,21 @@ class ModelLifecycle:
 
     async def remove(self, model: ServedModel) -> None:
         """It takes no new job from now on, and goes once those that it has are done."""
-        if model is self._catalog.default:
+        if model is self.catalog.default:
             raise invalid("name", "the default model cannot be removed")
         if model.state is State.LOADING:
             raise JobError("duplicate_request", "name: this model is still loading", "name")
         if model.state is not State.REMOVING:
             model.state, model.error = State.REMOVING, None
-            self._tasks.spawn(self._see_out(model))
+            self._tasks.spawn(self._finish(model))
             await self._remember(model.name, None)
 
-    async def _see_out(self, model: ServedModel) -> None:
-        await self._ledger.finish(model)
+    async def _finish(self, model: ServedModel) -> None:
+        if not model.deployment:
+            self.runner.fail_waiting(model.name)
+        await self.runner.finish(model.name)
         self._undeploy(model)
-        self._catalog.pop(model)
+        self.catalog.pop(model)
         log.info("the model %s is removed", model.name)
 
     async def _deploy(self, model: ServedModel, checkpoint: Checkpoint) -> None:
@@ -106,31 +121,29 @@ class ModelLifecycle:
         check_controlnets(config, interface)
 
     async def _open(self, model: ServedModel, deployment: Deployment) -> Interface:
-        self._coordinator.add(deployment)
         model.deployment = deployment
-        await self._coordinator.fleet.open(deployment)
+        await self.coordinator.add(deployment)
         assert deployment.probe_results.interface
         return deployment.probe_results.interface
 
     def _undeploy(self, model: ServedModel) -> None:
         if deployment := model.deployment:
             model.deployment = None
-            self._coordinator.remove(deployment)
+            self.coordinator.remove(deployment)
 
     async def _remember(self, name: str, settings: dict[str, Any] | None) -> None:
         async with self._remembering:
-            added = {n: s for n, s in (self._catalog.added | {name: settings}).items() if s}
+            added = {n: s for n, s in (self.catalog.added | {name: settings}).items() if s}
             try:
-                if added != self._catalog.added:
-                    await asyncio.to_thread(self._catalog.remember, added)
+                if added != self.catalog.added:
+                    await asyncio.to_thread(self.catalog.remember, added)
             except OSError as error:
                 log.error("a restart will undo the change to %s: %s", name, error.strerror)
 
-
-def give_up(model: ServedModel, error: StartError, catalog: LocalCatalog) -> None:
-    model.state, model.error = State.FAILED, str(error)
-    if len(list(catalog)) > 1:
-        log.error("the model %s failed to load: %s", model.name, error)
+    def _give_up(self, model: ServedModel, error: StartError) -> None:
+        model.state, model.error = State.FAILED, str(error)
+        if len(list(self.catalog)) > 1:
+            log.error("the model %s failed to load: %s", model.name, error)
 
 
 def _keys_of(checkpoint: Checkpoint, stages: set[str], keys: ComponentKeys) -> dict[str, str]:

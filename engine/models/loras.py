@@ -18,8 +18,8 @@ from safetensors import SafetensorError, safe_open
 
 from engine.config.model import ModelConfig
 from engine.errors import JobError, StartError, invalid
-from engine.requests.request import suggest
 from engine.store.folder import read_versioned, write_durably
+from engine.validation import suggest
 from stages.checkpoint.lora_formats import LOKR, LORA, kinds_in
 from stages.recipe import Lora, digest_of
 

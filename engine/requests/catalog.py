@@ -9,7 +9,8 @@ from typing import Any, Generic, TypeVar
 
 from engine.config.model import ModelConfig
 from engine.errors import JobError
-from engine.requests.request import Request, suggest
+from engine.requests.request import Request
+from engine.validation import suggest
 from stages.probe.results import Interface
 from stages.recipe import Lora
 

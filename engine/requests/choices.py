@@ -7,8 +7,9 @@ from typing import Any
 from engine.config.model import ModelSettings
 from engine.errors import invalid
 from engine.requests.pipeline_args import check_arguments
-from engine.requests.request import PICTURE_FIELDS, Request, suggest
+from engine.requests.request import PICTURE_FIELDS, Request
 from engine.requests.samplers import find_scheduler
+from engine.validation import suggest
 from stages.probe.results import TASK_INPUTS, Interface, Task
 from stages.recipe import Lora, Recipe
 

@@ -14,22 +14,19 @@ from engine.requests.pictures import read_pictures
 from engine.requests.request import Request
 from engine.requests.spec import Spec, specify
 
+_picture_threads = ThreadPoolExecutor(2, "pictures")
+"""They are few, as each may hold a decoded picture. A large LoRA's digest must not delay them."""
 
-class Intake:
-    def __init__(self) -> None:
-        # Few, because each may hold a decoded picture. A large LoRA's digest must not delay those.
-        self._picture_threads = ThreadPoolExecutor(2, "pictures")
 
-    async def specify(self, request: Request, job: JobId, model: ListedModel) -> Spec:
-        interface, config = model.interface, model.config
-        assert interface
-        require_conditions(request, task := choose_task(request, interface))
-        loras = [await model.find_lora(choice.name) for choice in request.lora or ()]
-        if not task.keywords:
-            return specify(request, job, interface, config, loras=loras)
-        reading = self._picture_threads.submit(read_pictures, request, config)
-        pictures = await asyncio.wrap_future(reading)
-        return specify(request, job, interface, config, pictures, loras)
+async def prepare_spec(request: Request, job: JobId, model: ListedModel) -> Spec:
+    interface, config = model.interface, model.config
+    assert interface
+    require_conditions(request, task := choose_task(request, interface))
+    loras = [await model.find_lora(choice.name) for choice in request.lora or ()]
+    if not task.keywords:
+        return specify(request, job, interface, config, loras=loras)
+    pictures = await asyncio.wrap_future(_picture_threads.submit(read_pictures, request, config))
+    return specify(request, job, interface, config, pictures, loras)
 
 
 def check_model(model: ListedModel, tenant: Tenant) -> None:

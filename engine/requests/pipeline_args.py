@@ -10,7 +10,8 @@ from typing import Any
 
 from engine.config.model import ModelSettings
 from engine.errors import invalid
-from engine.requests.request import MAX_TEXT, suggest
+from engine.requests.request import MAX_TEXT
+from engine.validation import suggest
 from stages.probe.results import Parameters
 
 MAX_NUMBER = 10_000

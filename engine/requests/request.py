@@ -1,11 +1,10 @@
 """A request as users write it, checked as far as that needs no model."""
 
-import difflib
 import json
 import re
 import secrets
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -21,6 +20,7 @@ from pydantic import (
 )
 
 from engine.errors import invalid
+from engine.validation import describe, refuse_unknown
 
 MAX_TEXT = 10_000
 MAX_TRACEPARENT = 200
@@ -33,16 +33,6 @@ _NOT_SETTINGS = {
     *("webhook_url", "stream", "traceparent"),
 }
 
-OTHER_TOOLS_NAMES = {
-    "cfg": "guidance_scale",
-    "cfg_scale": "guidance_scale",
-    "sampler": "scheduler",
-    "sampler_name": "scheduler",
-    "steps": "num_inference_steps",
-    "denoise": "strength",
-    "denoising_strength": "strength",
-}
-"""What AUTOMATIC1111 and ComfyUI call these fields."""
 _SIDE = r"([1-9][0-9]*) ?(?:px|pixels)?"
 # A comma after a single digit is that of "1,280".
 _SIZE = re.compile(rf"{_SIDE}(?: ?(?:[x\u00d7\u0445*]|by|(?<=\d\d),) ?{_SIDE})?")
@@ -236,30 +226,3 @@ class Request(BaseModel):
 def settings_of(fields: Mapping[str, Any], model: str) -> dict[str, Any]:
     """Those of a settled request that decide its outputs, apart from its pictures."""
     return {k: v for k, v in fields.items() if k not in _NOT_SETTINGS} | {"model": model}
-
-
-def refuse_unknown(names: Iterable[str], model: type[BaseModel]) -> None:
-    for name in names:
-        if name not in model.model_fields:
-            raise invalid(name[:100], f"unknown field{suggest(name, model.model_fields)}")
-
-
-def describe(error: ValidationError) -> tuple[str, str]:
-    """The first field at fault, and what is wrong with it."""
-    first = error.errors()[0]
-    message = first["msg"].removeprefix("Value error, ")
-    field, *inner = first["loc"] or ("body",)
-    # Of a `Choice`, say which part. Deeper places are inside the user's own JSON.
-    part = f"{str(inner[1])[:100]}: " if len(inner) == 2 and isinstance(inner[0], int) else ""
-    return str(field), part + message[0].lower() + message[1:]
-
-
-def suggest(name: str, known: Iterable[str]) -> str:
-    known = list(known)
-    name = name[:100].lower()
-    if OTHER_TOOLS_NAMES.get(name) in known:
-        return f"; did you mean {OTHER_TOOLS_NAMES[name]}?"
-    nearest = [other for other in known if name in other.split("_")]
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.8) or nearest
-    nearest = nearest or difflib.get_close_matches(name, known, n=1)
-    return f"; did you mean {nearest[0]}?" if nearest else ""

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from engine.errors import invalid
-from engine.requests.request import suggest
+from engine.validation import suggest
 from stages.probe.results import Interface
 
 Choice = tuple[str, dict[str, Any]]

@@ -13,8 +13,8 @@ from engine.requests.choices import choose_recipe, choose_task, class_label
 from engine.requests.pictures import Pictures
 from engine.requests.pipeline_args import check_arguments
 from engine.requests.request import Request, settings_of
-from engine.worker.protocol import Input
 from stages.media.rendering import OutputSpec
+from stages.media.uploads import Input
 from stages.probe.results import Interface, Task, size_arguments
 from stages.recipe import Lora, Recipe
 

@@ -1,124 +1,170 @@
-"""Feeds events to the scheduler and carries out its decisions, all on one event loop.
+"""Feeding events to the scheduler, and carrying out its decisions on the workers.
 
 Work is never polled for, and no tensor is loaded here: it goes from worker to worker by reference.
 """
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ray.exceptions import ObjectLostError, RayTaskError
-
-from dispatch import PoolDispatcher, Stage
 from dispatch import messages as m
 from dispatch.cluster.cores import Cores
 from dispatch.cluster.prefetch import HeldJob, Prefetch, prefetch
-from dispatch.scheduling.health import PING_SECONDS
+from dispatch.cluster.sizing import Size
+from dispatch.messages import Stage
 from dispatch.scheduling.previews import MOST_BESIDE_A_DENOISER
 from dispatch.scheduling.scheduler import Scheduler
 from engine.config import Config
 from engine.errors import JobError
-from engine.executors.ray.executor import Nodes
-from engine.job_service import refusals
-from engine.job_service.live_job import LiveJob
-from engine.jobs import Status
+from engine.executors.executor import Executor, PayloadLost, WorkerError, WorkerRaised
 from engine.requests.spec import Spec
-from engine.runtime import previews
 from engine.runtime.deployment import Deployment
+from engine.runtime.execution import Execution
 from engine.runtime.supervisor import Supervisor
-from engine.runtime.worker_handle import WorkerHandle
+from engine.runtime.worker_handle import WorkerHandle, WorkerState
 from engine.tasks import Tasks
 from engine.telemetry.timeline import SpanEnd, Timeline
-from engine.worker.protocol import Assignment, Header, Progress
-from stages.errors import one_line
+from engine.worker.protocol import Failure, Header, Receipt, Restart
+from engine.worker.worker import Worker
 
 log = logging.getLogger(__name__)
+
 LEAST_ABORT_SECONDS = 3.0
-_NO_HEADER = Header()
 
 
 class Coordinator:
+    """Owns the scheduler and every job's `Execution`. It runs on the engine's event loop.
+
+    It calls nothing above itself. An execution that has changed, or a model that starts or stops
+    being served, goes into `updates` for the job service to read.
+    """
+
     def __init__(
         self,
         config: Config,
-        on_serving: Callable[[bool, str], None],
+        executor: Executor,
+        timeline: Timeline,
         on_crash: Callable[[BaseException], None],
-        timeline: Timeline | None = None,
-        nodes: Nodes | None = None,
     ) -> None:
-        self.scheduler = scheduler = Scheduler(config.order, config.stall_timeout)
-        self.fleet = Supervisor(
-            config, self._tell, scheduler.loads, self._note, on_crash, nodes or Nodes()
-        )
-        self._on_serving = on_serving
-        self._tasks = Tasks(self.fleet.fail)
-        self._jobs: dict[m.JobId, tuple[LiveJob, Spec]] = {}
-        self._cores = Cores()
-        self._timeline = timeline or Timeline()
-        self._stopped = False
-
-    def can_serve(self, model: Deployment) -> bool:
-        return not self._stopped and self.fleet.pools.can_serve(
-            model, lambda worker: self.scheduler.state(worker) == "ready"
-        )
-
-    def prefetch(self, model: Deployment, held: Collection[HeldJob]) -> Prefetch:
-        name, pools = model.route[Stage.DENOISER], self.fleet.pools
-        return prefetch(self.scheduler.capacity(name), pools.size_of(pools[name]), held)
+        self.scheduler = Scheduler(config.order, config.stall_timeout, config.ping_interval)
+        self.supervisor = Supervisor(config, executor, self.scheduler, on_crash)
+        self.pools = self.supervisor.pools
+        self.updates: asyncio.Queue[Execution | m.Serving] = asyncio.Queue()
+        self.closed = self._stopped = False
+        self._timeline, self._ping_seconds = timeline, config.ping_interval
+        self._tasks, self._cores = Tasks(self.supervisor.fail), Cores()
+        self._executions: dict[m.JobId, Execution] = {}
 
     async def start(self) -> None:
         self._tasks.spawn(self._keep_ticking())
-        await self.fleet.start()
-
-    def add(self, model: Deployment) -> None:
-        """`fleet.open` then starts and tries it."""
-        config = model.config
-        dispatcher = PoolDispatcher(
-            # Policies grow with their pools.
-            num_encoders=1,
-            num_denoisers=1,
-            num_decoders=1,
-            policy_name=config.dispatch_policy,
-            encoder_policy=config.encoder_policy,
-            denoiser_policy=config.denoiser_policy,
-            decoder_policy=config.decoder_policy,
-        )
-        self.fleet.add(model)
-        self.scheduler.add_model(model.name, list(model.route.values()), dispatcher)
-
-    def remove(self, model: Deployment) -> None:
-        """Once it has no jobs."""
-        self.scheduler.remove_model(model.name)
-        self.fleet.remove(model)
-        self._on_serving(False, model.name)
-
-    def submit(self, job: LiveJob, spec: Spec) -> None:
-        if spec.demand.previews > MOST_BESIDE_A_DENOISER:
-            decoders = self.fleet.pools.models[spec.demand.model].route.get(Stage.DECODER)
-            if decoders and self.fleet.placement.is_beside_a_denoiser(decoders):
-                spec = replace(spec, demand=replace(spec.demand, previews=MOST_BESIDE_A_DENOISER))
-        self._jobs[job.id] = job, spec
-        self._tell(spec.demand)
-        self._wake(spec)
-
-    def withdraw(self, job: m.JobId) -> None:
-        """Stop working on a job, and leave it to the caller to say how it ended."""
-        if self._jobs.pop(job, None):
-            self._tell(m.Cancelled(job))
+        self._tasks.spawn(self._keep_listening())
+        await self.supervisor.start()
 
     def stop(self) -> None:
         self._stopped = True
         self._tasks.cancel()
-        self.fleet.stop()
+        self.supervisor.stop()
 
     async def close(self) -> None:
         self.stop()
-        await self.fleet.close()
+        self.closed = True
+        await self.supervisor.close()
 
-    def _tell(self, event: m.Event, payload: Any = None, header: Header = _NO_HEADER) -> None:
+    # Models and pools
+
+    async def add(self, model: Deployment) -> None:
+        """Return once it serves, or raise `StartError` or `CannotSplit`. Either way it is added."""
+        self.supervisor.add(model)
+        self.scheduler.add_model(model.name, list(model.route.values()), model.new_dispatcher())
+        await self.supervisor.open(model)
+
+    def remove(self, model: Deployment) -> None:
+        """The model must have no jobs left."""
+        if self.pools.models.get(model.name) is model:
+            self._catch_up()
+            self.scheduler.remove_model(model.name)
+            self.supervisor.remove(model)
+            self._catch_up()
+            self.updates.put_nowait(m.Serving(False, model.name))
+
+    def resize(self, model: Deployment, sizes: Mapping[Stage, Size]) -> None:
+        self.pools.resize(model, sizes)
+        self.supervisor.scale()
+        self._catch_up()
+
+    def drain(self, name: str) -> None:
+        if not (worker := next((w for w in self.pools.workers if str(w.id) == name), None)):
+            raise JobError("not_found", "there is no worker with this id; see /status")
+        if self.scheduler.slots(worker.id):
+            self._tell(m.Drain(worker.id))
+
+    def can_serve(self, model: Deployment) -> bool:
+        """A pool that sleeps or is waking counts, unless its workers fail to start."""
+        return not self._stopped and all(
+            self.scheduler.capacity(pool.id).open
+            or not (self.pools.size_of(pool).least or any(w.restarts for w in pool.staying))
+            for pool in self.pools.of(model)
+        )
+
+    def prefetch(self, model: Deployment, held: Collection[HeldJob]) -> Prefetch:
+        pool = self.pools[model.route[Stage.DENOISER]]
+        return prefetch(self.scheduler.capacity(pool.id), self.pools.size_of(pool), held)
+
+    # Jobs
+
+    def submit(self, spec: Spec, name: str) -> Execution:
+        model = self.pools.models[spec.demand.model]
+        if spec.demand.previews > MOST_BESIDE_A_DENOISER:
+            decoders = model.route.get(Stage.DECODER)
+            if decoders and self.pools.placement.is_beside_a_denoiser(decoders):
+                spec = replace(spec, demand=replace(spec.demand, previews=MOST_BESIDE_A_DENOISER))
+        execution = self._executions[spec.demand.job] = Execution(spec, model, name)
+        self._tell(spec.demand)
+        self._wake(model)
+        return execution
+
+    def withdraw(self, execution: Execution) -> None:
+        """Stop working on a job, and leave it to the caller to say how it ended."""
+        if self._is_wanted(execution):
+            del self._executions[execution.spec.demand.job]
+            self._tell(m.Cancelled(execution.spec.demand.job))
+
+    def _is_wanted(self, execution: Execution) -> bool:
+        """A later job may have the same id."""
+        return self._executions.get(execution.spec.demand.job) is execution
+
+    def _wake(self, model: Deployment) -> None:
+        if any(map(self.pools.scaler.asleep, model.route.values())):
+            self.supervisor.scale()
+
+    # Events and decisions
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            await asyncio.sleep(self._ping_seconds)
+            self._tell(m.Tick())
+
+    async def _keep_listening(self) -> None:
+        while True:
+            self._pass_on(*await self.supervisor.events.get())
+
+    def _catch_up(self) -> None:
+        while not self.supervisor.events.empty():
+            self._pass_on(*self.supervisor.events.get_nowait())
+
+    def _pass_on(self, worker: WorkerHandle, event: m.WorkerEvent) -> None:
+        # An ended worker's id may be its replacement's by now.
+        if worker.state is not WorkerState.ENDED:
+            self._tell(event)
+            if isinstance(event, m.WorkerReady):
+                worker.spawn(self._follow_steps)
+        self.supervisor.events.task_done()
+
+    def _tell(self, event: m.Event, payload: Any = None, header: Header | None = None) -> None:
         """`payload` and `header` are the result that the event is about, if it is about one."""
         if self._stopped:
             return
@@ -129,179 +175,166 @@ class Coordinator:
             for decision in decisions:
                 self._carry_out(decision, payload, header)
         except Exception as error:
-            self.fleet.fail(error)
+            self.supervisor.fail(error)
 
-    def _carry_out(self, decision: m.Decision, payload: Any, header: Header) -> None:
-        member = self.fleet.pools.member
-        match decision:
-            case m.HandOut():
-                self._hand_out(decision)
-            case m.Accept(hand_out):
-                self._jobs[hand_out.job][0].accept(hand_out, payload, header)
-            case m.Abort(hand_out):
-                self._timeline.end(hand_out.attempt, SpanEnd.CANCELLED)
-                member(hand_out.worker).attempts.pop(hand_out.attempt, None)
-                member(hand_out.worker).converse(self._abort, hand_out.attempt)
-            case m.Pause(hand_out):
-                member(hand_out.worker).actor.pause.remote(hand_out.attempt)
-            case m.Save(hand_out):
-                member(hand_out.worker).converse(self._save, hand_out.attempt)
-            case m.Keep(hand_out):
-                self._jobs[hand_out.job][0].keep_cursor(hand_out, payload, header)
-            case m.Supersede(hand_out, reason, from_seed):
+    def _carry_out(self, decision: m.Decision, payload: Any, header: Header | None) -> None:
+        worker = self.pools.worker
+        match decision, header:
+            case m.HandOut() as hand_out, _:
+                execution = self._executions[hand_out.job]
+                execution.hand_out(self._timeline.begin(hand_out, execution.name))
+                worker(hand_out.worker).spawn(self._run, hand_out, execution)
+            case m.Accept(hand_out), Receipt() as receipt:
+                self._changing(hand_out.job).accept(hand_out, payload, receipt)
+            case m.Keep(hand_out), Receipt() as receipt:
+                self._executions[hand_out.job].keep_cursor(hand_out, payload, receipt)
+            case m.Supersede(hand_out, reason, from_seed), _:
                 self._timeline.end(hand_out.attempt, SpanEnd.LOST)
-                self._jobs[hand_out.job][0].supersede(hand_out, reason, from_seed)
-            case m.Preview(hand_out, decoder):
-                workers = member(hand_out.worker), member(decoder)
-                self._tasks.spawn(self._preview(decision, *workers, *self._jobs[hand_out.job]))
-            case m.Start(job):
-                self._jobs[job][0].start()
-            case m.End(job, m.Ending.SUCCEEDED | m.Ending.FAILED as ending):
-                self._jobs.pop(job)[0].end(Status(ending), header.error)
-            case m.End(job, ending, loss) if ending is not m.Ending.CANCELLED:
-                self._jobs.pop(job)[0].end(Status.FAILED, refusals.given_up(loss))
-            case m.Ping(worker):
-                member(worker).converse(self._probe)
-            case m.Suspect(worker):
-                log.warning("%s missed a probe, and gets no work until it answers", worker)
-            case m.Retire(loss, delay):
+                self._changing(hand_out.job).supersede(hand_out, reason, from_seed)
+            case m.Abort(hand_out), _:
+                self._timeline.end(hand_out.attempt, SpanEnd.CANCELLED)
+                worker(hand_out.worker).spawn(self._abort, hand_out.attempt)
+            case m.Pause(hand_out), _:
+                worker(hand_out.worker).client.send(Worker.pause, hand_out.attempt)
+            case m.Save(hand_out), _:
+                worker(hand_out.worker).spawn(self._save, hand_out.attempt)
+            case m.Preview(hand_out, decoder) as preview, _:
+                workers = worker(hand_out.worker), worker(decoder)
+                self._tasks.spawn(self._preview(preview, self._executions[hand_out.job], *workers))
+            case m.Start(job), _:
+                self._changing(job).started = True
+            case m.End(job, ending) as end, _ if ending is not m.Ending.CANCELLED:
+                self.updates.put_nowait(execution := self._executions.pop(job))
+                execution.end, execution.error = (
+                    end,
+                    header.error if isinstance(header, Failure) else None,
+                )
+            case m.Ping(name), _:
+                worker(name).spawn(self._ping)
+            case m.Suspect(name), _:
+                log.warning("%s missed a heartbeat, and gets no work until it answers", name)
+            case m.Retire(loss, delay), _:
                 self._timeline.lose(loss.worker)
-                self.fleet.retire(loss, delay)
-            case m.Serving(serving, model):
-                self._on_serving(serving, model)
+                self.supervisor.retire(loss, delay)
+            case m.Serving() as serving, _:
+                self.updates.put_nowait(serving)
 
-    def _wake(self, spec: Spec) -> None:
-        if not self.scheduler.serving(spec.demand.model):
-            self.fleet.wake(self.fleet.pools.models[spec.demand.model])
+    def _changing(self, job: m.JobId) -> Execution:
+        self.updates.put_nowait(execution := self._executions[job])
+        return execution
 
-    def _hand_out(self, hand_out: m.HandOut) -> None:
-        (job, spec), member = self._jobs[hand_out.job], self.fleet.pools.member(hand_out.worker)
-        index = hand_out.samples[0]
-        sample, seed = job.samples[index], spec.seed + index
-        model = self.fleet.pools.models[spec.demand.model]
-        assignment = Assignment(
-            hand_out.attempt,
-            model.id,
-            member.load_spec(model),
-            spec.arguments,
-            spec.recipe,
-            seed,
-            spec.output_spec.with_seed(seed),
-            sample.size,
-            hand_out.pass_order,
-            member.threads,
-            hand_out.memory_kills,
-            spec.demand.previews,
-            not model.capabilities.why_not_interleave,
-        )
-        payload, header = member.actor.run.remote(assignment, [sample.payload, sample.cursor])
-        job.hand_out(
-            self._timeline.begin(hand_out, job.entry.request.get("request_id", job.id.name))
-        )
-        member.attempts[hand_out.attempt] = hand_out
-        member.converse(self._collect, hand_out, payload, header)
+    def _share_cores(self, decisions: list[m.Decision], left: m.WorkerId | None) -> None:
+        """`left` is a worker that may have become idle."""
+        placement, threads = self.pools.placement, dict[m.WorkerId, int]()
+        retired = [d.loss.worker for d in decisions if isinstance(d, m.Retire)]
+        for name in [*retired, left] if left else retired:
+            if not self.scheduler.active(name):
+                threads |= self._cores.vacate(name)
+        given = {d.worker: None for d in decisions if isinstance(d, m.HandOut)}
+        for name in (name for name in given if self.pools.worker(name).device == "cpu"):
+            node = placement.nodes[placement.devices[name].node]
+            threads |= self._cores.occupy(name, node.id, int(node.cores))
+        for name, count in threads.items():
+            if self.scheduler.active(name):
+                self.pools.worker(name).set_threads(count, with_its_work=name in given)
 
-    async def _collect(
-        self, member: WorkerHandle, hand_out: m.HandOut, payload: Any, header_ref: Any
-    ) -> None:
-        attempt = hand_out.attempt
+    # Calls to workers
+
+    async def _run(self, worker: WorkerHandle, hand_out: m.HandOut, execution: Execution) -> None:
+        attempt, sample = hand_out.attempt, execution.samples[hand_out.samples[0]]
+        own: dict[str, Any] = {
+            "pass_order": hand_out.pass_order,
+            "memory_kills": hand_out.memory_kills,
+        }
+        assignment = replace(execution.assignment(attempt, hand_out.samples[0], worker), **own)
+        last_stage, payload = Stage.DECODER in execution.model.stages[worker.id.stage], None
         try:
-            header: Header = await header_ref
-            done = not (header.error or header.paused or header.tensors_lost)
-            if done and Stage.DECODER in member.stages:
-                payload = await payload
-        except RayTaskError as error:
-            header = Header(JobError("generation_failed", f"{member.id}: {one_line(error.cause)}"))
-        except ObjectLostError:
-            header = Header(tensors_lost=True)
-        member.attempts.pop(attempt, None)
-        member.moved_bytes += header.size * (header.paused or Stage.DECODER not in member.stages)
-        self._timeline.end(attempt, _end_of(header))
+            source = [sample.payload, sample.cursor]
+            payload, header = await worker.client.request(Worker.run, assignment, source)
+            is_file = isinstance(header, Receipt) and last_stage and not header.paused
+            payload = await worker.client.fetch(payload) if is_file else payload
+        except WorkerRaised as raised:
+            header = Failure(JobError("generation_failed", f"{worker.id}: {raised.detail}"))
+        except PayloadLost:
+            header = Restart.TENSORS_LOST
+        outcome, end = _outcome(attempt, header)
+        self._timeline.end(attempt, end)
+        counters = worker.counters
+        counters.moved_bytes += header.size if isinstance(header, Receipt) and not is_file else 0
+        counters.preemptions += (
+            end is SpanEnd.PAUSED and self.scheduler.state(worker.id) != "draining"
+        )
+        counters.completed += end is SpanEnd.FINISHED
+        if end is SpanEnd.FINISHED and self._is_wanted(execution):
+            worker.note_loaded(execution.model)
+        self._tell(outcome, payload, header)
+        if self._is_wanted(execution):
+            self._wake(execution.model)
 
-        if header.tensors_lost:
-            self._tell(m.TensorsLost(attempt))
-        elif header.error and header.error.code == "out_of_memory":
-            self._tell(m.OutOfMemory(attempt, header.shared), None, header)
-        elif header.error:
-            self._tell(m.Failed(attempt), None, header)
-        elif header.paused:
-            member.preemptions += self.scheduler.state(member.id) != "draining"
-            self._tell(m.Paused(attempt), payload, header)
-        else:
-            member.completed += 1
-            if going := self._jobs.get(hand_out.job):
-                member.models.add(self.fleet.pools.models[going[1].demand.model].id)
-            self._tell(m.Finished(attempt, header.tokens), payload, header)
-        if going := self._jobs.get(hand_out.job):
-            self._wake(going[1])
+    async def _follow_steps(self, worker: WorkerHandle) -> None:
+        while True:
+            async for reports in worker.client.progress():
+                for report in reports:
+                    if hand_out := self.scheduler.wanted(report.attempt):
+                        self._changing(hand_out.job).advance(
+                            hand_out.samples[0], report.step, report.steps
+                        )
+                        self._tell(report)
 
-    async def _abort(self, member: WorkerHandle, attempt: int) -> None:
+    async def _abort(self, worker: WorkerHandle, attempt: int) -> None:
         """One operation cannot be interrupted. Waiting for it must not cost more than a restart."""
-        patience = max(LEAST_ABORT_SECONDS, member.start_seconds / 2)
-        if not await member.actor.abort.remote(attempt, patience):
-            self._tell(m.WorkerLost(member.id, m.Cause.STUCK))
+        patience = max(LEAST_ABORT_SECONDS, worker.startup.seconds / 2)
+        if not await worker.client.call(Worker.abort, attempt, patience):
+            self._tell(m.WorkerLost(worker.id, m.Cause.STUCK))
 
-    async def _save(self, member: WorkerHandle, attempt: int) -> None:
-        cursor, header_ref = member.actor.save.remote(attempt)
+    async def _save(self, worker: WorkerHandle, attempt: int) -> None:
         try:
-            header = await header_ref
-        except RayTaskError as error:
+            cursor, receipt = await worker.client.request(Worker.save, attempt)
+        except WorkerRaised as raised:
             # The sample can do without. Its worker and its batch mates are not to pay for it.
-            return log.warning("%s could not save a cursor: %s", member.id, one_line(error.cause))
-        if header:
-            member.moved_bytes += header.size
-            self._tell(m.Saved(attempt, header.step, header.size), cursor, header)
+            return log.warning("%s could not save a cursor: %s", worker.id, raised.detail)
+        if receipt:
+            worker.counters.moved_bytes += receipt.size
+            self._tell(m.Saved(attempt, receipt.step, receipt.size), cursor, receipt)
+
+    async def _ping(self, worker: WorkerHandle) -> None:
+        heartbeat, worker.counters.stats = await worker.client.call(Worker.ping, worker.id)
+        self._tell(heartbeat)
 
     async def _preview(
         self,
         preview: m.Preview,
+        execution: Execution,
         denoiser: WorkerHandle,
         decoder: WorkerHandle,
-        job: LiveJob,
-        spec: Spec,
     ) -> None:
-        if model := self.fleet.pools.models.get(spec.demand.model):
-            await previews.draw(preview, denoiser, decoder, job, spec, model)
+        """Whatever goes wrong, it costs only the preview. Lost workers are noticed elsewhere."""
+        [index] = preview.hand_out.samples
+        with contextlib.suppress(WorkerError):
+            work, taken = await denoiser.client.request(Worker.estimate, preview.hand_out.attempt)
+            if taken and self._is_wanted(execution):
+                assignment = execution.assignment(preview.attempt, index, decoder).as_preview(
+                    taken.size
+                )
+                media, header = await decoder.client.request(Worker.run, assignment, [work, None])
+                if isinstance(header, Receipt):
+                    execution.previews[index] = (
+                        taken.step,
+                        taken.steps,
+                        await decoder.client.fetch(media),
+                    )
+                    self.updates.put_nowait(execution)
         self._tell(m.Previewed(preview.decoder))
 
-    async def _probe(self, member: WorkerHandle) -> None:
-        heartbeat, stats = await member.actor.probe.remote(member.id)
-        member.stats = stats or member.stats
-        member.batch_tokens = heartbeat.batch_tokens or member.batch_tokens
-        self._tell(heartbeat)
 
-    async def _keep_ticking(self) -> None:
-        while True:
-            await asyncio.sleep(PING_SECONDS)
-            self._tell(m.Tick())
-
-    def _note(self, member: WorkerHandle, news: Progress) -> None:
-        if hand_out := member.attempts.get(news.attempt):
-            self._jobs[hand_out.job][0].advance(hand_out.samples[0], news.step, news.steps)
-            self._tell(m.Stepped(news.attempt, news.tokens, news.step, news.steps))
-
-    def _share_cores(self, decisions: list[m.Decision], left: m.WorkerId | None) -> None:
-        """`left` is a worker that may have become idle."""
-        placement = self.fleet.placement
-        threads: dict[m.WorkerId, int] = {}
-        retired = [d.loss.worker for d in decisions if isinstance(d, m.Retire)]
-        for worker in [*retired, left] if left else retired:
-            if not self.scheduler.active(worker):
-                threads |= self._cores.vacate(worker)
-        given = {d.worker: None for d in decisions if isinstance(d, m.HandOut)}
-        for worker in given:
-            if self.fleet.pools.member(worker).device == "cpu":
-                node = placement.nodes[placement.devices[worker].node]
-                threads |= self._cores.occupy(worker, node.id, int(node.cores))
-        for worker, count in threads.items():
-            if worker in given:
-                # It is told with its work, which saves a call.
-                self.fleet.pools.member(worker).threads = count
-            elif self.scheduler.active(worker):
-                self.fleet.pools.member(worker).set_threads(count)
-
-
-def _end_of(header: Header) -> SpanEnd:
-    if header.tensors_lost:
-        return SpanEnd.LOST
-    return SpanEnd.FAILED if header.error else SpanEnd.PAUSED if header.paused else SpanEnd.FINISHED
+def _outcome(attempt: int, header: Header) -> tuple[m.Outcome, SpanEnd]:
+    match header:
+        case Restart():
+            return m.TensorsLost(attempt), SpanEnd.LOST
+        case Failure(error, shared) if error.code == "out_of_memory":
+            return m.OutOfMemory(attempt, shared), SpanEnd.FAILED
+        case Failure():
+            return m.Failed(attempt), SpanEnd.FAILED
+        case Receipt(paused=True):
+            return m.Paused(attempt), SpanEnd.PAUSED
+    return m.Finished(attempt, header.tokens), SpanEnd.FINISHED

@@ -4,7 +4,9 @@ import asyncio
 import secrets
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
+from dispatch import PoolDispatcher
 from dispatch.cluster.placement import CONTEXT_BYTES, HEADROOM
 from dispatch.messages import PoolId, Stage
 from engine.config.model import ModelConfig
@@ -36,9 +38,9 @@ class Deployment:
     """Known along with `best_dtype`, if that device is a GPU."""
     sizing: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held by the denoiser that finds the footprint."""
-    trial_work: dict[Stage, Mapping[str, Work]] = field(default_factory=dict)
+    probe_work: dict[Stage, Mapping[str, Work]] = field(default_factory=dict)
     """For each stage that was tried, and the next. Held by value, to outlast every node."""
-    tried: set[Stage] = field(default_factory=set)
+    probed: set[Stage] = field(default_factory=set)
     batch_tokens: dict[tuple[str, bool], int] = field(default_factory=dict)
     """As measured on a node, with a GPU or without."""
     opened: asyncio.Future[None] = field(default_factory=asyncio.Future)
@@ -52,13 +54,21 @@ class Deployment:
     def capabilities(self) -> Capabilities:
         return self.probe_results.capabilities or Capabilities()
 
-    @property
+    @cached_property
     def stages(self) -> dict[Stage, frozenset[Stage]]:
         """Each stage that has a pool, with those whose weights its workers hold."""
         sizes = {} if self.why_whole else self.config.pool_sizes
         own = [stage for stage in Stage if stage is Stage.DENOISER or stage in sizes]
         fused = {Stage.DENOISER: set(Stage) - set(own)}
         return {stage: frozenset({stage, *fused.get(stage, ())}) for stage in own}
+
+    def new_dispatcher(self) -> PoolDispatcher:
+        sizes, config = self.config.pool_sizes, self.config
+        encoders, denoisers, decoders = (
+            sizes[stage].most if stage in sizes else 1 for stage in Stage
+        )
+        policies = config.model_dump(include={f"{stage}_policy" for stage in Stage})
+        return PoolDispatcher(encoders, denoisers, decoders, config.dispatch_policy, **policies)
 
     @property
     def default_size(self) -> DefaultSize:

@@ -1,60 +1,76 @@
-"""Which pools the models need, and how large. The scaler decides; this tells it what there is."""
+"""Which pools the models need. The scaler decides their workers, and this tells it what there is."""
 
-import copy
 import itertools
 import logging
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 
-from dispatch.cluster.placement import Placement
+from dispatch.cluster import feasibility
+from dispatch.cluster.placement import Needs, Placement
 from dispatch.cluster.scaler import ScaleDown, Scaler, ScaleUp
-from dispatch.cluster.sizing import Size
+from dispatch.cluster.sizing import Size, shared_size
 from dispatch.messages import PoolId, Stage, WorkerId
 from dispatch.scheduling.loads import Load
 from engine.config import Config
-from engine.errors import StartError, invalid
+from engine.errors import invalid
 from engine.runtime.advice import advise
 from engine.runtime.deployment import Deployment
-from engine.runtime.worker_handle import Pool, WorkerHandle
+from engine.runtime.worker_handle import WorkerHandle
 
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class Pool:
+    """The workers of one stage, for one model or for several that have its weights in common."""
+
+    id: PoolId
+    key: Hashable
+    """What its models have in common."""
+    models: list[Deployment] = field(default_factory=list)
+    workers: dict[int, WorkerHandle] = field(default_factory=dict)
+    resized: Size | None = None
+    settled: bool = False
+    """It has had a worker. If it then loses its GPUs, it does not move to a CPU."""
+
+    @property
+    def staying(self) -> list[WorkerHandle]:
+        return [worker for worker in self.workers.values() if not worker.dismissed]
+
+
 class Pools(dict[PoolId, Pool]):
-    """A pool that has lost its models stays until its last worker has gone."""
+    """Owns the table of models and pools, on the engine's event loop. It starts no worker.
+
+    A pool that has lost its models stays until its last worker has gone.
+    """
 
     def __init__(self, config: Config) -> None:
         self.models: dict[str, Deployment] = {}
         self.placement = Placement({}, config.memory_budget and config.memory_budget * 1e9)
         self.scaler = Scaler(self.placement, config.rules)
-        self._on_cluster = bool(config.ray_address)
+        self.on_cluster = bool(config.ray_address)
         self._serial = itertools.count()
 
     @property
-    def members(self) -> list[WorkerHandle]:
-        members = (member for pool in self.values() for member in pool.members.values())
-        return sorted(members, key=lambda w: (list(Stage).index(w.id.stage), w.id.index))
+    def workers(self) -> list[WorkerHandle]:
+        workers = (worker for pool in self.values() for worker in pool.workers.values())
+        return sorted(workers, key=lambda w: (list(Stage).index(w.id.stage), w.id.index))
 
     @property
     def loading(self) -> list[Deployment]:
         return [model for model in self.models.values() if not model.opened.done()]
 
-    def member(self, worker: WorkerId) -> WorkerHandle:
-        return self[worker.pool].members[worker.index]
+    def worker(self, name: WorkerId) -> WorkerHandle:
+        return self[name.pool].workers[name.index]
 
     def of(self, model: Deployment) -> list[Pool]:
         return [self[name] for name in model.route.values()]
 
     def size_of(self, pool: Pool) -> Size:
-        return pool.size(alone=len(self.models) == 1)
-
-    def can_serve(self, model: Deployment, is_open: Callable[[WorkerId], bool]) -> bool:
-        """A pool that sleeps or is waking counts, unless its workers fail to start."""
-        return all(
-            any(is_open(member.id) for member in pool.members.values())
-            or not (self.size_of(pool).least or any(member.restarts for member in pool.staying))
-            for pool in self.of(model)
-        )
+        stage, configs = pool.id.stage, [model.config for model in pool.models]
+        asked = [c.pool_sizes[stage] for c in configs if f"{stage}s" in c.model_fields_set]
+        return pool.resized or shared_size(asked, only_model=len(self.models) == 1)
 
     def add(self, model: Deployment) -> None:
         keys: dict[Hashable, Pool] = {pool.key: pool for pool in self.values() if pool.models}
@@ -70,18 +86,15 @@ class Pools(dict[PoolId, Pool]):
         leaving = []
         for pool in self.of(model):
             pool.models.remove(model)
-            if pool.models:
-                for member in (member for member in pool.staying if member.cleared):
-                    member.forget(model)
-            else:
+            if not pool.models:
                 leaving += self.scaler.remove(pool.id)
                 self._forget_if_unused(pool)
         return leaving
 
-    def strike_off(self, worker: WorkerId) -> None:
-        del self[worker.pool].members[worker.index]
-        self.scaler.note_gone(worker)
-        self._forget_if_unused(self[worker.pool])
+    def remove_worker(self, name: WorkerId) -> None:
+        del self[name.pool].workers[name.index]
+        self.scaler.note_gone(name)
+        self._forget_if_unused(self[name.pool])
 
     def weigh(self) -> None:
         """Bring every pool's size and needs up to date."""
@@ -89,69 +102,47 @@ class Pools(dict[PoolId, Pool]):
         # The others' weights follow the denoisers' dtype, and so their kind of device.
         for pool in sorted(pools, key=lambda pool: pool.id.stage is not Stage.DENOISER):
             self.scaler.resize(pool.id, self.size_of(pool))
-            self.placement.needs[pool.id] = pool.needs(self.placement)
+            self.placement.set_needs(pool.id, self._needs(pool))
 
     def decide(self, loads: Mapping[PoolId, Load]) -> list[ScaleUp | ScaleDown]:
         self.weigh()
-        # One that waits for a node of its own kind is not to hold up the others.
-        loading = sorted(self.loading, key=lambda model: bool(self._hopeless(model)))
-        routes = [list(model.route.values()) for model in loading]
+        routes = [list(model.route.values()) for model in self.loading]
+        # A model that waits for a node of its own kind is not to hold up the others.
+        routes.sort(key=lambda route: bool(feasibility.stranded(self.scaler, route)))
         return self.scaler.decide(loads, time.monotonic(), routes)
 
-    def explain_waiting(self) -> None:
-        """Also refuse each new model that would wait for ever."""
-        for worker in self.scaler.unplaced:
-            member, reason = self.member(worker), self.placement.explain_no_device(worker)
-            if self.placement.awaits_measuring(worker):
-                continue
-            if not member.waiting:
-                log.warning("%s is waiting: %s", worker, reason)
-            member.error, member.waiting = reason, True
-        for model in self.loading:
-            for worker in self._hopeless(model):
-                if never := self._why_never(worker, model):
-                    model.refuse(StartError(never))
+    def why_never_serves(self, model: Deployment) -> str | None:
+        route, advice = model.route.values(), lambda: advise(model, self.placement)
+        return feasibility.why_never_serves(self.scaler, route, self.on_cluster, advice)
 
     def resize(self, model: Deployment, sizes: Mapping[Stage, Size]) -> None:
-        """Change all of these pools, or raise and change none."""
-        trial = copy.deepcopy(self.placement)
-        for worker in self.scaler.movable(model.route.values()):
-            trial.vacate(worker)
-        for stage, size in sizes.items():
-            if not (name := model.route.get(stage)):
-                raise invalid(f"{stage}s", "this stage runs on the denoisers, and has no pool")
-            more = size.least - sum(worker.pool == name for worker in trial.devices)
-            # In a cluster, a worker for which there is no room can wait for another node.
-            for worker in [] if self._on_cluster else self.scaler.unused_ids(name, more):
-                if not trial.take(worker, time.monotonic()):
-                    raise invalid(f"{stage}s", trial.explain_no_device(worker))
-        for stage, size in sizes.items():
-            pool = self[model.route[stage]]
-            log.info("the %ss go from %s to %s", stage, self.size_of(pool), size)
-            pool.resized = size
+        """Change all of these pools, or raise `JobError` and change none."""
+        for stage in (stage for stage in sizes if stage not in model.route):
+            raise invalid(f"{stage}s", "this stage runs on the denoisers, and has no pool")
+        wanted, route = {model.route[s]: size for s, size in sizes.items()}, model.route.values()
+        misfit = feasibility.why_not_resize(self.scaler, route, wanted, time.monotonic())
+        # In a cluster, a worker for which there is no room can wait for another node.
+        if misfit and not self.on_cluster:
+            raise invalid(f"{misfit[0].stage}s", misfit[1])
+        for name, size in wanted.items():
+            log.info("the %ss go from %s to %s", name.stage, self.size_of(self[name]), size)
+            self[name].resized = size
 
-    def _hopeless(self, model: Deployment) -> list[WorkerId]:
-        """Its workers that would have no seat even if every other model gave way."""
-        route = model.route.values()
-        waiting = [worker for worker in self.scaler.unplaced if worker.pool in route]
-        movable = self.scaler.movable(route) if waiting else []
-        return [w for w in waiting if not self.placement.has_vacancy(w.pool, movable)]
-
-    def _why_never(self, worker: WorkerId, model: Deployment) -> str | None:
-        devices = self.placement.devices
-        enough = 1 if self._on_cluster else max(self.size_of(self[worker.pool]).least, 1)
-        if sum(other.pool == worker.pool for other in devices) >= enough:
-            return None
-        if not all(self.member(other).identity for other in devices):
-            return None  # Some device's memory may not be known yet.
-        movable = self.scaler.movable(model.route.values())
-        misfit = self.placement.explain_misfit(worker, movable)
-        if misfit and self.placement.needs[worker.pool].gpu:
-            misfit = self.placement.explain_misfit(worker, movable, advise(model, self.placement))
-        # A cluster may yet get a node, but is unlikely to get one with more memory.
-        return misfit or (None if self._on_cluster else self.placement.explain_no_device(worker))
+    def _needs(self, pool: Pool) -> Needs:
+        """Unless it is told otherwise, a pool runs on GPUs if the nodes that suit it have any."""
+        stage, config, known = pool.id.stage, pool.models[0].config, self.placement.needs
+        resources = dict(config.resources(stage))
+        told = resources.pop("GPU", {"cpu": 0, "cuda": 1}.get(config.device))
+        gpu = self.placement.offers_gpu(resources) if told is None else bool(told)
+        gpu = known[pool.id].gpu if pool.settled else gpu
+        weights: dict[Hashable, float] = {}
+        for model in pool.models:
+            denoisers = known.get(model.route[Stage.DENOISER], Needs(gpu))
+            weights |= model.weight_bytes(stage, "bfloat16" if denoisers.gpu else "float32")
+        working = max(model.working_bytes(stage) for model in pool.models) if gpu else 0
+        return Needs(gpu, resources, sum(weights.values()), working)
 
     def _forget_if_unused(self, pool: Pool) -> None:
-        if not pool.models and not pool.members:
+        if not pool.models and not pool.workers:
             del self[pool.id]
-            self.placement.needs.pop(pool.id, None)
+            self.placement.forget_pool(pool.id)

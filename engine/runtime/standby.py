@@ -4,27 +4,25 @@ import asyncio
 import contextlib
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
-
-from ray.exceptions import RayError
 
 from dispatch.cluster.placement import DeviceId
-from engine.executors.ray.executor import PATIENCE_SECONDS, Nodes
+from engine.executors.executor import PATIENCE_SECONDS, Executor, WorkerClient, WorkerError
+from engine.worker.worker import Worker
 from stages.checkpoint import Checkpoint
 
 
 @dataclass(eq=False)
 class _Spare:
     device: DeviceId
-    actor: asyncio.Future[Any]
+    client: asyncio.Future[WorkerClient]
     ready: bool = False
 
 
 class Standby:
     """A process belongs to its seat, because Ray fixes which GPU it sees when it starts."""
 
-    def __init__(self, nodes: Nodes, most: int) -> None:
-        self._nodes = nodes
+    def __init__(self, executor: Executor, most: int) -> None:
+        self._executor = executor
         self._most = most
         self._spares: list[_Spare] = []
 
@@ -40,25 +38,25 @@ class Standby:
         """The oldest makes way if there are too many."""
         if not self._most:
             return
-        spare = _Spare(device, asyncio.ensure_future(self._nodes.spawn(device)))
+        spare = _Spare(device, asyncio.ensure_future(self._executor.spawn(device)))
         self._spares.append(spare)
         if len(self._spares) > self._most:
-            await self._nodes.end([await self._spares.pop(0).actor])
-        with contextlib.suppress(RayError):
-            await (await spare.actor).prepare.remote(checkpoints)
+            await self._executor.end([await self._spares.pop(0).client])
+        with contextlib.suppress(WorkerError):
+            await (await spare.client).call(Worker.prepare, checkpoints)
             spare.ready = True
 
-    async def take(self, device: DeviceId) -> Any:
+    async def take(self, device: DeviceId) -> WorkerClient:
         """A process on this seat, which is a new one if no spare there is alive."""
         while spare := next((spare for spare in self._spares if spare.device == device), None):
             self._spares.remove(spare)
-            actor = await spare.actor
-            with contextlib.suppress(RayError, TimeoutError):
-                await asyncio.wait_for(actor.pid.remote(), PATIENCE_SECONDS)
-                return actor
-            await self._nodes.end([actor])
-        return await self._nodes.spawn(device)
+            client = await spare.client
+            with contextlib.suppress(WorkerError, TimeoutError):
+                await asyncio.wait_for(client.call(Worker.pid), PATIENCE_SECONDS)
+                return client
+            await self._executor.end([client])
+        return await self._executor.spawn(device)
 
-    async def close(self) -> None:
+    async def take_all(self) -> list[WorkerClient]:
         spares, self._spares = self._spares, []
-        await self._nodes.end([await spare.actor for spare in spares])
+        return [await spare.client for spare in spares]

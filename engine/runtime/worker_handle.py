@@ -1,152 +1,126 @@
-"""A pool: the workers of one stage, for one model or for several that have it in common."""
+"""What the engine knows about one worker. Each part of it has one writer."""
 
-from collections.abc import Callable, Coroutine, Hashable
+import asyncio
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from typing import Any
 
-from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError, RayTaskError
-
-from dispatch.cluster.placement import Needs, Placement
-from dispatch.cluster.sizing import Size
-from dispatch.messages import Cause, HandOut, PoolId, Stage, WorkerId, WorkerLost
-from engine.errors import ExecutorLost, StartError
+from dispatch.messages import Cause, WorkerEvent, WorkerId, WorkerLost
+from engine.executors.executor import WorkerClient, WorkerError, WorkerRaised
 from engine.runtime.deployment import Deployment
 from engine.tasks import Tasks
 from engine.worker.protocol import DevicePoisoned, Identity, LoadSpec, WorkerStats
-from stages.errors import one_line
+from engine.worker.worker import Worker
+
+
+class WorkerState(IntEnum):
+    """A worker's life, in order. The scheduler adds whether a ready one is suspect or draining."""
+
+    NEW = auto()
+    WAITING = auto()
+    """No device has room for it, and the log has said why."""
+    STARTING = auto()
+    """It has a process or a thread, and is finding out about its device."""
+    LOADING = auto()
+    """Its device has room for its weights, which it loads and warms up."""
+    READY = auto()
+    ENDED = auto()
+
+
+@dataclass
+class StartupRecord:
+    """Written by `Startup`."""
+
+    on_gpu: bool = False
+    pid: int | None = None
+    identity: Identity | None = None
+    weights: dict[str, int] = field(default_factory=dict)
+    first_model: Deployment | None = None
+    probing: Deployment | None = None
+    calls: int = 0
+    """How many calls that load or warm it are under way."""
+    seconds: float = 0.0
+    warm: bool = False
+
+
+@dataclass
+class WorkerCounters:
+    """Written by `Coordinator`, for `/status`."""
+
+    completed: int = 0
+    preemptions: int = 0
+    moved_bytes: int = 0
+    """The size of all the work and the cursors that it has handed on."""
+    stats: WorkerStats | None = None
 
 
 @dataclass(eq=False)
 class WorkerHandle:
-    """The coordinator's view of one worker process. A replacement is a new member."""
+    """Stands for one process or thread, on the engine's event loop. A replacement gets a new one.
+
+    Only `Supervisor` writes its own fields, except for the last two, which its methods keep.
+    """
 
     id: WorkerId
-    stages: frozenset[Stage]
     tasks: Tasks
-    """All that waits for this process. It is cancelled with it, so nothing late is ever heard."""
-    on_lost: Callable[[WorkerLost], None]
+    """All that waits for this worker. It is cancelled with it, so no late answer is ever heard."""
+    events: "asyncio.Queue[tuple[WorkerHandle, WorkerEvent]]"
     error: str | None = None
-    """Until it is ready: why the process before it ended, or what it is waiting for."""
+    """Until it is ready, this says why the one before it ended, or what it is waiting for."""
     restarts: int = 0
-    actor: Any = None
-    pid: int | None = None
-    identity: Identity | None = None
-    weights: dict[str, int] = field(default_factory=dict)
-    waiting: bool = False
-    """For a seat."""
-    on_gpu: bool = False
-    cleared: bool = False
-    """Its device has room for its weights."""
-    guest: Deployment | None = None
-    """The model that it loaded first."""
-    trying: Deployment | None = None
-    """The model whose trial it is running."""
-    models: set[str] = field(default_factory=set)
-    """Those that it is known to have loaded."""
-    calls: int = 0
-    """How many calls that load or warm it are under way."""
-    start_seconds: float = 0.0
-    warm: bool = False
-    ready: bool = False
+    state: WorkerState = WorkerState.NEW
     dismissed: str | None = None
-    """Why it is not to be replaced."""
-    slots: int = 1
-    batch_tokens: int | None = None
+    """Why it is to end without a replacement."""
+    client: WorkerClient = field(init=False, repr=False)
+    """It is there from `STARTING` on."""
+    startup: StartupRecord = field(default_factory=StartupRecord)
+    counters: WorkerCounters = field(default_factory=WorkerCounters)
+    models: set[str] = field(default_factory=set)
+    """The ids of the models that it is known to have loaded."""
     threads: int | None = None
-    completed: int = 0
-    preemptions: int = 0
-    moved_bytes: int = 0
-    """Of the work and the cursors that it has put into the object store."""
-    stats: WorkerStats = field(default_factory=WorkerStats)
-    attempts: dict[int, HandOut] = field(default_factory=dict)
-    """The hand-outs whose progress is still wanted."""
+
+    @property
+    def ready(self) -> bool:
+        return self.state is WorkerState.READY
 
     @property
     def device(self) -> str | None:
-        return self.identity.device if self.identity else None
+        return self.startup.identity.device if self.startup.identity else None
 
     def load_spec(self, model: Deployment) -> LoadSpec | None:
-        """None once it is not needed any more."""
-        return None if model.id in self.models else model.load_spec(self.id.stage, self.on_gpu)
+        """None if it has the model already."""
+        return (
+            None if model.id in self.models else model.load_spec(self.id.stage, self.startup.on_gpu)
+        )
+
+    def note_loaded(self, model: Deployment) -> None:
+        self.models.add(model.id)
 
     def forget(self, model: Deployment) -> None:
         self.models.discard(model.id)
-        self.actor.forget.remote(model.id)
+        self.client.send(Worker.forget, model.id)
 
-    def set_threads(self, count: int) -> None:
-        if count != self.threads:
-            self.threads = count
-            self.actor.set_threads.remote(count)
+    def set_threads(self, count: int, with_its_work: bool = False) -> None:
+        """A hand-out that is about to be sent carries the count, which saves a call."""
+        if count != self.threads and not with_its_work:
+            self.client.send(Worker.set_threads, count)
+        self.threads = count
 
-    def converse(self, talk: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
-        """Talk to the process in the background. If a call fails, the worker is lost.
+    def report(self, event: WorkerEvent) -> None:
+        self.events.put_nowait((self, event))
 
-        Ray cannot say whether such a call ran, so it is never simply made again.
-        """
+    def spawn(self, talk: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
+        """Run `talk(self, *args)` in the background. If a call in it fails, report the loss."""
 
         async def guarded() -> None:
             try:
                 await talk(self, *args)
-            except ExecutorLost:
-                raise
-            except (RayError, StartError) as error:
-                self.on_lost(WorkerLost(self.id, *self._diagnose(error)))
+            except WorkerRaised as raised:
+                cause = Cause.DIED if self.ready else Cause.FAILED_TO_START
+                cause = Cause.POISONED if isinstance(raised.error, DevicePoisoned) else cause
+                self.report(WorkerLost(self.id, cause, raised.detail))
+            except WorkerError as error:
+                self.report(WorkerLost(self.id, error.cause, error.detail))
 
         self.tasks.spawn(guarded())
-
-    def _diagnose(self, error: Exception) -> tuple[Cause, str]:
-        if isinstance(error, RayTaskError | StartError):
-            raised = error.cause if isinstance(error, RayTaskError) else error
-            if isinstance(raised, DevicePoisoned):
-                return Cause.POISONED, str(raised)
-            return Cause.DIED if self.ready else Cause.FAILED_TO_START, one_line(raised)
-        if isinstance(error, ActorUnavailableError):
-            return Cause.SILENT, "its connection broke"
-        if isinstance(error, OutOfMemoryError):
-            return Cause.OUT_OF_MEMORY, ""
-        # Ray says why in its last line.
-        last = str(error).strip().rpartition("\n")[2]
-        if "connection error code" in last:
-            return Cause.DIED, "it crashed, or was killed by a person or for lack of memory"
-        return Cause.DIED, last[:300]
-
-
-@dataclass
-class Pool:
-    id: PoolId
-    key: Hashable
-    """What its models have in common."""
-    models: list[Deployment] = field(default_factory=list)
-    members: dict[int, WorkerHandle] = field(default_factory=dict)
-    resized: Size | None = None
-    settled: bool = False
-    """It has had a worker. If it then loses its GPUs, it does not move to a CPU."""
-
-    @property
-    def staying(self) -> list[WorkerHandle]:
-        return [member for member in self.members.values() if not member.dismissed]
-
-    def size(self, alone: bool) -> Size:
-        """The largest that any of its models asks for. If none does, it yields to other models."""
-        stage, configs = self.id.stage, [model.config for model in self.models]
-        asked = [c.pool_sizes[stage] for c in configs if f"{stage}s" in c.model_fields_set]
-        if self.resized or not asked:
-            return self.resized or (Size(1, 1) if alone else Size(0, 1, lingers=True))
-        return Size(max(size.least for size in asked), max(size.most for size in asked))
-
-    def needs(self, placement: Placement) -> Needs:
-        """Unless it is told, a pool runs on GPUs if the nodes that suit it have any."""
-        stage, config = self.id.stage, self.models[0].config
-        resources = dict(config.resources(stage))
-        told = resources.pop("GPU", {"cpu": 0, "cuda": 1}.get(config.device))
-        offered = any(
-            (node.cores or resources) and all(key in node.resources for key in ("GPU", *resources))
-            for node in placement.nodes.values()
-        )
-        gpu = placement.needs[self.id].gpu if self.settled else offered if told is None else told
-        weights: dict[Hashable, float] = {}
-        for model in self.models:
-            denoisers = placement.needs.get(model.route[Stage.DENOISER], Needs(bool(gpu)))
-            weights |= model.weight_bytes(stage, "bfloat16" if denoisers.gpu else "float32")
-        working = max(model.working_bytes(stage) for model in self.models) if gpu else 0
-        return Needs(bool(gpu), resources, sum(weights.values()), working)

@@ -1,19 +1,20 @@
 """The one thread of a worker that touches the model."""
 
-import os
+import gc
 import threading
 import time
 import traceback
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import psutil
 import torch
 
-from dispatch.messages import REPORT_SECONDS, Heartbeat, Stage, WorkerId
+from dispatch.messages import REPORT_SECONDS, Heartbeat, Stage, Stepped, WorkerId
 from dispatch.scheduling.previews import previews_due
 from engine.errors import cancelled
 from engine.worker.failures import explain
@@ -22,9 +23,11 @@ from engine.worker.inbox import Inbox
 from engine.worker.protocol import (
     Assignment,
     DevicePoisoned,
+    Failure,
     Header,
     LoadSpec,
-    Progress,
+    Receipt,
+    Restart,
     WorkerStats,
 )
 from stages.batching.runner import Runner
@@ -46,7 +49,7 @@ from stages.work import Cursor, Work
 T = TypeVar("T")
 Result = tuple[Any, Header]
 
-ABORTED = Header(cancelled())
+ABORTED = Failure(cancelled())
 
 
 @dataclass
@@ -70,9 +73,20 @@ class _Sample:
 
 
 class ModelThread:
-    """Steps its samples, and does what it is asked between any two forward passes."""
+    """Owns a worker's models and samples, and the one thread that touches them.
 
-    def __init__(self, report: Callable[[list[Progress] | DevicePoisoned], None]) -> None:
+    Between any two forward passes it makes the calls in its inbox. Other threads may use its
+    methods, except those that say "only on this thread", which go through `call`.
+    """
+
+    def __init__(
+        self,
+        report: Callable[[list[Stepped] | Exception], None],
+        turn: AbstractContextManager[object],
+    ) -> None:
+        """It computes only within `turn`, which keeps apart the workers of one process."""
+        self._turn = turn
+        self._stopped = False
         self.runners: dict[str, Runner] = {}
         self._component_cache = ComponentCache()
         self._loading = False
@@ -106,15 +120,15 @@ class ModelThread:
         try:
             with packages.explained():
                 parts = load_spec.checkpoint, load_spec.stages, load_spec.options
-                model = Model(*parts, self._component_cache, load_spec.keys)
+                model = Model(*parts, self._component_cache, load_spec.keys, self._progress)
         finally:
             self._loading = False
-        self._progress.listen(model.interceptors.modules.values())
         # A new table, since probes read it from another thread.
         self.runners = {**self.runners, load_spec.id: Runner(model, load_spec.whole)}
 
     def forget(self, model: str) -> None:
         self.runners = {name: runner for name, runner in self.runners.items() if name != model}
+        gc.collect()  # A pipeline is full of cycles.
 
     def set_share(self, cores: int) -> None:
         """Only on this thread. It uses fewer while other programs keep them busy."""
@@ -170,12 +184,12 @@ class ModelThread:
         """Only on this thread."""
         return next((run.work().cursor for run in self._runs_of(attempt)), None)
 
-    def estimate(self, attempt: int) -> tuple[Work | None, Header | None]:
+    def estimate(self, attempt: int) -> tuple[Work | None, Receipt | None]:
         """Only on this thread."""
         for run in self._runs_of(attempt):
             if cursor := run.estimate():
                 work = replace(run.work(), arguments={}, cursor=cursor)
-                return work, Header(step=run.step, steps=run.steps, size=work.nbytes)
+                return work, Receipt(step=run.step, steps=run.steps, size=work.nbytes)
         return None, None
 
     def abort(self, attempt: int) -> None:
@@ -197,22 +211,40 @@ class ModelThread:
         """Hand the sample back with a cursor, but not before it has gained a step here."""
         self._inbox.put(lambda: self._pause(attempt))
 
+    def stop(self) -> Future[None]:
+        """Abort every sample, drop every model, and end the thread."""
+
+        def stop() -> None:
+            self.runners, self._stopped = {}, True
+
+        for attempt in list(self._unanswered):
+            self.abort(attempt)
+        return self.call(stop)
+
     def _serve(self) -> None:
         try:
-            while True:
-                while not self._samples or not self._inbox.empty():
-                    if self._inbox.empty():
-                        self._free_cores.note_rest()
-                        self._make_way()
-                    self._inbox.get()()
-                oldest = next(iter(self._samples.values()))
-                self._settle(self._timed(oldest.runner.advance))
+            while not self._stopped:
+                if self._inbox.empty() and not self._samples:
+                    self._free_cores.note_rest()
+                    self._make_way()
+                action = (
+                    self._advance if self._samples and self._inbox.empty() else self._inbox.get()
+                )
+                with self._turn:
+                    action()
+                del (
+                    action
+                )  # It may hold a sample's tensors, and the next one may be long in coming.
         except BaseException as error:
+            # The worker is then replaced. Without this thread it would never finish its work.
             if poisons_device(error):
                 return self._report(DevicePoisoned(one_line(error)))
-            # A worker without this thread would take work and never finish it.
             traceback.print_exc()
-            os._exit(1)
+            self._report(RuntimeError(f"its model thread failed: {one_line(error)}"))
+
+    def _advance(self) -> None:
+        oldest = next(iter(self._samples.values()))
+        self._settle(self._timed(oldest.runner.advance))
 
     def _leave_if_unwanted(self) -> None:
         if _all_cancelled([run for runner in self.runners.values() for run in runner.current]):
@@ -275,12 +307,8 @@ class ModelThread:
         news = {run: s for run, s in self._samples.items() if run.step > s.reported}
         urgent = any(sample.has_urgent_news(run) for run, sample in news.items())
         if urgent or (news and time.monotonic() - self._reported_at > REPORT_SECONDS):
-            self._report(
-                [
-                    Progress(s.assignment.attempt, r.step, r.steps, r.tokens or 1)
-                    for r, s in news.items()
-                ]
-            )
+            attempts = ((sample.assignment.attempt, run) for run, sample in news.items())
+            self._report([Stepped(a, r.tokens or 1, r.step, r.steps) for a, r in attempts])
             self._reported_at = time.monotonic()
             for run, sample in news.items():
                 sample.reported = run.step
@@ -301,16 +329,15 @@ class ModelThread:
                 # Every hand-out brings the arguments along, with the pictures still small.
                 payload, warnings = replace(run.work(), arguments={}), []
         except StaleRecord:
-            # It was encoded with another sample's seed, and now gets an encoding of its own.
-            return None, Header(tensors_lost=True)
+            return None, Restart.STALE_ENCODING
         except Exception as error:
             if poisons_device(error):
                 raise
             shared = is_out_of_memory(error) and is_shared(sample.runner.model.device)
-            return None, Header(explain(error, run, sample.work), shared=shared)
-        seconds = time.perf_counter() - sample.began
-        notes, size = (*run.warnings, *warnings), payload.nbytes
-        return payload, Header(None, paused, seconds, run.step, run.steps, run.tokens, notes, size)
+            return None, Failure(explain(error, run, sample.work), shared)
+        receipt = Receipt(step=run.step, steps=run.steps, size=payload.nbytes, tokens=run.tokens)
+        seconds, notes = time.perf_counter() - sample.began, (*run.warnings, *warnings)
+        return payload, replace(receipt, seconds=seconds, warnings=notes, paused=paused)
 
 
 def _all_cancelled(runs: list[Run]) -> bool:

@@ -1,21 +1,20 @@
 """What the coordinator and a worker say to each other. Tensors travel beside it, by reference."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
-
-from PIL import Image
 
 from engine.errors import JobError
 from stages.checkpoint import Checkpoint
 from stages.media.rendering import OutputSpec
-from stages.media.uploads import Upload
 from stages.options import Options
 from stages.recipe import Recipe
 
 
 class DevicePoisoned(Exception):
-    """Ends a worker's progress stream. Its process must be replaced."""
+    """The worker's process can no longer compute on its device."""
 
 
 @dataclass(frozen=True)
@@ -40,20 +39,10 @@ class LoadSpec:
     keys: Mapping[str, str]
 
 
-@dataclass(frozen=True)
-class Input:
-    """A picture among a pipeline's arguments. It travels as its file, which is far smaller."""
-
-    upload: Upload
-    size: tuple[int, int] | None
-
-    def open(self) -> Image.Image:
-        image = self.upload.open()
-        return image.resize(self.size, Image.Resampling.LANCZOS) if self.size else image
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Assignment:
+    """One hand-out, as its worker gets it."""
+
     attempt: int
     model: str
     load_spec: LoadSpec | None
@@ -64,7 +53,7 @@ class Assignment:
     output_spec: OutputSpec
     source_bytes: int
     """How much there is to fetch first."""
-    pass_order: tuple[float, ...]
+    pass_order: tuple[float, ...] = ()
     threads: int | None
     """For the worker from now on. None leaves them as they are."""
     memory_kills: int = 0
@@ -72,6 +61,13 @@ class Assignment:
     sharing: bool = True
     """Whether it may take turns with other samples while it is encoded or decoded."""
     preview: bool = False
+
+    def as_preview(self, source_bytes: int) -> "Assignment":
+        """A preview is a still picture, and must take nothing from the real work."""
+        form = "jpeg" if self.output_spec.format == "mp4" else self.output_spec.format
+        still = replace(self, output_spec=replace(self.output_spec, settings=None, format=form))
+        modest = replace(still, pass_order=(math.inf,), threads=1, previews=0)
+        return replace(modest, source_bytes=source_bytes, preview=True)
 
 
 @dataclass(frozen=True)
@@ -95,27 +91,34 @@ class WorkerStats:
     """What torch has taken of its GPU, or else the resident size of its process."""
 
 
-@dataclass(frozen=True)
-class Progress:
-    attempt: int
-    step: int
-    steps: int
-    tokens: int
+@dataclass(frozen=True, kw_only=True)
+class Receipt:
+    """Describes a payload: the work, the cursor or the file that a worker has made."""
 
-
-@dataclass(frozen=True)
-class Header:
-    """The small half of a hand-out's result, and the only half that the coordinator reads."""
-
-    error: JobError | None = None
-    paused: bool = False
-    seconds: float = 0.0
     step: int = 0
     steps: int = 0
+    size: int = 0
+    """The payload's size in bytes."""
+    seconds: float = 0.0
     tokens: int | None = None
     warnings: tuple[str, ...] = ()
-    size: int = 0
-    """Of the other half, in bytes."""
-    tensors_lost: bool = False
-    shared: bool = False
+    paused: bool = False
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: JobError
+    device_is_shared: bool = False
     """Memory ran out on a GPU that another process is using too."""
+
+
+class Restart(Enum):
+    """Why a sample must start again from its seed."""
+
+    TENSORS_LOST = auto()
+    STALE_ENCODING = auto()
+    """It was given another seed's encoding, and the pipeline's encoding depends on the seed."""
+
+
+Header = Receipt | Failure | Restart
+"""The small half of a hand-out's result, and the only half that the coordinator reads."""

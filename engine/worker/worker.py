@@ -1,40 +1,38 @@
-"""The Ray actor. Every stage uses this one class, and holds another set of weights."""
+"""A worker. Every stage uses this one class, and each holds another set of weights."""
 
 import asyncio
-import gc
 import importlib
-import math
 import os
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import psutil
-import ray
-from ray.exceptions import RayError
 
-from dispatch.messages import Heartbeat, WorkerId
+from dispatch.messages import Heartbeat, Stepped, WorkerId
 from engine.errors import JobError, invalid
 from engine.worker.protocol import (
     Assignment,
-    DevicePoisoned,
+    Failure,
     Header,
     Identity,
-    Input,
     LoadSpec,
-    Progress,
+    Receipt,
+    Restart,
     WorkerStats,
 )
 from stages.checkpoint import Checkpoint
 from stages.errors import BadRequest, CheckpointError, one_line
 from stages.media import rendering
+from stages.media.uploads import Input
 from stages.options import Options
 from stages.probe.results import Capabilities, DefaultSize, Footprint, ProbeResults
 from stages.recipe import Lora, Recipe
 from stages.runtime import packages
-from stages.runtime.process import die_with_parent, keep_freed_memory, quieten_libraries
+from stages.runtime.process import BUILDING_MODULES, keep_freed_memory, quieten_libraries
 from stages.work import Cursor, Work
 
 T = TypeVar("T")
@@ -47,22 +45,18 @@ SLOWEST_LINK = 5e6
 
 
 class Worker:
-    """Answers Ray on an event loop, and leaves the model to a `ModelThread`.
+    """Answers an executor's calls on an event loop, and leaves the models to a `ModelThread`.
 
     Torch is imported inside methods, because the serving process imports this class too.
-    A result is *returned*, as a payload and a header. The caller then owns both, so the payload
-    outlives this actor, and it can read the header without loading the payload.
     """
 
-    def __init__(self) -> None:
-        die_with_parent()
+    def __init__(self, turn: AbstractContextManager[object] | None = None) -> None:
         keep_freed_memory()
-        # Until `load` is done. Imports make many objects that stay, and hardly any garbage.
-        gc.disable()
+        self._turn = turn or nullcontext()
         self._serving = False
         self._importing = asyncio.Lock()
         self._threads: int | None = None
-        self._news: asyncio.Queue[list[Progress] | DevicePoisoned] = asyncio.Queue()
+        self._news: asyncio.Queue[list[Stepped] | Exception] = asyncio.Queue()
         # An abort or a pause can overtake its hand-out, or find it still fetching.
         self._aborted: deque[int] = deque(maxlen=1024)
         self._paused: deque[int] = deque(maxlen=1024)
@@ -70,7 +64,7 @@ class Worker:
     async def pid(self) -> int:
         return os.getpid()
 
-    async def probe(self, worker: WorkerId) -> tuple[Heartbeat, WorkerStats | None]:
+    async def ping(self, worker: WorkerId) -> tuple[Heartbeat, WorkerStats | None]:
         if not self._serving:
             return Heartbeat(worker), None
         return self._thread.heartbeat(worker), self._thread.stats()
@@ -92,13 +86,13 @@ class Worker:
     async def identify(self, device_name: str) -> Identity:
         loop = asyncio.get_running_loop()
 
-        def report(news: list[Progress] | DevicePoisoned) -> None:
+        def report(news: list[Stepped] | Exception) -> None:
             loop.call_soon_threadsafe(self._news.put_nowait, news)
 
         def look_around() -> Identity:
             from engine.worker.model_thread import ModelThread
 
-            self._thread = ModelThread(report)
+            self._thread = ModelThread(report, self._turn)
             return _identify(device_name)
 
         # Importing takes long, and probes must be answered meanwhile.
@@ -111,8 +105,6 @@ class Worker:
         def load(checkpoint: Checkpoint) -> None:
             quieten_libraries()
             self._thread.load(replace(load_spec, checkpoint=checkpoint))
-            gc.freeze()
-            gc.enable()
 
         if load_spec.id not in self._thread.runners:
             found = await asyncio.to_thread(load_spec.checkpoint.on_this_machine)
@@ -126,19 +118,14 @@ class Worker:
             from stages.probe.footprint import find_footprint
 
             quieten_libraries()
-            return find_footprint(found, options, size)
+            with BUILDING_MODULES:
+                return find_footprint(found, options, size)
 
         found = await asyncio.to_thread(checkpoint.on_this_machine)
         return await self._on_model_thread(lambda: find(found))
 
     async def forget(self, model: str) -> None:
-        def forget() -> None:
-            self._thread.forget(model)
-            gc.unfreeze()
-            gc.collect()
-            gc.freeze()
-
-        await self._on_model_thread(forget)
+        await self._on_model_thread(lambda: self._thread.forget(model))
 
     async def warm_up(
         self,
@@ -188,11 +175,11 @@ class Worker:
             self._threads = count
             self._thread.call(lambda: self._thread.set_share(count))
 
-    @ray.method(num_returns=2)
     async def run(self, assignment: Assignment, source: list[Any]) -> tuple[Any, Header]:
-        """`source` has the work so far and a later cursor, in a list so that Ray fetches neither.
+        """Run one hand-out, and give its payload and its header.
 
-        Each is a reference, or None.
+        `source` has references to the work so far and to a later cursor. Either may be None. They
+        are in a list, because Ray would fetch a bare reference with no time limit.
         """
         from engine.worker.model_thread import ABORTED
 
@@ -201,20 +188,20 @@ class Worker:
         try:
             async with asyncio.timeout(FETCH_SECONDS + assignment.source_bytes / SLOWEST_LINK):
                 work, cursor = [reference and await reference for reference in source]
-        except (TimeoutError, RayError):
-            return None, Header(tensors_lost=True)
+        except Exception:  # Each executor has errors of its own for a lost payload.
+            return None, Restart.TENSORS_LOST
         try:
             if assignment.load_spec:
                 await self.load(assignment.load_spec)
         except (CheckpointError, OSError) as error:
-            return None, Header(
+            return None, Failure(
                 JobError("unavailable", f"cannot load the model: {one_line(error)}")
             )
         try:
             # The adapters are held here, so that they stay loaded until the sample has begun.
             arguments, _adapters = await self._prepare(assignment)
         except BadRequest as error:
-            return None, Header(invalid(error.field, error.problem))
+            return None, Failure(invalid(error.field, error.problem))
         records, cursor = (work.records, cursor or work.cursor) if work else ((), cursor)
         # The samples of a job share one encoding, and differ only in their seeds.
         seed, kills = assignment.seed, assignment.memory_kills
@@ -225,7 +212,7 @@ class Worker:
         if assignment.attempt in self._paused:
             self._thread.pause(assignment.attempt)
         payload, header = await asyncio.wrap_future(result)
-        if header.error or isinstance(payload, Work):
+        if not isinstance(header, Receipt) or isinstance(payload, Work):
             return payload, header
         scaled = assignment.output_spec.warnings_about(payload)
         header = replace(header, warnings=(*header.warnings, *scaled))
@@ -233,11 +220,8 @@ class Worker:
 
     async def _prepare(self, assignment: Assignment) -> tuple[Mapping[str, Any], object]:
         """Open the pictures and load what the recipe needs, while the model thread steps on."""
-        model, arguments, recipe = (
-            self._thread.runners[assignment.model].model,
-            assignment.arguments,
-            assignment.recipe,
-        )
+        model = self._thread.runners[assignment.model].model
+        arguments, recipe = assignment.arguments, assignment.recipe
 
         def prepare() -> tuple[Mapping[str, Any], object]:
             if recipe.generator_device not in ("cpu", model.device.type):
@@ -249,7 +233,7 @@ class Worker:
         plain = recipe == Recipe() and not any(map(_is_picture, arguments.values()))
         return (arguments, None) if plain else await asyncio.to_thread(prepare)
 
-    async def abort(self, attempt: int, patience: float = math.inf) -> bool:
+    async def abort(self, attempt: int, patience: float) -> bool:
         """False if one operation of a cancelled sample has gone on for `patience` seconds."""
         self._aborted.append(attempt)
         self._thread.abort(attempt)
@@ -266,18 +250,16 @@ class Worker:
         self._paused.append(attempt)
         self._thread.pause(attempt)
 
-    @ray.method(num_returns=2)
-    async def save(self, attempt: int) -> tuple[Cursor | None, Header | None]:
+    async def save(self, attempt: int) -> tuple[Cursor | None, Receipt | None]:
         """Nothing, if the sample has left."""
         cursor = await self._on_model_thread(lambda: self._thread.cursor(attempt))
-        return cursor, Header(step=cursor.step, size=cursor.state.nbytes) if cursor else None
+        return cursor, Receipt(step=cursor.step, size=cursor.state.nbytes) if cursor else None
 
-    @ray.method(num_returns=2)
-    async def estimate(self, attempt: int) -> tuple[Work | None, Header | None]:
+    async def estimate(self, attempt: int) -> tuple[Work | None, Receipt | None]:
         """Work that decodes to a preview. Nothing, if the sample has left."""
         return await self._on_model_thread(lambda: self._thread.estimate(attempt))
 
-    async def progress(self) -> AsyncIterator[list[Progress]]:
+    async def progress(self) -> AsyncIterator[list[Stepped]]:
         """Its caller is always waiting on it, and so learns at once when this process dies."""
         self._serving = True
         for _ in range(REPORTS_PER_STREAM):
@@ -306,5 +288,4 @@ def _identify(device_name: str) -> Identity:
     if device.type == "cpu":
         return Identity("cpu", psutil.virtual_memory().total, best_dtype(device))
     free, total = runtime(device).mem_get_info(device)
-    name = f"{device.type}:{next(iter(ray.get_gpu_ids()), device.index)}"
-    return Identity(name, total, best_dtype(device), free)
+    return Identity(str(device), total, best_dtype(device), free)

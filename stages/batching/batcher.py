@@ -16,13 +16,14 @@ from stages.batching.batch_limit import BatchLimit
 from stages.batching.joining import JoinPlan, check_padding, find_plan
 from stages.batching.padding import Padding
 from stages.checkpoint import DECODER, DENOISER, ENCODER
-from stages.cut.calls import Call, cloned
+from stages.cut.calls import Call
 from stages.errors import one_line
 from stages.model.model import Model
 from stages.options import DECODE_TOKENS
 from stages.runtime.devices import release_memory, synchronize, with_second_try
 from stages.runtime.faults import is_out_of_memory, poisons_device
 from stages.runtime.stopwatch import Stopwatch
+from stages.runtime.tensors import cloned
 
 log = logging.getLogger(__name__)
 

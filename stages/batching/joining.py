@@ -6,22 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from stages.batching.padding import Padding
-from stages.cut.calls import (
-    Call,
-    Role,
-    Splitter,
-    agree,
-    cloned,
-    distance,
-    is_transparent,
-    join,
-    rounds_coarsely,
-    tensors,
-)
+from stages.cut.calls import Call, Role, Splitter, join
 from stages.runtime.faults import raise_if_grave
+from stages.runtime.private import pytree
+from stages.runtime.tensors import agree, cloned, distance, is_transparent, rounds_coarsely, tensors
 
 Forward = Callable[[Call, tuple[Any, dict[str, Any]]], Any]
 """Runs that call's module, in that call's state, on these inputs."""

@@ -19,8 +19,8 @@ ENCODER, DENOISER, DECODER = STAGES = ("encoder", "denoiser", "decoder")
 _USUAL_FILES = FileChoice()
 _LOADED_COMPONENTS = """
 import sys, diffusers
-pipeline = getattr(diffusers, sys.argv[1])
-print(*pipeline._get_signature_keys(pipeline)[0])
+from stages.runtime.private import components_taken
+print(*components_taken(getattr(diffusers, sys.argv[1])))
 """
 
 

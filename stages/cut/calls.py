@@ -14,13 +14,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stages.checkpoint import stage_of
 from stages.model.model_state import ModelState
+from stages.runtime.private import pytree, version_of
+from stages.runtime.tensors import PLAIN, holds_state, tensors
 
-_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _digests = WeakIdKeyDictionary()
 
 
@@ -61,7 +61,7 @@ class Call:
         for value in values:
             if isinstance(value, torch.Tensor):
                 shapes.append(tuple(value.shape))
-            elif isinstance(value, _PLAIN):
+            elif isinstance(value, PLAIN):
                 pass
             elif type(value) is dict:
                 self._look_through(value.values(), shapes)
@@ -212,49 +212,6 @@ def _flatten(output: Any, keep_lists: bool) -> tuple[list[Any], pytree.TreeSpec]
     return pytree.tree_flatten(output, lambda value: keep_lists and isinstance(value, list))
 
 
-def tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def cloned(value: Any) -> Any:
-    if type(value) is tuple and all(isinstance(item, torch.Tensor) for item in value):
-        # What nearly every step gives. Walking it as a tree takes longer than the copy.
-        return tuple(item.clone() for item in value)
-    return pytree.tree_map_only(torch.Tensor, torch.clone, value)
-
-
-def agree(left: Any, right: Any, tolerance: float) -> bool:
-    """Whether two values hold the same tensors, within a relative error. NaN never agrees."""
-    lefts, rights = tensors(left), tensors(right)
-    return len(lefts) == len(rights) and all(
-        a.shape == b.shape and (a.float() - b.float()).norm() <= tolerance * b.float().norm()
-        for a, b in zip(lefts, rights, strict=True)
-    )
-
-
-def distance(left: Any, right: Any) -> float:
-    """The largest relative error among the tensors of two values of the same shapes."""
-    pairs = zip(tensors(left), tensors(right), strict=True)
-    errors = ((a.float() - b.float()).norm() / b.float().norm() for a, b in pairs)
-    return max((float(error.nan_to_num(0, 0)) for error in errors), default=0.0)
-
-
-def is_transparent(value: Any) -> bool:
-    """Whether it holds no object in which tensors could hide, as they do in a key-value cache."""
-    return all(isinstance(leaf, (torch.Tensor, *_PLAIN)) for leaf in pytree.tree_leaves(value))
-
-
-def holds_state(value: Any) -> bool:
-    """Whether it is a plain object with attributes, as a key-value cache is."""
-    inert = isinstance(value, torch.Tensor | Enum) or callable(value)
-    return not inert and hasattr(value, "__dict__")
-
-
-def rounds_coarsely(value: Any) -> bool:
-    """Whether it is in half precision, or on CUDA, which convolves in TF32."""
-    return any(t.is_cuda or t.dtype in (torch.float16, torch.bfloat16) for t in tensors(value))
-
-
 def _has_rows(value: Any) -> bool:
     if isinstance(value, list):
         return bool(value) and isinstance(value[0], torch.Tensor)
@@ -279,12 +236,12 @@ def _outline(value: Any, with_contents: bool) -> Hashable:
         return value.shape, value.dtype, _digest(value) if with_contents else None
     if isinstance(value, list | tuple):
         return tuple(_outline(item, with_contents) for item in value)
-    return value if isinstance(value, _PLAIN) else id(value)
+    return value if isinstance(value, PLAIN) else id(value)
 
 
 def _digest(tensor: torch.Tensor) -> bytes:
     """Kept until the tensor changes, since reading it makes the host wait for the device."""
-    version = None if tensor.is_inference() else tensor._version
+    version = None if tensor.is_inference() else version_of(tensor)
     known: tuple[int | None, bytes] | None = _digests.get(tensor)
     if known is None or version is None or known[0] != version:
         contents = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor)

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from stages.model.interceptors import InterceptedCall
+from stages.runtime.private import pytree
 
 
 def as_if_last(step: InterceptedCall, output: Any) -> Any:

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from PIL.Image import Image
-from torch.utils import _pytree as pytree
 
 from stages.checkpoint import DECODER, stage_of
-from stages.cut.calls import agree, tensors
 from stages.errors import CannotSplit
 from stages.model.interceptors import InterceptedCall, Interceptors
 from stages.model.model import Model
 from stages.runtime.notices import Notices
 from stages.runtime.packing import pack, unpack
+from stages.runtime.private import pytree
 from stages.runtime.randomness import Randomness
+from stages.runtime.tensors import agree, tensors
 from stages.work import Record, Work
 
 CUT_SHORT = "the prompt was cut short"

@@ -14,15 +14,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
-from stages.cut.calls import Call, cloned, holds_state
+from stages.cut.calls import Call
 from stages.cut.estimate import as_if_last
 from stages.errors import CannotSplit
 from stages.features.step_cache import CacheState
-from stages.model.interceptors import InterceptedCall, is_scheduler
+from stages.model.interceptors import InterceptedCall
 from stages.runtime.packing import pack, unpack
+from stages.runtime.private import CONFIG, pytree
 from stages.runtime.randomness import Randomness, State
+from stages.runtime.subclassing import is_scheduler
+from stages.runtime.tensors import cloned, holds_state
 from stages.work import Cursor
 
 
@@ -204,7 +206,7 @@ def _copy_containers(state: dict[str, Any]) -> dict[str, Any]:
     return {
         name: copy.copy(value) if isinstance(value, list | dict | set) else value
         for name, value in state.items()
-        if name != "_internal_dict"
+        if name != CONFIG
     }
 
 

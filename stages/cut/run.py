@@ -44,6 +44,7 @@ from stages.model.interceptors import CallKind, InterceptedCall, call_handler
 from stages.model.model import Model
 from stages.runtime.devices import with_second_try
 from stages.runtime.notices import Notices
+from stages.runtime.private import STEP_COUNT
 from stages.runtime.randomness import Randomness
 from stages.runtime.stacks import launch
 from stages.work import Cursor, Work
@@ -106,7 +107,7 @@ class Run:
     @property
     def steps(self) -> int:
         """How many steps the pipeline means to take."""
-        if stated := vars(self._pipeline).get("_num_timesteps"):
+        if stated := vars(self._pipeline).get(STEP_COUNT):
             return int(stated)
         scheduler = self._stateful.get("scheduler")
         planned = getattr(scheduler, "timesteps", None)

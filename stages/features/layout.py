@@ -6,6 +6,8 @@ from pathlib import Path
 import torch
 from diffusers.models.resnet import ResnetBlock2D
 
+from stages.runtime.private import one_dnn_linear
+
 
 class OneDnnLinear(torch.nn.Linear):
     """Torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors."""
@@ -25,7 +27,7 @@ def lay_out_for_processor(module: torch.nn.Module) -> None:
     channels_last = any(isinstance(layer, ResnetBlock2D) for layer in layers)
     for layer in layers:
         weight = getattr(layer, "weight", None)
-        if type(weight) is not torch.nn.Parameter or id(weight) in looked_up:
+        if type(weight) is not torch.nn.Parameter or weight.is_meta or id(weight) in looked_up:
             continue
         if type(layer) is torch.nn.Linear and one_dnn_is_faster():
             layer.__class__ = OneDnnLinear
@@ -47,7 +49,5 @@ def one_dnn_is_faster() -> bool:
 
 
 def _one_dnn(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    output: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(
-        input, weight, bias, "none", [], ""
-    )
+    output: torch.Tensor = one_dnn_linear()(input, weight, bias, "none", [], "")
     return output

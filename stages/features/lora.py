@@ -29,6 +29,15 @@ from stages.errors import BadRequest, one_line
 from stages.recipe import Lora, Recipe, digest_of
 from stages.runtime.faults import raise_if_grave
 from stages.runtime.notices import Notices
+from stages.runtime.private import (
+    BUFFERS,
+    CHILDREN,
+    PARAMETERS,
+    buffers_of,
+    children_of,
+    parameters_of,
+)
+from stages.runtime.process import BUILDING_MODULES
 
 SMALLEST_BYTES = 2**16
 """What a stack counts for at least, so that those with no layers here are bounded too."""
@@ -82,7 +91,7 @@ class Adapters:
         self._layers = {name: dict(modules[name].named_modules()) for name in self.targets}
         self._recent: OrderedDict[str, Stack] = OrderedDict()
         self._alive: WeakValueDictionary[str, Stack] = WeakValueDictionary()
-        self._loading, self._filing = threading.Lock(), threading.Lock()
+        self._filing = threading.Lock()
 
     @property
     def held(self) -> dict[str, int]:
@@ -94,7 +103,7 @@ class Adapters:
         if not (key := recipe.adapters) or all(map(_is_meta, self._bare.values())):
             return None
         if not (stack := self._alive.get(key)):
-            with self._loading:
+            with BUILDING_MODULES:
                 stack = self._alive[key] = self._alive.get(key) or self._load(key, recipe.loras)
         with self._filing:
             self._recent[key] = stack
@@ -107,7 +116,7 @@ class Adapters:
         """Give its warnings, and keep nothing. Raises `BadRequest` if it does not suit."""
         if all(map(_is_meta, self._bare.values())):
             return []
-        with self._loading:
+        with BUILDING_MODULES:
             return [text for _, text in self._load("", (lora,)).warnings]
 
     @torch.no_grad()
@@ -137,7 +146,7 @@ class Adapters:
                 size += sum(w.nbytes for name, w in own if not name.startswith("base_layer"))
                 wrapper.eval().base_layer = layers[path]
                 parent, _, name = path.rpartition(".")
-                places.append(_Place(layers[parent]._modules, name, wrapper))
+                places.append(_Place(children_of(layers[parent]), name, wrapper))
                 stages.add(stage_of(component))
         return Stack(key, places, max(size, SMALLEST_BYTES), ENCODER in stages, warnings)
 
@@ -210,9 +219,7 @@ def _adapter_name(index: int) -> str:
 
 
 def _wrappers(clone: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    return (
-        (path, layer) for path, layer in clone.named_modules() if "base_layer" in layer._modules
-    )
+    return ((path, m) for path, m in clone.named_modules() if "base_layer" in children_of(m))
 
 
 def _wears(clone: torch.nn.Module, adapter: str) -> bool:
@@ -239,12 +246,10 @@ def _clone(module: torch.nn.Module) -> Any:
 
 def _copy_tree(module: Any) -> Any:
     clone = object.__new__(type(module))
-    vars(clone).update(
-        vars(module),
-        _modules={name: m if m is None else _copy_tree(m) for name, m in module._modules.items()},
-        _buffers=dict(module._buffers),
-        _parameters={name: _alias(weight) for name, weight in module._parameters.items()},
-    )
+    children = {name: m if m is None else _copy_tree(m) for name, m in children_of(module).items()}
+    weights = {name: _alias(weight) for name, weight in parameters_of(module).items()}
+    tables = {CHILDREN: children, PARAMETERS: weights, BUFFERS: dict(buffers_of(module))}
+    vars(clone).update(vars(module) | tables)
     return clone
 
 

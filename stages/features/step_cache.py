@@ -10,6 +10,7 @@ import torch
 from diffusers.hooks.hooks import StateManager
 
 from stages.errors import CheckpointError
+from stages.runtime.private import CACHE_CONTEXT, CACHE_STATES, HOOK_REGISTRY
 
 
 @dataclass(eq=False)
@@ -46,13 +47,13 @@ class StepCache:
         return CacheState([{} for _ in self._managers], [None] * len(self._managers))
 
     def swap(self, old: CacheState, new: CacheState) -> None:
-        old.contexts = [manager._context for manager in self._managers]
+        old.contexts = [getattr(manager, CACHE_CONTEXT) for manager in self._managers]
         for manager, part, context in zip(self._managers, new.contents, new.contexts, strict=True):
-            manager._state_cache, manager._context = part, context
+            vars(manager).update({CACHE_STATES: part, CACHE_CONTEXT: context})
 
 
 def _managers(module: torch.nn.Module) -> list[StateManager]:
-    registries = (vars(layer).get("_diffusers_hook") for layer in module.modules())
+    registries = (vars(layer).get(HOOK_REGISTRY) for layer in module.modules())
     hooks = (hook for registry in registries if registry for hook in registry.hooks.values())
     return [
         part for hook in hooks for part in vars(hook).values() if isinstance(part, StateManager)

@@ -33,6 +33,18 @@ class Upload:
         return _decode(self.data, self.is_mask)
 
 
+@dataclass(frozen=True)
+class Input:
+    """A picture among a pipeline's arguments. It travels as its file, which is far smaller."""
+
+    upload: Upload
+    size: tuple[int, int] | None
+
+    def open(self) -> Image.Image:
+        image = self.upload.open()
+        return image.resize(self.size, Image.Resampling.LANCZOS) if self.size else image
+
+
 def measure(data: bytes) -> int:
     """The number of pixels, from the header alone."""
     with Image.open(io.BytesIO(data), formats=FORMATS) as image:

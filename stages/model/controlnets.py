@@ -11,7 +11,6 @@ from stages.checkpoint import hub
 from stages.checkpoint.components import FileChoice, Place, find_components
 from stages.checkpoint.index import IndexEntry
 from stages.errors import CheckpointError, one_line
-from stages.features.layout import lay_out_for_processor
 
 
 def load_controlnet(source: str, dtype: str, device: torch.device | None, pickle: bool) -> Any:
@@ -29,11 +28,8 @@ def load_controlnet(source: str, dtype: str, device: torch.device | None, pickle
                 return torch.nn.Module.to(cls.from_config(config), dtype=torch_dtype).eval()
         parts = {"controlnet": (IndexEntry("diffusers", cls.__name__, ""), place)}
         [found] = find_components(parts, FileChoice(allow_pickle=pickle, dtype=dtype)).values()
-        net = cls.from_pretrained(found.folder, dtype=torch_dtype, **found.file_options).to(device)
+        return cls.from_pretrained(found.folder, dtype=torch_dtype, **found.file_options).to(device)
     except (OSError, ValueError, KeyError, AttributeError) as error:
         raise CheckpointError(
             f"--controlnet {source}: give a diffusers folder or its hub id: {one_line(error)}"
         ) from None
-    if device.type == "cpu" and dtype == "float32":
-        lay_out_for_processor(net)
-    return net

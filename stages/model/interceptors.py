@@ -20,6 +20,8 @@ from diffusers import ConfigMixin, DiffusionPipeline, ModelMixin
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stages.checkpoint import DENOISER, ENCODER, stage_of
+from stages.runtime.private import EXECUTION_DEVICE, GET_EXECUTION_DEVICE, INNER_ENCODE
+from stages.runtime.subclassing import is_scheduler, subclass
 
 _ENCODING = re.compile(r"_?encode_(?!\w*vae)\w*(prompt|text|image)\w*")
 """Methods that are recorded as a whole. Any other is entered, and its modules' calls recorded."""
@@ -91,7 +93,7 @@ class Interceptors:
             methods = {"__call__": CallKind.DENOISE}
         else:
             methods = dict.fromkeys(("__call__", "decode"), CallKind.DECODE)
-            methods |= dict.fromkeys(("encode", "_encode"), CallKind.ENCODE)
+            methods |= dict.fromkeys(("encode", INNER_ENCODE), CallKind.ENCODE)
         _divert(module, name, methods, device=self._fixed)
         self.modules[name] = module
 
@@ -106,9 +108,9 @@ class Interceptors:
         self.parts = {name: part for name, part in pipeline.components.items() if part is not None}
         self.parameters = self._find_parameters()
         self._divert_encoding()
-        subclass(pipeline, device=self._fixed, _execution_device=self._fixed)
-        if hasattr(pipeline, "_get_execution_device"):
-            subclass(pipeline, _get_execution_device=self._fixed.fget)
+        subclass(pipeline, device=self._fixed, **{EXECUTION_DEVICE: self._fixed})
+        if hasattr(pipeline, GET_EXECUTION_DEVICE):
+            subclass(pipeline, **{GET_EXECUTION_DEVICE: self._fixed.fget})
         self._inner = [n for n, v in vars(pipeline).items() if isinstance(v, DiffusionPipeline)]
         self._stateful = []
         for name, part in self.parts.items():
@@ -182,16 +184,6 @@ class Interceptors:
         }
 
 
-class _Equal(type):
-    """For a subclass that equals its base, since some pipelines compare their scheduler's type."""
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls.__base__
-
-    def __hash__(cls) -> int:
-        return hash(cls.__base__)
-
-
 def _itself_within_a_sample(module: torch.nn.Module) -> torch.nn.Module:
     """Elsewhere it must stay absent, since LoRA loaders name the layers by it."""
     if call_handler.get(None) is None:
@@ -202,25 +194,6 @@ def _itself_within_a_sample(module: torch.nn.Module) -> torch.nn.Module:
 def output_type_for(arguments: Mapping[str, Any]) -> str:
     """Only as PIL images can a pipeline paste the part that it has cropped back in."""
     return "np" if arguments.get("padding_mask_crop") is None else "pil"
-
-
-def is_scheduler(component: Any) -> bool:
-    return callable(getattr(type(component), "step", None))
-
-
-def subclass(owner: Any, **overrides: Any) -> None:
-    """Give `owner` a subclass of the same name, so that `isinstance` and signatures still hold."""
-    cls = type(owner)
-    done: frozenset[str] = getattr(cls, "_overridden", frozenset())
-    if overrides := {name: value for name, value in overrides.items() if name not in done}:
-        extras = {"__module__": cls.__module__, "_overridden": done | overrides.keys()}
-        kind = _Equal if is_scheduler(owner) and type(cls) is type else type
-        object.__setattr__(owner, "__class__", kind(cls.__name__, (cls,), overrides | extras))
-
-
-def stock_class(cls: type) -> type:
-    """The class as it was before any `subclass`."""
-    return next(base for base in cls.__mro__ if "_overridden" not in vars(base))
 
 
 def _own_methods(module: torch.nn.Module) -> list[str]:

@@ -23,12 +23,12 @@ from diffusers.utils import HF_MODULES_CACHE
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 
 from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, stage_of
-from stages.errors import CannotSplit, CheckpointError, one_line
-from stages.features.layout import lay_out_for_processor
+from stages.errors import CannotSplit, CheckpointError
 from stages.model.component_cache import ComponentCache
 from stages.options import QUANTIZATIONS, Options
 from stages.runtime import packages
 from stages.runtime.devices import best_dtype
+from stages.runtime.private import buffers_of, components_taken, parameters_of
 
 _FLOAT32_VAE = re.compile(r'subfolder="vae",\s*(torch_)?dtype=torch\.float32')
 
@@ -84,7 +84,7 @@ def assemble(checkpoint: Checkpoint, module: Callable[[str], Any]) -> Any:
     # Through its own class: `DiffusionPipeline` would load an optional component anew.
     cls = _pipeline_class(checkpoint)
     # It may be only a placeholder, whose `from_pretrained` names the package that is missing.
-    taken = cls._get_signature_keys(cls)[0] if issubclass(cls, DiffusionPipeline) else ()
+    taken = components_taken(cls) if issubclass(cls, DiffusionPipeline) else ()
     modules = {name: module(name) for name in weighted if name in taken}
     with _own_code_in_turn(checkpoint):
         pipeline = cls.from_pretrained(
@@ -124,18 +124,13 @@ def _load(
     checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device, options: Options
 ) -> Any:
     component, denoises = checkpoint.components[name], stage_of(name) == DENOISER
-    module = class_of(checkpoint, name).from_pretrained(
+    return class_of(checkpoint, name).from_pretrained(
         str(component.folder),
         dtype=dtype,
         device_map=None if device.type == "cpu" else {"": device},
         **component.file_options,
         **(_quantization(options.quantize) if denoises and options.quantize else {}),
     )
-    if device.type == "cpu" and dtype == torch.float32:
-        lay_out_for_processor(module)
-    if denoises and options.attention_backend:
-        _set_attention_backend(module, name, options.attention_backend)
-    return module
 
 
 def _quantization(name: str) -> dict[str, Any]:
@@ -144,17 +139,6 @@ def _quantization(name: str) -> dict[str, Any]:
     except ImportError:
         raise CheckpointError("--quantize needs torchao; run `pip install torchao`") from None
     return {"quantization_config": diffusers.TorchAoConfig(getattr(methods, QUANTIZATIONS[name])())}
-
-
-def _set_attention_backend(module: Any, name: str, backend: str) -> None:
-    # Diffusers passes over processors that cannot take one, and says nothing.
-    processors = (getattr(layer, "processor", None) for layer in module.modules())
-    if not any(hasattr(processor, "_attention_backend") for processor in processors):
-        raise CheckpointError(f"--attention-backend: diffusers has no choice for this {name}")
-    try:
-        module.set_attention_backend(backend)
-    except (ValueError, RuntimeError) as error:
-        raise CheckpointError(f"--attention-backend: {one_line(error)}") from None
 
 
 def empty_module(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
@@ -190,7 +174,7 @@ def _meta_module(
         # One that is saved under another name must not pass for loaded.
         lost = key in unread and stage_of(name) == ENCODER
         layer, _, own = key.rpartition(".")
-        module.get_submodule(layer)._buffers[own] = buffer.to("meta" if lost else device)
+        buffers_of(module.get_submodule(layer))[own] = buffer.to("meta" if lost else device)
     return drop_weights(name, module)
 
 
@@ -221,7 +205,7 @@ def drop_weights(name: str, module: torch.nn.Module) -> Any:
     for layer in module.modules():
         weights = dict(layer.named_parameters(recurse=False, remove_duplicate=False))
         for key, weight in weights.items():
-            layer._parameters[key] = torch.nn.Parameter(weight.to("meta"), requires_grad=False)
+            parameters_of(layer)[key] = torch.nn.Parameter(weight.to("meta"), requires_grad=False)
         if weights:
             layer.register_forward_pre_hook(refuse)
     return module

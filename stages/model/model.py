@@ -4,11 +4,14 @@ import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from stages.checkpoint import DENOISER, Checkpoint, stage_of
+from stages.errors import CheckpointError, one_line
 from stages.features.compiling.blocks import Compiler
+from stages.features.layout import lay_out_for_processor
 from stages.features.lora import Adapters
 from stages.features.step_cache import StepCache
 from stages.model import derived
@@ -21,49 +24,82 @@ from stages.model.modular import ModularInterceptors
 from stages.options import Options, parse_step_cache
 from stages.recipe import Recipe
 from stages.runtime.devices import choose_device
+from stages.runtime.private import ATTENTION_BACKEND
+from stages.runtime.process import BUILDING_MODULES
+from stages.runtime.progress import ProgressCounter
 from stages.runtime.randomness import Randomness
 
 
 class Model:
+    """Owns one pipeline's modules, and every lasting change to them.
+
+    `__init__` makes those changes in one order, and a new feature takes its place there. What
+    differs between samples, such as LoRAs, is swapped in and out by `ModelStates` instead.
+    Only the thread that runs the model may use it, except where a method says otherwise.
+    """
+
     def __init__(
         self,
         checkpoint: Checkpoint,
         stages: Collection[str],
         options: Options,
-        component_cache: ComponentCache | None = None,
+        cache: ComponentCache | None = None,
         keys: Mapping[str, str] | None = None,
+        progress: ProgressCounter | None = None,
     ) -> None:
-        """The components that `keys` names are taken from the `component_cache`, if it has them."""
-        component_cache = component_cache or ComponentCache()
+        """The components that `keys` names are taken from the `cache`, if it has them."""
+        cache = cache or ComponentCache()
         Randomness.give_back()
-        self.stages = frozenset(stages)
-        self.options = options
+        self.stages, self.options = frozenset(stages), options
         self.device = choose_device(options.device)
-        pipeline = load_pipeline(
-            checkpoint, stages, self.device, options, component_cache, keys or {}
+        self.dtypes = choose_dtypes(checkpoint, options, self.device)
+        self.prompt_cache = cache.prompt_cache(options.prompt_cache_bytes)
+
+        # 1. Load. The modules of other stages stay on the meta device.
+        net_device, net_dtype = (
+            self.device if DENOISER in stages else None,
+            self.dtypes["controlnet"],
         )
-        self.interceptors = (ModularInterceptors if checkpoint.modular else Interceptors)(
-            pipeline, self.device
-        )
-        modules = self.interceptors.modules
-        self.adapters = Adapters(self.interceptors.pipeline, modules, options.lora_cache_bytes)
-        denoisers = {n: m for n, m in modules.items() if stage_of(n) == DENOISER in self.stages}
+        with BUILDING_MODULES:
+            pipeline = load_pipeline(checkpoint, stages, self.device, options, cache, keys or {})
+            self.controlnets = {
+                name: load_controlnet(source, net_dtype, net_device, options.allow_pickle)
+                for name, source in options.controlnets
+            }
+        modules = {n: m for n, m in pipeline.components.items() if isinstance(m, torch.nn.Module)}
+        denoisers = {n: m for n, m in modules.items() if stage_of(n) == DENOISER in stages}
+
+        # 2. Choose kernels. This goes by the layers' exact classes, which the next step changes.
+        nets = [("controlnet", net) for net in self.controlnets.values()]
+        for name, module in (*modules.items(), *nets):
+            if self.device.type == "cpu" and self.dtypes.get(name) == "float32":
+                lay_out_for_processor(module)
+        for name, module in denoisers.items() if options.attention_backend else ():
+            _set_attention_backend(module, name, options.attention_backend)
+
+        # 3. Intercept the calls at which the pipeline is cut.
+        kind = ModularInterceptors if checkpoint.modular else Interceptors
+        self.interceptors = kind(pipeline, self.device)
+
+        # 4. Clone the modules for LoRAs to be loaded into, while no `forward` is replaced yet.
+        self.adapters = Adapters(pipeline, modules, options.lora_cache_bytes)
+
+        # 5. Wrap the blocks. A step cache goes outside, so that it skips compiled code too.
         self.compiler, step_cache = None, None
-        # In this order, so that a cache that skips a block skips its kernel too.
         if denoisers and options.compile:
             self.compiler = Compiler(denoisers.values(), self.device, options.compile_dir)
         if denoisers and options.step_cache:
             step_cache = StepCache(denoisers, *parse_step_cache(options.step_cache))
+
+        # 6. Note the state that every sample starts from.
         self.states = ModelStates(modules, self.device, step_cache)
-        self.prompt_cache = component_cache.prompt_cache(options.prompt_cache_bytes)
-        self.dtypes = choose_dtypes(checkpoint, options, self.device)
-        device = self.device if DENOISER in self.stages else None
-        self.controlnets = {
-            name: load_controlnet(source, self.dtypes["controlnet"], device, options.allow_pickle)
-            for name, source in options.controlnets
-        }
+
+        # 7. Intercept the added ControlNets. They get none of steps 4 to 6.
         for index, net in enumerate(self.controlnets.values()):
             self.interceptors.add_module(f"controlnet_{index}", net)
+        # 8. Count the blocks that run, for the worker's heartbeat.
+        if progress:
+            progress.listen(self.interceptors.modules.values())
         self._derived = functools.lru_cache(64)(
             lambda recipe: self.interceptors.of(
                 derived.build(self.interceptors.pipeline, recipe, self.controlnets)
@@ -94,3 +130,14 @@ def _bytes(weight: torch.Tensor) -> int:
     if not hasattr(weight, "__tensor_flatten__"):
         return weight.nbytes
     return sum(_bytes(getattr(weight, name)) for name in weight.__tensor_flatten__()[0])
+
+
+def _set_attention_backend(module: Any, name: str, backend: str | None) -> None:
+    # Diffusers passes over processors that cannot take one, and says nothing.
+    processors = (getattr(layer, "processor", None) for layer in module.modules())
+    if not any(hasattr(processor, ATTENTION_BACKEND) for processor in processors):
+        raise CheckpointError(f"--attention-backend: diffusers has no choice for this {name}")
+    try:
+        module.set_attention_backend(backend)
+    except (ValueError, RuntimeError) as error:
+        raise CheckpointError(f"--attention-backend: {one_line(error)}") from None

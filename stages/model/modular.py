@@ -20,8 +20,9 @@ from stages.model.interceptors import (
     Interceptors,
     call_handler,
     output_type_for,
-    subclass,
 )
+from stages.runtime.private import GUIDER_ENABLED, blocks_of
+from stages.runtime.subclassing import subclass
 
 _GUIDANCE = "guidance_scale"
 
@@ -49,7 +50,7 @@ class ModularInterceptors(Interceptors):
     def _find_parameters(self) -> Mapping[str, Parameter]:
         declared = [
             (given.name, given.default, given.type_hint)
-            for given in self.pipeline._blocks.inputs
+            for given in blocks_of(self.pipeline).inputs
             if given.name
         ]
         self._declared = {name for name, _, _ in declared}
@@ -62,7 +63,7 @@ class ModularInterceptors(Interceptors):
 
     def _divert_encoding(self) -> None:
         encoders = {name for name in self.modules if stage_of(name) == ENCODER}
-        for path, block in _leaves("blocks", self.pipeline._blocks):
+        for path, block in _leaves("blocks", blocks_of(self.pipeline)):
             if isinstance(block, LoopSequentialPipelineBlocks):
                 block.set_progress_bar_config(disable=True)
             elif encoders.intersection(block.component_names):
@@ -90,7 +91,7 @@ def _divert_block(path: str, block: Any) -> None:
             before = dict(state.values)
             after = run(self, pipeline, state)[1]
             values = {k: v for k, v in after.values.items() if before.get(k, before) is not v}
-            enabled = {name: guider._enabled for name, guider in guiders.items()}
+            enabled = {name: getattr(g, GUIDER_ENABLED) for name, g in guiders.items()}
             return values, after.kwargs_mapping, enabled
 
         inputs: dict[str, Any] = {}
@@ -98,7 +99,7 @@ def _divert_block(path: str, block: Any) -> None:
             names = [given.name] if given.name else state.kwargs_mapping.get(given.kwargs_type, [])
             inputs |= state.get(names)
         # A block asks the guider whether there is a negative prompt to encode.
-        conditions = [(guider.num_conditions, guider._enabled) for guider in guiders.values()]
+        conditions = [(g.num_conditions, getattr(g, GUIDER_ENABLED)) for g in guiders.values()]
         values, groups, enabled = answer(
             InterceptedCall(CallKind.ENCODE, path, self, changes, (conditions,), inputs)
         )
@@ -108,7 +109,7 @@ def _divert_block(path: str, block: Any) -> None:
                 *{}.fromkeys(state.kwargs_mapping.get(group, []) + names)
             ]
         for name, guider in guiders.items():
-            guider._enabled = enabled[name]
+            setattr(guider, GUIDER_ENABLED, enabled[name])
         return pipeline, state
 
     subclass(block, __call__=call)

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
 from stages.batching.runner import Runner
 from stages.checkpoint import DECODER, DENOISER
-from stages.cut.calls import agree, tensors
 from stages.cut.records import StaleRecord
 from stages.cut.run import Run
 from stages.errors import CannotSplit, one_line
 from stages.probe.interface import small_side
 from stages.probe.results import Capabilities, size_arguments
 from stages.runtime.devices import release_memory
+from stages.runtime.private import pytree
+from stages.runtime.tensors import agree, tensors
 from stages.work import Work
 
 STEPS = 12

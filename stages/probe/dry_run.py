@@ -11,16 +11,22 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from stages.cut.calls import tensors
+from stages.runtime.private import (
+    INDEX_PUT,
+    READ_SCALAR,
+    UNSAFE_VIEW,
+    TorchDispatchMode,
+    is_mutable,
+    pytree,
+)
+from stages.runtime.tensors import tensors
 
 aten = torch.ops.aten
 META, CPU = torch.device("meta"), torch.device("cpu")
 MOST_REAL_VALUES = 2**24
 """A new tensor that is larger is a picture or a video, whose values decide nothing."""
-_INDEXING = (aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default)
+_INDEXING = (aten.index.Tensor, aten.index_put_.default, INDEX_PUT)
 
 
 class DryRun(TorchDispatchMode):
@@ -54,7 +60,7 @@ class DryRun(TorchDispatchMode):
                 result = op(*args, **kwargs | {"device": CPU})
         else:
             result = op(*args, **kwargs)
-        if not (op.is_view or op._schema.is_mutable):
+        if not (op.is_view or is_mutable(op)):
             made = sum(map(self._count, tensors(result)))
             # cuDNN convolves copies of its input and its output, in a layout of its own.
             workspace = made + given[0].nbytes if op is aten.convolution.default else 0
@@ -62,7 +68,7 @@ class DryRun(TorchDispatchMode):
         return result
 
     def _without_values(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op is aten._local_scalar_dense.default:
+        if op is READ_SCALAR:
             return torch.zeros((), dtype=args[0].dtype).item()
         kept = list(args[1]) if op in _INDEXING else []
         leaves, tree = pytree.tree_flatten((args, kwargs))
@@ -70,13 +76,13 @@ class DryRun(TorchDispatchMode):
             leaf if any(leaf is index for index in kept) else _on_meta(leaf) for leaf in leaves
         ]
         # Blocks repeat, and most of torch's meta kernels are slow ones in Python.
-        plain = not (op.is_view or op._schema.is_mutable or kept)
+        plain = not (op.is_view or is_mutable(op) or kept)
         key = (op, tree, *map(_layout, leaves)) if plain else None
         if layout := self._layouts.get(key):
             return torch.empty_strided(*layout[:2], dtype=layout[2], device=META)
         args, kwargs = pytree.tree_unflatten(leaves, tree)
         result = op(*args, **kwargs)
-        if plain and isinstance(result, torch.Tensor) and op is not aten._unsafe_view.default:
+        if plain and isinstance(result, torch.Tensor) and op is not UNSAFE_VIEW:
             self._layouts[key] = _layout(result)
         return result
 

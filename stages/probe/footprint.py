@@ -5,10 +5,8 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from stages.checkpoint import DECODER, DENOISER, STAGES, Checkpoint, stage_of
-from stages.cut.calls import tensors
 from stages.errors import one_line
 from stages.model.controlnets import load_controlnet
 from stages.model.interceptors import CallKind, InterceptedCall, Interceptors, call_handler
@@ -18,6 +16,8 @@ from stages.options import Options
 from stages.probe.dry_run import CPU, DryRun
 from stages.probe.interface import default_request
 from stages.probe.results import TASK_INPUTS, DefaultSize, Footprint
+from stages.runtime.private import pytree
+from stages.runtime.tensors import tensors
 
 
 class _Done(BaseException):

@@ -26,6 +26,7 @@ from stages.probe.results import (
     size_arguments,
 )
 from stages.recipe import Recipe
+from stages.runtime.private import AUTO_RESIZE, missing_packages_of
 from stages.work import Work
 
 NOT_PICTURES = "it makes neither images nor videos, which are all that is served"
@@ -149,7 +150,7 @@ def _encoded(runner: Runner, task: str, recipe: Recipe) -> Work:
     if task != "text":
         arguments |= _pictures(parameters, task, (side, side))
         # Pictures are encoded at their final size, so later stages cannot make these smaller.
-        small = {"num_frames": 9, "_auto_resize": False, **size_arguments(parameters, side, side)}
+        small = {"num_frames": 9, AUTO_RESIZE: False, **size_arguments(parameters, side, side)}
         arguments |= {name: value for name, value in small.items() if name in parameters}
     work = Work(arguments, seed=0, recipe=recipe)
     if not runner.whole:
@@ -266,7 +267,7 @@ def _schedulers() -> dict[str, Parameters]:
 def _lacking_schedulers() -> dict[str, str]:
     classes = (getattr(diffusers, name) for name in dir(diffusers) if name.endswith("Scheduler"))
     placeholders = (cls for cls in classes if ".dummy_" in cls.__module__)
-    return {cls.__name__: cls._backends[-1] for cls in placeholders}
+    return {cls.__name__: missing_packages_of(cls)[-1] for cls in placeholders}
 
 
 def _flow_shift(scheduler: Any) -> float | None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from types import CellType, FunctionType
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
@@ -21,13 +22,14 @@ def pack(value: Any, device: torch.device) -> Packed:
     buffers: list[np.ndarray] = []
     seen: dict[int, tuple[torch.Tensor, Any]] = {}
 
-    class Packer(pickle.Pickler):
+    class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, item: Any) -> Any:
             # Its other tensors follow from this one, and are twice the size.
             if type(item) is DiagonalGaussianDistribution:
                 return type(item), (item.parameters, item.deterministic)
-            if isinstance(item, FunctionType) and "<" in item.__qualname__:
-                return _taken_apart(item)
+            # Only functions are copied by value. A class that was made at run time is refused.
+            if isinstance(item, FunctionType):
+                return super().reducer_override(item)
             # Pickle would add its items through a `__setitem__` whose attributes are not yet set.
             if _is_dict_with_attributes(item):
                 return _empty, (type(item),), (vars(item), [*item.items()]), None, None, _fill
@@ -81,18 +83,10 @@ def unpack(packed: Packed, device: torch.device, former_names: Mapping[str, Any]
     return Unpacker(io.BytesIO(packed.pickled)).load()
 
 
-def _taken_apart(function: FunctionType) -> tuple[Any, ...]:
-    """For a lambda or a local function, which has no name to be found by."""
-    captured = [cell.cell_contents for cell in function.__closure__ or ()]
-    if any(value is function for value in captured):
-        raise pickle.PicklingError(f"{function.__qualname__} refers to itself")
-    code, module = marshal.dumps(function.__code__), function.__globals__["__name__"]
-    return _function, (code, module, captured, function.__defaults__, function.__kwdefaults__)
-
-
 def _function(
     code: bytes, module: str, captured: list[Any], defaults: Any, keyword_defaults: Any
 ) -> FunctionType:
+    """Rebuild a lambda in work that a release has pickled."""
     names, closure = vars(importlib.import_module(module)), tuple(map(CellType, captured))
     function = FunctionType(marshal.loads(code), names, None, defaults, closure)
     function.__kwdefaults__ = keyword_defaults

@@ -4,12 +4,16 @@ import ctypes
 import gc
 import os
 import signal
+import threading
 from pathlib import Path
 
 from stages.runtime.notices import divert_warnings
 
 GPU = "gpu"
 """As a device's name, it stands for any accelerator that torch can use."""
+
+BUILDING_MODULES = threading.RLock()
+"""Loaders patch `torch.nn.Module` for the whole process while they build, so they take turns."""
 
 PR_SET_PDEATHSIG = 1
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from stages.runtime.private import DYNAMO_COMPILER, forward_hooks_of
+
 
 class ProgressCounter:
     """Counts the blocks that have run, so that a long step does not look like a hang."""
@@ -24,7 +26,7 @@ class ProgressCounter:
             if isinstance(module, torch.nn.ModuleList):
                 for block in module.children():
                     # Models can have modules in common.
-                    if self._after_block not in block._forward_hooks.values():
+                    if self._after_block not in forward_hooks_of(block).values():
                         block.register_forward_hook(self._after_block)
             else:
                 self.listen(module.children())
@@ -40,4 +42,4 @@ class ProgressCounter:
 def is_compiling(thread: threading.Thread) -> bool:
     frame = sys._current_frames().get(thread.ident or 0)
     stack = traceback.walk_stack(frame) if frame else ()
-    return any(f.f_globals.get("__name__") == "torch._dynamo.convert_frame" for f, _ in stack)
+    return any(f.f_globals.get("__name__") == DYNAMO_COMPILER for f, _ in stack)

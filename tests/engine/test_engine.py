@@ -15,6 +15,7 @@ from engine import Engine, JobError
 from engine.config import ServerConfig
 from engine.http.server import listen, serving
 from engine.job_service.live_job import LiveJob
+from engine.runtime.execution import Execution
 from stages import Work
 from tests import forking
 from tests.families import arguments, assert_image_is_stock
@@ -94,13 +95,13 @@ def test_cancelling_an_async_call_cancels_its_job(engine, checkpoint):
 
 
 def test_tensors_pass_by_reference_and_the_coordinator_never_loads_them(engine, monkeypatch):
-    payloads, accept = [], LiveJob.accept
+    payloads, accept = [], Execution.accept
 
     def spy(self, hand_out, payload, header):
         payloads.append(payload)
         accept(self, hand_out, payload, header)
 
-    monkeypatch.setattr(LiveJob, "accept", spy)
+    monkeypatch.setattr(Execution, "accept", spy)
     engine.generate(**REQUEST)
 
     assert [type(payload) for payload in payloads[:2]] == [ray.ObjectRef] * 2
@@ -137,7 +138,7 @@ def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine, 
 
     assert (usage() - before).max() < 30
     until(lambda: references() <= held, seconds=20)
-    assert not any(type(thing) is LiveJob for thing in gc.get_objects())
+    assert not any(type(thing) in (LiveJob, Execution) for thing in gc.get_objects())
 
 
 def test_a_coordinator_that_raises_answers_its_callers_and_is_not_healthy(
@@ -145,7 +146,7 @@ def test_a_coordinator_that_raises_answers_its_callers_and_is_not_healthy(
 ):
     """This leaves the engine dead, so it comes last."""
     assert client.get("/health").is_success
-    monkeypatch.setattr(LiveJob, "start", lambda _: 1 / 0)
+    monkeypatch.setattr(Execution, "advance", lambda *_: 1 / 0)
 
     assert_error(client.post("/generate", json=REQUEST), 503, "unavailable")
 

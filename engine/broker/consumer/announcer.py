@@ -6,7 +6,7 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from importlib.metadata import version
 
 from dispatch.messages import REPORT_SECONDS
@@ -26,7 +26,7 @@ from engine.broker.transport.messages import (
     TicketProgress,
 )
 from engine.broker.transport.session import Away, Session
-from engine.engine import Engine
+from engine.core import EngineCore
 from engine.errors import JobError
 from engine.models.commands import LoraFile
 from engine.tasks import Tasks
@@ -38,17 +38,15 @@ HEARTBEAT_SECONDS = 1.0
 class Announcer:
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineCore,
         connection: Connection,
         consumer: Consumer,
-        serving: Callable[[], list[str]],
         max_lora_mb: int,
         tasks: Tasks,
     ) -> None:
         self.id = f"{socket.gethostname()[:100]}-{secrets.token_hex(3)}"
         self.handlers: Handlers = {Question: self._note, Instruction: self._obey}
         self._engine, self._connection, self._consumer = engine, connection, consumer
-        self._serving = serving
         self._max_lora_mb = max_lora_mb
         self._tasks = Tasks(tasks.on_crash)
         self._release = version("triptych-serve")
@@ -87,7 +85,7 @@ class Announcer:
             engine=self.id,
             connection=session.id,
             models={model.name: model.state for model in self._engine.catalog},
-            serving=self._serving(),
+            serving=[model.name for model in self._engine.catalog if self._engine.serves(model)],
             jobs={
                 ticket: h.handler.progress if h.handler else TicketProgress() for ticket, h in held
             },

@@ -5,10 +5,9 @@ import contextlib
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from dispatch.cluster.prefetch import HeldJob, Prefetch
+from dispatch.cluster.prefetch import HeldJob
 from engine.broker.consumer.job_handler import JobHandler
 from engine.broker.consumer.subscriptions import Subscription, Subscriptions
 from engine.broker.transport import results
@@ -17,8 +16,8 @@ from engine.broker.transport.delivery import Delivery
 from engine.broker.transport.envelope import Malformed
 from engine.broker.transport.messages import Cancel, Claim, Done, Result, Submission
 from engine.broker.transport.session import Away, NoSuchQueue, Refused, Session
+from engine.core import EngineCore
 from engine.errors import JobError
-from engine.job_service.local_runner import LocalLedger
 from engine.tasks import Changes, Tasks
 
 log = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ REMEMBERED = 20_000
 
 
 @dataclass(eq=False)
-class Held:
+class HeldMessage:
     model: str
     delivery: Delivery
     """The latest one."""
@@ -42,22 +41,19 @@ class Held:
 
 
 class Consumer:
-    def __init__(
-        self,
-        ledger: LocalLedger,
-        connection: Connection,
-        prefetch: Callable[[str, Collection[HeldJob]], Prefetch],
-        tasks: Tasks,
-    ) -> None:
-        self.held: dict[str, Held] = {}
+    """Owns the messages that this engine has taken, until each is settled or given back.
+
+    It runs on the engine's event loop.
+    """
+
+    def __init__(self, core: EngineCore, connection: Connection, tasks: Tasks) -> None:
+        self.held: dict[str, HeldMessage] = {}
         self.handlers: Handlers = {Cancel: self._end, Done: self._end, Claim: self._defer}
         self.changes = Changes()
-        self._ledger = ledger
-        self._connection = connection
-        self._prefetch = prefetch
+        self._core, self._connection = core, connection
         self._tasks = Tasks(tasks.on_crash)
         self._ended: OrderedDict[str, type[Cancel | Done]] = OrderedDict()
-        self._alone: Held | None = None
+        self._alone: HeldMessage | None = None
         self._unsettled = 0
 
     @property
@@ -69,7 +65,7 @@ class Consumer:
         self._tasks.spawn(self._keep_consuming(session))
 
     async def finish(self) -> None:
-        """Once the ledger has ended every job."""
+        """Wait until every message is settled. The engine must have ended all its jobs."""
         self.changes.announce()
         await self.changes.until(lambda: not self._unsettled)
 
@@ -88,10 +84,12 @@ class Consumer:
     def _wanted(self) -> dict[Subscription, int]:
         wanted: dict[Subscription, int] = {}
         in_doubt = sum(bool(held.doubted_until) for held in self.held.values())
-        for model in self._ledger.catalog if not self._alone and in_doubt < MOST_IN_DOUBT else ():
+        taking = not self._alone and in_doubt < MOST_IN_DOUBT
+        for model in filter(self._core.serves, self._core.catalog) if taking else ():
+            assert model.deployment
             own = (h for h in self.held.values() if h.model == model.name and not h.doubted_until)
             held_jobs = [held.handler.held_job if held.handler else HeldJob(1) for held in own]
-            now, soon = self._prefetch(model.name, held_jobs)
+            now, soon = self._core.coordinator.prefetch(model.deployment, held_jobs)
             wanted |= {Subscription(model.name, 1): now, Subscription(model.name, 0): soon}
         return wanted
 
@@ -102,10 +100,10 @@ class Consumer:
         elif held and not held.doubted_until:
             held.delivery = delivery
         else:
-            held = self.held[delivery.ticket] = Held(model, delivery)
+            held = self.held[delivery.ticket] = HeldMessage(model, delivery)
             held.doubted_until = delivery.redelivered * (time.monotonic() + CLAIM_SECONDS)
             self._unsettled += 1
-            self._tasks.spawn(self._see_to(held))
+            self._tasks.spawn(self._handle(held))
         self.changes.announce()
 
     def _end(self, news: Cancel | Done) -> None:
@@ -121,7 +119,7 @@ class Consumer:
             if held.doubted_until:
                 held.doubted_until = time.monotonic() + CLAIM_SECONDS
 
-    async def _see_to(self, held: Held) -> None:
+    async def _handle(self, held: HeldMessage) -> None:
         with contextlib.suppress(Away, Refused):
             await self._decide(held)
         self._release(held)
@@ -129,14 +127,14 @@ class Consumer:
         self._unsettled -= 1
         self.changes.announce()
 
-    async def _decide(self, held: Held) -> None:
+    async def _decide(self, held: HeldMessage) -> None:
         delivery, ticket = held.delivery, held.delivery.ticket
         strikes = delivery.count("strikes")
         await self.changes.until(
             lambda: (
                 held.doubted_until < time.monotonic()
                 or self._ended.get(ticket) is Done
-                or not (delivery.pending and self._ledger.admission.accepting)
+                or not (delivery.pending and self._core.live.admission.accepting)
             )
         )
         # A front end sends a job afresh if the broker has lost its result.
@@ -151,15 +149,15 @@ class Consumer:
             if submission.ticket != ticket:
                 raise Malformed("ticket: must be its message_id too")
         except Malformed as flaw:
-            return await self._bury(held, str(flaw))
+            return await self._dead_letter(held, str(flaw))
         if strikes >= GUILTY:
             problem = f"{strikes} engines were lost with this job, the last while it ran alone"
             error = JobError("generation_failed", problem)
             await self._reply(submission, results.refusal(ticket, error))
-            return await self._bury(held, problem)
+            return await self._dead_letter(held, problem)
         await self._run(held, submission, strikes)
 
-    async def _run(self, held: Held, submission: Submission, strikes: int) -> None:
+    async def _run(self, held: HeldMessage, submission: Submission, strikes: int) -> None:
         if self._alone:
             return await self._put_back(held, strikes)
         if strikes >= SUSPECT:
@@ -169,7 +167,7 @@ class Consumer:
             self._alone = held
             self.changes.announce()
             await self.changes.until(lambda: not any(other.handler for other in self.held.values()))
-        handler = held.handler = JobHandler(submission, held.model, self._ledger, self._connection)
+        handler = held.handler = JobHandler(submission, held.model, self._core, self._connection)
         if self._ended.get(submission.ticket) is Cancel:
             handler.cancel()
         if not (result := await handler.run(self.changes.announce)):
@@ -196,7 +194,7 @@ class Consumer:
             else:
                 return True
 
-    async def _put_back(self, held: Held, strikes: int) -> None:
+    async def _put_back(self, held: HeldMessage, strikes: int) -> None:
         """Classic queues do not count deliveries, so the count travels with a copy."""
         delivery, queue = held.delivery, self._connection.queues.jobs(held.model)
         # First, or the copy could arrive here and be taken for a second one.
@@ -204,13 +202,13 @@ class Consumer:
         level = delivery.level + (not delivery.count("returned"))
         await delivery.move(queue, min(level, 255), strikes=strikes, returned=1)
 
-    async def _bury(self, held: Held, reason: str) -> None:
+    async def _dead_letter(self, held: HeldMessage, reason: str) -> None:
         log.error(
             "a job of %s goes to %s: %s", held.model, self._connection.queues.dead.name, reason
         )
         await held.delivery.move(self._connection.queues.dead, reason=reason, model=held.model)
 
-    def _release(self, held: Held) -> None:
+    def _release(self, held: HeldMessage) -> None:
         if self.held.get(held.delivery.ticket) is held:
             del self.held[held.delivery.ticket]
         if self._alone is held:

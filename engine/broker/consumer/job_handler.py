@@ -11,28 +11,28 @@ from engine.broker.transport import results
 from engine.broker.transport.connection import Connection
 from engine.broker.transport.messages import PreviewMessage, Result, Submission, TicketProgress
 from engine.broker.transport.session import PART_BYTES
+from engine.core import EngineCore
 from engine.errors import JobError
-from engine.job_service.live_job import LiveJob, Preview
-from engine.job_service.local_runner import LocalLedger
+from engine.job_service.live_job import LiveJob, SamplePreview
 from engine.jobs import Status
 from engine.requests.request import Request
 
 
 class JobHandler:
     def __init__(
-        self, submission: Submission, model: str, ledger: LocalLedger, connection: Connection
+        self, submission: Submission, model: str, core: EngineCore, connection: Connection
     ) -> None:
         self.progress = TicketProgress()
         self.held_job = HeldJob(1)
         self._submission, self._model = submission, model
-        self._ledger, self._connection = ledger, connection
+        self._core, self._connection = core, connection
         self._job: LiveJob | None = None
         self._cancelled = False
 
     def cancel(self) -> None:
         self._cancelled = True
         if self._job:
-            self._ledger.hang_up(self._job)
+            self._core.live.end(self._job, Status.CANCELLED)
 
     async def run(self, on_change: Callable[[], None]) -> Result | None:
         """None if this engine cannot run it now, and another should."""
@@ -54,7 +54,7 @@ class JobHandler:
 
     async def _start(self) -> LiveJob:
         submission = self._submission
-        if not (model := self._ledger.catalog.get(self._model)):
+        if not (model := self._core.catalog.get(self._model)):
             raise JobError("unavailable", "the model has gone")
         request = Request.parse(
             submission.request, model.config.default if submission.defaults else {}
@@ -65,14 +65,14 @@ class JobHandler:
             request = request.model_copy(update={"seed": seed})
         self.held_job = HeldJob(request.n)
         job_id = JobId(submission.tenant, submission.ticket)
-        return await self._ledger.take(request.settled(), job_id, model, submission.warnings)
+        return await self._core.runner.take(request.settled(), job_id, model, submission.warnings)
 
     async def _watch(self, job: LiveJob, on_change: Callable[[], None]) -> None:
         shown: set[tuple[int, int]] = set()
         began = None
         while True:
-            changed, now = job.next_change(), job.snapshot()
-            for preview in filter(None, (sample.preview for sample in job.samples)):
+            changed, now = job.changes.next, job.snapshot()
+            for preview in filter(None, job.previews):
                 if (preview.sample, preview.index) not in shown:
                     shown.add((preview.sample, preview.index))
                     self._show(preview)
@@ -84,12 +84,12 @@ class JobHandler:
                 seconds = time.monotonic() - began
                 # One report is no pace.
                 step = now.step if seconds > 0.01 else 0
-                self.held_job = HeldJob(len(job.samples), step, now.steps or 0, seconds)
+                self.held_job = HeldJob(len(job.previews), step, now.steps or 0, seconds)
             on_change()
             await changed.wait()
 
-    def _show(self, preview: Preview) -> None:
-        if len(preview.picture.data) < PART_BYTES - 1024:
+    def _show(self, preview: SamplePreview) -> None:
+        if len(preview.media.data) < PART_BYTES - 1024:
             place = {"sample": preview.sample, "step": preview.step, "steps": preview.steps}
-            fields = {"ticket": self._submission.ticket, **place, **asdict(preview.picture)}
+            fields = {"ticket": self._submission.ticket, **place, **asdict(preview.media)}
             self._connection.tell(PreviewMessage.model_validate(fields))

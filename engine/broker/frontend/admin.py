@@ -4,8 +4,8 @@ import asyncio
 import secrets
 from typing import Any
 
-from engine.broker.frontend.registry import Peer
-from engine.broker.frontend.runner import FleetLedger
+from engine.broker.frontend.registry import Peer, Registry
+from engine.broker.frontend.runner import BrokerRunner
 from engine.broker.transport.connection import Connection
 from engine.broker.transport.messages import Answer, Instruction
 from engine.broker.transport.session import Away, Refused
@@ -14,42 +14,46 @@ from engine.models.commands import Command, LoraFile
 from engine.requests.catalog import State
 
 
-class Admin:
-    def __init__(self, ledger: FleetLedger, connection: Connection, max_mb: int) -> None:
-        self._ledger, self._fleet = ledger, ledger.catalog
+class AdminRelay:
+    def __init__(
+        self, registry: Registry, runner: BrokerRunner, connection: Connection, max_mb: int
+    ) -> None:
+        self._registry, self._runner = registry, runner
         self._connection = connection
         self._max_mb = max_mb
         self._answers: dict[str, Answer | None] = {}
 
-    def hear(self, answer: Answer) -> None:
+    def on_answer(self, answer: Answer) -> None:
         if answer.id in self._answers:
             self._answers[answer.id] = answer
-            self._fleet.changes.announce()
+            self._registry.changes.announce()
 
     async def relay(self, command: Command, upload: LoraFile | None) -> dict[str, Any] | None:
         """None where the answer is to be the fleet's status."""
-        fleet, removing = self._fleet, command.action == "remove_model"
-        await fleet.refresh()
+        registry, removing = self._registry, command.action == "remove_model"
+        await registry.refresh()
         if command.action not in ("add_model", "drain"):
-            command = command.model_copy(update={"model": fleet.find(command.model).name})
+            command = command.model_copy(update={"model": registry.find(command.model).name})
         peers = self._concerned(command)
         if not (peers or removing):
             raise JobError("unavailable", "no engine is there for this; see /status")
         data = await self._read(upload) if upload else b""
         answers = await asyncio.gather(*(self._ask(peer, command, data) for peer in peers))
-        await fleet.refresh()
+        await registry.refresh()
         for peer, answer in zip(peers, answers, strict=True):
             if problem := answer.error:
                 where = f" (on {peer.id}; see /status for the others)" * (len(peers) > 1)
                 raise JobError(problem.code, problem.message + where, problem.param)
-        states = {peer.heartbeat.models.get(str(command.model)) for peer in fleet.peers.values()}
+        states = {peer.heartbeat.models.get(str(command.model)) for peer in registry.peers.values()}
         if removing and command.model and not states & {State.LOADING, State.READY}:
-            await fleet.forget(command.model)
-            self._ledger.fail_waiting(command.model)
+            await registry.forget(command.model)
+            self._runner.fail_waiting(command.model)
         return answers[0].body if "lora" in command.action else None
 
     def _concerned(self, command: Command) -> list[Peer]:
-        peers = [peer for peer in self._fleet.peers.values() if command.engine in (None, peer.id)]
+        peers = [
+            peer for peer in self._registry.peers.values() if command.engine in (None, peer.id)
+        ]
         if command.engine and not peers:
             raise JobError("not_found", "engine: there is none with this id; see /status", "engine")
         if command.action != "drain":
@@ -75,12 +79,12 @@ class Admin:
 
     async def _ask(self, peer: Peer, command: Command, data: bytes) -> Answer:
         instruction = Instruction(id=secrets.token_hex(8), command=command, data=data)
-        peers = self._fleet.peers
+        peers = self._registry.peers
         self._answers[instruction.id] = None
         try:
             if session := self._connection.session:
                 await session.tell(instruction, f"{Instruction.type}.{peer.id}")
-                await self._fleet.changes.until(
+                await self._registry.changes.until(
                     lambda: self._answers[instruction.id] or peers.get(peer.id) is not peer
                 )
         except (Away, Refused):

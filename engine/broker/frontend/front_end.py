@@ -8,25 +8,22 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from engine.broker.frontend.admin import Admin
+from dispatch.admission.admission import Admission
+from engine.broker.frontend.admin import AdminRelay
+from engine.broker.frontend.jobs import FrontEndJobService
 from engine.broker.frontend.registry import Registry
-from engine.broker.frontend.runner import FleetLedger
-from engine.broker.frontend.status import fleet_status
-from engine.broker.transport.connection import Connection
+from engine.broker.frontend.runner import BrokerRunner
+from engine.broker.frontend.status import engines_status
+from engine.broker.transport import messages
+from engine.broker.transport.connection import Connection, Handlers
 from engine.broker.transport.delivery import Delivery
 from engine.broker.transport.envelope import Malformed
-from engine.broker.transport.messages import (
-    Answer,
-    EngineHeartbeat,
-    Notice,
-    PreviewMessage,
-    Question,
-    Report,
-    Result,
-)
+from engine.broker.transport.queues import level_of
 from engine.broker.transport.session import Away, Refused, Session
 from engine.config.front_end import FrontEndConfig
 from engine.errors import StartError
+from engine.job_service.finalizer import Finalizer
+from engine.job_service.live_job import LiveJobs
 from engine.models.commands import Command, LoraFile
 from engine.service import Service
 from engine.store import JobStore, StoreError
@@ -41,7 +38,7 @@ RESULTS_AT_ONCE = 16
 
 
 class FrontEnd(Service):
-    ledger: FleetLedger
+    """Builds a job service whose runner is the broker, and keeps it in step with the store."""
 
     def __init__(self, config: FrontEndConfig) -> None:
         super().__init__()
@@ -51,15 +48,17 @@ class FrontEnd(Service):
     @property
     def healthy(self) -> bool:
         return bool(
-            self.ledger.admission.accepting and self.connection.session and self._fleet.serving
+            self._live.admission.accepting and self.connection.session and self._registry.serving
         )
 
     async def report(self) -> dict[str, Any]:
-        await self._fleet.refresh()
-        return self.ledger.report() | fleet_status(self._fleet, bool(self.connection.session))
+        await self._registry.refresh()
+        return self.job_service.report() | engines_status(
+            self._registry, bool(self.connection.session)
+        )
 
     async def spans(self, seconds: float) -> list[tuple[str | None, Span]]:
-        reports = await self._fleet.refresh(seconds)
+        reports = await self._registry.refresh(seconds)
         since = time.time() - seconds
         # A report may also answer somebody who asked for more.
         return [(r.engine, s) for r in reports for s in r.spans if (s.ended or since) >= since]
@@ -72,12 +71,15 @@ class FrontEnd(Service):
         config = self.config
         with closing(_open_store(config, folder)) as store, self._event_loop():
             self.connection = connection = Connection(config, self._tasks, RESULTS_AT_ONCE)
-            self._fleet = Registry(connection, store, config.default_model)
-            self.ledger = FleetLedger(config, self._fleet, store, connection, self._tasks)
-            self._fleet.on_serving = self.ledger.set_serving
-            self._admin = Admin(self.ledger, connection, config.max_upload_mb)
+            admission = Admission(config.max_queue, config.max_wait, broker_level=level_of)
+            self._live = LiveJobs(admission, config.max_upload_mb)
+            self._registry = Registry(connection, store, self._live, config.default_model)
+            finalizer = Finalizer(config, self._live, store, self._tasks)
+            self._runner = BrokerRunner(self._registry, finalizer, connection)
+            self.job_service = FrontEndJobService(self._registry, finalizer, self._runner)
+            self._admin = AdminRelay(self._registry, self._runner, connection, config.max_upload_mb)
             try:
-                self.wait(self._start())
+                self.wait(self._start(finalizer))
                 yield
             finally:
                 self.wait(connection.close())
@@ -98,39 +100,34 @@ class FrontEnd(Service):
 
     def _halt(self) -> None:
         if not self._draining:
-            self._draining = asyncio.create_task(self.ledger.drain(self.config.grace, self._hurry))
+            self._draining = asyncio.create_task(self._runner.drain(self.config.grace, self._hurry))
 
     async def _drained(self) -> None:
         assert self._draining
         await self._draining
 
-    async def _start(self) -> None:
+    async def _start(self, finalizer: Finalizer) -> None:
         try:
-            await self._fleet.sync()
-            await self.ledger.sync()
-            await self.ledger.restore()
+            await self._registry.sync()
+            await self._runner.sync()
+            await finalizer.start()
         except StoreError as error:
             raise StartError(f"cannot read the job store: {error}") from None
         await self.connection.start(self._begin)
-        self.ledger.admission.accepting = True
+        self._live.admission.accepting = True
         self._tasks.spawn(self._keep_syncing())
 
     async def _begin(self, session: Session) -> None:
-        ledger, fleet = self.ledger, self._fleet
-
-        def on_heartbeat(heartbeat: EngineHeartbeat) -> None:
-            fleet.on_heartbeat(heartbeat)
-            ledger.on_heartbeat(heartbeat)
-
-        handlers = {
-            EngineHeartbeat: on_heartbeat,
-            Report: fleet.hear_report,
-            Answer: self._admin.hear,
+        handlers: Handlers = {
+            messages.EngineHeartbeat: self._runner.on_heartbeat,
+            messages.Report: self._registry.on_report,
+            messages.Answer: self._admin.on_answer,
+            messages.PreviewMessage: self._runner.on_preview,
+            messages.Notice: self._runner.on_notice,
         }
-        news = {PreviewMessage: ledger.hear_preview, Notice: ledger.hear_notice}
-        await self.connection.listen(session, {**handlers, **news})  # type: ignore[dict-item]
+        await self.connection.listen(session, handlers)
         await session.consume(
-            ledger.outbox.results,
+            self._runner.outbox.results,
             "results",
             0,
             lambda message: self._tasks.spawn(self._receive(Delivery(session, message))),
@@ -140,7 +137,7 @@ class FrontEnd(Service):
     async def _receive(self, delivery: Delivery) -> None:
         with contextlib.suppress(Away):
             try:
-                await self.ledger.receive(await delivery.open(Result))
+                await self._runner.on_result(await delivery.open(messages.Result))
             except Malformed as problem:
                 log.error("dropped a result: %s", problem)
             except StoreError:
@@ -149,8 +146,8 @@ class FrontEnd(Service):
             await delivery.settle()
 
     async def _keep_sending(self, session: Session) -> None:
-        outbox, jobs = self.ledger.outbox, self.ledger.tickets.values()
-        self.connection.tell(Question(id=""))
+        outbox, jobs = self._runner.outbox, self._runner.tickets.values()
+        self.connection.tell(messages.Question(id=""))
         # Their engines need time to come back too.
         for job in filter(lambda job: job.sent, jobs):
             outbox.note_seen(job)
@@ -158,15 +155,15 @@ class FrontEnd(Service):
             with contextlib.suppress(Away, Refused, StoreError):
                 await outbox.sweep(session, list(jobs))
             await asyncio.wait([session.ended], timeout=SYNC_SECONDS)
-        self._fleet.expire(everyone=True)
+        self._registry.expire(everyone=True)
 
     async def _keep_syncing(self) -> None:
         while True:
             await asyncio.sleep(SYNC_SECONDS)
-            self._fleet.expire()
+            self._registry.expire()
             with contextlib.suppress(StoreError):
-                await self._fleet.sync()
-                await self.ledger.sync()
+                await self._registry.sync()
+                await self._runner.sync()
 
 
 def _open_store(config: FrontEndConfig, folder: StateFolder) -> JobStore:

@@ -28,58 +28,60 @@ class Outbox:
         self.results = connection.queues.results(store.id)
         self._connection, self._store = connection, store
 
-    def note_seen(self, job: RemoteJob) -> None:
-        job.sent, job.send_at = (
+    def note_seen(self, remote: RemoteJob) -> None:
+        remote.sent, remote.send_at = (
             True,
             time.monotonic() + LOST_HEARTBEATS * self._connection.heartbeat,
         )
 
-    def note_unsent(self, job: RemoteJob, elsewhere: bool = False) -> None:
+    def note_unsent(self, remote: RemoteJob, elsewhere: bool = False) -> None:
         """`elsewhere`, another front end may be sending it."""
-        job.send_at = time.monotonic() + 2 * CONFIRM_SECONDS * elsewhere
+        remote.send_at = time.monotonic() + 2 * CONFIRM_SECONDS * elsewhere
 
-    async def offer(self, job: RemoteJob) -> bool:
+    async def offer(self, remote: RemoteJob) -> bool:
         """False if the broker refuses it. If the broker is away, it is sent later."""
         try:
             async with asyncio.timeout(CONFIRM_SECONDS):
                 if session := self._connection.session:
-                    await self._send(session, job)
+                    await self._send(session, remote)
         except Refused:
-            self.note_unsent(job)
+            self.note_unsent(remote)
             return False
         except (Away, TimeoutError):
             pass
-        if not job.sent:
-            self.note_unsent(job)
+        if not remote.sent:
+            self.note_unsent(remote)
         return True
 
-    async def sweep(self, session: Session, jobs: Collection[RemoteJob]) -> None:
+    async def sweep(self, session: Session, remotes: Collection[RemoteJob]) -> None:
         """A job is lost if it has long been neither with an engine, nor possibly in a queue."""
-        models = {job.entry.model for job in jobs}
+        models = {remote.job.entry.model for remote in remotes}
         waiting = {model: await session.declare(session.queues.jobs(model)) for model in models}
-        answers = await session.declare(self.results) if jobs else 0
-        for job in jobs:
-            if job.sent and (answers or waiting[job.entry.model]):
-                self.note_seen(job)
-            if job.send_at <= time.monotonic() and not job.outcome:
-                if job.sent:
-                    log.warning("the broker has lost job %s, so it is sent again", job.id.name)
-                await self._send(session, job)
+        answers = await session.declare(self.results) if remotes else 0
+        for remote in remotes:
+            if remote.sent and (answers or waiting[remote.job.entry.model]):
+                self.note_seen(remote)
+            if remote.send_at <= time.monotonic() and not remote.job.outcome:
+                if remote.sent:
+                    log.warning(
+                        "the broker has lost job %s, so it is sent again", remote.job.id.name
+                    )
+                await self._send(session, remote)
 
-    async def _send(self, session: Session, job: RemoteJob) -> None:
-        entry = job.entry
-        if not job.own:
-            if not (rows := await self._store.unfinished(job.serial)):
+    async def _send(self, session: Session, remote: RemoteJob) -> None:
+        entry = remote.job.entry
+        if not remote.own:
+            if not (rows := await self._store.unfinished(remote.job.serial)):
                 return
             entry = rows[0].entry
         submission = Submission(
-            ticket=job.ticket,
+            ticket=remote.ticket,
             reply_to=self.results.name,
             request={name: v for name, v in entry.request.items() if name not in _KEPT_HERE},
             defaults=False,
-            tenant=job.id.tenant,
-            warnings=list(job.snapshot().warnings),
+            tenant=remote.job.id.tenant,
+            warnings=list(remote.job.snapshot().warnings),
         )
         level = level_of(entry.request.get("priority", 0))
-        await session.send(session.queues.jobs(entry.model), submission, job.ticket, level)
-        self.note_seen(job)
+        await session.send(session.queues.jobs(entry.model), submission, remote.ticket, level)
+        self.note_seen(remote)

@@ -6,7 +6,6 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from engine.broker.transport.connection import Connection
 from engine.broker.transport.description import Description
 from engine.broker.transport.messages import EngineHeartbeat, Question, Report
 from engine.errors import JobError
+from engine.job_service.live_job import LiveJobs
 from engine.models.loras import no_such_lora
 from engine.requests.catalog import Catalog, ListedModel, State
 from engine.store import JobStore
@@ -28,7 +28,7 @@ ANSWER_SECONDS = 2
 
 
 @dataclass(eq=False)
-class Announced(ListedModel):
+class AnnouncedModel(ListedModel):
     description: Description = field(kw_only=True)
     registry: "Registry" = field(kw_only=True)
 
@@ -71,12 +71,16 @@ class Peer:
         return {model.name: model for model in self.report.models} if self.report else {}
 
 
-class Registry(Catalog[Announced]):
-    def __init__(self, connection: Connection, store: JobStore, default: str | None) -> None:
+class Registry(Catalog[AnnouncedModel]):
+    """Owns what a front end knows about engines and their models. It runs on the event loop."""
+
+    def __init__(
+        self, connection: Connection, store: JobStore, live: LiveJobs, default: str | None
+    ) -> None:
         self.peers: dict[str, Peer] = {}
         self.serving: set[str] = set()
         self.changes = Changes()
-        self.on_serving: Callable[[bool, str], None] = lambda *_: None
+        self._live = live
         self._connection, self._store, self._default = connection, store, default
         self._served = {}
         self._known: dict[str, Description] = {}
@@ -86,7 +90,7 @@ class Registry(Catalog[Announced]):
         self._answers: dict[str, dict[Peer, Report]] = {}
 
     @property
-    def default(self) -> Announced:
+    def default(self) -> AnnouncedModel:
         firsts = (model for model in self if model.description.default)
         if found := self.get(self._default) if self._default else next(firsts, None):
             return found
@@ -106,7 +110,7 @@ class Registry(Catalog[Announced]):
             self._connection.tell(Question(id=""))
         self._note_serving()
 
-    def hear_report(self, report: Report) -> None:
+    def on_report(self, report: Report) -> None:
         if not (peer := self.peers.get(report.engine)):
             return
         peer.report = report
@@ -180,7 +184,7 @@ class Registry(Catalog[Announced]):
         before, self._served = self._served, {}
         for name, model in listed.items():
             config = model.as_config()
-            entry = before.get(name) or Announced(config, description=model, registry=self)
+            entry = before.get(name) or AnnouncedModel(config, description=model, registry=self)
             entry.config, entry.description = config, model
             entry.state, entry.error = model.state, model.error
             self._served[name] = entry
@@ -189,5 +193,5 @@ class Registry(Catalog[Announced]):
         said = {name for peer in self.peers.values() for name in peer.heartbeat.serving}
         before, self.serving = self.serving, said & self._known.keys()
         for name in before ^ self.serving:
-            self.on_serving(name in self.serving, name)
+            self._live.set_serving(name in self.serving, name)
         self.changes.announce()

@@ -1,229 +1,211 @@
-"""A front end's ledger. It follows every unfinished job of its store, and the store has the say."""
+"""Having a front end's jobs run by the engines at the broker."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from dispatch.admission.admission import Admission
 from dispatch.messages import JobId, Submitted
 from engine.broker.frontend.outbox import Outbox
 from engine.broker.frontend.registry import Registry
 from engine.broker.frontend.remote_job import RemoteJob, serial_in, ticket_of
-from engine.broker.transport import results
+from engine.broker.transport import messages, results
 from engine.broker.transport.connection import Connection
-from engine.broker.transport.messages import Cancel, EngineHeartbeat, Notice, PreviewMessage, Result
-from engine.broker.transport.queues import level_of
-from engine.config.front_end import JobSettings
 from engine.errors import JobError
 from engine.job_service import refusals
-from engine.job_service.service import Ledger
+from engine.job_service.finalizer import Finalizer
+from engine.job_service.live_job import LiveJob
 from engine.jobs import Status
 from engine.requests.spec import Spec, rough_work
-from engine.store import Entry, JobStore, Row, StoreError
-from engine.tasks import Tasks
+from engine.store import Row, StoreError
+from stages.media.rendering import Media
 
 
-class FleetLedger(Ledger[RemoteJob]):
-    """News between front ends only saves time: `sync` makes up for any that is lost."""
+class BrokerRunner:
+    """Owns a ticket for every unfinished job of the store, whichever front end accepted it.
 
-    catalog: Registry
+    The store has the last word. Notices between front ends only save time, and `sync` makes up
+    for any that is lost. It runs on the front end's event loop.
+    """
 
-    def __init__(
-        self,
-        config: JobSettings,
-        catalog: Registry,
-        store: JobStore,
-        connection: Connection,
-        tasks: Tasks,
-    ) -> None:
-        admission = Admission(config.max_queue, config.max_wait, turns=False)
-        super().__init__(config, admission, catalog, store, tasks)
-        self.outbox = Outbox(connection, store)
+    may_resend = True
+
+    def __init__(self, registry: Registry, finalizer: Finalizer, connection: Connection) -> None:
+        self._registry, self._finalizer, self._connection = registry, finalizer, connection
+        self._live, self._store, self._tasks = finalizer.live, finalizer.store, finalizer.tasks
+        self.outbox = Outbox(connection, self._store)
         self.tickets: dict[str, RemoteJob] = {}
-        self._connection = connection
         self._doubted: set[str] = set()
 
+    async def start(self, job: LiveJob, spec: Spec) -> None:
+        async def offer() -> None:
+            await self.outbox.offer(remote)
+
+        assert job.serial
+        remote = self._follow(job, job.serial, own=True)
+        if job.entry.request.get("stream"):
+            self._tasks.spawn(offer())  # Its first event is not to wait for the broker.
+        elif not (job.outcome or await self.outbox.offer(remote)):
+            remote.send_at = float("inf")
+            await self._store.delete(job.serial)
+            retry_after = self._live.admission.retry_after
+            raise JobError("queue_full", "the broker's queue is full", retry_after=retry_after)
+        self.notify(job.id, "changed")
+
     async def sync(self) -> None:
-        outstanding = await self.store.outstanding()
-        known = {job.serial: job for job in self.tickets.values() if job.serial}
+        outstanding = await self._store.outstanding()
+        known = {r.job.serial: r for r in self.tickets.values() if r.job.serial}
         for serial in sorted(outstanding.keys() - known.keys()):
-            if row := await self.store.at(serial):
+            if row := await self._store.at(serial):
                 await self._take_in(row.entry.id, row, outstanding[serial])
-        for serial, job in known.items():
+        for serial, remote in known.items():
             if serial not in outstanding:
-                await self._catch_up(job.id)
-            elif outstanding[serial] and not job.sent:
-                self.outbox.note_seen(job)
-        if sent := [s for s, job in known.items() if job.sent and outstanding.get(s) is False]:
-            await self.store.mark_sent(sent)
+                await self.catch_up(remote.job.id)
+            elif outstanding[serial] and not remote.sent:
+                self.outbox.note_seen(remote)
+        if sent := [
+            s for s, remote in known.items() if remote.sent and outstanding.get(s) is False
+        ]:
+            await self._store.mark_sent(sent)
 
-    async def find(self, job_id: JobId) -> RemoteJob | Row:
-        if self.store.shared:
-            await self._catch_up(job_id)
-        return await super().find(job_id)
+    async def catch_up(self, job_id: JobId) -> None:
+        await self._take_in(job_id, await self._store.get(job_id))
 
-    async def cancel(self, job_id: JobId) -> RemoteJob | Row:
-        try:
-            found = await super().cancel(job_id)
-        except JobError:
-            self._notify(job_id, "cancelled_early")
-            raise
-        if isinstance(found, RemoteJob) and not found.status.final:
-            raise StoreError("it will be cancelled once the store is back")
-        return found
-
-    def renew(self, job_id: JobId) -> None:
-        super().renew(job_id)
-        self._notify(job_id, "renewed")
+    def notify(self, job: JobId, event: Literal["changed", "renewed", "cancelled_early"]) -> None:
+        if self._store.shared:
+            notice = messages.Notice(
+                store=self._store.id, tenant=job.tenant, id=job.name, event=event
+            )
+            self._connection.tell(notice)
 
     def fail_waiting(self, model: str) -> None:
-        """Those of its jobs that no engine holds."""
-        held = {ticket for peer in self.catalog.peers.values() for ticket in peer.heartbeat.jobs}
-        for ticket, job in self.tickets.items():
-            if job.entry.model == model and ticket not in held:
-                job.end(Status.FAILED, refusals.model_gone(model))
+        """Fail the model's jobs that no engine holds."""
+        held = {ticket for peer in self._registry.peers.values() for ticket in peer.heartbeat.jobs}
+        for ticket, remote in self.tickets.items():
+            if remote.job.entry.model == model and ticket not in held:
+                self._live.end(remote.job, Status.FAILED, refusals.model_gone(model))
 
     async def drain(self, grace: float, hurry: asyncio.Event) -> None:
         """Stop admitting, and give time to the jobs that clients wait for here."""
-        self.admission.accepting = False
-        deadline = time.monotonic() + grace
-        for job in [job for job in self.live.values() if job.awaited]:
+        self._live.admission.accepting, deadline = False, time.monotonic() + grace
+        others = {remote.job for remote in self.tickets.values() if not remote.own}
+        for job in [j for j in self._live.values() if not (j.entry.detached or j in others)]:
             while not (job.outcome or hurry.is_set()) and time.monotonic() < deadline:
-                if job.status is Status.QUEUED and job.entry.model not in self.catalog.serving:
+                if job.status is Status.QUEUED and job.entry.model not in self._registry.serving:
                     break
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(job.ended.wait(), 0.25)
-            job.end(Status.FAILED, refusals.closed())
-        await self._shelve()
+            self._live.end(job, Status.FAILED, refusals.closed())
+        await self._live.shelve()
 
     # What arrives
 
-    async def receive(self, result: Result) -> None:
+    async def on_result(self, result: messages.Result) -> None:
         """Return once the job's end is stored, be it this one or an earlier one."""
-        if job := await self._holder_of(result.ticket):
-            job.end_as(results.as_job(result, job.entry))
-            await job.gone.wait()
+        if remote := await self._holder_of(result.ticket):
+            if not remote.job.outcome:
+                remote.ended_by_engine = True
+                self._live.settle(remote.job, results.as_job(result, remote.job.entry))
+            await remote.job.gone.wait()
 
-    def on_heartbeat(self, heartbeat: EngineHeartbeat) -> None:
-        for ticket, progress in heartbeat.jobs.items():
-            if job := self.tickets.get(ticket):
-                self.outbox.note_seen(job)
-                job.hear(progress)
-            elif serial_in(self.store.id, ticket) and ticket not in self._doubted:
+    def on_heartbeat(self, heartbeat: messages.EngineHeartbeat) -> None:
+        self._registry.on_heartbeat(heartbeat)
+        for ticket, told in heartbeat.jobs.items():
+            if remote := self.tickets.get(ticket):
+                self.outbox.note_seen(remote)
+                known = remote.job.progress
+                now = replace(
+                    known, running=True, denoising_since=known.denoising_since or time.monotonic()
+                )
+                now = (
+                    replace(now, step=told.step, steps=told.steps)
+                    if told.steps and told.step > known.step
+                    else now
+                )
+                if told.running and now != known:
+                    self._live.advance(remote.job, now)
+            elif serial_in(self._store.id, ticket) and ticket not in self._doubted:
                 self._doubted.add(ticket)
                 self._tasks.spawn(self._cancel_if_ended(ticket))
 
-    def hear_preview(self, preview: PreviewMessage) -> None:
-        if job := self.tickets.get(preview.ticket):
-            job.see(preview)
+    def on_preview(self, preview: messages.PreviewMessage) -> None:
+        remote = self.tickets.get(preview.ticket)
+        if remote and preview.sample < len(remote.job.previews):
+            media = Media(preview.data, preview.content_type, preview.width, preview.height)
+            self._live.show(remote.job, preview.sample, preview.step, preview.steps, media)
 
-    def hear_notice(self, notice: Notice) -> None:
+    def on_notice(self, notice: messages.Notice) -> None:
         async def catch_up() -> None:
             with contextlib.suppress(StoreError):
-                await self._catch_up(job_id)
+                await self.catch_up(job_id)
 
         job_id, now = JobId(notice.tenant, notice.id), time.monotonic()
-        match notice.event if notice.store == self.store.id else None:
+        match notice.event if notice.store == self._store.id else None:
             case "changed":
                 self._tasks.spawn(catch_up())
             case "renewed":
-                self.admission.renew(job_id, now)
+                self._live.admission.renew(job_id, now)
             case "cancelled_early":
-                self.admission.cancel_early(job_id, now)
+                self._live.admission.cancel_early(job_id, now)
 
     async def _cancel_if_ended(self, ticket: str) -> None:
         """Its engine has missed the cancel, or runs a second copy."""
         with contextlib.suppress(StoreError):
             if not await self._holder_of(ticket):
-                self._connection.tell(Cancel(ticket=ticket))
+                self._connection.tell(messages.Cancel(ticket=ticket))
         self._doubted.discard(ticket)
 
     # Following the store
 
     async def _holder_of(self, ticket: str) -> RemoteJob | None:
         while ticket not in self.tickets:
-            serial = serial_in(self.store.id, ticket)
-            row = await self.store.at(serial) if serial else None
-            if not row or row.ended_at or ticket != ticket_of(self.store.id, row.serial, row.entry):
+            serial = serial_in(self._store.id, ticket)
+            row = await self._store.at(serial) if serial else None
+            if (
+                not row
+                or row.ended_at
+                or ticket != ticket_of(self._store.id, row.serial, row.entry)
+            ):
                 return None
             await self._take_in(row.entry.id, row)
         return self.tickets[ticket]
 
-    async def _catch_up(self, job_id: JobId) -> None:
-        await self._take_in(job_id, await self.store.get(job_id))
-
     async def _take_in(self, job_id: JobId, row: Row | None, sent: bool = False) -> None:
         """The store answers in order, so a row that has just come is as new as any job here."""
-        job, unfinished = self.live.get(job_id), row and not row.ended_at
-        if job and job.serial and not (row and unfinished and row.serial == job.serial):
-            job.end_as_stored()
+        job, row = self._live.get(job_id), row if row and not row.ended_at else None
+        if job and job.serial and not (row and row.serial == job.serial):
+            if not job.outcome:
+                self._live.settle(job, job.entry.as_job(Status.CANCELLED), elsewhere=True)
             await job.saving_tried.wait()
-        if row and unfinished and job_id not in self.live:
-            job = self._enter(RemoteJob(row.entry, self.admission))
-            self._file(job, row.serial)
+        if row and job_id not in self._live:
+            job = self._live.enter(row.entry, age=max(time.time() - row.entry.created_at, 0))
+            self._live.note_stored(job, row.serial)
             request, model = row.entry.request, row.entry.model
-            lease = request.get("lease_seconds") if row.entry.detached else None
-            work = rough_work(request, self.catalog.get(model))
-            priority = request.get("priority", 0)
-            self._admit(Submitted(job_id, priority=priority, work=work, model=model), lease)
-            if sent:
-                self.outbox.note_seen(job)
-            else:
-                self.outbox.note_unsent(job, elsewhere=self.store.shared)
-            self._tasks.spawn(self._see_out(job))
-
-    def _file(self, job: RemoteJob, serial: int) -> None:
-        job.serial, job.ticket = serial, ticket_of(self.store.id, serial, job.entry)
-        self.tickets[job.ticket] = job
-
-    def _forget(self, job: RemoteJob) -> None:
-        super()._forget(job)
-        if self.tickets.get(job.ticket) is job:
-            del self.tickets[job.ticket]
-        job.gone.set()
-
-    def _notify(self, job: JobId, event: Literal["changed", "renewed", "cancelled_early"]) -> None:
-        if self.store.shared:
-            self._connection.tell(
-                Notice(store=self.store.id, tenant=job.tenant, id=job.name, event=event)
+            work, priority = (
+                rough_work(request, self._registry.get(model)),
+                request.get("priority", 0),
             )
+            lease = request.get("lease_seconds") if row.entry.detached else None
+            self._live.admit(Submitted(job_id, priority=priority, work=work, model=model), lease)
+            remote = self._follow(job, row.serial, own=False)
+            if sent:
+                self.outbox.note_seen(remote)
+            else:
+                self.outbox.note_unsent(remote, elsewhere=self._store.shared)
+            self._tasks.spawn(self._finalizer.finalize(job))
 
-    # A job's way in and out
+    def _follow(self, job: LiveJob, serial: int, own: bool) -> RemoteJob:
+        async def tell_of_its_end() -> None:
+            await job.gone.wait()
+            if self.tickets.get(remote.ticket) is remote:
+                del self.tickets[remote.ticket]
+            if job.serial and not job.ended_elsewhere:
+                if not remote.ended_by_engine:
+                    self._connection.tell(messages.Cancel(ticket=remote.ticket))
+                self.notify(job.id, "changed")
 
-    def _new_job(self, entry: Entry, warnings: Sequence[str], spec: Spec) -> RemoteJob:
-        return RemoteJob(entry, self.admission, warnings, own=True)
-
-    def _admit(self, demand: Submitted, lease: float | None) -> None:
-        super()._admit(replace(demand, priority=level_of(demand.priority)), lease)
-
-    async def _accept(self, job: RemoteJob, spec: Spec) -> None:
-        async def offer() -> None:
-            await self.outbox.offer(job)
-
-        await self._store(job, keep_pictures=True)
-        assert job.serial
-        self._file(job, job.serial)
-        if job.entry.request.get("stream"):
-            # Its first event is not to wait for the broker.
-            self._tasks.spawn(offer())
-        elif not (job.outcome or await self.outbox.offer(job)):
-            job.send_at = float("inf")
-            await self.store.delete(job.serial)
-            retry_after = self.admission.retry_after
-            raise JobError("queue_full", "the broker's queue is full", retry_after=retry_after)
-        self._notify(job.id, "changed")
-
-    async def _record(self, job: RemoteJob) -> bool:
-        if not job.in_store and await super()._record(job):
-            if not job.by_engine:
-                self._connection.tell(Cancel(ticket=job.ticket))
-            self._notify(job.id, "changed")
-            return True
-        assert job.serial
-        job.in_store, row = True, await self.store.at(job.serial)
-        outcome = row and (await self.store.with_data(row.job) if job.awaited else row.job)
-        job.outcome = outcome or job.entry.as_job(Status.CANCELLED)
-        return False
+        remote = RemoteJob(job, ticket_of(self._store.id, serial, job.entry), own)
+        self.tickets[remote.ticket] = remote
+        self._tasks.spawn(tell_of_its_end())
+        return remote

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from engine.broker.frontend.registry import Announced, Registry
+from engine.broker.frontend.registry import AnnouncedModel, Registry
 from engine.broker.transport.messages import Report
 from engine.requests.catalog import State
 
 
-def fleet_status(fleet: Registry, connected: bool) -> dict[str, Any]:
-    peers = sorted(fleet.peers.values(), key=lambda peer: peer.id)
+def engines_status(registry: Registry, connected: bool) -> dict[str, Any]:
+    peers = sorted(registry.peers.values(), key=lambda peer: peer.id)
     reports = [peer.report for peer in peers if peer.report]
     return {
-        "models": [_model(model, reports) for model in fleet],
+        "models": [_model(model, reports) for model in registry],
         "workers": [w | {"engine": r.engine} for r in reports for w in r.status.workers],
         "standby": sum(report.status.standby for report in reports),
         "nodes": [node | {"engine": r.engine} for r in reports for node in r.status.nodes],
@@ -29,7 +29,7 @@ def fleet_status(fleet: Registry, connected: bool) -> dict[str, Any]:
     }
 
 
-def _model(model: Announced, reports: list[Report]) -> dict[str, Any]:
+def _model(model: AnnouncedModel, reports: list[Report]) -> dict[str, Any]:
     """With the details from one of its engines, if any is there."""
     told = {
         report.engine: entry

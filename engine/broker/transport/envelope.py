@@ -9,7 +9,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from engine.broker.transport.messages import Message
-from engine.requests.request import describe
+from engine.validation import describe
 
 VERSION = 1
 

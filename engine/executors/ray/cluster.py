@@ -19,14 +19,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import ray
-from ray._private import ray_constants
-from ray._private.node import Node
 
 from engine.errors import StartError
+from engine.executors.ray import private
 from engine.executors.ray.reaper import reaped
 from stages.errors import one_line
 
@@ -70,10 +68,6 @@ def private_ray(num_gpus: int | None = None) -> AbstractContextManager[None]:
 def joined_ray(address: str) -> AbstractContextManager[None]:
     """Stay connected to a cluster, of which this machine must be a node."""
     return _connected(lambda: _join(address))
-
-
-def cluster_has_gpus() -> bool:
-    return bool(ray.cluster_resources().get("GPU"))
 
 
 def node_environment() -> dict[str, str]:
@@ -124,11 +118,9 @@ def _connect_uninterrupted(connect: Callable[[], None]) -> None:
 def _start(num_gpus: int | None) -> None:
     home = os.path.expanduser("~")
     os.environ.update(node_environment(), RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    # That variable keeps Ray on loopback, but this process read it on import.
-    ray_constants.ENABLE_RAY_CLUSTER = False
+    private.stay_on_loopback()
     try:
-        # A private Ray has no use for these two processes, and `init` has no argument for them.
-        with mock.patch.object(Node, "start_monitor"), mock.patch.object(Node, "start_api_server"):
+        with private.without_monitor_and_dashboard():
             ray.init(
                 address="local",
                 num_gpus=num_gpus,
@@ -140,16 +132,10 @@ def _start(num_gpus: int | None) -> None:
         raise StartError(f"Ray did not start: {one_line(error)}") from error
     finally:
         os.environ["HOME"] = home
-    _leftovers.enter_context(reaped(_agents()))
+    # Once the raylet is dead, its agents spend a minute on telling the head, which is dead too.
+    agents = psutil.Process(private.raylet_pid()).children()
+    _leftovers.enter_context(reaped(agent.pid for agent in agents))
     _check_shared_memory()
-
-
-def _agents() -> list[int]:
-    """Once the raylet is dead, these spend a minute on telling the head, which is dead too."""
-    node = ray._private.worker.global_worker.node
-    assert node
-    [raylet] = node.all_processes["raylet"]
-    return [child.pid for child in psutil.Process(raylet.process.pid).children()]
 
 
 def _check_shared_memory() -> None:

@@ -1,14 +1,15 @@
 """Ray's nodes: which there are, and getting a process on one of them."""
 
 import asyncio
+import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.autoscaler.sdk import request_resources
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
@@ -19,50 +20,66 @@ from ray.util.scheduling_strategies import (
 
 from dispatch.cluster.placement import DeviceId, Node
 from engine.errors import ExecutorLost
+from engine.executors.executor import PATIENCE_SECONDS, Executor
+from engine.executors.ray.actor import ActorClient, ActorWorker
+from engine.executors.ray.cluster import joined_ray, private_ray
+from engine.executors.ray.private import available_resources_per_node
 from engine.worker.inbox import Inbox
-from engine.worker.worker import Worker
 from stages.errors import one_line
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 20
-"""Ray counts as dead once its head has not answered for this long."""
 PROCESS_BYTES = 300e6
 """What a worker takes before it has loaded any weights."""
 
 
-class Nodes:
-    """Every call here waits for Ray's head, so they are made in order on a thread of their own."""
+class RayExecutor(Executor):
+    """Owns the actors, and a placement group for each GPU that they use.
 
-    def __init__(self, worker_class: type = Worker) -> None:
+    Every call waits for Ray's head, so they are made in order on a thread of their own.
+    """
+
+    def __init__(self, address: str | None = None, worker_class: type = ActorWorker) -> None:
+        """Without the `address` of a cluster, it starts a private Ray."""
+        self._address = address
         self._actor: Any = ray.remote(num_cpus=0)(worker_class)
         self._inbox = Inbox()
         self._gpus: dict[DeviceId, PlacementGroup] = {}
-        self._demanded: list[dict[str, float]] = []
+        self._wanted: list[dict[str, float]] = []
         self._lost = self._closed = False
-        threading.Thread(target=self._serve, name="nodes", daemon=True).start()
 
-    async def survey(self) -> dict[str, Node]:
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        log.info(f"joining Ray at {self._address}" if self._address else "starting Ray")
+        with joined_ray(self._address) if self._address else private_ray():
+            threading.Thread(target=self._serve, name="nodes", daemon=True).start()
+            try:
+                yield
+            finally:
+                self._inbox.put(lambda: setattr(self, "_closed", True))
+
+    def has_gpus(self) -> bool | None:
+        return bool(ray.cluster_resources().get("GPU")) if self._address else None
+
+    async def nodes(self) -> dict[str, Node]:
         return await self._ask(self._survey)
 
-    async def spawn(self, device: DeviceId) -> Any:
-        return await self._ask(lambda: self._spawn(device))
+    async def spawn(self, device: DeviceId) -> ActorClient:
+        return ActorClient(await self._ask(lambda: self._spawn(device)))
 
-    async def end(self, actors: Collection[Any]) -> None:
-        await self._ask(lambda: [ray.kill(actor) for actor in actors])
+    async def end(self, workers: Collection[ActorClient]) -> None:
+        await self._ask(lambda: [ray.kill(worker.actor) for worker in workers])
 
-    async def keep_gpus(self, taken: Collection[DeviceId]) -> None:
-        """Give back every other."""
-        await self._ask(lambda: self._give_back(self._gpus.keys() - set(taken)))
+    async def reserve(self, held: Collection[DeviceId], wanted: list[dict[str, float]]) -> None:
+        def reserve() -> None:
+            for device in self._gpus.keys() - set(held):
+                remove_placement_group(self._gpus.pop(device))
+            if self._address and wanted != self._wanted:
+                self._wanted = wanted
+                request_resources(bundles=wanted)  # This replaces the last request.
 
-    async def demand(self, bundles: list[dict[str, float]]) -> None:
-        """Ask Ray's autoscaler for a cluster that holds these. It replaces the last request."""
-        if bundles != self._demanded:
-            self._demanded = bundles
-            await self._ask(lambda: request_resources(bundles=bundles))
-
-    def close(self) -> None:
-        self._inbox.put(lambda: setattr(self, "_closed", True))
+        await self._ask(reserve)
 
     def _serve(self) -> None:
         while not self._closed:
@@ -101,10 +118,6 @@ class Nodes:
             self._gpus[device] = placement_group([{"GPU": 1}], bundle_label_selector=[selector])
         bundle = PlacementGroupSchedulingStrategy(self._gpus[device], 0)
         return self._actor.options(num_gpus=0.001, scheduling_strategy=bundle).remote()
-
-    def _give_back(self, devices: Collection[DeviceId]) -> None:
-        for device in devices:
-            remove_placement_group(self._gpus.pop(device))
 
 
 def _describe(node: dict[str, Any]) -> Node:

@@ -23,24 +23,24 @@ _MESSAGES = {
 }
 
 
-class ImageUrl(BaseModel):
+class LinkSchema(BaseModel):
     url: str
 
 
-class ChatPart(BaseModel):
+class Part(BaseModel):
     type: Literal["text", "image_url"]
     text: str | None = None
-    image_url: ImageUrl | None = None
+    image_url: LinkSchema | None = None
 
 
-class ChatMessage(BaseModel):
+class MessageSchema(BaseModel):
     role: str
-    content: str | list[ChatPart]
+    content: str | list[Part]
 
 
 class ChatChoice(BaseModel):
     index: int
-    message: ChatMessage
+    message: MessageSchema
     finish_reason: Literal["stop"]
 
 
@@ -81,13 +81,13 @@ def chat_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     return router
 
 
-def _last_parts(messages: Any) -> list[ChatPart]:
+def _last_parts(messages: Any) -> list[Part]:
     try:
         last = messages[-1] if messages and isinstance(messages, list) else None
-        content = ChatMessage.model_validate(last).content
+        content = MessageSchema.model_validate(last).content
     except ValidationError:
         raise invalid("messages", "must end with a message of text and image_url parts") from None
-    return [ChatPart(type="text", text=content)] if isinstance(content, str) else content
+    return [Part(type="text", text=content)] if isinstance(content, str) else content
 
 
 def _completion(job: Job) -> dict[str, Any]:

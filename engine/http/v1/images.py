@@ -8,15 +8,15 @@ from typing import Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
-from engine import request as schema
 from engine.config.front_end import FrontEndConfig
 from engine.errors import cancelled, invalid
 from engine.http import reference
 from engine.http.exchange import Json, base_url, while_connected
 from engine.http.stream import EventStream, Wording, frame
 from engine.http.v1.translation import SCHEMAS, Translation
-from engine.job_service.events import Preview
+from engine.job_service.live_job import SamplePreview
 from engine.jobs import Job, Output, Status
+from engine.requests import request as schema
 from engine.service import Service
 from stages.media.rendering import Media
 
@@ -58,7 +58,7 @@ class Images(BaseModel):
 
 
 def image_routes(service: Service, config: FrontEndConfig) -> APIRouter:
-    router, ledger = APIRouter(), service.ledger
+    router, jobs = APIRouter(), service.job_service
     generation = reference.request_schema("previews", "fps", **_FIELDS)
     edit = reference.request_schema("previews", "fps", **_FIELDS, **_EDIT_FIELDS)
     answers: dict[str, Any] = {
@@ -74,8 +74,8 @@ def image_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         asked = parse_for_images(sent, service)
         with sent.in_clients_words():
             if asked.stream:
-                live = await ledger.submit(asked, tenant, url, False, sent.warnings)
-                return EventStream(live, _events(events, sent), lambda: ledger.hang_up(live))
+                live = await jobs.submit(asked, tenant, url, False, sent.warnings)
+                return EventStream(live, _events(events, sent), lambda: jobs.hang_up(live))
             run = service.run(asked, tenant, url, warnings=sent.warnings)
             job = await while_connected(request, run)
         links = url if response_format == "url" else None
@@ -128,28 +128,28 @@ def _images(job: Job, links: str | None) -> dict[str, Any]:
     }
 
 
-def _form_of(picture: Media | Output) -> dict[str, str]:
+def _form_of(media: Media | Output) -> dict[str, str]:
     return {
-        "output_format": picture.content_type.removeprefix("image/"),
-        "size": f"{picture.width}x{picture.height}",
+        "output_format": media.content_type.removeprefix("image/"),
+        "size": f"{media.width}x{media.height}",
     }
 
 
 def _events(prefix: str, sent: Translation) -> Wording:
-    def event(name: str, picture: Media | Output, **more: Any) -> str:
+    def event(name: str, media: Media | Output, **more: Any) -> str:
         data = {
             "type": f"{prefix}.{name}",
-            "b64_json": base64.b64encode(picture.data).decode(),
+            "b64_json": base64.b64encode(media.data).decode(),
             "created_at": int(time.time()),
             "background": "auto",
             "quality": "auto",
         }
-        return frame(f"{prefix}.{name}", {**data, **_form_of(picture), **more})
+        return frame(f"{prefix}.{name}", {**data, **_form_of(media), **more})
 
-    def tell(update: Job | Preview) -> str:
-        if isinstance(update, Preview):
+    def tell(update: Job | SamplePreview) -> str:
+        if isinstance(update, SamplePreview):
             place = {"partial_image_index": update.index, "output_index": update.sample}
-            return event("partial_image", update.picture, **place)
+            return event("partial_image", update.media, **place)
         if update.status is Status.SUCCEEDED:
             whole = {"id": update.id, "usage": _NO_USAGE, "warnings": update.warnings}
             return "".join(

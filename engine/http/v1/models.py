@@ -17,21 +17,21 @@ from engine.service import Service
 from stages.probe import results as probe_results
 
 
-class Model(BaseModel):
+class ModelSchema(BaseModel):
     id: str
     object: Literal["model"] = "model"
     created: int = Field(description="when the server started")
     owned_by: str = "triptych"
 
 
-class Task(BaseModel):
+class TaskSchema(BaseModel):
     pictures: list[str] = Field(description="the fields whose presence chooses this task")
     fields: list[str] = Field(description="those that it takes, of the ones that not all models do")
     defaults: dict[str, Any] = Field(description="as far as they are known")
 
 
 class Accepts(BaseModel):
-    tasks: dict[str, Task]
+    tasks: dict[str, TaskSchema]
     video: bool
     previews: bool
     schedulers: list[str]
@@ -39,14 +39,14 @@ class Accepts(BaseModel):
     controlnets: list[str]
 
 
-class ModelDetails(Model):
+class ModelDetails(ModelSchema):
     accepts: Accepts | None = Field(description="null unless it is ready")
     lora_sha256: str | None = Field(None, description="of the `lora` that was asked about")
 
 
 class Models(BaseModel):
     object: Literal["list"] = "list"
-    data: list[Model]
+    data: list[ModelSchema]
 
 
 class ModelInfo(BaseModel):
@@ -70,7 +70,7 @@ def model_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         """Those that this key may use, the default first."""
         names = (m.name for m in service.catalog if m.state in (State.LOADING, State.READY))
         usable = filter(request.state.tenant.may_use, names)
-        return Models(data=[Model(id=name, created=started) for name in usable])
+        return Models(data=[ModelSchema(id=name, created=started) for name in usable])
 
     @router.get("/models/{model:path}")
     async def read_model(
@@ -117,7 +117,7 @@ async def _accepts(model: ListedModel, tenant: Tenant) -> Accepts | None:
     )
 
 
-def _task(name: str, task: probe_results.Task, model: ListedModel) -> Task:
+def _task(name: str, task: probe_results.Task, model: ListedModel) -> TaskSchema:
     pictures = list(probe_results.TASK_INPUTS[name])
     fields = [field for field in PASSED_ON if field in task.parameters]
     sized = "width" in task.parameters or (bool(pictures) and task.enlarges == 1)
@@ -136,4 +136,4 @@ def _task(name: str, task: probe_results.Task, model: ListedModel) -> Task:
     told = JobRequest.parse({}, model.config.default).settled()
     defaults = own | told.model_dump(include=set(fields) - {"prompt"}, exclude_none=True)
     known = {field: value for field, value in defaults.items() if value is not None}
-    return Task(pictures=pictures, fields=fields, defaults=known)
+    return TaskSchema(pictures=pictures, fields=fields, defaults=known)

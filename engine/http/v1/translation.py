@@ -10,7 +10,8 @@ from engine.config.front_end import FrontEndConfig
 from engine.errors import JobError, invalid
 from engine.http.exchange import traced
 from engine.http.v1.forms import read_fields
-from engine.requests.request import PICTURE_FIELDS, Request, suggest
+from engine.requests.request import PICTURE_FIELDS, Request
+from engine.validation import suggest
 
 ALIASES = {
     "images": "image",

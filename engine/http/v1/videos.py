@@ -9,16 +9,16 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from dispatch.messages import JobId
-from engine import request as schema
 from engine.config.front_end import FrontEndConfig
 from engine.errors import JobError, cancelled, invalid
 from engine.http import reference
 from engine.http.exchange import Id, Json, base_url
 from engine.http.files import file_response
 from engine.http.v1.translation import SCHEMAS, Translation
-from engine.job_service import history
 from engine.job_service.live_job import LiveJob
+from engine.job_service.service import present
 from engine.jobs import Status
+from engine.requests import request as schema
 from engine.requests.spec import DEFAULT_FPS
 from engine.service import Service
 from engine.store import Row
@@ -69,17 +69,17 @@ class VideoDeleted(BaseModel):
 
 
 def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
-    router, ledger = APIRouter(), service.ledger
+    router, jobs = APIRouter(), service.job_service
     fields = reference.request_schema("stream", "output_format", **_FIELDS)
 
     async def find(job: JobId) -> LiveJob | Row:
-        found = await ledger.find(job)
+        found = await jobs.find(job)
         if found.entry.request.get("output_format") != "mp4":
             raise JobError("not_found", "there is no video with this id")
         return found
 
     def video(request: Request, found: LiveJob | Row) -> dict[str, Any]:
-        job, asked = history.present(found), found.entry.request
+        job, asked = present(found), found.entry.request
         interface = model.interface if (model := service.catalog.get(job.model)) else None
         width, height = (interface and interface.default_size) or (None, None)
         width, height = asked.get("width", width), asked.get("height", height)
@@ -121,7 +121,7 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
             raise invalid("model", f"{interface.pipeline} makes images, not videos")
         asked, url = _parse(sent, model.config.default), base_url(request, config)
         with sent.in_clients_words():
-            live = await ledger.submit(asked, request.state.tenant, url, True, sent.warnings)
+            live = await jobs.submit(asked, request.state.tenant, url, True, sent.warnings)
         return Json(video(request, live))
 
     @router.get("/videos", response_model=Videos)
@@ -132,7 +132,7 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         order: Literal["desc", "asc"] = "desc",
     ) -> Response:
         tenant = request.state.tenant.name
-        page, more = await history.page(ledger, tenant, after, None, limit, "mp4", order == "asc")
+        page, more = await jobs.page(tenant, after, None, limit, "mp4", order == "asc")
         data = [video(request, found) for found in page]
         ids = [each["id"] for each in data] or [None]
         ends = {"first_id": ids[0], "last_id": ids[-1]}
@@ -146,7 +146,7 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     async def delete_video(job: Id) -> Response:
         """Cancel it, and remove it with its files."""
         await find(job)
-        await ledger.delete(job)
+        await jobs.delete(job)
         return Json({"id": job.name, "object": "video.deleted", "deleted": True})
 
     @router.get(
@@ -158,10 +158,10 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         request: Request, job: Id, variant: Literal["video", "thumbnail"] = "video"
     ) -> Response:
         """The first output, or its first frame. It is a 404 until the video is completed."""
-        found = history.present(await find(job))
+        found = present(await find(job))
         if found.outputs and variant == "video":
-            return await file_response(request, ledger.store, found.outputs[0].file)
-        if not (path := found.outputs and await ledger.store.file(found.outputs[0].file)):
+            return await file_response(request, jobs.store, found.outputs[0].file)
+        if not (path := found.outputs and await jobs.store.file(found.outputs[0].file)):
             status = _STATUS.get(found.status, "failed")
             raise JobError("not_found", f"there is no file, and the video's status is {status}")
         return Response(await asyncio.to_thread(thumbnail, path), media_type="image/webp")

@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from stages.cut.calls import agree, rounds_coarsely, tensors
 from stages.errors import one_line
 from stages.features.compiling.builder import Builder, CompiledBlock
 from stages.features.compiling.cache import CompiledCache
@@ -23,6 +21,8 @@ from stages.features.compiling.requests import (
     outline,
 )
 from stages.runtime.faults import raise_if_grave
+from stages.runtime.private import BLOCK_LISTS, children_of, pytree
+from stages.runtime.tensors import agree, rounds_coarsely, tensors
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class _Block:
         self._eager = module.forward
         self._weights = [weight.detach() for weight in named_weights(module).values()]
         self._processors = [(m, m.processor) for m in module.modules() if hasattr(m, "processor")]
-        self._layers = [(m._modules, dict(m._modules)) for m in module.modules() if m._modules]
+        self._layers = [(own, dict(own)) for own in map(children_of, module.modules()) if own]
         # Some models read a block's signature.
         vars(module)["forward"] = functools.wraps(self._eager)(functools.partial(self._forward))
 
@@ -158,8 +158,8 @@ class _Block:
 
 def _repeated_blocks(module: Any) -> list[torch.nn.Module]:
     """Where a model does not name them, the blocks that it keeps on one device are the same."""
-    names = getattr(module, "_repeated_blocks", None) or getattr(module, "_no_split_modules", None)
-    named = {layer for layer in module.modules() if type(layer).__name__ in (names or ())}
+    names = next(filter(None, (getattr(module, name, None) for name in BLOCK_LISTS)), ())
+    named = {layer for layer in module.modules() if type(layer).__name__ in names}
     return [
         layer
         for layer in module.modules()

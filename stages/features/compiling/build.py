@@ -7,15 +7,15 @@ import sys
 from typing import Any
 
 import torch
-import torch._inductor
 from torch.export import Dim, ExportedProgram
 
-from stages.cut.calls import tensors
 from stages.errors import one_line
 from stages.features.compiling.cache import CompiledCache
 from stages.features.compiling.convolutions import build_library, conv2d
 from stages.features.compiling.requests import CompileRequest, named_weights
+from stages.runtime.private import inductor, one_dnn_linear
 from stages.runtime.process import collect_seldom, die_with_parent
+from stages.runtime.tensors import tensors
 
 _ON_A_PROCESSOR = {
     # A worker's threads follow the load.
@@ -70,7 +70,7 @@ def build(cache: CompiledCache, request: CompileRequest) -> None:
     if not code.exists():
         partial = code.with_suffix(".part.pt2")
         settings = _ON_A_PROCESSOR if on_processor else {}
-        torch._inductor.aoti_compile_and_package(
+        inductor().aoti_compile_and_package(
             program, package_path=str(partial), inductor_configs={**settings}
         )
         # Only now, since generating the code can assume more of the lengths.
@@ -105,13 +105,9 @@ def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = N
 
 def _let_one_dnn_take_any_weights() -> None:
     """Inductor's own lowering is for weights that are constants, and these are inputs."""
-    from torch._inductor import ir, lowering, mkldnn_ir
-
     if torch.backends.mkldnn.is_available():
-        operator = torch.ops.mkldnn._linear_pointwise.default
-        lowering.lowerings[operator] = lambda *a: ir.TensorBox.create(
-            mkldnn_ir.LinearUnary.create(*a)
-        )
+        box, linear = inductor().ir.TensorBox, inductor().mkldnn_ir.LinearUnary
+        inductor().lowering.lowerings[one_dnn_linear()] = lambda *a: box.create(linear.create(*a))
 
 
 def _gelu(x: torch.Tensor, approximate: str = "none") -> Any:

@@ -16,6 +16,7 @@ from stages.errors import one_line
 from stages.features.compiling.cache import CompiledCache
 from stages.features.compiling.convolutions import load_library
 from stages.features.compiling.requests import CannotCompile, CompileRequest
+from stages.runtime.private import load_compiled
 
 CompiledBlock = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 """From a block's weights and then a call's tensors, to the tensors of its result."""
@@ -98,12 +99,5 @@ class Builder:
             if self._cache.convolutions.exists():
                 load_library(self._cache.convolutions)
             index = request.outlines[0].device.index
-            # `aoti_load_package` wraps this in Python that takes as long as a small block.
-            # Only the model's thread runs kernels. A loader that allowed for others would make
-            # the host wait for the device before each call.
-            single_threaded = True
-            loader = torch._C._aoti.AOTIModelPackageLoader(
-                str(code), "model", single_threaded, 1, -1 if index is None else index
-            )
-            self._loaded[code] = loader.run
+            self._loaded[code] = load_compiled(str(code), -1 if index is None else index)
         return self._loaded[code]

@@ -13,10 +13,16 @@ from typing import Any, NamedTuple
 
 import torch
 from diffusers.configuration_utils import FrozenDict
-from torch.utils import _pytree as pytree
 
-from stages.model.interceptors import stock_class
+from stages.runtime.private import (
+    FORWARD_HOOKS,
+    FORWARD_PRE_HOOKS,
+    HOOK_REGISTRY,
+    forward_hooks_of,
+    pytree,
+)
 from stages.runtime.progress import ProgressCounter
+from stages.runtime.subclassing import stock_class
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -66,7 +72,7 @@ class Skeleton:
         weights = {id(weight) for weight in named_weights(block).values()}
         # What wraps the block from outside keeps running around its kernel.
         wrapping = {id(vars(block)[name]) for name in _WRAPPING if name in vars(block)}
-        wrapping |= {id(layer._forward_hooks) for layer in layers}
+        wrapping |= {id(forward_hooks_of(layer)) for layer in layers}
 
         class Stripper(pickle.Pickler):
             def reducer_override(self, item: Any) -> Any:
@@ -109,13 +115,13 @@ class Skeleton:
         return block
 
 
-_WRAPPING = ("forward", "_diffusers_hook", "_forward_hooks", "_forward_pre_hooks")
+_WRAPPING = ("forward", HOOK_REGISTRY, FORWARD_HOOKS, FORWARD_PRE_HOOKS)
 
 
 def _is_hooked(layer: torch.nn.Module) -> bool:
     """A progress counter's hooks change nothing, so a kernel can do without them."""
-    hooks = (getattr(hook, "__self__", None) for hook in layer._forward_hooks.values())
-    others = (vars(layer).get(name) for name in _WRAPPING if name != "_forward_hooks")
+    hooks = (getattr(hook, "__self__", None) for hook in forward_hooks_of(layer).values())
+    others = (vars(layer).get(name) for name in _WRAPPING if name != FORWARD_HOOKS)
     return any(others) or not all(isinstance(owner, ProgressCounter) for owner in hooks)
 
 

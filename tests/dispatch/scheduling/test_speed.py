@@ -19,7 +19,7 @@ def denoiser_of(world, job):
 
 
 @pytest.mark.parametrize(
-    ("outlooks", "chosen"),
+    ("estimates", "chosen"),
     [
         ([LoadEstimate(10, 0, 30, 1), LoadEstimate(10, 0, 20, 1)], 1),
         ([LoadEstimate(10, 30, 0, 1), LoadEstimate(10, 0, 20, 1)], 0),

@@ -1,7 +1,6 @@
-"""Seats, taken on Ray's logical GPUs."""
+"""Devices, taken on Ray's logical GPUs."""
 
 import asyncio
-import contextlib
 
 import pytest
 import ray
@@ -9,7 +8,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from dispatch.cluster.placement import DeviceId
 from engine.executors.ray.cluster import private_ray
-from engine.executors.ray.executor import Nodes
+from engine.executors.ray.executor import RayExecutor
 from tests.serving import until
 
 
@@ -20,47 +19,47 @@ def four_gpus():
 
 
 @pytest.fixture
-def nodes():
-    nodes = Nodes()
-    yield nodes
-    asyncio.run(nodes.keep_gpus([]))
-    nodes.close()
+def executor():
+    executor = RayExecutor()
+    with executor.connected():
+        yield executor
+        asyncio.run(executor.reserve([], []))
 
 
-def gpus(nodes):
-    [node] = asyncio.run(nodes.survey()).values()
+def gpus(executor):
+    [node] = asyncio.run(executor.nodes()).values()
     return node.gpus
 
 
-def spawn(nodes, *gpus):
+def spawn(executor, *gpus):
     node = ray.get_runtime_context().get_node_id()
-    return [asyncio.run(nodes.spawn(DeviceId(node, gpu))) for gpu in gpus]
+    return [asyncio.run(executor.spawn(DeviceId(node, gpu))) for gpu in gpus]
 
 
-def given(actors):
-    asked = [actor.__ray_call__.remote(lambda _: ray.get_gpu_ids()) for actor in actors]
+def given(workers):
+    asked = [w.actor.__ray_call__.remote(lambda _: ray.get_gpu_ids()) for w in workers]
     return [tuple(ids) for ids in ray.get(asked, timeout=120)]
 
 
-def test_workers_share_a_gpu_exactly_where_their_seats_do(nodes):
+def test_workers_share_a_gpu_exactly_where_their_devices_do(executor):
     devices = [0, 1, 2, 1, 2, None]
 
-    ids = given(spawn(nodes, *devices))
+    ids = given(spawn(executor, *devices))
 
     assert [len(one) for one in ids] == [1, 1, 1, 1, 1, 0]
     assert [ids.index(one) for one in ids] == [devices.index(device) for device in devices]
 
 
-def test_another_programs_gpus_are_not_counted_and_ours_are_given_back(nodes):
+def test_another_programs_gpus_are_not_counted_and_ours_are_given_back(executor):
     theirs = placement_group([{"GPU": 1}])
     ray.get(theirs.ready(), timeout=120)
-    given(actors := spawn(nodes, 0))
+    given(workers := spawn(executor, 0))
 
     until(lambda: ray.available_resources().get("GPU") == 2)
-    assert gpus(nodes) == 3
+    assert gpus(executor) == 3
 
-    asyncio.run(nodes.end(actors))
-    asyncio.run(nodes.keep_gpus([]))
+    asyncio.run(executor.end(workers))
+    asyncio.run(executor.reserve([], []))
     remove_placement_group(theirs)
     until(lambda: ray.available_resources().get("GPU") == 4)
 
@@ -72,7 +71,7 @@ def test_the_autoscaler_is_asked_for_a_mark_as_the_fraction_that_it_is(monkeypat
         "engine.executors.ray.executor.request_resources", lambda bundles: asked.extend(bundles)
     )
 
-    with contextlib.closing(Nodes()) as cluster:
-        asyncio.run(cluster.demand(bundles))
+    with (cluster := RayExecutor("auto")).connected():
+        asyncio.run(cluster.reserve([], bundles))
 
     assert asked == bundles

@@ -14,8 +14,6 @@ from dispatch.scheduling.loads import Load
 from engine.config import ServerConfig
 from engine.runtime.deployment import Deployment
 from engine.runtime.pools import Pools
-from engine.runtime.worker_handle import WorkerHandle
-from engine.worker.protocol import Identity
 from launch.flags import Parser
 from stages.checkpoint import Checkpoint
 from stages.options import Options
@@ -57,14 +55,9 @@ def place(tmp_path_factory):
         pools.placement.nodes["a"] = Node("a", "a", 64, 100, gpus, {"GPU": gpus})
         pools.placement.memory["a", True] = CARDS[card]
         pools.add(model)
-        for scale_up in pools.decide(defaultdict(Load)):
-            member = WorkerHandle(
-                scale_up.worker, frozenset(), None, None, identity=Identity("", 0, "")
-            )
-            pools[scale_up.worker.pool].members[scale_up.worker.index] = member
-        pools.explain_waiting()
-        if model.opened.done():
-            return model, str(model.opened.exception())
+        pools.decide(defaultdict(Load))
+        if refusal := pools.why_never_serves(model):
+            return model, refusal
         assert not pools.scaler.unplaced
         tenants = defaultdict(list)
         for worker, device in pools.placement.devices.items():

@@ -1,9 +1,10 @@
 """A cancel reaches a sample in the middle of a forward pass."""
 
 import threading
+from contextlib import nullcontext
 
 from engine.worker.model_thread import ModelThread
-from engine.worker.protocol import Assignment, LoadSpec
+from engine.worker.protocol import Assignment, Failure, LoadSpec, Receipt
 from stages.checkpoint import STAGES, Checkpoint
 from stages.demo import CHECKPOINT
 from stages.media.rendering import OutputSpec
@@ -12,12 +13,8 @@ from stages.work import Work
 
 
 def test_a_cancelled_samples_pass_ends_at_its_next_block_and_the_next_sample_runs():
-    thread, began, go_on, ends = (
-        ModelThread(lambda _: None),
-        threading.Event(),
-        threading.Event(),
-        [],
-    )
+    thread = ModelThread(lambda _: None, nullcontext())
+    began, go_on, ends = threading.Event(), threading.Event(), []
     load_spec = LoadSpec("m", Checkpoint.find(CHECKPOINT), frozenset(STAGES), Options(), False, {})
     thread.call(lambda: thread.load(load_spec)).result()
     unet = thread.runner.model.interceptors.modules["unet"]
@@ -26,7 +23,17 @@ def test_a_cancelled_samples_pass_ends_at_its_next_block_and_the_next_sample_run
 
     def begin(attempt):
         work = Work({"prompt": "", "num_inference_steps": 2}, 1)
-        assignment = Assignment(attempt, "m", None, {}, work.recipe, 1, OutputSpec(), 0, (), None)
+        assignment = Assignment(
+            attempt=attempt,
+            model="m",
+            load_spec=None,
+            arguments={},
+            recipe=work.recipe,
+            seed=1,
+            output_spec=OutputSpec(),
+            source_bytes=0,
+            threads=None,
+        )
         return thread.begin(assignment, work)
 
     result = begin(1)
@@ -34,5 +41,5 @@ def test_a_cancelled_samples_pass_ends_at_its_next_block_and_the_next_sample_run
     thread.abort(1)
     go_on.set()
 
-    assert result.result(60)[1].error and not ends
-    assert not begin(2).result(60)[1].error and len(ends) == 2
+    assert isinstance(result.result(60)[1], Failure) and not ends
+    assert isinstance(begin(2).result(60)[1], Receipt) and len(ends) == 2

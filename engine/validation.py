@@ -1,0 +1,46 @@
+"""Telling users which field is wrong, and what they may have meant."""
+
+import difflib
+from collections.abc import Iterable
+
+from pydantic import BaseModel, ValidationError
+
+from engine.errors import invalid
+
+OTHER_TOOLS_NAMES = {
+    "cfg": "guidance_scale",
+    "cfg_scale": "guidance_scale",
+    "sampler": "scheduler",
+    "sampler_name": "scheduler",
+    "steps": "num_inference_steps",
+    "denoise": "strength",
+    "denoising_strength": "strength",
+}
+"""What AUTOMATIC1111 and ComfyUI call these fields."""
+
+
+def refuse_unknown(names: Iterable[str], model: type[BaseModel]) -> None:
+    for name in names:
+        if name not in model.model_fields:
+            raise invalid(name[:100], f"unknown field{suggest(name, model.model_fields)}")
+
+
+def describe(error: ValidationError) -> tuple[str, str]:
+    """The first field at fault, and what is wrong with it."""
+    first = error.errors()[0]
+    message = first["msg"].removeprefix("Value error, ")
+    field, *inner = first["loc"] or ("body",)
+    # Of a `Choice`, say which part. Deeper places are inside the user's own JSON.
+    part = f"{str(inner[1])[:100]}: " if len(inner) == 2 and isinstance(inner[0], int) else ""
+    return str(field), part + message[0].lower() + message[1:]
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    name = name[:100].lower()
+    if OTHER_TOOLS_NAMES.get(name) in known:
+        return f"; did you mean {OTHER_TOOLS_NAMES[name]}?"
+    nearest = [other for other in known if name in other.split("_")]
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.8) or nearest
+    nearest = nearest or difflib.get_close_matches(name, known, n=1)
+    return f"; did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,32 @@
+"""Overriding methods on one object, without touching its class or any other instance."""
+
+from typing import Any
+
+
+class _Equal(type):
+    """For a subclass that equals its base, since some pipelines compare their scheduler's type."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+
+def is_scheduler(component: Any) -> bool:
+    return callable(getattr(type(component), "step", None))
+
+
+def subclass(owner: Any, **overrides: Any) -> None:
+    """Give `owner` a subclass of the same name, so that `isinstance` and signatures still hold."""
+    cls = type(owner)
+    done: frozenset[str] = getattr(cls, "_overridden", frozenset())
+    if overrides := {name: value for name, value in overrides.items() if name not in done}:
+        extras = {"__module__": cls.__module__, "_overridden": done | overrides.keys()}
+        kind = _Equal if is_scheduler(owner) and type(cls) is type else type
+        object.__setattr__(owner, "__class__", kind(cls.__name__, (cls,), overrides | extras))
+
+
+def stock_class(cls: type) -> type:
+    """The class as it was before any `subclass`."""
+    return next(base for base in cls.__mro__ if "_overridden" not in vars(base))
