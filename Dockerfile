@@ -1,4 +1,4 @@
-# NOT RUN: this image has never been built. See docs/deployment.md.
+# NOT RUN: this image has never been built. See docs/guides/deployment.md.
 FROM python:3.11-slim
 
 # For --compile on a CPU. On a GPU it also needs the CUDA toolkit, which is not in this image.

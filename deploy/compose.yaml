@@ -1,4 +1,4 @@
-# NOT RUN: these containers have never been started. See docs/deployment.md.
+# NOT RUN: these containers have never been started. See docs/guides/deployment.md.
 name: triptych
 
 services:

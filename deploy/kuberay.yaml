@@ -1,4 +1,4 @@
-# NOT RUN: this manifest has never been applied to a Kubernetes cluster. See docs/clusters.md.
+# NOT RUN: this manifest has never been applied to a Kubernetes cluster. See docs/guides/clusters.md.
 #
 # It expects the KubeRay operator, the image of the Dockerfile, a volume claim called
 # triptych-state, and a secret called triptych with the keys ray-token, api-key and admin-api-key.

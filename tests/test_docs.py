@@ -22,7 +22,7 @@ from tests.adapting import picture, write_lora
 from tests.serving import serving
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```", re.MULTILINE)
 ABOUT_THE_MACHINE = ("make ", "pip ", "source ", "docker ", "ray ", "python -m benchmarks.")
 
@@ -107,7 +107,7 @@ def test_a_file_or_a_body_is_accepted(language, text, tmp_path):
     elif language == "toml":
         assert settings("--config", str(file)).served[0].name == "flux"
     elif "progress" in (body := json.loads(text)):
-        assert reference.Job.model_validate(body).model_fields_set == body.keys()
+        assert reference.JobSchema.model_validate(body).model_fields_set == body.keys()
     elif body.get("type") != "result":
         assert Request.parse(body.get("request", body), {}).prompt
 
@@ -123,14 +123,14 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_every_flag_is_in_the_manual():
-    page = (ROOT / "docs" / "configuration.md").read_text()
+    page = (ROOT / "docs" / "reference" / "configuration.md").read_text()
     flags = {f"--{name.replace('_', '-')}" for name in ServerConfig.model_fields}
 
     assert flags | {"--config"} == set(re.findall(r"`(--[a-z-]+)", page))
 
 
 def test_every_promise_names_a_test_that_exists():
-    page = (ROOT / "docs" / "reliability.md").read_text()
+    page = (ROOT / "docs" / "reference" / "reliability.md").read_text()
     cells = re.findall(r"\| (?:`(\S+\.py)`: )?`(test_\w+)` \|", page)
 
     assert len(cells) == page.count("`test_") > 20

@@ -1,1 +1,1 @@
-"""Front ends and engines that meet at a RabbitMQ. `docs/broker-messages.md` has the format."""
+"""Front ends and engines that meet at a RabbitMQ. `docs/reference/broker-messages.md` has the format."""
