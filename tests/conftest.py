@@ -58,11 +58,13 @@ ALWAYS_THROUGH_A_BROKER = ("test_jobs.py", "test_access.py")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         door = hasattr(item, "callspec") and item.callspec.params.get("door")
         if door == "broker" and item.path.name not in ALWAYS_THROUGH_A_BROKER:
             item.add_marker(pytest.mark.thorough)
+    if config.getoption("random_order_enabled"):
+        return
     places = {Path(__file__).parent / file: place for place, file in enumerate(LONGEST)}
     items.sort(key=lambda item: places.get(item.path, len(places)))
 

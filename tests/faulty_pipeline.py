@@ -16,6 +16,9 @@ from pathlib import Path
 import torch
 from diffusers import StableDiffusionPipeline
 
+SLOW_SECONDS = 6
+"""It is twice the stall timeout of the tests that use it."""
+
 
 class FaultyPipeline(StableDiffusionPipeline):
     @classmethod
@@ -86,19 +89,21 @@ def poison(_):
 
 
 def crawl(unet):
-    """A step of 12 s, in which no block takes more than 3."""
+    """A slow step, in which no block takes more than a quarter of the time."""
     blocks = [*unet.down_blocks, *unet.up_blocks]
     hooks = []
 
     def dawdle(*_):
         hooks.pop(0).remove()
-        time.sleep(12 / len(blocks))
+        time.sleep(SLOW_SECONDS / len(blocks))
 
     hooks += [block.register_forward_pre_hook(dawdle) for block in blocks]
 
 
 def compile_slowly(_):
-    torch.compile(lambda x: x + 1, backend=lambda graph, _: time.sleep(12) or graph)(torch.ones(1))
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: time.sleep(SLOW_SECONDS) or graph)(
+        torch.ones(1)
+    )
 
 
 ONCE = {

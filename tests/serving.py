@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import queue
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -18,7 +19,11 @@ from tests import forking
 from tests.families import assert_image_is_stock
 
 FUSED = ("--encoders", 0, "--decoders", 0)
-"""One process, which starts soonest."""
+"""One worker, which starts soonest."""
+
+QUICK_PINGS = ("--ping-interval", 1)
+"""A silent worker is then given up after 3 s, and a lost one is replaced three times as soon."""
+
 
 ENDLESS_STEPS = 200_000
 
@@ -69,10 +74,24 @@ class Client(httpx.Client):
         assert_image_is_stock(self.image(output), folder, arguments, output["seed"])
 
 
+def a_server(*flags, ray=False, forked=True, env=(), **popen):
+    """A server with the local executor, which starts in a second or two.
+
+    With `ray` its workers are processes, which a test can kill. One that is not `forked` is started
+    just as a user's is, and so uses Ray too.
+    """
+    if not forked:
+        return running_server(*flags, env=dict(env), **popen)
+    executor = [] if ray or popen.get("command") == "frontend" else ["--executor", "local"]
+    variables = {**forking.environment(), **dict(env)}
+    # A prefix changes the process that it starts, which a fork would not inherit.
+    python = [sys.executable] if "prefix" in popen else forking.PYTHON
+    return running_server(*flags, *executor, python=python, env=variables, **popen)
+
+
 @contextmanager
-def serving(*flags, key=None, forked=True, env=(), **popen):
-    popen["env"] = {**(forking.environment() if forked else {}), **dict(env)}
-    with running_server(*flags, **popen) as server, Client(server, key) as client:
+def serving(*flags, key=None, **options):
+    with a_server(*flags, **options) as started, Client(started, key) as client:
         yield client
 
 

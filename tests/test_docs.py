@@ -8,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 from pillow_heif import from_pillow
 
 from engine.config import ServerConfig
@@ -19,6 +21,7 @@ from engine.requests.request import Request
 from launch.flags import Parser
 from stages.demo import CHECKPOINT
 from tests.adapting import picture, write_lora
+from tests.launch.commands import command
 from tests.serving import serving
 
 ROOT = Path(__file__).parents[1]
@@ -43,7 +46,7 @@ def client():
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, monkeypatch, forked):
     """With the files that the examples name."""
     monkeypatch.chdir(tmp_path)
     for name in ("photo.jpg", "roof.png", "mask.png"):
@@ -54,7 +57,10 @@ def folder(tmp_path, monkeypatch):
     Path("stages").symlink_to(ROOT / "stages")
     Path(".curlrc").write_text("fail-with-body\nsilent\nshow-error\n")
     monkeypatch.setenv("CURL_HOME", str(tmp_path))
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    Path("bin").mkdir()
+    Path("bin/triptych").write_text(f'#!/bin/sh\nexec {shlex.join(command())} "$@"\n')
+    Path("bin/triptych").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{Path(sys.executable).parent}:{os.environ['PATH']}")
 
 
 def here(text, client):
@@ -62,8 +68,8 @@ def here(text, client):
     return text.replace("/models/flux-ink", str(CHECKPOINT))
 
 
-def settings(*flags, command="serve"):
-    parser, config = Parser(command, ""), ServerConfig if command == "serve" else FrontEndConfig
+def settings(*flags, name="serve"):
+    parser, config = Parser(name, ""), ServerConfig if name == "serve" else FrontEndConfig
     parser.add_settings(config)
     return parser.settings(config, parser.parse(list(flags)))
 
@@ -84,19 +90,22 @@ def test_a_command_runs_or_if_it_starts_a_server_has_sound_flags(
         if words[:2] in (["triptych", "serve"], ["triptych", "frontend"]):
             if "--database-url" in words:
                 words += ["--broker", "amqp://as-exported-above"]
-            assert settings(*words[2:], command=words[1]).port
+            assert settings(*words[2:], name=words[1]).port
         elif words and not line.startswith(ABOUT_THE_MACHINE):
             done = subprocess.run(here(line, client), shell=True, capture_output=True, text=True)
             assert done.returncode == 0, (line, done.stdout, done.stderr)
 
 
 @pytest.mark.parametrize(("language", "text"), examples("python"))
-def test_a_program_runs(language, text, client, folder, forked):
+def test_a_program_runs(language, text, client, folder):
     before, names = set(Path().iterdir()), {}
 
     exec(here(text, client), names)
 
-    assert set(Path().iterdir()) > before or names["array"].shape == (1, 64, 64, 3)
+    made = [np.asarray(Image.open(file)) for file in set(Path().iterdir()) - before]
+    assert len(made) == len(set(re.findall(r"save\(\"(.+?)\"", text)))
+    for pixels in made or 255 * names["array"]:
+        assert pixels.shape == (64, 64, 3) and pixels.std() > 10
 
 
 @pytest.mark.parametrize(("language", "text"), examples("toml", "json"))

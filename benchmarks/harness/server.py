@@ -53,10 +53,14 @@ def _resume(process: psutil.Process) -> None:
 
 @contextmanager
 def running_server(
-    *flags: object, prefix: Sequence[str] = (), command: str = "serve", **popen: Any
+    *flags: object,
+    prefix: Sequence[str] = (),
+    python: Sequence[str] = (sys.executable,),
+    command: str = "serve",
+    **popen: Any,
 ) -> Iterator[Server]:
     """Run a server on a free port, and give it once its banner says that it is ready."""
-    line = [*prefix, sys.executable, "-m", f"launch.{command}", "--port", "0", *map(str, flags)]
+    line = [*prefix, *python, "-m", f"launch.{command}", "--port", "0", *map(str, flags)]
     last = r"from the (broker)" if "--no-http" in flags else r"reference is at (http://\S+)/docs"
     with tempfile.TemporaryDirectory() as state:
         environment = {"XDG_STATE_HOME": state, **popen.pop("env", {})}

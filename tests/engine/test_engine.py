@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +12,7 @@ import psutil
 import pytest
 import ray
 
+from dispatch import PoolDispatcher
 from engine import Engine, JobError
 from engine.config import ServerConfig
 from engine.http.server import listen, serving
@@ -34,13 +36,19 @@ def engine(checkpoint):
         yield engine
 
 
-@pytest.fixture
-def client(engine):
+@contextmanager
+def listening(engine):
     config = ServerConfig(port=0)
     with listen(config) as listener:
         server = SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}")
         with serving(engine, config, listener), Client(server) as client:
             yield client
+
+
+@pytest.fixture
+def client(engine):
+    with listening(engine) as client:
+        yield client
 
 
 def assert_stock(output, folder, request):
@@ -130,6 +138,8 @@ def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine, 
     def references():
         return len(ray._private.worker.global_worker.core_worker.get_all_reference_counts())
 
+    # Other tests' engines may have left some behind, such as one that crashed.
+    others = [thing for thing in gc.get_objects() if type(thing) in (LiveJob, Execution)]
     # A denoiser keeps the memory of its largest batch, so each is to have had one by then.
     client.generate(**{**fields, "num_inference_steps": 6}, n=16)
     submit_and_cancel(100)
@@ -138,18 +148,34 @@ def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine, 
 
     assert (usage() - before).max() < 30
     until(lambda: references() <= held, seconds=20)
-    assert not any(type(thing) in (LiveJob, Execution) for thing in gc.get_objects())
+    left = [thing for thing in gc.get_objects() if type(thing) in (LiveJob, Execution)]
+    assert not [thing for thing in left if thing not in others]
 
 
-def test_a_coordinator_that_raises_answers_its_callers_and_is_not_healthy(
-    engine, client, monkeypatch
-):
-    """This leaves the engine dead, so it comes last."""
-    assert client.get("/health").is_success
-    monkeypatch.setattr(Execution, "advance", lambda *_: 1 / 0)
+def test_the_server_routes_every_hand_out_through_its_pool_dispatcher(engine, monkeypatch):
+    routed, route = [], PoolDispatcher.route
 
-    assert_error(client.post("/generate", json=REQUEST), 503, "unavailable")
+    def spy(self, stage, *arguments):
+        routed.append(f"{stage}-{(index := route(self, stage, *arguments))}")
+        assert self.denoiser_policy.num_instances == 4
+        return index
 
-    for probe in ("/health", "/live"):
-        assert_error(client.get(probe), 503, "unavailable")
-    assert engine.crashed.is_set() and isinstance(engine.failure, ZeroDivisionError)
+    monkeypatch.setattr(PoolDispatcher, "route", spy)
+
+    assert list(engine.generate(**REQUEST).outputs[0].workers) == routed
+
+
+def test_a_coordinator_that_raises_answers_its_callers_and_is_not_healthy(checkpoint, monkeypatch):
+    with (
+        mock.patch.dict(os.environ, forking.environment()),
+        Engine(checkpoint("flux"), encoders=0, decoders=0) as engine,
+        listening(engine) as client,
+    ):
+        assert client.get("/health").is_success
+        monkeypatch.setattr(Execution, "advance", lambda *_: 1 / 0)
+
+        assert_error(client.post("/generate", json=REQUEST), 503, "unavailable")
+
+        for probe in ("/health", "/live"):
+            assert_error(client.get(probe), 503, "unavailable")
+        assert engine.crashed.is_set() and isinstance(engine.failure, ZeroDivisionError)

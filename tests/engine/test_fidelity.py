@@ -39,7 +39,9 @@ def test_32_concurrent_mixed_requests_each_match_stock(checkpoint, family):
     ]
     extras = [{"pag_scale": rng.choice([0, 3.0])} if family == "pag" else {} for _ in requests]
 
-    with serving("--model", folder, "--batch-tokens", 10**6, *POOLS.get(family, FUSED)) as client:
+    with serving(
+        "--model", folder, "--batch-tokens", 10**6, *POOLS.get(family, FUSED), ray=family in POOLS
+    ) as client:
 
         def ask(number):
             fields = {**requests[number], "pipeline_args": extras[number]}
@@ -73,7 +75,9 @@ def test_a_request_that_raises_fails_alone(checkpoint):
     folder = checkpoint("obeys_the_prompt")
     neighbour = {"prompt": "a cat", "num_inference_steps": 400}
 
-    with serving("--model", folder, "--trust-remote-code", "--batch-tokens", 10**6) as client:
+    with serving(
+        "--model", folder, "--trust-remote-code", "--batch-tokens", 10**6, ray=True
+    ) as client:
         pids = [worker["pid"] for worker in client.workers()]
         job = client.submit(**neighbour)
         client.reached(job, "running")

@@ -39,7 +39,7 @@ def stock():
 @pytest.fixture(scope="module")
 def client(stock):
     pools = ["--encoders", 1, "--denoisers", 2, "--decoders", 1]
-    with serving("--model", PUBLISHED, *pools, env=OFFLINE) as client:
+    with serving("--model", PUBLISHED, *pools, env=OFFLINE, ray=True) as client:
         yield client
 
 

@@ -133,7 +133,7 @@ def test_each_matches_stock_beside_the_others_and_after_a_kill(checkpoint, tmp_p
     extras = {key: plain[key] for key in plain.keys() & {"max_area", "_auto_resize"}}
     request = {key: value for key, value in plain.items() if key not in extras}
 
-    with serving("--model", folder, "--lora-dir", tmp_path, *flags) as client:
+    with serving("--model", folder, "--lora-dir", tmp_path, *flags, ray=True) as client:
 
         def submit_all(**changes):
             bodies = (as_json(request | case.fields | changes) for case in cases)

@@ -1,15 +1,21 @@
 """Running a command as a user does."""
 
+import os
 import subprocess
-import sys
+
+from tests import forking
 
 
 def command(*arguments):
-    return [sys.executable, "-m", "launch", *map(str, arguments)]
+    """It needs `forking.environment()`."""
+    return [*forking.PYTHON, "-m", "launch", *map(str, arguments)]
 
 
 def launch(*arguments):
-    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300)
+    variables = {**os.environ, **forking.environment()}
+    return subprocess.run(
+        command(*arguments), env=variables, capture_output=True, text=True, timeout=300
+    )
 
 
 def assert_one_line(done, says):

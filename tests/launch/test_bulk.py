@@ -40,7 +40,7 @@ def test_1000_prompts_that_are_interrupted_end_as_1000_images(remote, tmp_path, 
 
     # First with an engine of its own, and then on a server.
     for flags, count, number, status in (
-        (FUSED, 250, signal.SIGINT, 130),
+        ([*FUSED, "--executor", "local"], 250, signal.SIGINT, 130),
         (remote, 500, signal.SIGKILL, -9),
     ):
         with subprocess.Popen(command(*own, *flags), stderr=subprocess.PIPE, text=True) as run:

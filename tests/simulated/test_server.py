@@ -42,7 +42,7 @@ def test_what_a_refusal_names_starts_and_gives_stocks_pixels(cards, checkpoint, 
     advice = re.search(r"would start with `(.*?)`", refusal(*flags))[1]
 
     assert advice == "--denoisers 2"
-    with serving(*flags, *shlex.split(advice)) as client:
+    with serving(*flags, *shlex.split(advice), ray=True) as client:
         assert [worker["device"] for worker in client.workers()] == ["sim:0"] * 4
         client.assert_stock(client.generate(**request)["outputs"][0], folder, request)
         body = request | {"num_inference_steps": 300, "previews": 8, "stream": True}

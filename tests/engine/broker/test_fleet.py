@@ -12,15 +12,15 @@ import psutil
 import pytest
 from PIL import Image
 
-from benchmarks.harness.server import free_port, running_server
+from benchmarks.harness.server import free_port
 from engine.broker.transport.session import PART_BYTES
-from tests import forking
 from tests.engine.broker.stranger import stranger
 from tests.families import arguments, assert_image_is_stock
 from tests.pictures import encoded
 from tests.serving import (
     ENDLESS_STEPS,
     FUSED,
+    a_server,
     assert_error,
     events,
     serving,
@@ -39,34 +39,60 @@ class Fleet(ExitStack):
         self.name, self.outputs, self.log = secrets.token_hex(4), folder / "outputs", folder / "log"
         self._log = self.enter_context(self.log.open("a"))
         self._rabbit, self._database, self._model = rabbit, database, model
-        self._ports = [free_port(), free_port()]
+        self._ports = [free_port() for _ in range(3)]
 
-    def front_end(self, number):
+    def front_end(self, number, **options):
         flags = ["--broker", f"{self._rabbit.url}?heartbeat=5", "--queue-name", self.name]
         flags += ["--database-url", self._database, "--output-url", self.outputs]
         flags += ["--webhook-host", "127.0.0.1", "--webhook-secret", "whsec_" + "c2VjcmV0" * 4]
         flags += ["--port", self._ports[number], "--api-key", KEY, "--admin-api-key", KEY]
-        return self.enter_context(serving(*flags, command="frontend", key=KEY, stderr=self._log))
+        return self.enter_context(
+            serving(*flags, command="frontend", key=KEY, stderr=self._log, **options)
+        )
 
     def engine(self):
         url = f"{self._rabbit.tls_url}?cafile={self._rabbit.certificate}"
         flags = ["--broker", url, "--queue-name", self.name, "--no-http", "--grace", 0]
         flags += ["--model", f"flux={self._model}", *FUSED, "--max-batch-size", 2]
         flags += ["--max-steps", ENDLESS_STEPS]
-        return self.enter_context(
-            running_server(*flags, env=forking.environment(), stderr=self._log)
-        )
+        return self.enter_context(a_server(*flags, stderr=self._log))
 
 
 @pytest.fixture(scope="module")
-def fleet(rabbit, postgres, checkpoint, tmp_path_factory):
+def started(rabbit, postgres, checkpoint, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fleet")
     with Fleet(rabbit, postgres.new_database(), checkpoint("flux"), folder) as fleet:
         fleet.a, fleet.b = fleet.front_end(0), fleet.front_end(1)
         assert_error(fleet.a.get("/health"), 503, "unavailable")
         fleet.first = fleet.engine()
-        until(lambda: fleet.a.get("/health").is_success and fleet.b.get("/health").is_success)
         yield fleet
+
+
+@pytest.fixture
+def fleet(started, rabbit):
+    """Each test finds one idle engine and an empty queue, whatever the last one has done."""
+    if started.first.process.poll() is not None:
+        started.first = started.engine()
+    for client in (started.a, started.b):
+        until(lambda client=client: engines(client) == 1 and client.get("/health").is_success)
+    with stranger(rabbit, started.name) as outsider:
+        until(lambda: not outsider.depth("jobs.flux"))
+    until(lambda: not started.a.json("/status")["engines"][0]["jobs"])
+    return started
+
+
+@pytest.fixture
+def second(fleet):
+    """Starts further engines, which are stopped after the test."""
+    added = []
+    yield lambda: added.append(fleet.engine()) or added[-1]
+    for engine in added:
+        engine.process.terminate()
+        engine.process.wait(60)
+
+
+def engines(client):
+    return len(client.json("/status")["engines"])
 
 
 @pytest.fixture
@@ -102,7 +128,13 @@ def completed(client):
 
 
 def test_a_front_end_has_neither_torch_nor_ray(fleet):
-    libraries = " ".join(m.path for m in psutil.Process(fleet.a.server.process.pid).memory_maps())
+    client = fleet.front_end(2, forked=False)
+    until(lambda: client.get("/health").is_success)
+    client.generate(**REQUEST)
+    libraries = " ".join(m.path for m in psutil.Process(client.server.process.pid).memory_maps())
+    client.server.process.terminate()
+    client.server.process.wait(60)
+
     assert "pydantic_core" in libraries
     assert "libtorch" not in libraries and "_raylet" not in libraries
 
@@ -322,9 +354,9 @@ def test_a_result_outlasts_the_database_and_every_front_end(
 
 
 def test_200_jobs_end_once_while_an_engine_a_front_end_and_the_broker_are_killed(
-    fleet, rabbit, hold, assert_stock
+    fleet, second, rabbit, hold, assert_stock
 ):
-    second = fleet.engine()
+    doomed = second()
     requests = [{**REQUEST, "prompt": f"cat {number % 10}"} for number in range(200)]
     with webhook_receiver([200] * 10_000) as (url, received), ThreadPoolExecutor() as threads:
 
@@ -343,8 +375,8 @@ def test_200_jobs_end_once_while_an_engine_a_front_end_and_the_broker_are_killed
         for holder in holders:
             fleet.b.cancel(holder)
         go_on(10)
-        second.process.kill()
-        restarted = threads.submit(fleet.engine)
+        doomed.process.kill()
+        restarted = threads.submit(second)
         go_on(10)
         fleet.a.server.process.kill()
         go_on(10)
@@ -354,7 +386,7 @@ def test_200_jobs_end_once_while_an_engine_a_front_end_and_the_broker_are_killed
         fleet.a = fleet.front_end(0)
         rabbit.start()
         submit(185, 200, fleet.a, fleet.b)
-        fleet.second = restarted.result()
+        restarted.result()
 
         jobs = [fleet.a.ended(str(number)) for number in range(200)]
         endings = {}
@@ -372,11 +404,12 @@ def test_200_jobs_end_once_while_an_engine_a_front_end_and_the_broker_are_killed
 
 
 @pytest.mark.thorough
-def test_a_job_that_outlasts_the_acknowledgement_timeout_is_run_once(fleet, hold, rabbit):
+def test_a_job_that_outlasts_the_acknowledgement_timeout_is_run_once(fleet, second, hold, rabbit):
+    second()
     rabbit.kill()
     rabbit.start({"consumer_timeout": 1000}, "-rabbit channel_tick_interval 500")
     try:
-        until(lambda: len(fleet.a.json("/status")["engines"]) == 2)
+        until(lambda: engines(fleet.a) == 2)
         [job], log = hold(1), fleet.log
         most = 0
 
@@ -390,11 +423,16 @@ def test_a_job_that_outlasts_the_acknowledgement_timeout_is_run_once(fleet, hold
     finally:
         rabbit.kill()
         rabbit.start()
-    until(lambda: len(fleet.a.json("/status")["engines"]) == 2)
+    until(lambda: engines(fleet.a) == 2)
 
 
-def test_an_admins_command_reaches_every_engine_or_the_one_that_is_named(fleet):
-    until(lambda: len(fleet.a.json("/status")["engines"]) == 2)
+def test_an_admins_command_reaches_every_engine_or_the_one_that_is_named(fleet, second):
+    second()
+    until(
+        lambda: (
+            [len(f.json("/status")["models"][0]["engines"]) for f in (fleet.a, fleet.b)] == [2, 2]
+        )
+    )
     one, _ = (engine["id"] for engine in fleet.a.json("/status")["engines"])
 
     fleet.a.patch("/pools", json={"denoisers": "1:3"}).raise_for_status()
@@ -407,10 +445,11 @@ def test_an_admins_command_reaches_every_engine_or_the_one_that_is_named(fleet):
     assert_error(fleet.a.post("/workers/none/drain"), 404, "not_found")
 
 
-def test_engines_that_stop_give_their_jobs_back_and_new_ones_wait(fleet, outsider):
+def test_engines_that_stop_give_their_jobs_back_and_new_ones_wait(fleet, second, outsider):
+    both = fleet.first, second()
     running = fleet.a.reached(fleet.a.submit(**ENDLESS), "running")["id"]
 
-    for engine in (fleet.first, fleet.second):
+    for engine in both:
         engine.process.terminate()
         assert engine.process.wait(60) == 0
 

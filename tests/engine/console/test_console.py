@@ -20,13 +20,13 @@ from tests.serving import ENDLESS_STEPS, FUSED, serving, until
 
 PROMPT = "a red circle on a blue background"
 KEY, OTHER_KEY, ADMIN_KEY = "painter", "stranger", "admin"
+FLAGS = ["--api-key", KEY, "--api-key", OTHER_KEY, "--admin-api-key", ADMIN_KEY]
+FLAGS += ["--encoders", 0, "--denoisers", 2, "--max-batch-size", 1, "--max-steps", ENDLESS_STEPS]
 
 
 @pytest.fixture(scope="module")
 def client():
-    keys = ["--api-key", KEY, "--api-key", OTHER_KEY, "--admin-api-key", ADMIN_KEY]
-    pools = ["--encoders", 0, "--denoisers", 2, "--max-batch-size", 1]
-    with serving(*keys, *pools, "--max-steps", ENDLESS_STEPS, key=KEY) as client:
+    with serving(*FLAGS, key=KEY) as client:
         yield client
 
 
@@ -140,8 +140,17 @@ def test_a_refused_field_is_marked_and_explained(page):
     expect(page.get_by_label("Width")).to_be_focused()
 
 
-def test_a_killed_workers_sample_moves_on_the_timeline(page, client, visit):
-    job = client.submit(prompt=PROMPT, num_inference_steps=ENDLESS_STEPS)
+@pytest.fixture
+def killable(visit):
+    """Gives a server whose workers are processes, and its page."""
+    with serving(*FLAGS, key=KEY, ray=True) as client:
+        yield client, visit(f"{client.server.url}/", KEY)
+        client.cancel("endless")
+
+
+def test_a_killed_workers_sample_moves_on_the_timeline(killable, visit):
+    client, page = killable
+    job = client.submit(prompt=PROMPT, num_inference_steps=ENDLESS_STEPS, request_id="endless")
     client.reached(job, "running")
     spare, victim = sorted(client.workers("denoiser"), key=lambda worker: worker["active"])
     page.get_by_role("link", name="Operate").click()

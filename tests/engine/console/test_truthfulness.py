@@ -100,18 +100,21 @@ def test_the_reference_opens_without_a_key_and_takes_one(client, visit):
 
 
 @pytest.mark.thorough
-def test_a_pool_with_no_ready_worker_is_announced_and_its_paused_job_counted(page, client):
-    client.reached(client.submit(prompt="", num_inference_steps=ENDLESS_STEPS), "running")
-    page.get_by_role("link", name="Operate").click()
-    expect(page.locator("#bottleneck")).to_contain_text("busy")
+def test_a_pool_with_no_ready_worker_is_announced_and_its_paused_job_counted(visit):
+    flags = [*FUSED, "--max-steps", ENDLESS_STEPS, "--grace", 0, "--ping-interval", 2]
+    with serving(*flags, ray=True) as client:
+        page = visit(f"{client.server.url}/")
+        client.reached(client.submit(prompt="", num_inference_steps=ENDLESS_STEPS), "running")
+        page.get_by_role("link", name="Operate").click()
+        expect(page.locator("#bottleneck")).to_contain_text("busy")
 
-    psutil.Process(client.workers()[0]["pid"]).suspend()
+        psutil.Process(client.workers()[0]["pid"]).suspend()
 
-    expect(page.locator("#bottleneck")).to_have_text("Denoisers, none ready")
-    expect(page.get_by_role("region", name="Denoisers")).to_contain_text("none is ready")
-    expect(page.locator("#notice")).to_contain_text("No denoiser of demo is ready")
-    expect(page.locator("#queue")).to_contain_text("1 paused")
-    expect(page.locator("#notice")).to_be_hidden()
+        expect(page.locator("#bottleneck")).to_have_text("Denoisers, none ready")
+        expect(page.get_by_role("region", name="Denoisers")).to_contain_text("none is ready")
+        expect(page.locator("#notice")).to_contain_text("No denoiser of demo is ready")
+        expect(page.locator("#queue")).to_contain_text("1 paused")
+        expect(page.locator("#notice")).to_be_hidden()
 
 
 def test_a_size_box_that_was_typed_in_follows_the_server_again(page, client):

@@ -1,4 +1,4 @@
-"""A real head and two nodes, each in a network namespace. The tests follow on from one another."""
+"""A real head and two nodes, each in a network namespace."""
 
 import os
 import re
@@ -8,8 +8,8 @@ import sys
 import psutil
 import pytest
 
-from benchmarks import cluster as namespaces
-from tests.serving import serving, survivors, until
+from benchmarks.harness import cluster as namespaces
+from tests.serving import FUSED, serving, survivors, until
 
 pytestmark = pytest.mark.skipif(not namespaces.possible(), reason="network namespaces need root")
 
@@ -35,6 +35,8 @@ def client(cluster, checkpoint):
     flags = ["--model", folder, "--trust-remote-code", "--ray-address", namespaces.ADDRESS]
     flags += ["--denoisers", 2, "--decoders", 0, "--encoder-resources", "text"]
     with serving(*flags, "--max-batch-size", 1, forked=False, env=cluster.environment) as client:
+        client.first_status = client.json("/status")
+        cluster.run(2, "umount", folder)
         yield client
 
 
@@ -65,15 +67,15 @@ def busy_on_both(client):
 
 
 def test_a_node_that_lacks_the_model_says_so_and_is_used_once_it_has_it(
-    cluster, client, checkpoint, assert_both_nodes_work
+    client, checkpoint, assert_both_nodes_work
 ):
-    errors = {node["address"]: node["error"] for node in client.json("/status")["nodes"]}
-
+    """The second node has the model only from just after the server's start."""
+    errors = {node["address"]: node["error"] for node in client.first_status["nodes"]}
     assert f"no model at {checkpoint('faulty')}" in errors.pop(SECOND)
     assert errors == {namespaces.HEAD: None, FIRST: None}
-    assert nodes_of(client, None) == [FIRST] * 3
-
-    cluster.run(2, "umount", checkpoint("faulty"))
+    assert [w["node"] for w in client.first_status["workers"] if w["state"] == "ready"] == [
+        FIRST
+    ] * 3
 
     assert_both_nodes_work()
     assert nodes_of(client, "encoder") == [FIRST]
@@ -84,6 +86,7 @@ def test_a_node_that_lacks_the_model_says_so_and_is_used_once_it_has_it(
 def test_a_cut_link_loses_nothing_and_the_node_is_used_again(
     cluster, client, arm, assert_stock, assert_both_nodes_work
 ):
+    assert_both_nodes_work()
     gate = arm("unet", "wait")
     job = busy_on_both(client)
     [cut_off] = [psutil.Process(w["pid"]) for w in client.workers() if w["node"] == SECOND]
@@ -104,6 +107,7 @@ def test_a_killed_node_takes_its_tensors_but_no_job_with_it(
     cluster, client, arm, assert_stock, assert_both_nodes_work
 ):
     """The first node has the only encoder, and no other may have one."""
+    assert_both_nodes_work()
     gate = arm("unet", "wait")
     running, encoded = busy_on_both(client), client.submit(**REQUEST)
     until(lambda: client.job(encoded)["timings"]["encode"])
@@ -123,9 +127,13 @@ def test_a_killed_node_takes_its_tensors_but_no_job_with_it(
     assert_both_nodes_work()
 
 
-def test_workers_on_other_nodes_exit_when_the_server_is_killed(client):
-    workers = [psutil.Process(worker["pid"]) for worker in client.workers()]
+def test_workers_on_other_nodes_exit_when_the_server_is_killed(cluster, client):
+    flags = [*FUSED, "--ray-address", namespaces.ADDRESS]
+    with serving(*flags, forked=False, env=cluster.environment) as doomed:
+        [worker] = doomed.workers()
+        process = psutil.Process(worker["pid"])
 
-    client.server.process.kill()
+        doomed.server.process.kill()
 
-    until(lambda: not survivors(workers))
+        assert worker["node"] != namespaces.HEAD
+        until(lambda: not survivors([process]))

@@ -33,7 +33,10 @@ def log(tmp_path_factory):
 def client(log):
     flags = [*FUSED, "--max-steps", ENDLESS_STEPS, "--alive-file", log.with_name("alive")]
     few_files = ["prlimit", "--nofile=128:512"]
-    with log.open("w") as stderr, serving(*flags, prefix=few_files, stderr=stderr) as client:
+    with (
+        log.open("w") as stderr,
+        serving(*flags, prefix=few_files, stderr=stderr, ray=True) as client,
+    ):
         yield client
 
 
@@ -170,7 +173,10 @@ def test_a_small_dev_shm_is_named_once_and_unknown_memory_never(tmp_path):
         pytest.skip("mounting a small file system needs root")
     models = [f"--model={name}={CHECKPOINT}" for name in "ab"]
 
-    with (tmp_path / "log").open("w") as log, serving(*models, *FUSED, prefix=small, stderr=log):
+    with (
+        (tmp_path / "log").open("w") as log,
+        serving(*models, *FUSED, prefix=small, stderr=log, ray=True),
+    ):
         said = (tmp_path / "log").read_text()
 
     assert said.count("--shm-size") == 1

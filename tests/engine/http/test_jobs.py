@@ -241,8 +241,11 @@ def test_a_short_urgent_job_overtakes_long_ones_and_all_match_stock(client, door
 
     urgent = client.generate(**short, priority=1)
 
-    # A full engine takes nothing from a broker, however urgent.
-    assert door or [client.job(job)["status"] for job in slow] == ["running"] * 2
+    # A full engine takes nothing from a broker, however urgent, so there nothing is displaced.
+    ends = {span["end"] for span in client.json("/timeline")["spans"] if span["job"] in slow}
+    assert ("paused" in ends) == (not door)
+    if not door:
+        assert [client.job(job)["status"] for job in slow] == ["running"] * 2
     client.assert_stock(urgent["outputs"][0], checkpoint("flux"), short)
     for job in slow:
         client.assert_stock(client.ended(job)["outputs"][0], checkpoint("flux"), long)

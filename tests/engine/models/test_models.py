@@ -1,4 +1,4 @@
-"""Several models on one server. The tests follow on from one another."""
+"""Several models on one server."""
 
 import json
 import shutil
@@ -10,7 +10,15 @@ import pytest
 
 from tests.adapting import stock_with, write_lora
 from tests.families import arguments
-from tests.serving import ENDLESS_STEPS, assert_error, events, serving, survivors, until
+from tests.serving import (
+    ENDLESS_STEPS,
+    QUICK_PINGS,
+    assert_error,
+    events,
+    serving,
+    survivors,
+    until,
+)
 from tests.tuning import fine_tune
 
 REQUEST = arguments("sd")
@@ -42,8 +50,18 @@ def folders(checkpoint, tmp_path_factory):
 @pytest.fixture(scope="module")
 def client(folders):
     flags = ["--config", folders["settings"], "--state-dir", folders["state"]]
-    with serving(*flags, "--memory-budget", 0.1) as client:
+    with serving(*flags, *QUICK_PINGS, "--memory-budget", 0.1, ray=True) as client:
         yield client
+
+
+@pytest.fixture
+def wordy(client, folders):
+    """A model that is added for one test. Gives the body that added it."""
+    body = {"model": str(folders["wordy"])}
+    client.put("/models/wordy", json=body).raise_for_status()
+    yield body
+    client.delete("/models/wordy")
+    until(lambda: "wordy" not in models(client) and all(w["models"] for w in client.workers()))
 
 
 def models(client):
@@ -125,10 +143,8 @@ def test_a_replacement_in_a_shared_pool_serves_every_model_and_their_previews(cl
     assert client.workers("decoder")[0]["weight_bytes"] == decoder["weight_bytes"]
 
 
-def test_a_model_with_other_text_encoder_weights_gets_an_encoder_of_its_own(client, folders):
-    body = {"model": str(folders["wordy"])}
-    for _ in range(2):
-        client.put("/models/wordy", json=body).raise_for_status()
+def test_a_model_with_other_text_encoder_weights_gets_an_encoder_of_its_own(client, folders, wordy):
+    client.put("/models/wordy", json=wordy).raise_for_status()  # The same again changes nothing.
 
     [ours], [theirs] = (client.generate(**REQUEST, model=m)["outputs"] for m in ("wordy", "base"))
 
@@ -136,7 +152,7 @@ def test_a_model_with_other_text_encoder_weights_gets_an_encoder_of_its_own(clie
     assert ours["workers"][0] != theirs["workers"][0] and ours["workers"][2] == theirs["workers"][2]
     assert ["wordy"] in sharing(client, "encoder")
     stored = json.loads((folders["state"] / "models.json").read_text())
-    assert stored == {"version": 1, "models": {"wordy": body}}
+    assert stored == {"version": 1, "models": {"wordy": wordy}}
 
 
 def test_a_model_that_cannot_fit_is_refused_with_the_sizes(client, folders):
@@ -180,7 +196,7 @@ def test_a_bad_addition_names_its_field_and_changes_nothing(client, name, body, 
     assert models(client) == before
 
 
-def test_a_removed_model_takes_no_new_job_and_goes_once_its_jobs_have_ended(client):
+def test_a_removed_model_takes_no_new_job_and_goes_once_its_jobs_have_ended(client, wordy):
     job = client.submit(**{**REQUEST, "num_inference_steps": 900}, model="wordy")
     own = [psutil.Process(w["pid"]) for w in client.workers() if w["models"] == ["wordy"]]
 

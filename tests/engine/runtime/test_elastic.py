@@ -23,7 +23,7 @@ class TestEveryPoolElastic:
         sizes = [f"--{stage}=0:2" for stage in ("encoders", "denoisers", "decoders")]
         flags = ["--model", checkpoint("faulty"), "--trust-remote-code", "--idle-timeout", 2]
         flags += ["--max-batch-size", 1, "--max-steps", ENDLESS_STEPS, "--max-wait", 600]
-        with serving(*sizes, *flags) as client:
+        with serving(*sizes, *flags, ray=True) as client:
             yield client
 
     def test_an_idle_server_has_no_workers_and_a_request_wakes_them_a_stage_ahead(
@@ -60,7 +60,8 @@ class TestEveryPoolElastic:
         answer = client.patch("/pools", json={"decoders": "1 : 3"}).raise_for_status().json()
 
         assert answer["models"][0]["pools"]["decoders"] == "1:3"
-        until(lambda: stages_of(client) == {"decoder"})
+        until(lambda: stages_of(client) == {"decoder"} and client.all_ready())
+        client.patch("/pools", json={"decoders": "0:2"}).raise_for_status()
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +74,7 @@ def tunes(checkpoint, tmp_path_factory):
 def test_with_a_reserve_of_one_and_two_models_exactly_one_worker_outlives_the_timeout(tunes):
     flags = [f"--model={name}={folder}" for name, folder in tunes.items()]
     flags += ["--encoders=0", "--denoisers=0:2", "--decoders=0:1", "--standby=0"]
-    with serving(*flags, "--idle-timeout", 4, "--reserve", 1) as client:
+    with serving(*flags, "--idle-timeout", 4, "--reserve", 1, ray=True) as client:
         with ThreadPoolExecutor() as threads:
             list(threads.map(lambda m, n: client.generate(**REQUEST, model=m, n=n), "ab", (1, 12)))
 

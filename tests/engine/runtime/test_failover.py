@@ -12,22 +12,31 @@ import torch
 
 from benchmarks.harness.server import family_of
 from tests.families import stock_pipeline
-from tests.serving import FUSED, assert_error, serving, survivors, until
+from tests.faulty_pipeline import SLOW_SECONDS
+from tests.serving import FUSED, QUICK_PINGS, assert_error, serving, survivors, until
 
 REQUEST = {"prompt": "a cat", "num_inference_steps": 12, "width": 32, "height": 32}
 LONG = {**REQUEST, "num_inference_steps": 200}
 
 
 @pytest.fixture(scope="module")
-def server(checkpoint):
-    flags = ["--model", checkpoint("faulty"), "--trust-remote-code"]
-    with serving(*flags, "--denoisers", 2, "--batch-tokens", 10**6, "--stall-timeout", 6) as client:
+def log(tmp_path_factory):
+    return tmp_path_factory.mktemp("log") / "log"
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint, log):
+    flags = ["--model", checkpoint("faulty"), "--trust-remote-code", "--denoisers", 2]
+    flags += ["--batch-tokens", 10**6, "--stall-timeout", 3, *QUICK_PINGS]
+    with log.open("w") as stderr, serving(*flags, ray=True, stderr=stderr) as client:
         yield client
 
 
 @pytest.fixture
 def client(server):
-    until(server.all_ready)
+    """The pools are whole and of their first size, whatever the last test did to them."""
+    server.patch("/pools", json={"denoisers": 2}).raise_for_status()
+    until(lambda: len(server.workers()) == 4 and server.all_ready())
     return server
 
 
@@ -100,7 +109,7 @@ def test_a_worker_that_answers_while_its_model_hangs_is_replaced(client, arm, as
 
     assert_stock(job, REQUEST)
     [failover] = job["failovers"]
-    assert "did not move for 6 s" in failover["reason"]
+    assert "did not move for 3 s" in failover["reason"]
     until(lambda: not psutil.pid_exists(before[failover["worker"]]))
 
 
@@ -113,18 +122,18 @@ def test_a_long_step_and_a_compilation_are_no_stalls(client, arm, assert_stock):
 
     for job, prompt in zip(jobs, ["crawl", "compile"], strict=True):
         assert_stock(client.ended(job), {**REQUEST, "prompt": prompt})
-        assert client.job(job)["timings"]["total"] > 12
+        assert client.job(job)["timings"]["total"] > SLOW_SECONDS
     assert pids(client) == before
 
 
-def test_a_cursor_that_cannot_be_saved_costs_no_worker(client, arm, assert_stock):
+def test_a_cursor_that_cannot_be_saved_costs_no_worker(client, arm, assert_stock, log):
     before = pids(client)
     arm("unet", "die", 10**6)  # which only slows it down
 
     request = {**LONG, "prompt": "unpicklable"}
 
     assert_stock(client.generate(**request), request)
-    assert pids(client) == before
+    assert "could not save a cursor" in log.read_text() and pids(client) == before
 
 
 def test_a_job_that_kills_its_workers_fails_and_its_batch_mates_do_not(client, assert_stock):
@@ -170,6 +179,8 @@ def test_out_of_memory_splits_the_batch_and_fails_only_what_cannot_fit_alone(
     assert_stock(client.generate(**REQUEST), REQUEST)
     until(lambda: all(w["batch_tokens"] < 2000 for w in client.workers("denoiser")))
     assert pids(client) == before
+    for worker in client.workers("denoiser"):  # Their replacements have the usual limit.
+        client.post(f"/workers/{worker['id']}/drain").raise_for_status()
 
 
 def test_a_drained_workers_sample_moves_without_losing_a_step(client, arm, assert_stock):

@@ -37,7 +37,7 @@ def told(checkpoint, tmp_path_factory):
     with (
         log.open("w") as stderr,
         webhook_receiver(itertools.repeat(200)) as (url, posts),
-        serving(*flags, "--otlp-endpoint", url, stderr=stderr) as client,
+        serving(*flags, "--otlp-endpoint", url, stderr=stderr, ray=True) as client,
     ):
         endless = {**REQUEST, "num_inference_steps": ENDLESS_STEPS}
         for name in ("a", "b"):
