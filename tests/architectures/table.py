@@ -1,4 +1,4 @@
-"""The table in docs/guides/models.md. `python -m tests.architectures.table` writes it anew."""
+"""`python -m tests.architectures.table` writes the table in docs/reference/model-support.md."""
 
 import re
 import tempfile
@@ -10,7 +10,7 @@ from stages.probe.check import check
 from tests import families
 from tests.architectures import ARCHITECTURES
 
-PAGE = Path(__file__).parents[2] / "docs" / "guides" / "models.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "model-support.md"
 HEAD = "| Model | Denoiser | Makes | Splits | Resumes | Batches |\n|---|---|---|---|---|---|\n"
 _TABLE = re.compile(re.escape(HEAD) + r"((?:\|.*\n)*)")
 

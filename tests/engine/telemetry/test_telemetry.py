@@ -99,7 +99,7 @@ def test_the_metrics_count_what_happened(told):
 def test_the_dashboard_and_the_manual_use_the_servers_own_names(told):
     samples = [sample for family in told.families for sample in family.samples]
     panels = json.loads((ROOT / "deploy" / "grafana.json").read_text())["panels"]
-    manual, shown = (ROOT / "docs" / "guides" / "observability.md").read_text(), set()
+    manual, shown = (ROOT / "docs" / "reference" / "telemetry.md").read_text(), set()
 
     for target in (target for panel in panels for target in panel["targets"]):
         names = set(re.findall(r"triptych_\w+", target["expr"]))
