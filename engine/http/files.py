@@ -19,7 +19,7 @@ async def file_response(request: Request, store: JobStore, name: str) -> Respons
     kind = CONTENT_TYPES.get(name.partition(".")[2])
     if not store.remote and (path := await store.file(name)):
         return FileResponse(path, media_type=kind)
-    if not store.remote or (size := await store.file_size(name)) is None:
+    if (size := await store.file_size(name)) is None:
         raise JobError("not_found", "there is no such file")
 
     # A name never stands for other content.

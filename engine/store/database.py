@@ -1,7 +1,7 @@
 """What the job store needs of a database."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 
@@ -21,9 +21,9 @@ class Database(ABC):
     @abstractmethod
     def transaction(self) -> AbstractContextManager[object]: ...
 
-    def spare_room(self) -> AbstractContextManager[object]:
-        """For deleting rows, which has to be written down before it frees anything."""
-        return nullcontext()
+    def delete(self, sql: str) -> None:
+        """Run a DELETE. It needs disk space, because it is logged before it frees anything."""
+        self.execute(sql)
 
     @abstractmethod
     def close(self) -> None: ...

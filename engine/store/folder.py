@@ -24,9 +24,8 @@ class StateFolder:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._lock.close()
-            raise StartError(
-                f"another server is using {path}; choose another --state-dir"
-            ) from None
+            problem = f"another server is using {path}; choose another --state-dir"
+            raise StartError(problem) from None
 
     def close(self) -> None:
         self._lock.close()

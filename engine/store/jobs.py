@@ -1,13 +1,12 @@
 """The job store. Its work is done in order on one thread of its own, never on the event loop."""
 
 import asyncio
-import contextlib
 import functools
 import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Collection, Coroutine, Iterator
+from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -39,9 +38,7 @@ def _off_the_loop(
     method: Callable[Concatenate["JobStore", P], T],
 ) -> Callable[Concatenate["JobStore", P], Coroutine[Any, Any, T]]:
     async def call(store: "JobStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        work = functools.partial(method, store, *args, **kwargs)
-        with store._failing():
-            return await asyncio.get_running_loop().run_in_executor(store._thread, work)
+        return await store._run_on(store._thread, functools.partial(method, store, *args, **kwargs))
 
     return call
 
@@ -97,10 +94,8 @@ class JobStore:
             )
             if not added:
                 return None
-            found = self._db.execute(
-                "SELECT serial FROM jobs WHERE tenant = ? AND id = ?", *entry.id
-            )
-            serial: int = found[0]["serial"]
+            query = "SELECT serial FROM jobs WHERE tenant = ? AND id = ?"
+            serial: int = self._db.execute(query, *entry.id)[0]["serial"]
             if keep_pictures and pictures:
                 self._db.execute("INSERT INTO pictures VALUES (?, ?)", serial, json.dumps(pictures))
         return serial
@@ -108,26 +103,23 @@ class JobStore:
     async def finish(self, serial: int, entry: Entry, job: Job) -> bool:
         """Only a job's first end is stored. Give whether this is that one."""
         if job.outputs:
-            with self._failing():
-                await asyncio.to_thread(self._write_outputs, job)
+            await self._on_files(self._write_outputs, job)
         return await self._finish(serial, entry, job)
 
     async def file(self, name: str) -> os.PathLike[str] | None:
-        if not FILE_NAME.fullmatch(name):
-            return None
-        with self._failing():
-            return await asyncio.to_thread(self._outputs.fetch, name)
+        valid = FILE_NAME.fullmatch(name)
+        return await self._on_files(self._outputs.fetch, name) if valid else None
 
     async def file_size(self, name: str) -> int | None:
-        if not FILE_NAME.fullmatch(name):
-            return None
-        with self._failing():
-            return await asyncio.to_thread(self._outputs.size, name)
+        """Give the size of a file in the bucket, or None if there is no such file or no bucket."""
+        if isinstance(self._outputs, Bucket) and FILE_NAME.fullmatch(name):
+            return await self._on_files(self._outputs.size, name)
+        return None
 
     async def read(self, name: str, start: int, end: int) -> bytes:
-        """Part of a file that `file_size` has found."""
-        with self._failing():
-            return await asyncio.to_thread(self._outputs.read, name, start, end)
+        """Read part of a file that `file_size` has found."""
+        assert isinstance(self._outputs, Bucket)
+        return await self._on_files(self._outputs.read, name, start, end)
 
     async def with_data(self, job: Job) -> Job | None:
         """None if its files have been deleted."""
@@ -135,20 +127,16 @@ class JobStore:
         for output in job.outputs:
             if not (file := await self.file(output.file)):
                 return None
-            with self._failing():
-                outputs.append(replace(output, data=await asyncio.to_thread(Path(file).read_bytes)))
+            outputs.append(replace(output, data=await self._on_files(Path(file).read_bytes)))
         return replace(job, outputs=tuple(outputs))
 
-    @_off_the_loop
-    def get(self, job: JobId) -> Row | None:
-        return next(iter(self._select("tenant = ? AND id = ?", *job)), None)
+    async def get(self, job: JobId) -> Row | None:
+        return next(iter(await self._select("tenant = ? AND id = ?", *job)), None)
 
-    @_off_the_loop
-    def at(self, serial: int) -> Row | None:
-        return next(iter(self._select("serial = ?", serial)), None)
+    async def at(self, serial: int) -> Row | None:
+        return next(iter(await self._select("serial = ?", serial)), None)
 
-    @_off_the_loop
-    def page(
+    async def page(
         self,
         tenant: str,
         after: int | None,
@@ -168,8 +156,8 @@ class JobStore:
             condition += " AND status = ?"
             values.append(str(status if status.final else Status.QUEUED))
         if status and not status.final:
-            condition += f" AND {'NOT' * (status is Status.QUEUED)} {_among(running)}"
-        return self._select(f"{condition} ORDER BY serial {order} LIMIT ?", *values, limit)
+            condition += f" AND {'NOT' if status is Status.QUEUED else ''} {_among(running)}"
+        return await self._select(f"{condition} ORDER BY serial {order} LIMIT ?", *values, limit)
 
     @_off_the_loop
     def unfinished(self, only: int | None = None) -> list[Row]:
@@ -180,47 +168,38 @@ class JobStore:
         )
         return [decode(row, row["fields"]) for row in rows]
 
-    @_off_the_loop
-    def outstanding(self) -> dict[int, bool]:
-        """Whether a broker has each unfinished job, by serial."""
-        rows = self._db.execute("SELECT serial, sent FROM jobs WHERE ended_at IS NULL")
+    async def outstanding(self) -> dict[int, bool]:
+        """Say for each unfinished job, by serial, whether it was sent to a broker."""
+        rows = await self._execute("SELECT serial, sent FROM jobs WHERE ended_at IS NULL")
         return {row["serial"]: bool(row["sent"]) for row in rows}
 
-    @_off_the_loop
-    def mark_sent(self, serials: Collection[int]) -> None:
-        self._db.execute(f"UPDATE jobs SET sent = 1 WHERE {_among(serials)}")
+    async def mark_sent(self, serials: Collection[int]) -> None:
+        await self._execute(f"UPDATE jobs SET sent = 1 WHERE {_among(serials)}")
 
-    @_off_the_loop
-    def models(self) -> dict[str, str]:
-        """Descriptions by name, the oldest first."""
-        rows = self._db.execute("SELECT * FROM models ORDER BY serial")
+    async def models(self) -> dict[str, str]:
+        """Give the models' descriptions by name, the oldest first."""
+        rows = await self._execute("SELECT * FROM models ORDER BY serial")
         return {row["name"]: row["description"] for row in rows}
 
-    @_off_the_loop
-    def put_model(self, name: str, description: str) -> None:
-        self._db.execute(
+    async def put_model(self, name: str, description: str) -> None:
+        await self._execute(
             "INSERT INTO models (name, description) VALUES (?, ?)"
             " ON CONFLICT (name) DO UPDATE SET description = excluded.description",
             *(name, description),
         )
 
-    @_off_the_loop
-    def delete_model(self, name: str) -> None:
-        self._db.execute("DELETE FROM models WHERE name = ?", name)
+    async def delete_model(self, name: str) -> None:
+        await self._execute("DELETE FROM models WHERE name = ?", name)
 
-    @_off_the_loop
-    def webhooks_due(self, ended_before: float) -> list[Row]:
-        return self._select("webhook_due = 1 AND ended_at < ?", ended_before)
+    async def webhooks_due(self, ended_before: float) -> list[Row]:
+        return await self._select("webhook_due = 1 AND ended_at < ?", ended_before)
 
-    @_off_the_loop
-    def webhook_is_settled(self, serial: int) -> bool:
-        return bool(
-            self._db.execute("SELECT 1 FROM jobs WHERE serial = ? AND webhook_due = 0", serial)
-        )
+    async def webhook_is_settled(self, serial: int) -> bool:
+        query = "SELECT 1 FROM jobs WHERE serial = ? AND webhook_due = 0"
+        return bool(await self._execute(query, serial))
 
-    @_off_the_loop
-    def settle_webhook(self, serial: int) -> None:
-        self._db.execute("UPDATE jobs SET webhook_due = 0 WHERE serial = ?", serial)
+    async def settle_webhook(self, serial: int) -> None:
+        await self._execute("UPDATE jobs SET webhook_due = 0 WHERE serial = ?", serial)
 
     async def delete(self, serial: int) -> None:
         await self._delete(await self._doomed("serial = ?", serial))
@@ -257,18 +236,16 @@ class JobStore:
         while self._bytes > self._keep_bytes and (rows := await self._doomed(oldest)):
             before = itertools.accumulate((row["bytes"] for row in rows), initial=0)
             excess = self._bytes - self._keep_bytes
-            await self._delete(
-                [r for r, freed in zip(rows, before, strict=False) if freed < excess]
-            )
+            needed = [row for row, freed in zip(rows, before, strict=False) if freed < excess]
+            await self._delete(needed)
 
     @_off_the_loop
     def _recount(self) -> None:
         self._bytes = self._count_bytes()
 
-    @_off_the_loop
-    def _doomed(self, condition: str, *values: object) -> list[Any]:
+    async def _doomed(self, condition: str, *values: object) -> list[Any]:
         query = f"SELECT serial, result, bytes FROM jobs WHERE {condition} LIMIT {DELETED_AT_ONCE}"
-        return self._db.execute(query, *values)
+        return await self._execute(query, *values)
 
     async def _delete(self, rows: list[Any]) -> int:
         """Files go first: that makes room on a full disk, and a failure then orphans none."""
@@ -284,14 +261,12 @@ class JobStore:
 
     async def _remove(self, files: set[str]) -> None:
         if files:
-            with self._failing():
-                await asyncio.to_thread(self._outputs.remove, files)
+            await self._on_files(self._outputs.remove, files)
 
     @_off_the_loop
     def _delete_rows(self, serials: list[int]) -> list[Any]:
         rows = self._db.execute(f"SELECT result, bytes FROM jobs WHERE {_among(serials)}")
-        with self._db.spare_room():
-            self._db.execute(f"DELETE FROM jobs WHERE {_among(serials)}")
+        self._db.delete(f"DELETE FROM jobs WHERE {_among(serials)}")
         self._bytes -= sum(row["bytes"] for row in rows)
         return rows
 
@@ -331,16 +306,24 @@ class JobStore:
         self._outputs.remove(output.file for output in job.outputs)
         return False
 
-    @contextlib.contextmanager
-    def _failing(self) -> Iterator[None]:
+    @_off_the_loop
+    def _execute(self, sql: str, *values: object) -> list[Any]:
+        return self._db.execute(sql, *values)
+
+    async def _on_files(self, call: Callable[..., T], *args: object) -> T:
+        """Files can be slow, so the loop's default threads handle them, and not the store's."""
+        return await self._run_on(None, functools.partial(call, *args))
+
+    async def _run_on(self, thread: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
         try:
-            yield
+            return await asyncio.get_running_loop().run_in_executor(thread, work)
         except (OSError, self._db.error) as error:
             raise StoreError(getattr(error, "strerror", None) or one_line(error)) from error
 
     def _count_bytes(self) -> int:
         return int(self._db.execute("SELECT sum(bytes) AS bytes FROM jobs")[0]["bytes"] or 0)
 
+    @_off_the_loop
     def _select(self, condition: str, *values: object) -> list[Row]:
         rows = self._db.execute(f"SELECT * FROM jobs WHERE {condition}", *values)
         return [decode(row) for row in rows]

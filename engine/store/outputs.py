@@ -37,12 +37,6 @@ class Outputs(ABC):
         """The file on this machine, for at least as long as the result is held."""
 
     @abstractmethod
-    def size(self, name: str) -> int | None: ...
-
-    @abstractmethod
-    def read(self, name: str, start: int, end: int) -> bytes: ...
-
-    @abstractmethod
     def remove(self, names: Iterable[str]) -> None: ...
 
     @property
@@ -57,13 +51,6 @@ class Folder(Outputs):
 
     def write(self, name: str, data: bytes) -> None:
         write_durably(self._made() / name, data)
-
-    def size(self, name: str) -> int | None:
-        return file.stat().st_size if (file := self.fetch(name)) else None
-
-    def read(self, name: str, start: int, end: int) -> bytes:
-        with (self._path / name).open("rb") as file:
-            return os.pread(file.fileno(), end - start, start)
 
     def fetch(self, name: str) -> Path | None:
         return self._path / name if (self._path / name).is_file() else None

@@ -2,8 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -83,11 +82,16 @@ class Sqlite(Database):
         self._db.execute("BEGIN")
         return self._db
 
-    @contextmanager
-    def spare_room(self) -> Iterator[None]:
-        self._ballast.unlink(missing_ok=True)
+    def delete(self, sql: str) -> None:
+        """If the disk is full, give up the ballast and try again."""
         try:
-            yield
+            self.execute(sql)
+        except sqlite3.OperationalError as error:
+            # SQLite reports an exceeded quota, or an index that cannot grow, as an I/O error.
+            if not error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+                raise
+            self._ballast.unlink(missing_ok=True)
+            self.execute(sql)
         finally:
             self._fill_ballast()
 
