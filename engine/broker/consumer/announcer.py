@@ -11,20 +11,10 @@ from importlib.metadata import version
 
 from dispatch.messages import REPORT_SECONDS
 from engine.broker.consumer.consumer import Consumer
+from engine.broker.transport import messages
 from engine.broker.transport.connection import Connection, Handlers
 from engine.broker.transport.description import Description
-from engine.broker.transport.messages import (
-    TICKET,
-    Answer,
-    Claim,
-    EngineHeartbeat,
-    EngineStatus,
-    Instruction,
-    Problem,
-    Question,
-    Report,
-    TicketProgress,
-)
+from engine.broker.transport.messages import Answer, EngineHeartbeat, Instruction, Question
 from engine.broker.transport.session import Away, Session
 from engine.core import EngineCore
 from engine.errors import JobError
@@ -70,25 +60,21 @@ class Announcer:
                 if heartbeat != told or now - told_at >= HEARTBEAT_SECONDS:
                     told, told_at = heartbeat, now
                     await session.tell(heartbeat)
-                if tickets := [
-                    ticket for ticket in self._consumer.claims if ticket in heartbeat.jobs
-                ]:
-                    await session.tell(Claim(tickets=tickets))
+                if tickets := [t for t in self._consumer.claims if t in heartbeat.jobs]:
+                    await session.tell(messages.Claim(tickets=tickets))
                 # Workers come and go, and doubts run out, without a word to it.
                 self._consumer.changes.announce()
                 await asyncio.sleep(REPORT_SECONDS)
 
     def _heartbeat(self, session: Session) -> EngineHeartbeat:
         # A message's id is not checked until it is opened.
-        held = [pair for pair in self._consumer.held.items() if re.fullmatch(TICKET, pair[0])]
+        held = {t: h for t, h in self._consumer.held.items() if re.fullmatch(messages.TICKET, t)}
         return EngineHeartbeat(
             engine=self.id,
             connection=session.id,
             models={model.name: model.state for model in self._engine.catalog},
             serving=[model.name for model in self._engine.catalog if self._engine.serves(model)],
-            jobs={
-                ticket: h.handler.progress if h.handler else TicketProgress() for ticket, h in held
-            },
+            jobs={ticket: message.progress for ticket, message in held.items()},
         )
 
     def _note(self, question: Question) -> None:
@@ -101,12 +87,12 @@ class Announcer:
         while questions := self._questions:
             self._questions, catalog = [], self._engine.catalog
             loras = {model: await model.lora_names() for model in catalog}
-            status = EngineStatus.model_validate(await self._engine.report())
+            status = messages.EngineStatus.model_validate(await self._engine.report())
             models = [Description.of(m, m is catalog.default, loras.get(m, [])) for m in catalog]
             if session := self._connection.session:
                 self._connection.tell(self._heartbeat(session))
             seconds = max(question.timeline_seconds for question in questions)
-            report = Report(
+            report = messages.Report(
                 engine=self.id,
                 release=self._release,
                 questions=[question.id for question in questions],
@@ -124,12 +110,10 @@ class Announcer:
         async def obey() -> None:
             try:
                 upload = LoraFile(chunks(), self._max_lora_mb)
-                answer = Answer(
-                    id=instruction.id,
-                    body=await self._engine.administer(instruction.command, upload),
-                )
+                body = await self._engine.administer(instruction.command, upload)
+                answer = Answer(id=instruction.id, body=body)
             except JobError as error:
-                answer = Answer(id=instruction.id, error=Problem.of(error))
+                answer = Answer(id=instruction.id, error=messages.Problem.of(error))
             self._connection.tell(answer)
 
         self._tasks.spawn(obey())

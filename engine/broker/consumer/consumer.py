@@ -14,7 +14,7 @@ from engine.broker.transport import results
 from engine.broker.transport.connection import Connection, Handlers
 from engine.broker.transport.delivery import Delivery
 from engine.broker.transport.envelope import Malformed
-from engine.broker.transport.messages import Cancel, Claim, Done, Result, Submission
+from engine.broker.transport.messages import Cancel, Claim, Done, Result, Submission, TicketProgress
 from engine.broker.transport.session import Away, NoSuchQueue, Refused, Session
 from engine.core import EngineCore
 from engine.errors import JobError
@@ -38,6 +38,10 @@ class HeldMessage:
     """The latest one."""
     handler: JobHandler | None = None
     doubted_until: float = 0.0
+
+    @property
+    def progress(self) -> TicketProgress:
+        return self.handler.progress if self.handler else TicketProgress()
 
 
 class Consumer:
@@ -101,7 +105,7 @@ class Consumer:
             held.delivery = delivery
         else:
             held = self.held[delivery.ticket] = HeldMessage(model, delivery)
-            held.doubted_until = delivery.redelivered * (time.monotonic() + CLAIM_SECONDS)
+            held.doubted_until = time.monotonic() + CLAIM_SECONDS if delivery.redelivered else 0
             self._unsettled += 1
             self._tasks.spawn(self._handle(held))
         self.changes.announce()
@@ -130,13 +134,13 @@ class Consumer:
     async def _decide(self, held: HeldMessage) -> None:
         delivery, ticket = held.delivery, held.delivery.ticket
         strikes = delivery.count("strikes")
-        await self.changes.until(
-            lambda: (
-                held.doubted_until < time.monotonic()
-                or self._ended.get(ticket) is Done
-                or not (delivery.pending and self._core.live.admission.accepting)
-            )
-        )
+
+        def decidable() -> bool:
+            if not (delivery.pending and self._core.live.admission.accepting):
+                return True
+            return held.doubted_until < time.monotonic() or self._ended.get(ticket) is Done
+
+        await self.changes.until(decidable)
         # A front end sends a job afresh if the broker has lost its result.
         if self._ended.get(ticket) is Done and (delivery.redelivered or strikes):
             return await delivery.settle()
@@ -158,23 +162,22 @@ class Consumer:
         await self._run(held, submission, strikes)
 
     async def _run(self, held: HeldMessage, submission: Submission, strikes: int) -> None:
+        ticket = submission.ticket
         if self._alone:
             return await self._put_back(held, strikes)
         if strikes >= SUSPECT:
-            log.warning(
-                "%s is to run alone, as %d engines were lost with it", submission.ticket, strikes
-            )
+            log.warning("%s is to run alone, as %d engines were lost with it", ticket, strikes)
             self._alone = held
             self.changes.announce()
             await self.changes.until(lambda: not any(other.handler for other in self.held.values()))
         handler = held.handler = JobHandler(submission, held.model, self._core, self._connection)
-        if self._ended.get(submission.ticket) is Cancel:
+        if self._ended.get(ticket) is Cancel:
             handler.cancel()
         if not (result := await handler.run(self.changes.announce)):
             return await self._put_back(held, strikes)
         self.changes.announce()
         if await self._reply(submission, result):
-            self._end(done := Done(ticket=submission.ticket))
+            self._end(done := Done(ticket=ticket))
             if not held.delivery.pending:
                 self._connection.tell(done)
         self._release(held)
@@ -199,14 +202,13 @@ class Consumer:
         delivery, queue = held.delivery, self._connection.queues.jobs(held.model)
         # First, or the copy could arrive here and be taken for a second one.
         self._release(held)
-        level = delivery.level + (not delivery.count("returned"))
+        level = delivery.level if delivery.count("returned") else delivery.level + 1
         await delivery.move(queue, min(level, 255), strikes=strikes, returned=1)
 
     async def _dead_letter(self, held: HeldMessage, reason: str) -> None:
-        log.error(
-            "a job of %s goes to %s: %s", held.model, self._connection.queues.dead.name, reason
-        )
-        await held.delivery.move(self._connection.queues.dead, reason=reason, model=held.model)
+        dead = self._connection.queues.dead
+        log.error("a job of %s goes to %s: %s", held.model, dead.name, reason)
+        await held.delivery.move(dead, reason=reason, model=held.model)
 
     def _release(self, held: HeldMessage) -> None:
         if self.held.get(held.delivery.ticket) is held:

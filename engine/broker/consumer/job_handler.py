@@ -56,9 +56,8 @@ class JobHandler:
         submission = self._submission
         if not (model := self._core.catalog.get(self._model)):
             raise JobError("unavailable", "the model has gone")
-        request = Request.parse(
-            submission.request, model.config.default if submission.defaults else {}
-        )
+        defaults = model.config.default if submission.defaults else {}
+        request = Request.parse(submission.request, defaults)
         if request.seed is None:
             # Not by chance, since a job that is run twice must give the same pixels.
             seed = zlib.crc32(submission.ticket.encode()) >> 1

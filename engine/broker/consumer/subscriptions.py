@@ -32,10 +32,8 @@ class Subscriptions:
 
     async def adjust(self, wanted: Mapping[Subscription, int]) -> bool:
         """Take one step towards so many open taps. False if none was needed."""
-        session, have = (
-            self._session,
-            Counter({subscription: len(t) for subscription, t in self._open.items()}),
-        )
+        session = self._session
+        have = Counter({subscription: len(tags) for subscription, tags in self._open.items()})
         for subscription in have - Counter(wanted):
             self._spent.append((subscription, self._open[subscription].pop()))
         if self._spent:
@@ -45,9 +43,8 @@ class Subscriptions:
         for subscription in Counter(wanted) - have:
             self._open[subscription].append(tag := next(self._tags))
             arrive = partial(self._arrive, subscription, tag)
-            await session.consume(
-                session.queues.jobs(subscription.model), tag, subscription.rank, arrive
-            )
+            queue = session.queues.jobs(subscription.model)
+            await session.consume(queue, tag, subscription.rank, arrive)
             return True
         return False
 

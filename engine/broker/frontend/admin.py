@@ -42,7 +42,7 @@ class AdminRelay:
         await registry.refresh()
         for peer, answer in zip(peers, answers, strict=True):
             if problem := answer.error:
-                where = f" (on {peer.id}; see /status for the others)" * (len(peers) > 1)
+                where = f" (on {peer.id}; see /status for the others)" if len(peers) > 1 else ""
                 raise JobError(problem.code, problem.message + where, problem.param)
         states = {peer.heartbeat.models.get(str(command.model)) for peer in registry.peers.values()}
         if removing and command.model and not states & {State.LOADING, State.READY}:
@@ -51,18 +51,13 @@ class AdminRelay:
         return answers[0].body if "lora" in command.action else None
 
     def _concerned(self, command: Command) -> list[Peer]:
-        peers = [
-            peer for peer in self._registry.peers.values() if command.engine in (None, peer.id)
-        ]
+        engines = self._registry.peers.values()
+        peers = [peer for peer in engines if command.engine in (None, peer.id)]
         if command.engine and not peers:
             raise JobError("not_found", "engine: there is none with this id; see /status", "engine")
         if command.action != "drain":
             return [peer for peer in peers if command.model in (None, *peer.models)]
-        holders = [
-            peer
-            for peer in peers
-            if peer.report and any(w.get("id") == command.name for w in peer.report.status.workers)
-        ]
+        holders = [peer for peer in peers if peer.has_worker(command.name)]
         if len(holders) > 1:
             raise invalid("engine", "is needed, as several have a worker with this id")
         return holders or peers[:1]

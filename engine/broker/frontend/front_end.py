@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+from aio_pika.abc import AbstractIncomingMessage
+
 from dispatch.admission.admission import Admission
 from engine.broker.frontend.admin import AdminRelay
-from engine.broker.frontend.jobs import FrontEndJobService
-from engine.broker.frontend.registry import Registry
-from engine.broker.frontend.runner import BrokerRunner
-from engine.broker.frontend.status import engines_status
+from engine.broker.frontend.registry import Registry, engines_status
+from engine.broker.frontend.runner import BrokerRunner, FrontEndJobService
 from engine.broker.transport import messages
 from engine.broker.transport.connection import Connection, Handlers
 from engine.broker.transport.delivery import Delivery
@@ -47,15 +47,13 @@ class FrontEnd(Service):
 
     @property
     def healthy(self) -> bool:
-        return bool(
-            self._live.admission.accepting and self.connection.session and self._registry.serving
-        )
+        accepting = self._live.admission.accepting
+        return bool(accepting and self.connection.session and self._registry.serving)
 
     async def report(self) -> dict[str, Any]:
         await self._registry.refresh()
-        return self.job_service.report() | engines_status(
-            self._registry, bool(self.connection.session)
-        )
+        engines = engines_status(self._registry, connected=bool(self.connection.session))
+        return self.job_service.report() | engines
 
     async def spans(self, seconds: float) -> list[tuple[str | None, Span]]:
         reports = await self._registry.refresh(seconds)
@@ -118,6 +116,9 @@ class FrontEnd(Service):
         self._tasks.spawn(self._keep_syncing())
 
     async def _begin(self, session: Session) -> None:
+        def receive(message: AbstractIncomingMessage) -> None:
+            self._tasks.spawn(self._receive(Delivery(session, message)))
+
         handlers: Handlers = {
             messages.EngineHeartbeat: self._runner.on_heartbeat,
             messages.Report: self._registry.on_report,
@@ -126,12 +127,7 @@ class FrontEnd(Service):
             messages.Notice: self._runner.on_notice,
         }
         await self.connection.listen(session, handlers)
-        await session.consume(
-            self._runner.outbox.results,
-            "results",
-            0,
-            lambda message: self._tasks.spawn(self._receive(Delivery(session, message))),
-        )
+        await session.consume(self._runner.outbox.results, "results", 0, receive)
         self._tasks.spawn(self._keep_sending(session))
 
     async def _receive(self, delivery: Delivery) -> None:
@@ -172,6 +168,5 @@ def _open_store(config: FrontEndConfig, folder: StateFolder) -> JobStore:
     from engine.store.postgres import Postgres
 
     outputs = shared_outputs(config.output_url)
-    return JobStore(
-        folder, *config.keep, (Postgres(config.database_url.get_secret_value()), outputs)
-    )
+    database = Postgres(config.database_url.get_secret_value())
+    return JobStore(folder, *config.keep, (database, outputs))

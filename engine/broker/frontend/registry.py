@@ -8,6 +8,7 @@ import secrets
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from engine.broker.transport.connection import Connection
 from engine.broker.transport.description import Description
@@ -69,6 +70,9 @@ class Peer:
     @property
     def models(self) -> dict[str, Description]:
         return {model.name: model for model in self.report.models} if self.report else {}
+
+    def has_worker(self, name: str) -> bool:
+        return bool(self.report and any(w.get("id") == name for w in self.report.status.workers))
 
 
 class Registry(Catalog[AnnouncedModel]):
@@ -156,9 +160,8 @@ class Registry(Catalog[AnnouncedModel]):
             with contextlib.suppress(ValueError):
                 known[name] = Description.model_validate(json.loads(text))
         here = {name for peer in self.peers.values() for name in peer.heartbeat.serving}
-        self._known = known | {
-            n: m for n, m in self._known.items() if n in {*here, *self._unstored}
-        }
+        kept = here | self._unstored.keys()
+        self._known = known | {name: m for name, m in self._known.items() if name in kept}
         self._unstored |= dict.fromkeys(self._known.keys() - stored.keys())
         self._list()
 
@@ -195,3 +198,40 @@ class Registry(Catalog[AnnouncedModel]):
         for name in before ^ self.serving:
             self._live.set_serving(name in self.serving, name)
         self.changes.announce()
+
+
+def engines_status(registry: Registry, connected: bool) -> dict[str, Any]:
+    peers = sorted(registry.peers.values(), key=lambda peer: peer.id)
+    reports = [peer.report for peer in peers if peer.report]
+    return {
+        "models": [_model_status(model, reports) for model in registry],
+        "workers": [w | {"engine": r.engine} for r in reports for w in r.status.workers],
+        "standby": sum(report.status.standby for report in reports),
+        "nodes": [node | {"engine": r.engine} for r in reports for node in r.status.nodes],
+        "broker": "connected" if connected else "away",
+        "engines": [
+            {
+                "id": peer.id,
+                "release": peer.report and peer.report.release,
+                "models": peer.heartbeat.models,
+                "serving": peer.heartbeat.serving,
+                "jobs": len(peer.heartbeat.jobs),
+            }
+            for peer in peers
+        ],
+    }
+
+
+def _model_status(model: AnnouncedModel, reports: list[Report]) -> dict[str, Any]:
+    """With the details from one of its engines, if any is there."""
+    told = {
+        report.engine: entry
+        for report in reports
+        for entry in report.status.models
+        if entry.get("name") == model.name
+    }
+    ready = [engine for engine, entry in told.items() if entry.get("state") == State.READY]
+    own = {"name": model.name, "source": model.config.source}
+    own |= {"pipeline": model.interface.pipeline} if model.interface else {}
+    details = next((told[engine] for engine in (*ready, *told)), {})
+    return details | own | {"state": model.state, "error": model.error, "engines": ready}

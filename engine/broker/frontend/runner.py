@@ -7,18 +7,18 @@ from dataclasses import replace
 from typing import Literal
 
 from dispatch.messages import JobId, Submitted
-from engine.broker.frontend.outbox import Outbox
+from engine.broker.frontend.outbox import Outbox, RemoteJob, serial_in
 from engine.broker.frontend.registry import Registry
-from engine.broker.frontend.remote_job import RemoteJob, serial_in, ticket_of
 from engine.broker.transport import messages, results
 from engine.broker.transport.connection import Connection
 from engine.errors import JobError
 from engine.job_service import refusals
 from engine.job_service.finalizer import Finalizer
 from engine.job_service.live_job import LiveJob
+from engine.job_service.service import JobService
 from engine.jobs import Status
 from engine.requests.spec import Spec, rough_work
-from engine.store import Row, StoreError
+from engine.store import Entry, Row, StoreError
 from stages.media.rendering import Media
 
 
@@ -45,7 +45,7 @@ class BrokerRunner:
         assert job.serial
         remote = self._follow(job, job.serial, own=True)
         if job.entry.request.get("stream"):
-            self._tasks.spawn(offer())  # Its first event is not to wait for the broker.
+            self._tasks.spawn(offer())  # Its first event must not wait for the broker.
         elif not (job.outcome or await self.outbox.offer(remote)):
             remote.send_at = float("inf")
             await self._store.delete(job.serial)
@@ -64,19 +64,16 @@ class BrokerRunner:
                 await self.catch_up(remote.job.id)
             elif outstanding[serial] and not remote.sent:
                 self.outbox.note_seen(remote)
-        if sent := [
-            s for s, remote in known.items() if remote.sent and outstanding.get(s) is False
-        ]:
+        unmarked = {serial for serial, marked in outstanding.items() if not marked}
+        if sent := [serial for serial in known if known[serial].sent and serial in unmarked]:
             await self._store.mark_sent(sent)
 
     async def catch_up(self, job_id: JobId) -> None:
         await self._take_in(job_id, await self._store.get(job_id))
 
     def notify(self, job: JobId, event: Literal["changed", "renewed", "cancelled_early"]) -> None:
+        notice = messages.Notice(store=self._store.id, tenant=job.tenant, id=job.name, event=event)
         if self._store.shared:
-            notice = messages.Notice(
-                store=self._store.id, tenant=job.tenant, id=job.name, event=event
-            )
             self._connection.tell(notice)
 
     def fail_waiting(self, model: str) -> None:
@@ -115,14 +112,10 @@ class BrokerRunner:
             if remote := self.tickets.get(ticket):
                 self.outbox.note_seen(remote)
                 known = remote.job.progress
-                now = replace(
-                    known, running=True, denoising_since=known.denoising_since or time.monotonic()
-                )
-                now = (
-                    replace(now, step=told.step, steps=told.steps)
-                    if told.steps and told.step > known.step
-                    else now
-                )
+                since = known.denoising_since or time.monotonic()
+                now = replace(known, running=True, denoising_since=since)
+                if told.steps and told.step > known.step:
+                    now = replace(now, step=told.step, steps=told.steps)
                 if told.running and now != known:
                     self._live.advance(remote.job, now)
             elif serial_in(self._store.id, ticket) and ticket not in self._doubted:
@@ -162,11 +155,7 @@ class BrokerRunner:
         while ticket not in self.tickets:
             serial = serial_in(self._store.id, ticket)
             row = await self._store.at(serial) if serial else None
-            if (
-                not row
-                or row.ended_at
-                or ticket != ticket_of(self._store.id, row.serial, row.entry)
-            ):
+            if not row or row.ended_at or ticket != self._ticket(row.serial, row.entry):
                 return None
             await self._take_in(row.entry.id, row)
         return self.tickets[ticket]
@@ -182,10 +171,8 @@ class BrokerRunner:
             job = self._live.enter(row.entry, age=max(time.time() - row.entry.created_at, 0))
             self._live.note_stored(job, row.serial)
             request, model = row.entry.request, row.entry.model
-            work, priority = (
-                rough_work(request, self._registry.get(model)),
-                request.get("priority", 0),
-            )
+            work = rough_work(request, self._registry.get(model))
+            priority = request.get("priority", 0)
             lease = request.get("lease_seconds") if row.entry.detached else None
             self._live.admit(Submitted(job_id, priority=priority, work=work, model=model), lease)
             remote = self._follow(job, row.serial, own=False)
@@ -194,6 +181,10 @@ class BrokerRunner:
             else:
                 self.outbox.note_unsent(remote, elsewhere=self._store.shared)
             self._tasks.spawn(self._finalizer.finalize(job))
+
+    def _ticket(self, serial: int, entry: Entry) -> str:
+        """A ticket includes the time, because a restored database gives out its serials again."""
+        return f"{self._store.id}.{serial}.{int(entry.created_at * 1000)}"
 
     def _follow(self, job: LiveJob, serial: int, own: bool) -> RemoteJob:
         async def tell_of_its_end() -> None:
@@ -205,7 +196,30 @@ class BrokerRunner:
                     self._connection.tell(messages.Cancel(ticket=remote.ticket))
                 self.notify(job.id, "changed")
 
-        remote = RemoteJob(job, ticket_of(self._store.id, serial, job.entry), own)
+        remote = RemoteJob(job, self._ticket(serial, job.entry), own)
         self.tickets[remote.ticket] = remote
         self._tasks.spawn(tell_of_its_end())
         return remote
+
+
+class FrontEndJobService(JobService):
+    _runner: BrokerRunner
+
+    async def find(self, job_id: JobId) -> LiveJob | Row:
+        if self.store.shared:
+            await self._runner.catch_up(job_id)
+        return await super().find(job_id)
+
+    async def cancel(self, job_id: JobId) -> LiveJob | Row:
+        try:
+            found = await super().cancel(job_id)
+        except JobError:
+            self._runner.notify(job_id, "cancelled_early")
+            raise
+        if isinstance(found, LiveJob) and not found.status.final:
+            raise StoreError("it will be cancelled once the store is back")
+        return found
+
+    def renew(self, job_id: JobId) -> None:
+        super().renew(job_id)
+        self._runner.notify(job_id, "renewed")

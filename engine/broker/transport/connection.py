@@ -111,10 +111,8 @@ class Connection:
             else:
                 handlers[type(message)](message)
 
-        await session.listen(
-            [*(kind.type for kind in handlers), *topics],
-            lambda message: self._tasks.spawn(hear(Delivery(session, message))),
-        )
+        topics = (*(kind.type for kind in handlers), *topics)
+        await session.listen(topics, lambda raw: self._tasks.spawn(hear(Delivery(session, raw))))
 
     async def _stay(
         self, prepare: Callable[[Session], Awaitable[None]], first: asyncio.Future[None]
@@ -129,9 +127,9 @@ class Connection:
                 cause = away.__cause__
                 # The broker says that of a queue whose node is down.
                 passing = isinstance(cause, exceptions.ChannelNotFoundEntity)
-                if not (first.done() or passing) and any(
-                    isinstance(error, _MISTAKES) for error in (cause, cause and cause.__cause__)
-                ):
+                causes = (cause, cause and cause.__cause__)
+                permanent = any(isinstance(error, _MISTAKES) for error in causes)
+                if permanent and not (first.done() or passing):
                     await session.close()
                     # That is all that the library says of a refused vhost.
                     vhost = "Connection.OpenOk" in str(away)

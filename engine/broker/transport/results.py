@@ -10,26 +10,13 @@ from engine.store import Entry
 
 
 def of(ticket: str, job: Job) -> Result:
-    outputs = [
-        OutputInfo(
-            seed=output.seed,
-            width=output.width,
-            height=output.height,
-            content_type=output.content_type,
-            workers=list(output.workers),
-            bytes=len(output.data),
-        )
-        for output in job.outputs
-    ]
+    same = {name: getattr(job, name) for name in ("step", "steps", "timings", "warnings")}
     return Result(
+        **same,
         ticket=ticket,
         status=job.status.value,  # type: ignore[arg-type]
         taken_at=job.created_at,
-        step=job.step,
-        steps=job.steps,
-        outputs=outputs,
-        timings=dict(job.timings),
-        warnings=list(job.warnings),
+        outputs=[OutputInfo(**vars(output), bytes=len(output.data)) for output in job.outputs],
         failovers=list(job.failovers),
         error=Problem.of(job.error),
         data=b"".join(output.data for output in job.outputs),
@@ -44,25 +31,18 @@ def as_job(result: Result, entry: Entry) -> Job:
     data, timings = io.BytesIO(result.data), dict(result.timings)
     for name in ("queue", "total"):
         timings[name] = timings.get(name, 0) + max(result.taken_at - entry.created_at, 0)
-    outputs = tuple(
-        Output(
-            made.seed,
-            made.width,
-            made.height,
-            made.content_type,
-            tuple(made.workers),
-            new_file_name(made.content_type),
-            data.read(made.bytes),
-        )
-        for made in result.outputs
-    )
     return entry.as_job(
         Status(result.status),
         step=result.step,
         steps=result.steps,
-        outputs=outputs,
+        outputs=tuple(_output(info, data.read(info.bytes)) for info in result.outputs),
         timings=timings,
         warnings=tuple(result.warnings),
         failovers=tuple(result.failovers),
         error=result.error and result.error.as_error(),
     )
+
+
+def _output(info: OutputInfo, data: bytes) -> Output:
+    workers, file = tuple(info.workers), new_file_name(info.content_type)
+    return Output(info.seed, info.width, info.height, info.content_type, workers, file, data)
