@@ -12,6 +12,8 @@ from PIL import Image
 
 from engine.errors import JobError
 
+_PLAIN_OUTPUT_FIELDS = ("seed", "width", "height", "content_type")
+
 
 class Status(StrEnum):
     QUEUED = "queued"
@@ -40,7 +42,7 @@ class Output:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Output":
         return cls(
-            **{name: fields[name] for name in ("seed", "width", "height", "content_type")},
+            **{name: fields[name] for name in _PLAIN_OUTPUT_FIELDS},
             workers=tuple(fields["workers"]),
             file=fields["url"].rpartition("/")[2],
             data=base64.b64decode(fields.get("b64_json", "")),
@@ -56,10 +58,7 @@ class Output:
 
     def as_json(self, base_url: str, inline: bool) -> dict[str, Any]:
         return {
-            "seed": self.seed,
-            "width": self.width,
-            "height": self.height,
-            "content_type": self.content_type,
+            **{name: getattr(self, name) for name in _PLAIN_OUTPUT_FIELDS},
             "url": f"{base_url}/files/{self.file}",
             **({"b64_json": base64.b64encode(self.data).decode()} if inline else {}),
             "workers": list(self.workers),

@@ -1,11 +1,14 @@
 """Telling users which field is wrong, and what they may have meant."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from engine.errors import invalid
+
+M = TypeVar("M", bound=BaseModel)
 
 OTHER_TOOLS_NAMES = {
     "cfg": "guidance_scale",
@@ -23,6 +26,14 @@ def refuse_unknown(names: Iterable[str], model: type[BaseModel]) -> None:
     for name in names:
         if name not in model.model_fields:
             raise invalid(name[:100], f"unknown field{suggest(name, model.model_fields)}")
+
+
+def validated(model: type[M], fields: Mapping[str, Any]) -> M:
+    """Build the model, or raise a `JobError` that names the first wrong field."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise invalid(*describe(error)) from None
 
 
 def describe(error: ValidationError) -> tuple[str, str]:

@@ -2,24 +2,30 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    SecretStr,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator
 
 
 def _without_last_slash(url: str) -> str:
     if not re.fullmatch(r"https?://[^\s/?#]+[^\s?#]*", url):
         raise ValueError("must be like https://example.com or http://localhost:4318")
     return url.rstrip("/")
+
+
+def must_match(field: str, pattern: str, problem: str) -> Any:
+    """Make a validator for a field that holds a text, a secret, a tuple of texts, or None."""
+
+    def check(value: Any) -> Any:
+        for item in value if isinstance(value, tuple) else [value]:
+            text = item.get_secret_value() if isinstance(item, SecretStr) else item
+            if text is not None and not re.fullmatch(pattern, text):
+                raise ValueError(problem)
+        return value
+
+    return field_validator(field)(check)
 
 
 BaseUrl = Annotated[str, AfterValidator(_without_last_slash)]
@@ -46,20 +52,14 @@ class JobSettings(BaseModel):
         None, description="whsec_ and base64; without it, one is made in the state folder"
     )
 
-    @field_validator("webhook_secret")
-    @classmethod
-    def _standard_secret(cls, secret: SecretStr | None) -> SecretStr | None:
-        pattern = r"whsec_(?:[A-Za-z0-9+/]{4}){5,}(?:[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)?"
-        if secret is not None and not re.fullmatch(pattern, secret.get_secret_value()):
-            raise ValueError("must be whsec_ followed by the output of `openssl rand -base64 32`")
-        return secret
-
-    @field_validator("webhook_host")
-    @classmethod
-    def _bare_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
-        if not all(re.fullmatch(r"[\w.:-]+", host) for host in hosts):
-            raise ValueError("must be a host, or host:port, with no scheme or path")
-        return hosts
+    _standard_secret = must_match(
+        "webhook_secret",
+        r"whsec_(?:[A-Za-z0-9+/]{4}){5,}(?:[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)?",
+        "must be whsec_ followed by the output of `openssl rand -base64 32`",
+    )
+    _bare_hosts = must_match(
+        "webhook_host", r"[\w.:-]+", "must be a host, or host:port, with no scheme or path"
+    )
 
     @property
     def keep(self) -> tuple[float, float]:
@@ -96,19 +96,16 @@ class BrokerSettings(BaseModel):
             raise ValueError("must be amqp[s]://USER:PASSWORD@HOST, with the password URL-encoded")
         return url
 
-    @field_validator("queue_name")
-    @classmethod
-    def _fits_amqp(cls, name: str) -> str:
-        if not re.fullmatch(r"(?!amq$)[A-Za-z0-9_-]{1,60}", name):
-            raise ValueError("must be up to 60 letters, digits and _ -, and not amq")
-        return name
-
-    @field_validator("database_url")
-    @classmethod
-    def _postgres(cls, url: SecretStr | None) -> SecretStr | None:
-        if url is not None and not re.match(r"postgres(ql)?://", url.get_secret_value()):
-            raise ValueError("must be like postgresql://USER:PASSWORD@HOST/DATABASE")
-        return url
+    _fits_amqp = must_match(
+        "queue_name",
+        r"(?!amq$)[A-Za-z0-9_-]{1,60}",
+        "must be up to 60 letters, digits and _ -, and not amq",
+    )
+    _postgres = must_match(
+        "database_url",
+        r"(?s)postgres(ql)?://.*",
+        "must be like postgresql://USER:PASSWORD@HOST/DATABASE",
+    )
 
 
 class FrontEndConfig(BrokerSettings, JobSettings):
@@ -153,7 +150,7 @@ class FrontEndConfig(BrokerSettings, JobSettings):
             raise ValueError("must be like https://app.example.com, or *")
         return origins
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _shares_all_or_nothing(self) -> Self:
         if bool(self.database_url) != bool(self.output_url):
             raise ValueError("--database-url and --output-url go together")

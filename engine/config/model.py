@@ -2,10 +2,12 @@
 
 import os
 import re
+from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from dispatch import Stage, create_dispatch_policy
 from dispatch.cluster.sizing import Size
@@ -20,7 +22,24 @@ def _spelled(size: Any) -> int | str:
     return str(parsed) if parsed.elastic else parsed.most
 
 
+def _checked_by(parse: Callable[[str], object]) -> AfterValidator:
+    """Make a validator that keeps the text as it is, unless `parse` raises `ValueError` for it."""
+
+    def check(text: str | None) -> str | None:
+        if text is not None:
+            parse(text)
+        return text
+
+    return AfterValidator(check)
+
+
+_NONE_IS_OFF = AfterValidator(lambda text: None if text and text.lower() == "none" else text)
+_LOWER_CASE = AfterValidator(lambda text: text and text.lower())
+
 PoolSize = Annotated[int | str, BeforeValidator(_spelled)]
+Policy = Annotated[str, _checked_by(lambda name: create_dispatch_policy(name, 1))]
+Quantization = Annotated[str | None, _NONE_IS_OFF, _LOWER_CASE, _checked_by(check_quantization)]
+StepCache = Annotated[str | None, _NONE_IS_OFF, _checked_by(parse_step_cache)]
 
 
 class ModelSettings(BaseModel):
@@ -40,7 +59,7 @@ class ModelSettings(BaseModel):
         False, description="also load .bin and .ckpt files, through torch's weights_only"
     )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
-    dtype: str = Field(
+    dtype: Annotated[str, _checked_by(parse_dtype)] = Field(
         "auto",
         description="float32, bfloat16 or float16, with exceptions as in bfloat16,vae=float32",
     )
@@ -51,10 +70,10 @@ class ModelSettings(BaseModel):
     attention_backend: str | None = Field(
         None, min_length=1, description="one of diffusers' attention backends, like flash"
     )
-    quantize: str | None = Field(
+    quantize: Quantization = Field(
         None, description="int8 or float8 weights for the denoiser, which changes pixels"
     )
-    step_cache: str | None = Field(
+    step_cache: StepCache = Field(
         None, description="first_block[:THRESHOLD] or taylorseer[:INTERVAL], which changes pixels"
     )
 
@@ -66,12 +85,12 @@ class ModelSettings(BaseModel):
     encoders: PoolSize = Field(1, description="N or MIN:MAX workers; 0 encodes on the denoisers")
     denoisers: PoolSize = Field(1, description="N workers, or MIN:MAX for an elastic pool")
     decoders: PoolSize = Field(1, description="N or MIN:MAX workers; 0 decodes on the denoisers")
-    dispatch_policy: str = Field(
+    dispatch_policy: Policy = Field(
         "max_free_slots", description="round_robin, max_free_slots or least_work"
     )
-    encoder_policy: str | None = Field(None, description="another policy for the encoders")
-    denoiser_policy: str | None = Field(None, description="another policy for the denoisers")
-    decoder_policy: str | None = Field(None, description="another policy for the decoders")
+    encoder_policy: Policy | None = Field(None, description="another policy for the encoders")
+    denoiser_policy: Policy | None = Field(None, description="another policy for the denoisers")
+    decoder_policy: Policy | None = Field(None, description="another policy for the decoders")
     max_batch_size: int = Field(8, ge=1, description="most samples on one worker")
     batch_tokens: int | None = Field(
         None, ge=1, description="most tokens in one batch; without it, measured at start"
@@ -106,20 +125,11 @@ class ModelSettings(BaseModel):
 
     @field_validator("encoder_resources", "denoiser_resources", "decoder_resources")
     @classmethod
-    def _one_gpu_at_most(cls, resources: dict[str, float]) -> dict[str, float]:
-        resources = {
-            k.upper() if k.lower() in ("cpu", "gpu") else k: v for k, v in resources.items()
-        }
+    def _one_gpu_at_most(cls, given: dict[str, float]) -> dict[str, float]:
+        resources = {k.upper() if k.lower() in ("cpu", "gpu") else k: v for k, v in given.items()}
         if resources.get("GPU", 0) not in (0, 1):
             raise ValueError("the amount of GPU must be 1, or 0 to run on the CPU")
         return resources
-
-    @field_validator("dispatch_policy", "encoder_policy", "denoiser_policy", "decoder_policy")
-    @classmethod
-    def _known_policy(cls, name: str | None) -> str | None:
-        if name is not None:
-            create_dispatch_policy(name, 1)
-        return name
 
     @field_validator("denoisers")
     @classmethod
@@ -134,28 +144,6 @@ class ModelSettings(BaseModel):
         if "model" in default:
             raise ValueError("the default model is the first --model")
         return default
-
-    @field_validator("dtype")
-    @classmethod
-    def _known_dtype(cls, text: str) -> str:
-        parse_dtype(text)
-        return text
-
-    @field_validator("quantize")
-    @classmethod
-    def _known_quantization(cls, name: str | None) -> str | None:
-        if name is None or name.lower() == "none":
-            return None
-        check_quantization(name.lower())
-        return name.lower()
-
-    @field_validator("step_cache")
-    @classmethod
-    def _known_step_cache(cls, text: str | None) -> str | None:
-        if text is None or text.lower() == "none":
-            return None
-        parse_step_cache(text)
-        return text
 
     def named(self, setting: Literal["lora", "controlnet"]) -> list[tuple[str, str]]:
         return [pair.partition("=")[::2] for pair in getattr(self, setting)]
@@ -172,21 +160,13 @@ class ModelSettings(BaseModel):
 
     @property
     def options(self) -> Options:
+        same_name = {field.name for field in fields(Options)} - {"compile_dir"}
         return Options(
-            device=self.device,
-            dtype=self.dtype,
-            max_batch_size=self.max_batch_size,
-            batch_tokens=self.batch_tokens,
+            **self.model_dump(include=same_name),
             prompt_cache_bytes=self.prompt_cache_mb * 2**20,
             lora_cache_bytes=self.lora_cache_mb * 2**20,
             controlnets=tuple((name, _anchored(at)) for name, at in self.named("controlnet")),
-            compile=self.compile,
             compile_dir=self.compile_dir and self.compile_dir.expanduser().absolute(),
-            attention_backend=self.attention_backend,
-            quantize=self.quantize,
-            step_cache=self.step_cache,
-            variant=self.variant,
-            allow_pickle=self.allow_pickle,
         )
 
 

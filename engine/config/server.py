@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from dispatch.cluster.sizing import Rules
 from dispatch.scheduling.health import PING_SECONDS
 from dispatch.scheduling.queues import Order
-from engine.config.front_end import BaseUrl, FrontEndConfig, JobSettings
+from engine.config.front_end import BaseUrl, FrontEndConfig, JobSettings, must_match
 from engine.config.model import ModelConfig, ModelSettings
 from engine.errors import JobError, invalid
-from engine.validation import describe, refuse_unknown
+from engine.validation import refuse_unknown, validated
 from stages import demo
 
 MODEL_NAME = re.compile(r"[\w.-]{1,200}")
@@ -90,12 +90,11 @@ class Config(JobSettings, ModelSettings):
             raise ValueError("--ray-address needs --executor ray")
         return self
 
-    @field_validator("ray_address")
-    @classmethod
-    def _a_heads_address(cls, address: str | None) -> str | None:
-        if address is not None and not re.fullmatch(r"auto|([\w.-]+|\[[\w:]+\]):\d{1,5}", address):
-            raise ValueError("must be auto, or the head's HOST:PORT, whose port is usually 6379")
-        return address
+    _a_heads_address = must_match(
+        "ray_address",
+        r"auto|([\w.-]+|\[[\w:]+\]):\d{1,5}",
+        "must be auto, or the head's HOST:PORT, whose port is usually 6379",
+    )
 
     @property
     def served(self) -> list[ModelConfig]:
@@ -139,10 +138,7 @@ class Config(JobSettings, ModelSettings):
             own["default"] = self.default | own["default"]
         given = (self.model_fields_set & ModelSettings.model_fields.keys()) - not_shared
         settings = {key: getattr(self, key) for key in given} | own
-        try:
-            return ModelConfig(name=name, source=os.fspath(source), **settings)
-        except ValidationError as error:
-            raise invalid(*describe(error)) from None
+        return validated(ModelConfig, {"name": name, "source": os.fspath(source), **settings})
 
 
 class ServerConfig(FrontEndConfig, Config):

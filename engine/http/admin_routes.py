@@ -16,9 +16,7 @@ Only = Annotated[str | None, Query(description="behind a broker, the id of the o
 
 _LORA = {
     "application/octet-stream": {"schema": {"type": "string", "format": "binary"}},
-    "application/json": {
-        "schema": {"type": "object", "properties": {"path": {"type": "string"}}},
-    },
+    "application/json": {"schema": {"type": "object", "properties": {"path": {"type": "string"}}}},
 }
 
 

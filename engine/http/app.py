@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
@@ -21,7 +21,7 @@ from engine.http.guard import Guard
 from engine.http.job_routes import job_routes
 from engine.http.keys import Keys
 from engine.http.status_routes import status_routes
-from engine.http.v1 import v1_routes
+from engine.http.v1 import chat, images, models, videos
 from engine.service import Service
 from engine.store import StoreError
 
@@ -54,7 +54,10 @@ def create_app(service: Service, config: FrontEndConfig, keys: Keys) -> FastAPI:
         app.add_exception_handler(kind, _answer_error)
     app.include_router(job_routes(service, config))
     app.include_router(admin_routes(service, config))
-    app.include_router(v1_routes(service, config))
+    v1 = APIRouter(prefix="/v1", tags=["OpenAI"])
+    for routes in (images.image_routes, videos.video_routes, models.model_routes, chat.chat_routes):
+        v1.include_router(routes(service, config))
+    app.include_router(v1)
     app.include_router(status_routes(service))
     app.include_router(console_routes())
     app.openapi = reference.with_short_names(app.openapi)  # type: ignore[method-assign]

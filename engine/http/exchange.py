@@ -5,7 +5,7 @@ import json
 from collections.abc import Coroutine
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
 from fastapi.responses import JSONResponse
 
 from dispatch.messages import JobId
@@ -58,6 +58,8 @@ async def _scoped(id: str, request: Request) -> JobId:
 
 
 Id = Annotated[JobId, Depends(_scoped)]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+After = Annotated[str | None, Query(description="the last id of the page before")]
 
 
 async def while_connected(request: Request, coroutine: Coroutine[Any, Any, T]) -> T:
@@ -76,9 +78,3 @@ async def while_connected(request: Request, coroutine: Coroutine[Any, Any, T]) -
     finally:
         work.cancel()
         watch.cancel()
-
-
-def accepted_types(request: Request) -> list[str]:
-    """The media types in `Accept`, in the order given."""
-    parts = request.headers.get("accept", "").split(",")
-    return [part.partition(";")[0].strip().lower() for part in parts]

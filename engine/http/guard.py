@@ -68,9 +68,8 @@ class Guard:
         if is_loopback(host) or host in known:
             return
         is_address = parts[1] or re.fullmatch(r"[\d.]+", host)
-        if is_loopback(self._config.host) or not (
-            is_address or host == socket.gethostname().lower()
-        ):
+        is_this_machine = is_address or host == socket.gethostname().lower()
+        if is_loopback(self._config.host) or not is_this_machine:
             advice = f"pass --allowed-host {host[:253]}, set --public-url to it"
             raise JobError("forbidden", f"unknown Host; {advice}, or use --api-key")
 

@@ -1,21 +1,13 @@
 """The routes that make, read and remove jobs."""
 
 import asyncio
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from engine.config.front_end import FrontEndConfig
-from engine.http import reference
-from engine.http.exchange import (
-    Id,
-    Json,
-    accepted_types,
-    base_url,
-    read_json,
-    traced,
-    while_connected,
-)
+from engine.http import exchange, reference
+from engine.http.exchange import After, Id, Json, Limit, base_url, while_connected
 from engine.http.files import file_response
 from engine.http.stream import EventStream, job_events
 from engine.job_service.live_job import LiveJob
@@ -34,7 +26,7 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     takes_a_request = reference.takes(reference.request_schema())
 
     async def read_fields(request: Request) -> Any:
-        return traced(await read_json(request, config.max_body_mb), request)
+        return exchange.traced(await exchange.read_json(request, config.max_body_mb), request)
 
     def answer(request: Request, found: LiveJob | Row, status: int = 200) -> Response:
         return Json(present(found).as_json(base_url(request, config)), status)
@@ -52,8 +44,7 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         """
         fields = await read_fields(request)
         tenant, url = request.state.tenant, base_url(request, config)
-        wanted = (t for t in accepted_types(request) if t.startswith((*_MEDIA, "application/json")))
-        first = next(wanted, "")
+        first = _first_accepted(request)
         if first in _FORMATS and isinstance(fields, dict) and fields.get("output_format") is None:
             fields["output_format"] = _FORMATS[first]
         asked = service.catalog.parse(fields)
@@ -81,10 +72,7 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
 
     @router.get("/jobs", response_model=reference.Jobs)
     async def list_jobs(
-        request: Request,
-        limit: Annotated[int, Query(ge=1, le=1000)] = 20,
-        after: Annotated[str | None, Query(description="the last id of the page before")] = None,
-        status: Status | None = None,
+        request: Request, limit: Limit = 20, after: After = None, status: Status | None = None
     ) -> Response:
         """This key's jobs, newest first."""
         page, more = await jobs.page(request.state.tenant.name, after, status, limit)
@@ -133,3 +121,10 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         return await file_response(request, jobs.store, name)
 
     return router
+
+
+def _first_accepted(request: Request) -> str:
+    """Give the first type in `Accept` that is an image, a video or JSON, if there is one."""
+    parts = request.headers.get("accept", "").split(",")
+    types = (part.partition(";")[0].strip().lower() for part in parts)
+    return next((kind for kind in types if kind.startswith((*_MEDIA, "application/json"))), "")

@@ -99,11 +99,8 @@ def _read(file: Path) -> list[tuple[bytes, Caller]]:
 
     callers: dict[bytes, Caller] = {}
     for name, table in tenants.items():
-        caller = Caller(
-            Tenant(
-                f"tenant:{name}", table.max_priority, table.max_queued, table.models, table.adapters
-            )
-        )
+        limits = table.max_priority, table.max_queued, table.models, table.adapters
+        caller = Caller(Tenant(f"tenant:{name}", *limits))
         for key in table.keys:
             hashed = re.fullmatch(r"sha256:([0-9a-fA-F]{64})", key)
             digest = bytes.fromhex(hashed[1]) if hashed else _digest(key)

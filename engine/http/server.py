@@ -39,9 +39,8 @@ def listen(config: FrontEndConfig) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
-        raise StartError(
-            f"cannot listen on {host}:{port}: {reason}; see --host and --port"
-        ) from None
+        problem = f"cannot listen on {host}:{port}: {reason}; see --host and --port"
+        raise StartError(problem) from None
     for name, value in _TCP_OPTIONS.items():
         if hasattr(socket, name):
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

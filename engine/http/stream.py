@@ -33,10 +33,7 @@ class EventStream(Response):
     media_type = "text/event-stream"
 
     def __init__(
-        self,
-        job: LiveJob | Job,
-        wording: Wording,
-        on_leaving: Callable[[], None] = lambda: None,
+        self, job: LiveJob | Job, wording: Wording, on_leaving: Callable[[], None] = lambda: None
     ) -> None:
         self.status_code = 200
         self.background = None
@@ -69,7 +66,8 @@ class EventStream(Response):
 
         try:
             # Else one who reads nothing, but whose buffers hold it all, would pass for idle.
-            headers = self.raw_headers + [(b"connection", b"close")] * (scope["method"] == "GET")
+            close = [(b"connection", b"close")] if scope["method"] == "GET" else []
+            headers = self.raw_headers + close
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             last_word = await while_connected(Request(scope, receive), tell())
         except JobError:
@@ -99,19 +97,10 @@ def _drop_if_stuck(transport: asyncio.Transport) -> None:
 def job_events(name: str, base_url: str, inline: bool = False) -> Wording:
     def tell(update: Job | SamplePreview) -> str:
         if isinstance(update, SamplePreview):
-            media = update.media
-            preview = {
-                "id": name,
-                "sample": update.sample,
-                "index": update.index,
-                "step": update.step,
-                "steps": update.steps,
-                "width": media.width,
-                "height": media.height,
-                "content_type": media.content_type,
-                "b64_json": base64.b64encode(media.data).decode(),
-            }
-            return frame("preview", preview)
+            place = {key: getattr(update, key) for key in ("sample", "index", "step", "steps")}
+            form = {key: getattr(update.media, key) for key in ("width", "height", "content_type")}
+            encoded = base64.b64encode(update.media.data).decode()
+            return frame("preview", {"id": name, **place, **form, "b64_json": encoded})
         if update.status is Status.QUEUED:
             data = {"position": update.position, "estimated_wait": update.estimated_wait}
             return frame("queued", {"id": name, **data})

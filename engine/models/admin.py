@@ -42,9 +42,8 @@ class Administration:
                 assert model.deployment
                 self._coordinator.resize(model.deployment, sizes)
             case "add_model":
-                await self._models.add(
-                    self._config.added_model(name, command.fields), command.fields
-                )
+                config = self._config.added_model(name, command.fields)
+                await self._models.add(config, command.fields)
             case "remove_model":
                 await self._models.remove(model)
             case "drain":
@@ -52,8 +51,7 @@ class Administration:
             case "list_loras" if name:
                 return {"data": [{"name": name, "sha256": (await model.find_lora(name)).digest}]}
             case "list_loras":
-                names = await model.lora_names()
-                return {"data": [{"name": name} for name in names]}
+                return {"data": [{"name": name} for name in await model.lora_names()]}
             case "add_lora":
                 assert upload
                 digest, warnings = await self._add_lora(model, name, upload)

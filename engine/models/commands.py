@@ -4,13 +4,13 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from dispatch.cluster.sizing import Size
 from dispatch.messages import Stage
 from engine.config.model import PoolSize
 from engine.errors import JobError, invalid
-from engine.validation import describe, refuse_unknown
+from engine.validation import refuse_unknown, validated
 
 Action = Literal[
     "resize", "add_model", "remove_model", "drain", "list_loras", "add_lora", "remove_lora"
@@ -50,10 +50,7 @@ class PoolSizes(BaseModel):
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> "PoolSizes":
         refuse_unknown(sorted(fields), cls)
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise invalid(*describe(error)) from None
+        return validated(cls, fields)
 
     def by_stage(self) -> dict[Stage, Size]:
         given = {stage: getattr(self, f"{stage}s") for stage in Stage}

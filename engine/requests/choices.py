@@ -79,9 +79,8 @@ def _scheduler(
         return None, {}
     options = {key: value for key, value in (request.scheduler or {}).items() if value is not None}
     asked = str(options.pop("name", interface.scheduler))
-    name, implied = find_scheduler(
-        asked, interface, "scheduler" if request.scheduler else "flow_shift"
-    )
+    field = "scheduler" if request.scheduler else "flow_shift"
+    name, implied = find_scheduler(asked, interface, field)
     options = implied | options
     # Lists are left out: they hold a model's own betas, and would keep a recipe from being a key.
     offered = interface.schedulers[name].items()

@@ -7,20 +7,11 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator
 
 from engine.errors import invalid
-from engine.validation import describe, refuse_unknown
+from engine.validation import refuse_unknown, validated
 
 MAX_TEXT = 10_000
 MAX_TRACEPARENT = 200
@@ -47,7 +38,7 @@ class Choice(BaseModel):
     scale: float = Field(1, ge=-100, le=100)
     target: str | None = Field(None, max_length=200, description="the only component to change")
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _from_a_name(cls, value: Any) -> Any:
         if not isinstance(value, Mapping):
@@ -141,7 +132,7 @@ class Request(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+    def _no_booleans(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
         if isinstance(value, bool) and info.field_name not in ("stream", "keep_unmasked"):
             raise ValueError("cannot be true or false")
         return value
@@ -174,7 +165,7 @@ class Request(BaseModel):
 
     @field_validator(*MAX_JSON_BYTES, mode="before")
     @classmethod
-    def _small(cls, value: Any, info: ValidationInfo) -> Any:
+    def _small(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
         """Before it is walked, which takes far longer for each byte."""
         size, limit = 0, MAX_JSON_BYTES[str(info.field_name)]
         encoder = json.JSONEncoder(skipkeys=True, ensure_ascii=False, allow_nan=False, default=str)
@@ -197,10 +188,7 @@ class Request(BaseModel):
         if "size" in defaults and given.keys() & {"width", "height"}:
             overridden = {"size"}
         kept = {name: value for name, value in defaults.items() if name not in overridden}
-        try:
-            return cls.model_validate({**kept, **given})
-        except ValidationError as error:
-            raise invalid(*describe(error)) from None
+        return validated(cls, kept | given)
 
     def settled(self) -> "Request":
         """With an id, a seed, and `size` spelled out as width and height."""

@@ -65,16 +65,10 @@ def specify(
 
     width, height = size or _default_size(task, pictures) or (1024, 1024)
     pixels = width * height * arguments.get("num_frames", task.default_frames or 1)
+    adapters = recipe.adapters
     work = request.n * pixels * (request.num_inference_steps or task.default_steps or 1)
     demand = Submitted(
-        job,
-        request.n,
-        request.priority,
-        work,
-        pixels,
-        recipe.adapters,
-        request.previews,
-        config.name,
+        job, request.n, request.priority, work, pixels, adapters, request.previews, config.name
     )
     output_spec = _output_spec(request, interface, pictures, arguments)
     if not output_spec.stretch:
@@ -89,13 +83,8 @@ def rough_work(fields: Mapping[str, Any], model: ListedModel | None) -> float:
     """As `specify` counts it, for a stored request whose pictures are not at hand."""
     own = model.interface.own if model and model.interface else Task("", {}, {})
     width, height = own.default_size or (1024, 1024)
-    usual: dict[str, int | None] = {
-        "n": 1,
-        "width": width,
-        "height": height,
-        "num_frames": own.default_frames,
-    }
-    usual["num_inference_steps"] = own.default_steps
+    usual: dict[str, int | None] = {"n": 1, "width": width, "height": height}
+    usual |= {"num_frames": own.default_frames, "num_inference_steps": own.default_steps}
     return float(math.prod(fields.get(name) or default or 1 for name, default in usual.items()))
 
 
@@ -114,8 +103,8 @@ def _plain_arguments(
         arguments.pop("prompt", None)
     for field in arguments:
         if field not in task.parameters:
-            takers = (other for other in interface.tasks.values() if field in other.parameters)
-            hint = " for a request with these pictures" if next(takers, None) else ""
+            elsewhere = any(field in other.parameters for other in interface.tasks.values())
+            hint = " for a request with these pictures" if elsewhere else ""
             raise invalid(field, f"{task.pipeline} does not take this{hint}")
     steps, strength = request.num_inference_steps, task.default_strength
     if steps and strength and steps * strength < 1:
@@ -126,9 +115,8 @@ def _plain_arguments(
         arguments["fps"] = request.fps
     if "num_frames" in arguments:
         # The decoder drops those that are left over.
-        arguments["num_frames"] = 1 + _round_up(
-            arguments["num_frames"] - 1, interface.frame_multiple
-        )
+        after_the_first = _round_up(arguments["num_frames"] - 1, interface.frame_multiple)
+        arguments["num_frames"] = 1 + after_the_first
 
     # Programs give `clip_skip` either way.
     own = Request.model_fields.keys() - ({"clip_skip"} - arguments.keys())

@@ -6,14 +6,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    Metric,
-    disable_created_metrics,
-    generate_latest,
-)
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -44,7 +38,7 @@ class Metrics:
     """Jobs are counted where their ends are stored. All else is read from `/status`."""
 
     def __init__(self) -> None:
-        disable_created_metrics()
+        prometheus_client.disable_created_metrics()
         self._latest: deque[tuple[float, float]] = deque(maxlen=10_000)
         self._registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "triptych", "registry": self._registry}

@@ -61,10 +61,8 @@ def image_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     router, jobs = APIRouter(), service.job_service
     generation = reference.request_schema("previews", "fps", **_FIELDS)
     edit = reference.request_schema("previews", "fps", **_FIELDS, **_EDIT_FIELDS)
-    answers: dict[str, Any] = {
-        "response_model": Images,
-        "responses": reference.gives("text/event-stream"),
-    }
+    streamed = reference.gives("text/event-stream")
+    answers: dict[str, Any] = {"response_model": Images, "responses": streamed}
 
     async def make(request: Request, sent: Translation, events: str) -> Response:
         tenant, url = request.state.tenant, base_url(request, config)
@@ -129,10 +127,8 @@ def _images(job: Job, links: str | None) -> dict[str, Any]:
 
 
 def _form_of(media: Media | Output) -> dict[str, str]:
-    return {
-        "output_format": media.content_type.removeprefix("image/"),
-        "size": f"{media.width}x{media.height}",
-    }
+    kind = media.content_type.removeprefix("image/")
+    return {"output_format": kind, "size": f"{media.width}x{media.height}"}
 
 
 def _events(prefix: str, sent: Translation) -> Wording:

@@ -121,10 +121,9 @@ def _task(name: str, task: probe_results.Task, model: ListedModel) -> TaskSchema
     pictures = list(probe_results.TASK_INPUTS[name])
     fields = [field for field in PASSED_ON if field in task.parameters]
     sized = "width" in task.parameters or (bool(pictures) and task.enlarges == 1)
-    fields += ["width", "height"] * sized
-    fields += ["class_label"] * bool(task.classes)
-    fields += ["keep_unmasked"] * ("mask_image" in pictures)
-    fields += ["controlnet"] * task.needs_controlnet
+    optional = {"width": sized, "height": sized, "class_label": task.classes}
+    optional |= {"keep_unmasked": "mask_image" in pictures, "controlnet": task.needs_controlnet}
+    fields += [field for field, taken in optional.items() if taken]
     width, height = task.default_size or (None, None)
     own = {
         "width": width,

@@ -3,16 +3,16 @@
 import asyncio
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from dispatch.messages import JobId
 from engine.config.front_end import FrontEndConfig
 from engine.errors import JobError, cancelled, invalid
 from engine.http import reference
-from engine.http.exchange import Id, Json, base_url
+from engine.http.exchange import After, Id, Json, Limit, base_url
 from engine.http.files import file_response
 from engine.http.v1.translation import SCHEMAS, Translation
 from engine.job_service.live_job import LiveJob
@@ -88,9 +88,7 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         frames = asked.get("num_frames") or (interface and interface.default_frames) or 0
         percent = min(100 * job.step // (job.steps or 1), 99)
         ended = found.ended_at if isinstance(found, Row) else None
-        error = job.error
-        if job.status is Status.CANCELLED:
-            error = cancelled()
+        error = cancelled() if job.status is Status.CANCELLED else job.error
         url = base_url(request, config)
         return {
             "id": job.id,
@@ -127,8 +125,8 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     @router.get("/videos", response_model=Videos)
     async def list_videos(
         request: Request,
-        limit: Annotated[int, Query(ge=1, le=1000)] = 20,
-        after: Annotated[str | None, Query(description="the last id of the page before")] = None,
+        limit: Limit = 20,
+        after: After = None,
         order: Literal["desc", "asc"] = "desc",
     ) -> Response:
         tenant = request.state.tenant.name
