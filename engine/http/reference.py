@@ -116,8 +116,11 @@ def gives(*content_types: str) -> dict[int | str, dict[str, Any]]:
 
 
 def with_short_names(openapi: Callable[[], dict[str, Any]]) -> Callable[[], Any]:
-    """Generated clients know `JobSchema` as `Job`. The suffix only tells it from `engine.Job`."""
-    return lambda: json.loads(re.sub(r'(?<=\w)Schema"', '"', json.dumps(openapi())))
+    """Give the schemas the names that generated clients know, such as `Job` and `End`.
+
+    The classes have longer names only to tell them from other classes, such as `engine.Job`.
+    """
+    return lambda: json.loads(re.sub(r'(?<=\w)Schema(?=")|Span(?=End")', "", json.dumps(openapi())))
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
