@@ -1,1 +1,4 @@
-"""Front ends and engines that meet at a RabbitMQ. `docs/reference/broker-messages.md` has the format."""
+"""Front ends and engines that exchange jobs through RabbitMQ.
+
+`docs/reference/broker-messages.md` describes the format of the messages.
+"""

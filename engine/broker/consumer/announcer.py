@@ -1,4 +1,4 @@
-"""What an engine tells the fleet about itself, and its answers to admins."""
+"""What an engine tells the front ends about itself, and its answers to an admin's commands."""
 
 import asyncio
 import contextlib
@@ -22,10 +22,15 @@ from engine.models.commands import LoraFile
 from engine.tasks import Tasks
 
 HEARTBEAT_SECONDS = 1.0
-"""At the longest. While jobs move, there is a pulse as often as workers report."""
+"""The longest time between heartbeats. While jobs advance, they follow the workers' reports."""
 
 
 class Announcer:
+    """Owns this engine's id, and sends its heartbeats, claims, reports and answers.
+
+    It runs on the engine's event loop.
+    """
+
     def __init__(
         self,
         engine: EngineCore,
@@ -35,7 +40,7 @@ class Announcer:
         tasks: Tasks,
     ) -> None:
         self.id = f"{socket.gethostname()[:100]}-{secrets.token_hex(3)}"
-        self.handlers: Handlers = {Question: self._note, Instruction: self._obey}
+        self.handlers: Handlers = {Question: self._on_question, Instruction: self._on_instruction}
         self._engine, self._connection, self._consumer = engine, connection, consumer
         self._max_lora_mb = max_lora_mb
         self._tasks = Tasks(tasks.on_crash)
@@ -62,12 +67,13 @@ class Announcer:
                     await session.tell(heartbeat)
                 if tickets := [t for t in self._consumer.claims if t in heartbeat.jobs]:
                     await session.tell(messages.Claim(tickets=tickets))
-                # Workers come and go, and doubts run out, without a word to it.
+                # Nothing else wakes the consumer when a worker comes or goes, or when the wait for
+                # a claim runs out.
                 self._consumer.changes.announce()
                 await asyncio.sleep(REPORT_SECONDS)
 
     def _heartbeat(self, session: Session) -> EngineHeartbeat:
-        # A message's id is not checked until it is opened.
+        # A ticket is not checked until its message is opened, so invalid ones are left out here.
         held = {t: h for t, h in self._consumer.held.items() if re.fullmatch(messages.TICKET, t)}
         return EngineHeartbeat(
             engine=self.id,
@@ -77,13 +83,14 @@ class Announcer:
             jobs={ticket: message.progress for ticket, message in held.items()},
         )
 
-    def _note(self, question: Question) -> None:
+    def _on_question(self, question: Question) -> None:
         self._questions.append(question)
         if not self._reporting:
             self._reporting = True
             self._tasks.spawn(self._report())
 
     async def _report(self) -> None:
+        """Answer the waiting questions. Those that arrive meanwhile share the next report."""
         while questions := self._questions:
             self._questions, catalog = [], self._engine.catalog
             loras = {model: await model.lora_names() for model in catalog}
@@ -103,11 +110,11 @@ class Announcer:
             self._connection.tell(report)
         self._reporting = False
 
-    def _obey(self, instruction: Instruction) -> None:
+    def _on_instruction(self, instruction: Instruction) -> None:
         async def chunks() -> AsyncIterator[bytes]:
             yield instruction.data
 
-        async def obey() -> None:
+        async def carry_out() -> None:
             try:
                 upload = LoraFile(chunks(), self._max_lora_mb)
                 body = await self._engine.administer(instruction.command, upload)
@@ -116,4 +123,4 @@ class Announcer:
                 answer = Answer(id=instruction.id, error=messages.Problem.of(error))
             self._connection.tell(answer)
 
-        self._tasks.spawn(obey())
+        self._tasks.spawn(carry_out())

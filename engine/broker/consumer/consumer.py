@@ -1,4 +1,4 @@
-"""An engine's side of a job: from its message to the acknowledgement, which comes last."""
+"""An engine's side of a job, from the arrival of its message to the final acknowledgement."""
 
 import asyncio
 import contextlib
@@ -22,22 +22,26 @@ from engine.tasks import Changes, Tasks
 
 log = logging.getLogger(__name__)
 
-SUSPECT, GUILTY = 2, 3
-"""After so many engines were lost with it, a job runs alone, and then it fails."""
+STRIKES_TO_RUN_ALONE, STRIKES_TO_FAIL = 2, 3
+"""A job gets a strike for each engine that is lost while it holds the job."""
 CLAIM_SECONDS = 3.0
-"""A job that comes back is run again once no engine has claimed it for so long."""
+"""A redelivered job may still be running elsewhere, so it is *in doubt*.
+
+It is run again once no engine has claimed it for this long.
+"""
 MOST_IN_DOUBT = 64
-"""After a crash, a broker says of every message that it has come back."""
-REMEMBERED = 20_000
+"""No more jobs are taken at this many, as a broker that crashed marks every message redelivered."""
+REMEMBERED_ENDS = 20_000
 
 
 @dataclass(eq=False)
 class HeldMessage:
     model: str
     delivery: Delivery
-    """The latest one."""
+    """The latest delivery. A job that runs here can arrive again in a new session."""
     handler: JobHandler | None = None
     doubted_until: float = 0.0
+    """When the wait for another engine's claim ends. It is 0 if the job is not in doubt."""
 
     @property
     def progress(self) -> TicketProgress:
@@ -62,6 +66,7 @@ class Consumer:
 
     @property
     def claims(self) -> list[str]:
+        """The tickets of the jobs that go on here, although their deliveries were lost."""
         return [t for t, h in self.held.items() if not (h.doubted_until or h.delivery.pending)]
 
     async def begin(self, session: Session) -> None:
@@ -74,7 +79,7 @@ class Consumer:
         await self.changes.until(lambda: not self._unsettled)
 
     def abandon(self) -> None:
-        """What is held now counts as lost with this engine."""
+        """Stop without settling anything, so that the held jobs count as lost with this engine."""
         self._tasks.cancel()
 
     async def _keep_consuming(self, session: Session) -> None:
@@ -86,6 +91,7 @@ class Consumer:
                     await changed.wait()
 
     def _wanted(self) -> dict[Subscription, int]:
+        """Say how many more jobs of each model to take: at rank 1 to run now, at rank 0 to wait."""
         wanted: dict[Subscription, int] = {}
         in_doubt = sum(bool(held.doubted_until) for held in self.held.values())
         taking = not self._alone and in_doubt < MOST_IN_DOUBT
@@ -112,13 +118,14 @@ class Consumer:
 
     def _end(self, news: Cancel | Done) -> None:
         self._ended[news.ticket] = type(news)
-        if len(self._ended) > REMEMBERED:
+        if len(self._ended) > REMEMBERED_ENDS:
             self._ended.popitem(last=False)
         if isinstance(news, Cancel) and (held := self.held.get(news.ticket)) and held.handler:
             held.handler.cancel()
         self.changes.announce()
 
     def _defer(self, claim: Claim) -> None:
+        """Keep waiting for the jobs that another engine has claimed."""
         for held in filter(None, map(self.held.get, claim.tickets)):
             if held.doubted_until:
                 held.doubted_until = time.monotonic() + CLAIM_SECONDS
@@ -132,6 +139,7 @@ class Consumer:
         self.changes.announce()
 
     async def _decide(self, held: HeldMessage) -> None:
+        """Run the job, put it back, drop it as done, or move it to the dead-letter queue."""
         delivery, ticket = held.delivery, held.delivery.ticket
         strikes = delivery.count("strikes")
 
@@ -141,7 +149,8 @@ class Consumer:
             return held.doubted_until < time.monotonic() or self._ended.get(ticket) is Done
 
         await self.changes.until(decidable)
-        # A front end sends a job afresh if the broker has lost its result.
+        # A fresh message is run even if its job is done, because a front end sends a job again when
+        # the broker has lost its result.
         if self._ended.get(ticket) is Done and (delivery.redelivered or strikes):
             return await delivery.settle()
         if held.doubted_until > time.monotonic() or not delivery.pending:
@@ -154,7 +163,7 @@ class Consumer:
                 raise Malformed("ticket: must be its message_id too")
         except Malformed as flaw:
             return await self._dead_letter(held, str(flaw))
-        if strikes >= GUILTY:
+        if strikes >= STRIKES_TO_FAIL:
             problem = f"{strikes} engines were lost with this job, the last while it ran alone"
             error = JobError("generation_failed", problem)
             await self._reply(submission, results.refusal(ticket, error))
@@ -165,7 +174,7 @@ class Consumer:
         ticket = submission.ticket
         if self._alone:
             return await self._put_back(held, strikes)
-        if strikes >= SUSPECT:
+        if strikes >= STRIKES_TO_RUN_ALONE:
             log.warning("%s is to run alone, as %d engines were lost with it", ticket, strikes)
             self._alone = held
             self.changes.announce()
@@ -184,7 +193,7 @@ class Consumer:
         await held.delivery.settle()
 
     async def _reply(self, submission: Submission, result: Result) -> bool:
-        """For as long as that takes. False if nobody is there to read it."""
+        """Send the result, and retry until that works. Give False if the reply queue is gone."""
         while True:
             session = await self._connection.connected()
             try:
@@ -198,9 +207,9 @@ class Consumer:
                 return True
 
     async def _put_back(self, held: HeldMessage, strikes: int) -> None:
-        """Classic queues do not count deliveries, so the count travels with a copy."""
+        """Queue a copy of the job with its strikes, since classic queues count no deliveries."""
         delivery, queue = held.delivery, self._connection.queues.jobs(held.model)
-        # First, or the copy could arrive here and be taken for a second one.
+        # The job is released first, or its copy could arrive here and be dropped as a duplicate.
         self._release(held)
         level = delivery.level if delivery.count("returned") else delivery.level + 1
         await delivery.move(queue, min(level, 255), strikes=strikes, returned=1)

@@ -9,19 +9,22 @@ from engine.broker.consumer.announcer import Announcer
 from engine.broker.consumer.consumer import Consumer
 from engine.broker.transport.connection import Connection
 from engine.broker.transport.messages import Instruction
-from engine.broker.transport.session import PATIENCE_SECONDS, Session
+from engine.broker.transport.session import TIMEOUT_SECONDS, Session
 from engine.config import ServerConfig
 from engine.core import EngineCore
 
 
 class BrokerEngine(EngineCore):
-    """It has no job store. Any store in its state folder belongs to the front end beside it."""
+    """Adds a connection, a consumer and an announcer to the core, all on its event loop.
+
+    It has no job store. Any store in its state folder belongs to the front end beside it.
+    """
 
     config: ServerConfig
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """The broker is tried before anything loads, and hears of models that are loading."""
+        """Connect before any model loads, so that front ends also learn of loading models."""
         with super().opened():
             self.connection = connection = Connection(self.config, self._tasks, prefetch=1)
             self._consumer = Consumer(self, connection, self._tasks)
@@ -40,13 +43,13 @@ class BrokerEngine(EngineCore):
         self._announcer.begin(session)
 
     def _halt(self) -> None:
-        # One of its jobs may be the cause, so they are not to go back as if nothing had happened.
+        # One of the jobs may have caused the crash, so they must go back as lost, and get a strike.
         self._consumer.abandon()
         super()._halt()
 
     async def _leave(self) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 if not self.crashed.is_set():
                     await self._consumer.finish()
                 await self._announcer.leave()

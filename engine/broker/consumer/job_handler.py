@@ -19,6 +19,11 @@ from engine.requests.request import Request
 
 
 class JobHandler:
+    """Runs one job from the broker on this engine, and owns its progress.
+
+    It runs on the engine's event loop.
+    """
+
     def __init__(
         self, submission: Submission, model: str, core: EngineCore, connection: Connection
     ) -> None:
@@ -35,7 +40,7 @@ class JobHandler:
             self._core.live.end(self._job, Status.CANCELLED)
 
     async def run(self, on_change: Callable[[], None]) -> Result | None:
-        """None if this engine cannot run it now, and another should."""
+        """Give the job's result, or None if this engine cannot run it now and another should."""
         ticket = self._submission.ticket
         try:
             if self._cancelled:
@@ -49,8 +54,8 @@ class JobHandler:
         finally:
             self.held_job = HeldJob(0)
         assert job.outcome
-        shelved = job.outcome.error and job.outcome.error.code == "unavailable"
-        return None if shelved else results.of(ticket, job.outcome)
+        unavailable = job.outcome.error and job.outcome.error.code == "unavailable"
+        return None if unavailable else results.of(ticket, job.outcome)
 
     async def _start(self) -> LiveJob:
         submission = self._submission
@@ -59,7 +64,7 @@ class JobHandler:
         defaults = model.config.default if submission.defaults else {}
         request = Request.parse(submission.request, defaults)
         if request.seed is None:
-            # Not by chance, since a job that is run twice must give the same pixels.
+            # The seed comes from the ticket, since a job that runs twice must give the same pixels.
             seed = zlib.crc32(submission.ticket.encode()) >> 1
             request = request.model_copy(update={"seed": seed})
         self.held_job = HeldJob(request.n)
@@ -81,7 +86,7 @@ class JobHandler:
                 began = began or time.monotonic()
                 self.progress = TicketProgress(running=True, step=now.step, steps=now.steps)
                 seconds = time.monotonic() - began
-                # One report is no pace.
+                # The first report alone says nothing about the job's speed.
                 step = now.step if seconds > 0.01 else 0
                 self.held_job = HeldJob(len(job.previews), step, now.steps or 0, seconds)
             on_change()

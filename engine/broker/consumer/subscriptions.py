@@ -1,6 +1,6 @@
-"""Taking exactly so many messages, with a consumer for each.
+"""Taking an exact number of messages, by starting one AMQP consumer for each.
 
-RabbitMQ fixes a consumer's prefetch when it starts, and an engine's room changes all the time.
+RabbitMQ fixes a consumer's prefetch when it starts, but an engine's room changes all the time.
 """
 
 import itertools
@@ -21,7 +21,7 @@ class Subscription(NamedTuple):
 
 
 class Subscriptions:
-    """The session's prefetch must be 1."""
+    """Owns the AMQP consumers of a session whose prefetch is 1. It runs on the event loop."""
 
     def __init__(self, session: Session, on_delivery: Callable[[str, Delivery], None]) -> None:
         self._session = session
@@ -31,7 +31,7 @@ class Subscriptions:
         self._tags = map(str, itertools.count())
 
     async def adjust(self, wanted: Mapping[Subscription, int]) -> bool:
-        """Take one step towards so many open taps. False if none was needed."""
+        """Open or cancel one subscription to approach `wanted`. Give False if none was needed."""
         session = self._session
         have = Counter({subscription: len(tags) for subscription, tags in self._open.items()})
         for subscription in have - Counter(wanted):

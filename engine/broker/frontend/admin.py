@@ -15,6 +15,11 @@ from engine.requests.catalog import State
 
 
 class AdminRelay:
+    """Sends an admin's command to engines, and owns the wait for their answers.
+
+    It runs on the front end's event loop.
+    """
+
     def __init__(
         self, registry: Registry, runner: BrokerRunner, connection: Connection, max_mb: int
     ) -> None:
@@ -29,7 +34,7 @@ class AdminRelay:
             self._registry.changes.announce()
 
     async def relay(self, command: Command, upload: LoraFile | None) -> dict[str, Any] | None:
-        """None where the answer is to be the fleet's status."""
+        """Give the body of the answer, or None if the caller is to answer with `/status`."""
         registry, removing = self._registry, command.action == "remove_model"
         await registry.refresh()
         if command.action not in ("add_model", "drain"):

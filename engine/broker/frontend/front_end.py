@@ -1,4 +1,4 @@
-"""A front end: it takes requests and keeps jobs, and engines beyond the broker do the work."""
+"""A front end takes requests and stores jobs. Engines behind the broker do the work."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,11 @@ RESULTS_AT_ONCE = 16
 
 
 class FrontEnd(Service):
-    """Builds a job service whose runner is the broker, and keeps it in step with the store."""
+    """Builds a job service whose runner is the broker, and keeps it in step with the store.
+
+    It owns the store, the connection and the event loop. Its context managers and `wind_down` are
+    for the main thread.
+    """
 
     def __init__(self, config: FrontEndConfig) -> None:
         super().__init__()
@@ -58,7 +62,7 @@ class FrontEnd(Service):
     async def spans(self, seconds: float) -> list[tuple[str | None, Span]]:
         reports = await self._registry.refresh(seconds)
         since = time.time() - seconds
-        # A report may also answer somebody who asked for more.
+        # A report may also answer another caller who asked for a longer time.
         return [(r.engine, s) for r in reports for s in r.spans if (s.ended or since) >= since]
 
     async def administer(self, command: Command, upload: LoraFile | None = None) -> dict[str, Any]:
@@ -84,7 +88,7 @@ class FrontEnd(Service):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """On leaving, clients that wait here get the grace period."""
+        """On leaving this context, give the grace period to the clients that are still waiting."""
         try:
             yield
         finally:
@@ -144,7 +148,7 @@ class FrontEnd(Service):
     async def _keep_sending(self, session: Session) -> None:
         outbox, jobs = self._runner.outbox, self._runner.tickets.values()
         self.connection.tell(messages.Question(id=""))
-        # Their engines need time to come back too.
+        # The engines need time to reconnect too, before their jobs count as lost.
         for job in filter(lambda job: job.sent, jobs):
             outbox.note_seen(job)
         while not session.ended.done():

@@ -1,4 +1,4 @@
-"""Seeing to it that the broker has every unfinished job. A second copy does no harm."""
+"""Making sure that the broker has every unfinished job. Sending one twice does no harm."""
 
 import asyncio
 import logging
@@ -17,34 +17,37 @@ from engine.store import JobStore
 log = logging.getLogger(__name__)
 
 CONFIRM_SECONDS = 5
-"""A client waits no longer for the broker, as its job is in the store by then."""
+"""A client waits at most this long for the broker, since its job is already in the store."""
 LOST_HEARTBEATS = 4
-"""By then the broker has taken back the jobs of an engine that has fallen silent."""
+"""After this many AMQP heartbeats, the broker has taken back the jobs of a silent engine."""
 
 _KEPT_HERE = {"webhook_url", "metadata", "lease_seconds", "stream"}
-"""An engine has no use for these, and the first may have a secret in it."""
+"""An engine has no use for these fields, and `webhook_url` may contain a secret."""
 
 
 def serial_in(store: str, ticket: str) -> int | None:
-    """None unless the job is this store's."""
+    """Give the serial in a ticket, or None if the ticket is not from this store."""
     owner, serial, *_ = *ticket.split("."), ""
     return int(serial) if owner == store and serial.isdecimal() and len(serial) < 19 else None
 
 
 @dataclass(eq=False)
 class RemoteJob:
-    """What a front end must remember about a live job, to see that the broker has it."""
+    """What a front end remembers about a live job, to make sure that the broker has it."""
 
     job: LiveJob
     ticket: str
     own: bool
-    """This process accepted it, and has its pictures."""
+    """Whether this process accepted the job, and so has its input pictures in memory."""
     sent: bool = False
     send_at: float = math.inf
+    """The job is sent at this time, unless an engine or a queue is seen to have it before then."""
     ended_by_engine: bool = False
 
 
 class Outbox:
+    """Sends jobs to the broker, and decides when each is sent again. It runs on the event loop."""
+
     def __init__(self, connection: Connection, store: JobStore) -> None:
         self.results = connection.queues.results(store.id)
         self._connection, self._store = connection, store
@@ -54,11 +57,11 @@ class Outbox:
         remote.send_at = time.monotonic() + LOST_HEARTBEATS * self._connection.heartbeat
 
     def note_unsent(self, remote: RemoteJob, elsewhere: bool = False) -> None:
-        """`elsewhere`, another front end may be sending it."""
+        """Have the job sent soon. With `elsewhere`, first wait for another front end to send it."""
         remote.send_at = time.monotonic() + (2 * CONFIRM_SECONDS if elsewhere else 0)
 
     async def offer(self, remote: RemoteJob) -> bool:
-        """False if the broker refuses it. If the broker is away, it is sent later."""
+        """Send a job. Give False if the broker refuses it. If the broker is away, it goes later."""
         try:
             async with asyncio.timeout(CONFIRM_SECONDS):
                 if session := self._connection.session:
@@ -73,7 +76,10 @@ class Outbox:
         return True
 
     async def sweep(self, session: Session, remotes: Collection[RemoteJob]) -> None:
-        """A job is lost if it has long been neither with an engine, nor possibly in a queue."""
+        """Send the jobs that are unsent or lost.
+
+        A job is lost if, for a long time, no engine has held it and no queue can have had it.
+        """
         models = {remote.job.entry.model for remote in remotes}
         waiting = {model: await session.declare(session.queues.jobs(model)) for model in models}
         answers = await session.declare(self.results) if remotes else 0

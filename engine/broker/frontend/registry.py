@@ -1,4 +1,4 @@
-"""A front end's view of the fleet: the engines that are there, and every model that ever was."""
+"""What a front end knows of the engines that are connected, and of every model they announced."""
 
 import asyncio
 import contextlib
@@ -46,7 +46,7 @@ class AnnouncedModel(ListedModel):
         return self.description.loras
 
     async def find_lora(self, name: str) -> Lora:
-        """Only the engine knows its file."""
+        """Check the name. The result has no path or digest, as only the engine knows the file."""
         if name not in self.description.loras:
             await self.registry.refresh()
         if name not in self.description.loras:
@@ -56,7 +56,7 @@ class AnnouncedModel(ListedModel):
 
 @dataclass(eq=False)
 class Peer:
-    """An engine, for as long as one connection of it lasts."""
+    """One engine as a front end sees it. An engine that reconnects becomes a new peer."""
 
     heartbeat: EngineHeartbeat
     heard_at: float = 0.0
@@ -88,7 +88,7 @@ class Registry(Catalog[AnnouncedModel]):
         self._connection, self._store, self._default = connection, store, default
         self._served = {}
         self._known: dict[str, Description] = {}
-        """Those that have been ready, the oldest first."""
+        """The models that have been ready at some time, the oldest first."""
         self._unstored: dict[str, None] = {}
         self._stored: dict[str, str] = {}
         self._answers: dict[str, dict[Peer, Report]] = {}
@@ -127,7 +127,7 @@ class Registry(Catalog[AnnouncedModel]):
         self._note_serving()
 
     async def refresh(self, timeline_seconds: float = 0) -> list[Report]:
-        """Have every engine's word as it is now, but wait for none for long."""
+        """Ask every engine for a report, and give those that arrive within `ANSWER_SECONDS`."""
         question = Question(id=secrets.token_hex(8), timeline_seconds=timeline_seconds)
         asked, answers = set(self.peers.values()), self._answers.setdefault(question.id, {})
         self._connection.tell(question)
@@ -146,7 +146,7 @@ class Registry(Catalog[AnnouncedModel]):
         self._note_serving()
 
     async def sync(self) -> None:
-        """With the store, where other front ends add and forget models too."""
+        """Save new models to the store, and read those that other front ends added or removed."""
         for name in list(self._unstored):
             if model := self._known.get(name):
                 await self._store.put_model(name, json.dumps(model.model_dump()))
@@ -156,7 +156,7 @@ class Registry(Catalog[AnnouncedModel]):
             return
         self._stored, known = stored, {}
         for name, text in stored.items():
-            # One that cannot be read is known again once it is announced.
+            # A description that cannot be read is skipped until an engine announces it again.
             with contextlib.suppress(ValueError):
                 known[name] = Description.model_validate(json.loads(text))
         here = {name for peer in self.peers.values() for name in peer.heartbeat.serving}
@@ -177,12 +177,14 @@ class Registry(Catalog[AnnouncedModel]):
         self._list()
 
     def _list(self) -> None:
-        """A model that has been ready takes jobs while its engines are away or loading."""
+        """Rebuild the catalog. A model that was ready takes jobs while its engines are away or
+        load.
+        """
         told = [model for peer in self.peers.values() for model in peer.models.values()]
-        hopeful = {model.name for model in told if model.state in (State.LOADING, State.READY)}
+        usable = {model.name for model in told if model.state in (State.LOADING, State.READY)}
         listed = dict(self._known)
         for model in told:
-            if model.name not in listed or model.name not in hopeful:
+            if model.name not in listed or model.name not in usable:
                 listed[model.name] = model
         before, self._served = self._served, {}
         for name, model in listed.items():
@@ -201,6 +203,7 @@ class Registry(Catalog[AnnouncedModel]):
 
 
 def engines_status(registry: Registry, connected: bool) -> dict[str, Any]:
+    """Build the part of a front end's `/status` that describes the engines."""
     peers = sorted(registry.peers.values(), key=lambda peer: peer.id)
     reports = [peer.report for peer in peers if peer.report]
     return {
@@ -223,7 +226,7 @@ def engines_status(registry: Registry, connected: bool) -> dict[str, Any]:
 
 
 def _model_status(model: AnnouncedModel, reports: list[Report]) -> dict[str, Any]:
-    """With the details from one of its engines, if any is there."""
+    """Describe a model, with the details from one of its engines if any is connected."""
     told = {
         report.engine: entry
         for report in reports

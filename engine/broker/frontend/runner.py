@@ -1,4 +1,4 @@
-"""Having a front end's jobs run by the engines at the broker."""
+"""Getting a front end's jobs run by the engines behind the broker."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ from stages.media.rendering import Media
 class BrokerRunner:
     """Owns a ticket for every unfinished job of the store, whichever front end accepted it.
 
-    The store has the last word. Notices between front ends only save time, and `sync` makes up
+    The store is the source of truth. Notices between front ends only save time, and `sync` makes up
     for any that is lost. It runs on the front end's event loop.
     """
 
@@ -54,6 +54,7 @@ class BrokerRunner:
         self.notify(job.id, "changed")
 
     async def sync(self) -> None:
+        """Catch up with the store's new and finished jobs, and record which ones were sent."""
         outstanding = await self._store.outstanding()
         known = {r.job.serial: r for r in self.tickets.values() if r.job.serial}
         for serial in sorted(outstanding.keys() - known.keys()):
@@ -96,10 +97,10 @@ class BrokerRunner:
             self._live.end(job, Status.FAILED, refusals.closed())
         await self._live.shelve()
 
-    # What arrives
+    # Messages from engines and from other front ends
 
     async def on_result(self, result: messages.Result) -> None:
-        """Return once the job's end is stored, be it this one or an earlier one."""
+        """Return once the job's end is stored, whether from this result or from an earlier one."""
         if remote := await self._holder_of(result.ticket):
             if not remote.job.outcome:
                 remote.ended_by_engine = True
@@ -143,7 +144,7 @@ class BrokerRunner:
                 self._live.admission.cancel_early(job_id, now)
 
     async def _cancel_if_ended(self, ticket: str) -> None:
-        """Its engine has missed the cancel, or runs a second copy."""
+        """Cancel a job that has ended here. Its engine missed the cancel, or runs a second copy."""
         with contextlib.suppress(StoreError):
             if not await self._holder_of(ticket):
                 self._connection.tell(messages.Cancel(ticket=ticket))
@@ -152,6 +153,7 @@ class BrokerRunner:
     # Following the store
 
     async def _holder_of(self, ticket: str) -> RemoteJob | None:
+        """Find the unfinished job with this ticket, and look in the store if it is new here."""
         while ticket not in self.tickets:
             serial = serial_in(self._store.id, ticket)
             row = await self._store.at(serial) if serial else None
@@ -161,7 +163,10 @@ class BrokerRunner:
         return self.tickets[ticket]
 
     async def _take_in(self, job_id: JobId, row: Row | None, sent: bool = False) -> None:
-        """The store answers in order, so a row that has just come is as new as any job here."""
+        """Make the live job agree with its row, by ending it or by starting to follow it.
+
+        The store answers in order, so a row that has just been read is as new as any job here.
+        """
         job, row = self._live.get(job_id), row if row and not row.ended_at else None
         if job and job.serial and not (row and row.serial == job.serial):
             if not job.outcome:
@@ -203,6 +208,8 @@ class BrokerRunner:
 
 
 class FrontEndJobService(JobService):
+    """The job service of a front end, whose store other front ends may be changing too."""
+
     _runner: BrokerRunner
 
     async def find(self, job_id: JobId) -> LiveJob | Row:

@@ -1,4 +1,4 @@
-"""Staying at the broker: one session after another."""
+"""The connection to the broker, which opens a new session whenever one breaks."""
 
 import asyncio
 import contextlib
@@ -22,10 +22,10 @@ from engine.tasks import Changes, Tasks
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 15
-"""The broker takes back an engine's jobs after about twice as long without a sign of it."""
+"""This is AMQP's own heartbeat. If about two are missed, the broker takes back the jobs."""
 RETRY_SECONDS = 0.5
 
-_MISTAKES = (
+_PERMANENT_ERRORS = (
     OtherSecret,
     FileNotFoundError,
     ssl.SSLError,
@@ -34,13 +34,13 @@ _MISTAKES = (
     exceptions.AMQPChannelError,
     exceptions.ProtocolSyntaxError,
 )
-"""Waiting does not cure these."""
+"""Waiting does not fix these errors, so they stop the start."""
 
 Handlers = Mapping[type[Message], Callable[[Any], None]]
 
 
-def _name_alarms(record: logging.LogRecord) -> bool:
-    """The library tells of these in no other way. Nothing else of its log is let through."""
+def _log_alarms(record: logging.LogRecord) -> bool:
+    """Log the broker's resource alarms, which aiormq reports only in its log. Drop the rest."""
     if "was blocked" in str(record.msg) and isinstance(record.args, tuple):
         log.warning("the broker takes no messages while its alarm lasts: %r", record.args[-1])
     elif "was unblocked" in str(record.msg):
@@ -49,13 +49,19 @@ def _name_alarms(record: logging.LogRecord) -> bool:
 
 
 class Connection:
+    """Owns the current session with the broker, and replaces it when it breaks.
+
+    It runs on the event loop.
+    """
+
     def __init__(self, settings: BrokerSettings, tasks: Tasks, prefetch: int) -> None:
         assert settings.broker
-        # They log every break with a traceback, and at lower levels each frame, the login too.
+        # These libraries log every broken connection with a traceback. At lower levels they also
+        # log each frame, including the login.
         for name in ("aio_pika", "aiormq"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
         logging.getLogger("aiormq.connection").setLevel(logging.WARNING)
-        logging.getLogger("aiormq.connection").addFilter(_name_alarms)
+        logging.getLogger("aiormq.connection").addFilter(_log_alarms)
         url = URL(settings.broker.get_secret_value())
         heartbeat = url.query.get("heartbeat", "")
         self.heartbeat = (heartbeat.isdecimal() and int(heartbeat)) or HEARTBEAT_SECONDS
@@ -74,9 +80,12 @@ class Connection:
         return self._session if self._session and not self._session.ended.done() else None
 
     async def start(self, prepare: Callable[[Session], Awaitable[None]]) -> None:
-        """Return after the first try. A broker that is not there yet is no error."""
+        """Keep connecting in the background, and return after the first try.
+
+        `prepare` runs for each new session. It is not an error if the broker is not up yet.
+        """
         first: asyncio.Future[None] = asyncio.Future()
-        self._tasks.spawn(self._stay(prepare, first))
+        self._tasks.spawn(self._keep_connected(prepare, first))
         await first
 
     async def close(self) -> None:
@@ -88,7 +97,7 @@ class Connection:
         return await self.changes.until(lambda: self.session)
 
     def tell(self, message: Message) -> None:
-        """At once or never."""
+        """Broadcast the message in the background. It is dropped if there is no session now."""
 
         async def tell(session: Session) -> None:
             with contextlib.suppress(Away, Refused):
@@ -98,7 +107,7 @@ class Connection:
             self._tasks.spawn(tell(session))
 
     async def listen(self, session: Session, handlers: Handlers, *topics: str) -> None:
-        """To the topic of each kind, and to these."""
+        """Receive the broadcasts of each type in `handlers`, and those sent to the `topics`."""
 
         async def hear(delivery: Delivery) -> None:
             try:
@@ -114,7 +123,7 @@ class Connection:
         topics = (*(kind.type for kind in handlers), *topics)
         await session.listen(topics, lambda raw: self._tasks.spawn(hear(Delivery(session, raw))))
 
-    async def _stay(
+    async def _keep_connected(
         self, prepare: Callable[[Session], Awaitable[None]], first: asyncio.Future[None]
     ) -> None:
         told = None
@@ -125,13 +134,13 @@ class Connection:
                 await prepare(session)
             except Away as away:
                 cause = away.__cause__
-                # The broker says that of a queue whose node is down.
-                passing = isinstance(cause, exceptions.ChannelNotFoundEntity)
+                # The broker also answers "not found" for a queue whose node is down.
+                temporary = isinstance(cause, exceptions.ChannelNotFoundEntity)
                 causes = (cause, cause and cause.__cause__)
-                permanent = any(isinstance(error, _MISTAKES) for error in causes)
-                if permanent and not (first.done() or passing):
+                permanent = any(isinstance(error, _PERMANENT_ERRORS) for error in causes)
+                if permanent and not (first.done() or temporary):
                     await session.close()
-                    # That is all that the library says of a refused vhost.
+                    # When a vhost is refused, the library only names the frame that it expected.
                     vhost = "Connection.OpenOk" in str(away)
                     problem = "there is no such vhost for this user" if vhost else str(away)
                     return first.set_exception(StartError(f"--broker {self.where}: {problem}"))

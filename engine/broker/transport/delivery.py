@@ -13,11 +13,13 @@ from engine.broker.transport.queues import Queue
 from engine.broker.transport.session import Away, Session
 
 TRIES = 3
-"""Whoever has a second copy of the message may be reading its parts."""
-MOST = 10_000
+"""Reading the parts is retried, because whoever has a copy of the message may be holding them."""
+MAX_COUNT = 10_000
 
 
 class Delivery:
+    """One arrival of a message. It can be settled only in the session that it arrived in."""
+
     def __init__(self, session: Session, message: AbstractIncomingMessage) -> None:
         self.session = session
         self.ticket = message.message_id or ""
@@ -27,13 +29,16 @@ class Delivery:
 
     @property
     def pending(self) -> bool:
+        """Whether the broker still waits for this delivery to be settled."""
         return not (self.session.ended.done() or self._message.processed)
 
     def count(self, header: str) -> int:
+        """Read a number from a header. The result is bounded, because headers are not signed."""
         value = self._message.headers.get(header)
-        return min(max(value, 0), MOST) if isinstance(value, int) else 0
+        return min(max(value, 0), MAX_COUNT) if isinstance(value, int) else 0
 
     async def open(self, *kinds: type[M]) -> M:
+        """Check the signature and parse the message, or raise `Malformed`."""
         body = await self._gather(parts) if (parts := self._parts) else self._message.body
         return self.session.envelope.unpack(body, self._message.headers.get("signature"), kinds)
 
@@ -47,8 +52,11 @@ class Delivery:
             await self.session.delete(parts)
 
     async def move(self, queue: Queue, level: int = 0, **headers: Any) -> None:
-        """Unlike a requeue, this leaves no mark but the headers."""
-        # Not a stranger's other headers, which might not be fit to send again.
+        """Publish a copy to the queue, and settle this one.
+
+        Unlike a requeue, this does not mark the message as redelivered.
+        """
+        # Other headers are dropped, since a foreign sender's might not be valid to send again.
         own = {"signature": str(self._message.headers.get("signature"))[:64]}
         if self._parts:
             headers |= {"parcel": self._message.headers["parcel"], "parts": self.count("parts")}

@@ -1,4 +1,4 @@
-"""All that a front end must know of a model, to refuse what its engines would refuse."""
+"""What a front end must know about a model, to refuse the requests that its engines would."""
 
 import json
 from dataclasses import asdict
@@ -33,14 +33,14 @@ def _with_types(fields: Any) -> Any:
 
 
 class Description(BaseModel):
-    """Front ends store it, so what they have stored must stay readable."""
+    """A model as an engine announces it. Front ends store it, so old forms must stay readable."""
 
     name: str
     source: str
     state: State
     error: str | None
     default: bool
-    """It is its engine's first."""
+    """Whether this is the first model of its engine."""
     limits: dict[str, Any]
     controlnets: list[str]
     loras: list[str]

@@ -1,4 +1,4 @@
-"""A message as signed bytes: one line of JSON, and then its data."""
+"""The signed envelope of a message: one line of JSON, and then the message's data."""
 
 import hashlib
 import hmac
@@ -17,12 +17,15 @@ M = TypeVar("M", bound=Message)
 
 
 class Malformed(Exception):
-    """The text quotes nothing of the message but a field's name."""
+    """A message cannot be trusted or read. The text quotes at most a field's name from it."""
 
 
 class Envelope:
+    """Packs, signs and unpacks messages. It holds only the key, so any thread may use it."""
+
     def __init__(self, secret: str, queue_name: str) -> None:
-        # Slow, because the secret may be a password, and a signature lets anyone test guesses.
+        # The key is slow to derive on purpose. The secret may be a password, and anyone who has a
+        # signature can test guesses against it.
         salt = f"triptych:{queue_name}".encode()
         self._key = hashlib.scrypt(secret.encode(), salt=salt, n=2**14, r=8, p=1, dklen=32)
 

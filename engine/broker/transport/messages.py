@@ -1,4 +1,4 @@
-"""What crosses the broker. A field can be added within a version, as readers ignore it."""
+"""The broker's messages. A field can be added within a version, as readers ignore unknown ones."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -14,7 +14,7 @@ from stages.media.rendering import CONTENT_TYPES
 
 TICKET = r"^[A-Za-z0-9_.:-]{1,200}$"
 Ticket = Annotated[str, Field(pattern=TICKET)]
-"""A job's name on the broker. It is never used again, which a job's id can be."""
+"""A ticket is a job's name on the broker. Unlike a job's id, it is never used again."""
 
 
 class Message(BaseModel):
@@ -22,7 +22,7 @@ class Message(BaseModel):
 
     type: ClassVar[str]
     data: bytes = Field(default=b"", exclude=True, repr=False)
-    """What follows the JSON."""
+    """These bytes follow the line of JSON."""
 
 
 class Problem(BaseModel):
@@ -56,7 +56,7 @@ class Form(BaseModel):
         return content_type
 
 
-# Through durable queues
+# Messages that go through durable queues
 
 
 class Submission(Message):
@@ -77,7 +77,7 @@ class OutputInfo(Form):
 
 
 class Result(Message):
-    """Its `data` is the outputs, one after another."""
+    """The end of a job. Its `data` holds the outputs, one after another."""
 
     type = "result"
     ticket: Ticket
@@ -98,7 +98,7 @@ class Result(Message):
             raise ValueError("a job has outputs if it succeeded, and only then")
 
 
-# From engines, to whoever listens
+# Broadcasts from engines
 
 
 class TicketProgress(BaseModel):
@@ -111,7 +111,7 @@ class EngineHeartbeat(Message):
     type = "pulse"
     engine: str
     connection: str
-    """Another one means that news to and from this engine may have been lost."""
+    """The id of the engine's session. If it changes, broadcasts may have been lost."""
     models: dict[str, State]
     serving: list[str]
     jobs: dict[Ticket, TicketProgress]
@@ -137,7 +137,7 @@ class Report(Message):
     type = "report"
     engine: str
     questions: list[str]
-    """Those that it answers."""
+    """The ids of the questions that this report answers."""
     release: str
     models: list[Description]
     status: EngineStatus
@@ -152,16 +152,18 @@ class Answer(Message):
 
 
 class Claim(Message):
-    """These jobs still run, although the broker has taken their messages back."""
+    """The sender still runs these jobs, although the broker has taken their messages back."""
 
     type = "claim"
     tickets: list[Ticket]
 
 
-# To engines
+# Broadcasts to engines
 
 
 class Question(Message):
+    """Asks every engine for a `Report`."""
+
     type = "question"
     id: str
     timeline_seconds: float = 0
@@ -174,24 +176,26 @@ class Cancel(Message):
 
 
 class Done(Message):
-    """A claimed job's result is published."""
+    """Says that the result of a claimed job is published, so no other engine needs to run it."""
 
     type = "done"
     ticket: Ticket
 
 
 class Instruction(Message):
-    """For one engine. Its `data` is the upload."""
+    """An admin's command for one engine. Its `data` is the uploaded file, if there is one."""
 
     type = "command"
     id: str
     command: Command
 
 
-# Among front ends
+# Broadcasts among front ends
 
 
 class Notice(Message):
+    """Tells the other front ends of a shared store that something has happened to a job."""
+
     type = "notice"
     store: str
     tenant: str

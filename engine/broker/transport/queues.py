@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _LOWEST = (-9, 0, 1, 2, 3, 10, 100)
-"""The lowest of a request's priorities at each level, from 1."""
+"""The lowest request priority that belongs to each of the broker's levels, starting at level 1."""
 TOP_LEVEL = len(_LOWEST) + 1
-"""One more than any request's, since a job that is put back goes up by one."""
+"""This is one above any request's level, because a job that is put back goes up by one."""
 
 _KEEP_MS = 30 * 24 * 3600 * 1000
 
@@ -20,7 +20,7 @@ def level_of(priority: int) -> int:
 
 @dataclass(frozen=True)
 class Queue:
-    """Durable. Its arguments can never change, as RabbitMQ refuses to declare it with others."""
+    """A durable queue. Its arguments must never change, or RabbitMQ refuses to declare it again."""
 
     name: str
     arguments: dict[str, Any] = field(default_factory=dict, compare=False)

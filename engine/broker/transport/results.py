@@ -1,4 +1,4 @@
-"""A job's end as a message, and back."""
+"""Converting a finished job to a `Result` message, and back."""
 
 import io
 import time
@@ -28,6 +28,7 @@ def refusal(ticket: str, error: JobError) -> Result:
 
 
 def as_job(result: Result, entry: Entry) -> Job:
+    """Build the finished job. The time that it waited at the broker is added to its timings."""
     data, timings = io.BytesIO(result.data), dict(result.timings)
     for name in ("queue", "total"):
         timings[name] = timings.get(name, 0) + max(result.taken_at - entry.created_at, 0)

@@ -1,4 +1,4 @@
-"""One stay at the broker. When any part of it breaks, all of it has ended."""
+"""One session with the broker. It ends as a whole when any connection or channel breaks."""
 
 import asyncio
 import contextlib
@@ -20,8 +20,11 @@ T = TypeVar("T")
 OnMessage = Callable[[AbstractIncomingMessage], None]
 
 PART_BYTES = 4 * 2**20
-"""RabbitMQ 4 takes 16 MiB at most. Smaller parts let news through in between, on a slow line."""
-PATIENCE_SECONDS = 10
+"""A larger message is sent in parts of this size.
+
+RabbitMQ 4 takes 16 MiB at most. On a slow network, smaller parts let broadcasts pass in between.
+"""
+TIMEOUT_SECONDS = 10
 
 
 class Away(Exception):
@@ -41,8 +44,10 @@ class OtherSecret(Exception):
 
 
 class Session:
-    """It has two connections, because a broker that is short of memory stops reading from those
-    that publish. Acknowledgements, which free that memory, must still get through.
+    """Owns the connections and channels of one session. It runs on the event loop.
+
+    There are two connections, because a broker that is short of memory stops reading from those
+    that publish. Acknowledgements free that memory, so they must still get through.
     """
 
     def __init__(self, queues: Queues, envelope: Envelope) -> None:
@@ -54,7 +59,7 @@ class Session:
         self._calls: set[asyncio.Future[Any]] = set()
 
     async def open(self, url: URL, prefetch: int) -> None:
-        """`prefetch` is for each consumer."""
+        """Connect. `prefetch` is how many unsettled messages each AMQP consumer may have."""
         await self.do(self._open(url, prefetch))
 
     async def close(self) -> None:
@@ -70,7 +75,10 @@ class Session:
             self.ended.set_result(str(reason))
 
     async def do(self, call: Awaitable[T]) -> T:
-        """A caller who gives up leaves the call running, as cancelling would close its channel."""
+        """Await a call of the library. Raise `Refused`, or `Away` if the session ends.
+
+        The call goes on if the caller is cancelled, because cancelling it would close its channel.
+        """
         self._calls.add(task := asyncio.ensure_future(call))
         task.add_done_callback(self._forget)
         either: list[asyncio.Future[Any]] = [task, self.ended]
@@ -86,7 +94,7 @@ class Session:
     # Queues
 
     async def declare(self, queue: Queue) -> int:
-        """Give the number of messages that wait in it."""
+        """Create the queue if it is missing, and give the number of messages that wait in it."""
         declared = self._declared[queue] = await self.do(_declare(self._inbound, queue))
         return declared.declaration_result.message_count or 0
 
@@ -95,7 +103,7 @@ class Session:
         await self.do(self._inbound.queue_delete(queue.name))
 
     async def consume(self, queue: Queue, tag: str, rank: int, on_message: OnMessage) -> None:
-        """A consumer gets a message only if none of a higher `rank` has room."""
+        """Subscribe. A message comes only when no subscriber of a higher `rank` has room."""
         if queue not in self._declared:
             await self.declare(queue)
         consume, callback = self._declared[queue].consume, _awaitable(on_message)
@@ -105,7 +113,7 @@ class Session:
         await self.do(self._declared[queue].cancel(tag))
 
     async def send(self, queue: Queue | str, message: Message, ticket: str, level: int = 0) -> None:
-        """Return once it is on the broker's disk. A queue that is only named is not declared."""
+        """Return once the message is on the broker's disk. A queue name is not declared first."""
         body, headers = await self._wrap(message)
         try:
             await self.put(queue, body, headers, ticket, level)
@@ -126,7 +134,7 @@ class Session:
         await self.do(self._confirmed.default_exchange.publish(message, key))
 
     async def peek(self, queue: Queue, count: int) -> list[AbstractIncomingMessage]:
-        """Up to so many messages, which stay in the queue."""
+        """Read up to `count` messages, and leave them in the queue."""
 
         async def peek() -> list[AbstractIncomingMessage]:
             found: list[AbstractIncomingMessage] = []
@@ -138,7 +146,7 @@ class Session:
 
         return await self.do(peek())
 
-    # News, which only those get who are connected
+    # Broadcasts, which reach only those who are connected at that moment
 
     async def listen(self, topics: Collection[str], on_message: OnMessage) -> None:
         async def listen() -> None:
@@ -151,13 +159,16 @@ class Session:
         await self.do(listen())
 
     async def tell(self, message: Message, topic: str | None = None) -> None:
-        """One that is over `PART_BYTES` must have a single listener."""
+        """Broadcast a message. One that is larger than `PART_BYTES` must have only one listener."""
         body, headers = await self._wrap(message)
         news = aio_pika.Message(body, headers=headers)
         await self.do(self._news.publish(news, topic or message.type, mandatory=False))
 
     async def _wrap(self, message: Message) -> tuple[bytes, dict[str, Any]]:
-        """A large body waits in a queue of its own, so that only one message stands for it."""
+        """Pack and sign a message, and give its body and headers.
+
+        A large body is put in parts into a queue of its own, and one empty message refers to it.
+        """
         body = self.envelope.pack(message)
         headers: dict[str, Any] = {"signature": self.envelope.sign(body)}
         if len(body) <= PART_BYTES:
@@ -171,22 +182,23 @@ class Session:
 
     async def _open(self, url: URL, prefetch: int) -> None:
         for _ in range(2):
-            self._connections.append(await aio_pika.connect(url, timeout=PATIENCE_SECONDS))
+            self._connections.append(await aio_pika.connect(url, timeout=TIMEOUT_SECONDS))
         inbound, outbound = self._connections
         self._inbound = await inbound.channel(publisher_confirms=False)
         self._confirmed = await outbound.channel(on_return_raises=True)
-        hasty = await outbound.channel(publisher_confirms=False)
+        unconfirmed = await outbound.channel(publisher_confirms=False)
         await self._check_secret()
-        for channel in (self._inbound, self._confirmed, hasty):
+        for channel in (self._inbound, self._confirmed, unconfirmed):
             channel.close_callbacks.add(self._on_close)
         underlay: Any = await self._inbound.get_underlay_channel()
         underlay.on_consumer_cancel_callbacks.add(lambda *_: self.end("a queue was deleted"))
         await self._inbound.set_qos(prefetch)
-        self._news = await hasty.declare_exchange(f"{self.queues.prefix}.news", durable=True)
+        self._news = await unconfirmed.declare_exchange(f"{self.queues.prefix}.news", durable=True)
 
     async def _check_secret(self) -> None:
-        """An engine with another secret would take every job for a forgery.
+        """Raise `OtherSecret` if the others on these queues sign with a different secret.
 
+        An engine with the wrong secret would treat every job as forged. The check works because
         RabbitMQ compares an exchange's arguments with those that it was first declared with.
         """
         name = f"{self.queues.prefix}.secret"
