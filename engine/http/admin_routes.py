@@ -35,7 +35,7 @@ def admin_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     async def ask(upload: LoraFile | None = None, **command: Any) -> Response:
         return Json(await service.administer(Command(**command), upload))
 
-    # These go first, since a model's name can have slashes in it.
+    # The LoRA routes come first, since a model's name can contain slashes.
     @router.get("/models/{model:path}/loras")
     async def list_loras(model: str, engine: Only = None) -> Response:
         """The names that a request's `lora` can have."""

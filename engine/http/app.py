@@ -33,7 +33,7 @@ def create_app(service: Service, config: FrontEndConfig, keys: Keys) -> FastAPI:
         version=version("triptych-serve"),
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},
-        # Only so that the reference mentions the key. `Guard` checks it.
+        # This only makes the API reference mention the key. `Guard` checks it.
         dependencies=[Depends(HTTPBearer(auto_error=False))] if asks_for_keys else [],
         responses={
             "4XX": {"model": reference.RefusalSchema, "description": "Refused"},

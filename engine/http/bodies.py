@@ -11,16 +11,19 @@ from fastapi import Request
 from engine.errors import JobError, invalid
 
 SMALL_BYTES = 2**16
-"""A body of this size is always read, so that uploads cannot lock plain requests out."""
+"""A body up to this size is always read, so that uploads cannot lock plain requests out."""
 
 MAX_JSON_PARTS = 100_000
-"""Each takes time on the event loop. The fields' own limits allow no more than this."""
+"""Parsing each part takes time on the event loop. No valid request has more than this."""
 
 SILENCE_SECONDS = 60
 
 
 class Bodies:
-    """Counts bytes as they arrive, so a client that only promises a large body holds nothing."""
+    """Owns the budget for the bodies that are being read. It runs on the event loop.
+
+    Bytes count as they arrive, so a client that only promises a large body uses none of the budget.
+    """
 
     def __init__(self, max_mb: int) -> None:
         self._max_mb = max_mb
@@ -73,7 +76,7 @@ def parse_json(text: bytes | bytearray, param: str | None = None) -> Any:
 
 
 def _culprit(text: bytes | bytearray) -> str:
-    """The first field that opens a list or an object with a great many parts right after it."""
+    """Give a hint that names the first field whose list or object has very many parts."""
     for count, field in enumerate(re.finditer(rb'"(\w{1,40})"\s*:\s*[\[{]', text[:SMALL_BYTES])):
         following = text[field.end() : field.end() + 2048]
         if count < 20 and following.count(b",") > 50 and not re.search(rb"[\]}]", following):

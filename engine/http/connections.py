@@ -1,4 +1,4 @@
-"""Turning connections away when descriptors run out, and ending those that do not read."""
+"""Refusing connections when file descriptors run out, and dropping clients that do not read."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from engine.errors import JobError
 log = logging.getLogger(__name__)
 
 SPARE_DESCRIPTORS = 128
-"""Kept for the store, the outputs and Ray, so that the jobs under way can finish."""
+"""These are kept for the store, the outputs and Ray, so that running jobs can finish."""
 _PROBLEM = "the server has too many connections open; its `ulimit -n` is the limit"
 _BODY = json.dumps({"error": JobError("unavailable", _PROBLEM).as_json()}).encode()
 _REFUSAL = (
@@ -26,7 +26,10 @@ _REFUSAL = (
 
 
 class Listener(socket.socket):
-    """Without descriptors, asyncio would leave clients hanging, and log a traceback for each."""
+    """A listening socket that answers 503 when few file descriptors are left.
+
+    If they ran out, asyncio would leave clients hanging, and log a traceback for each.
+    """
 
     _complained_at = -math.inf
 
@@ -55,6 +58,6 @@ class Protocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
 
 
 def raise_descriptor_limit() -> None:
-    """The usual soft limit of 1,024 is only for the sake of programs that call `select`."""
+    """Raise the soft limit. The usual 1,024 only protects programs that call `select`."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))

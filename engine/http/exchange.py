@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Json(JSONResponse):
-    """ASCII only, so that any text that a user sent can be sent back."""
+    """A JSON answer in plain ASCII, so that any text that a user sent can be sent back."""
 
     def render(self, content: Any) -> bytes:
         return json.dumps(content).encode()
@@ -29,18 +29,18 @@ def error_response(error: JobError) -> Json:
     if error.code == "unauthorized":
         headers["WWW-Authenticate"] = "Bearer"
     if error.http_status in (409, 500):
-        # The openai package would otherwise send a cancelled or a hopeless job twice more.
+        # The openai package would otherwise retry a cancelled or failed job twice.
         headers["X-Should-Retry"] = "false"
     return Json({"error": error.as_json()}, error.http_status, headers)
 
 
 async def read_json(request: Request, max_mb: int) -> Any:
-    """The body as JSON, whatever its content type says, since `curl -d` calls it a form."""
+    """Read the body as JSON whatever its content type says, since `curl -d` calls it a form."""
     return parse_json(await read_body(request, max_mb))
 
 
 def traced(fields: T, request: Request) -> T | dict[str, Any]:
-    """With the `traceparent` header. A malformed one is to be ignored, and never an error."""
+    """Add the `traceparent` header to the fields. A malformed one is ignored, and is no error."""
     parent = request.headers.get("traceparent", "")
     if isinstance(fields, dict) and 0 < len(parent) <= MAX_TRACEPARENT:
         return {"traceparent": parent, **fields}

@@ -12,7 +12,7 @@ from engine.store import JobStore
 from stages.media.rendering import CONTENT_TYPES
 
 PIECE_BYTES = 4 * 2**20
-"""A player asks for all the rest of a video, and hangs up once it has enough."""
+"""Files are read in pieces, as a player asks for a whole video and hangs up once it has enough."""
 
 
 async def file_response(request: Request, store: JobStore, name: str) -> Response:
@@ -22,7 +22,7 @@ async def file_response(request: Request, store: JobStore, name: str) -> Respons
     if (size := await store.file_size(name)) is None:
         raise JobError("not_found", "there is no such file")
 
-    # A name never stands for other content.
+    # A file's content never changes, so its name can be the ETag.
     headers = {"Accept-Ranges": "bytes", "ETag": f'"{name}"'}
     same = request.headers.get("if-range", headers["ETag"]) == headers["ETag"]
     wanted = _range(request.headers.get("range", ""), size) if same else None
@@ -42,7 +42,7 @@ async def file_response(request: Request, store: JobStore, name: str) -> Respons
 
 
 def _range(header: str, size: int) -> tuple[int, int] | None:
-    """None for several ranges or a malformed one, which HTTP lets a server answer whole."""
+    """Parse a `Range` header. Give None for several or malformed ranges, to send the whole file."""
     match = re.fullmatch(r"bytes=(\d{0,18})-(\d{0,18})", header.strip().lower())
     if not (match and any(match.groups())):
         return None

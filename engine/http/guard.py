@@ -1,4 +1,4 @@
-"""Who may call what. It stands before the router, so a new route is closed unless listed here."""
+"""Who may call which route. A new route needs a key unless it is listed here."""
 
 import ipaddress
 import re
@@ -28,6 +28,11 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
+    """Checks each request's host, origin and key before the router sees it.
+
+    It puts the caller's tenant into the request's state, and runs on the event loop.
+    """
+
     def __init__(self, app: ASGIApp, config: FrontEndConfig, keys: Keys) -> None:
         self._app = app
         self._config = config
@@ -57,7 +62,11 @@ class Guard:
         return caller
 
     def _check_host(self, header: str) -> None:
-        """Without a key, a page could point a name of its own at this server and so be let in."""
+        """Refuse unknown host names on a server without keys.
+
+        Otherwise a web page could point its own domain at this server (DNS rebinding) and be let
+        in.
+        """
         parts = _HOST.fullmatch(header)
         if not parts and header:
             raise JobError("invalid_request", "the Host header is malformed")
@@ -74,7 +83,7 @@ class Guard:
             raise JobError("forbidden", f"unknown Host; {advice}, or use --api-key")
 
     def _check_origin(self, headers: Headers) -> None:
-        """Browsers send simple POSTs anywhere without asking, so CORS alone would not stop one."""
+        """Refuse foreign pages. CORS alone is not enough, as browsers send simple POSTs unasked."""
         origin = headers.get("origin")
         if origin is None or {origin.lower(), "*"} & set(self._config.cors_origin):
             return

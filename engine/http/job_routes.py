@@ -50,8 +50,8 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         asked = service.catalog.parse(fields)
         if asked.stream:
             live = await jobs.submit(asked, tenant, url, detached=False)
-            wording = job_events(live.id.name, url, inline=True)
-            return EventStream(live, wording, on_leaving=lambda: jobs.hang_up(live))
+            event_format = job_events(live.id.name, url, inline=True)
+            return EventStream(live, event_format, on_leaving=lambda: jobs.hang_up(live))
 
         job = await while_connected(request, service.run(asked, tenant, url))
         if not first.startswith(_MEDIA):
@@ -111,8 +111,8 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     async def events(request: Request, job: Id) -> Response:
         """Server-sent events: `queued`, `progress`, `preview`, and then the final status."""
         found = await jobs.find(job)
-        wording = job_events(job.name, base_url(request, config))
-        return EventStream(found if isinstance(found, LiveJob) else found.job, wording)
+        event_format = job_events(job.name, base_url(request, config))
+        return EventStream(found if isinstance(found, LiveJob) else found.job, event_format)
 
     @router.get("/files/{name}", response_class=Response, responses=reference.gives(*_FORMATS))
     @router.head("/files/{name}", include_in_schema=False)

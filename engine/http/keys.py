@@ -41,6 +41,11 @@ class _KeysFile(BaseModel):
 
 
 class Keys:
+    """Owns the table from keys to callers, and reloads the keys file when it changes.
+
+    It runs on the event loop.
+    """
+
     def __init__(self, config: FrontEndConfig) -> None:
         self.required = bool(config.api_key or config.keys_file)
         self._anonymous = Caller(Tenant(), admin=not config.admin_api_key)
@@ -56,7 +61,8 @@ class Keys:
     def identify(self, key: str) -> Caller | None:
         self._reload()
         presented, found = _digest(key), None if self.required else self._anonymous
-        # Every entry is compared, each in constant time. Of equal keys the admin's, last, wins.
+        # Every entry is compared, each in constant time. The admin's keys come last, so they win if
+        # a key is listed twice.
         for digest, caller in (*self._from_file, *self._fixed):
             if hmac.compare_digest(digest, presented):
                 found = caller
@@ -81,7 +87,7 @@ class Keys:
 
 def _own_tenant(secret: SecretStr, admin: bool) -> tuple[bytes, Caller]:
     key = secret.get_secret_value()
-    # The tenant's name is stored with its jobs, so it is made slow to guess a key from.
+    # The tenant's name is stored with its jobs, so a slow hash makes the key hard to guess from it.
     name = hashlib.scrypt(key.encode(), salt=b"triptych", n=2**14, r=8, p=1, dklen=16).hex()
     return _digest(key), Caller(Tenant(f"key:{name}"), admin)
 
@@ -90,7 +96,7 @@ def _read(file: Path) -> list[tuple[bytes, Caller]]:
     try:
         tenants = _KeysFile.model_validate(tomllib.loads(file.read_text("utf-8-sig"))).tenants
     except ValidationError as error:
-        # Not the error's own text, which quotes the input.
+        # The error's own text is not used, because it quotes the input, which may be a key.
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise ValueError(f"--keys-file {file}: {where}: {first['msg']}") from None

@@ -1,4 +1,4 @@
-"""What `/docs` says of bodies and answers. Routes read their own bodies, so FastAPI cannot tell."""
+"""The schemas that `/docs` shows. Routes read their own bodies, so FastAPI cannot derive them."""
 
 import json
 import re
@@ -94,7 +94,7 @@ class TimelineSchema(BaseModel):
 
 
 def request_schema(*without: str, **more: dict[str, Any]) -> dict[str, Any]:
-    """That of `Request`, or of a route that takes further fields and ignores unknown ones."""
+    """Give the schema of `Request`. With `more` fields, it also allows unknown ones."""
     schema = Request.model_json_schema()
     schema = _inlined(schema, schema.pop("$defs"))
     kept = {name: field for name, field in schema["properties"].items() if name not in without}
@@ -102,7 +102,7 @@ def request_schema(*without: str, **more: dict[str, Any]) -> dict[str, Any]:
 
 
 def takes(schema: dict[str, Any], *files: str) -> dict[str, Any]:
-    """For `openapi_extra`. With `files`, the body can also be a form in which those are files."""
+    """Build a route's `openapi_extra`. With `files`, the body can also be a form."""
     content = {"application/json": {"schema": schema}}
     if files:
         fields = schema["properties"] | dict.fromkeys(files, _BINARY)
@@ -111,7 +111,7 @@ def takes(schema: dict[str, Any], *files: str) -> dict[str, Any]:
 
 
 def gives(*content_types: str) -> dict[int | str, dict[str, Any]]:
-    """For `responses`: the answers that are not JSON."""
+    """Build a route's `responses` for the answers that are not JSON."""
     return {200: {"content": {name: {} for name in content_types}}}
 
 

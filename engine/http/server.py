@@ -20,17 +20,17 @@ KEEP_ALIVE_SECONDS = 75
 
 # Connections inherit these from the listening socket.
 _TCP_OPTIONS = {
-    # Without it, an answer's body waits 40 ms behind its headers.
+    # Without this, an answer's body waits 40 ms behind its headers.
     "TCP_NODELAY": 1,
     # The kernel would otherwise hold megabytes for a client that has stopped reading.
     "TCP_NOTSENT_LOWAT": 16384,
-    # And would keep that connection for ever. In milliseconds.
+    # The kernel would also keep that connection for ever. The value is in milliseconds.
     "TCP_USER_TIMEOUT": 120_000,
 }
 
 
 def listen(config: FrontEndConfig) -> socket.socket:
-    """Take the port first of all, so that a taken one is reported before anything loads."""
+    """Open the port. This comes first, so that a port in use is reported before anything loads."""
     host, port = config.host, config.port
     if not (is_loopback(host) or config.api_key or config.keys_file or config.allow_no_key):
         raise StartError(f"--host {host} is open to others: give --api-key, or --allow-no-key")

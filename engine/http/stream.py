@@ -21,25 +21,33 @@ STALL_SECONDS = 5
 """A listener is dropped once its connection has been too full to write to for this long."""
 
 SLOW_BYTES_PER_SECOND = 50_000
-"""After a preview, it also has the time that a slow line needs for that."""
+"""After a large event, a listener also gets the time that reading it takes at this speed."""
 
-LAST_WORD_SECONDS = 30
+LAST_EVENT_SECONDS = 30
 
-Wording = Callable[[Job | SamplePreview], str]
-"""The events that tell of an update, which may be none."""
+EventFormat = Callable[[Job | SamplePreview], str]
+"""Turns an update into the text of its events, which may be empty."""
 
 
 class EventStream(Response):
+    """Sends one job's events to one client, and drops a client that stops reading.
+
+    It runs on the event loop.
+    """
+
     media_type = "text/event-stream"
 
     def __init__(
-        self, job: LiveJob | Job, wording: Wording, on_leaving: Callable[[], None] = lambda: None
+        self,
+        job: LiveJob | Job,
+        event_format: EventFormat,
+        on_leaving: Callable[[], None] = lambda: None,
     ) -> None:
         self.status_code = 200
         self.background = None
         # The second header stops nginx from holding events back.
         self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
-        self._job, self._wording = job, wording
+        self._job, self._format = job, event_format
         self._on_leaving = on_leaving
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -48,12 +56,12 @@ class EventStream(Response):
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         async def tell() -> str:
-            """Send events until there are no more, and give the last word."""
+            """Send events until there are no more, and give the text that is to end the stream."""
             backlog = 0
             try:
                 async with contextlib.aclosing(follow(self._job)) as updates:
                     async for update in updates:
-                        text = self._wording(update) if update else ": heartbeat\n\n"
+                        text = self._format(update) if update else ": heartbeat\n\n"
                         if isinstance(update, Job) and update.status.final:
                             return text
                         if text:
@@ -65,18 +73,19 @@ class EventStream(Response):
             return ": the server is stopping, and has kept the job\n\n"
 
         try:
-            # Else one who reads nothing, but whose buffers hold it all, would pass for idle.
+            # The connection is closed afterwards. Otherwise a client that reads nothing, but whose
+            # buffers hold all the events, would look like an idle connection.
             close = [(b"connection", b"close")] if scope["method"] == "GET" else []
             headers = self.raw_headers + close
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            last_word = await while_connected(Request(scope, receive), tell())
+            last_event = await while_connected(Request(scope, receive), tell())
         except JobError:
             return
         finally:
             self._on_leaving()
         transport: asyncio.Transport | None = scope.get("state", {}).get("transport")
         try:
-            await write(last_word, LAST_WORD_SECONDS, more=False)
+            await write(last_event, LAST_EVENT_SECONDS, more=False)
         except TimeoutError:
             if transport:
                 transport.abort()
@@ -84,17 +93,17 @@ class EventStream(Response):
                 await asyncio.sleep(0)
             return
         if transport and (unsent := transport.get_write_buffer_size()):
-            seconds = LAST_WORD_SECONDS + unsent / SLOW_BYTES_PER_SECOND
+            seconds = LAST_EVENT_SECONDS + unsent / SLOW_BYTES_PER_SECOND
             asyncio.get_running_loop().call_later(seconds, _drop_if_stuck, transport)
 
 
 def _drop_if_stuck(transport: asyncio.Transport) -> None:
-    """Closing waits for what is unsent, however long that takes."""
+    """Abort a connection that cannot close, since closing waits for unsent data without limit."""
     if transport.is_closing() and transport.get_write_buffer_size():
         transport.abort()
 
 
-def job_events(name: str, base_url: str, inline: bool = False) -> Wording:
+def job_events(name: str, base_url: str, inline: bool = False) -> EventFormat:
     def tell(update: Job | SamplePreview) -> str:
         if isinstance(update, SamplePreview):
             place = {key: getattr(update, key) for key in ("sample", "index", "step", "steps")}

@@ -61,6 +61,8 @@ M = TypeVar("M", bound=ListedModel, covariant=True)
 
 
 class Catalog(ABC, Generic[M]):
+    """Looks up models by name. It runs on the event loop, and its subclasses keep the list."""
+
     _served: dict[str, M]
 
     def __iter__(self) -> Iterator[M]:
@@ -74,7 +76,7 @@ class Catalog(ABC, Generic[M]):
         return self._served.get(name)
 
     def find(self, asked: str | None) -> M:
-        """By its name, by one of the default's, or by its folder or hub id."""
+        """Find a model by its name, by an alias of the default, or by its folder or hub id."""
         if asked in self._served:
             return self._served[asked]
         if asked is None or DEFAULT_NAMES.fullmatch(asked):
@@ -85,7 +87,7 @@ class Catalog(ABC, Generic[M]):
         raise JobError("model_not_found", f"model: there is none by this name{hint}", "model")
 
     def named_in(self, fields: Any) -> M:
-        """For fields that are not checked yet. A `model` that is no text is refused later."""
+        """Find the model in unchecked fields. A `model` that is not a string is refused later."""
         asked = fields.get("model") if isinstance(fields, Mapping) else None
         return self.find(asked if isinstance(asked, str) else None)
 

@@ -42,7 +42,7 @@ def require_conditions(request: Request, task: Task) -> None:
 
 
 def class_label(request: Request, task: Task) -> int | None:
-    """It may also be given as the pipeline's own `class_labels`, with one item."""
+    """Give the class label, which may also come as the pipeline's `class_labels` with one item."""
     field, label = "class_label", request.class_label
     if task.classes and (labels := request.pipeline_args.get("class_labels")) is not None:
         field = "pipeline_args.class_labels"
@@ -52,7 +52,7 @@ def class_label(request: Request, task: Task) -> int | None:
         label = only
     if label is not None and not task.classes:
         raise invalid(field, f"{task.pipeline} does not take this")
-    # On a GPU, a label beyond the model's table would cost the worker its device.
+    # On a GPU, a label beyond the model's table would make the worker's device unusable.
     if label is not None and task.classes and not 0 <= label < task.classes:
         raise invalid(field, f"must be from 0 to {task.classes - 1}")
     return label
@@ -82,7 +82,7 @@ def _scheduler(
     field = "scheduler" if request.scheduler else "flow_shift"
     name, implied = find_scheduler(asked, interface, field)
     options = implied | options
-    # Lists are left out: they hold a model's own betas, and would keep a recipe from being a key.
+    # Lists are left out. They hold a model's own betas, and would make a recipe unhashable.
     offered = interface.schedulers[name].items()
     parameters = {key: types for key, types in offered if not {list, dict} & set(types)}
     check_arguments("scheduler", options, parameters, name, config)
@@ -116,7 +116,7 @@ def _loras(request: Request, found: Sequence[Lora], interface: Interface) -> tup
     if any(choice.target not in (None, *interface.lora_targets) for choice in request.lora):
         raise invalid("lora", f"a target must be one of {', '.join(interface.lora_targets)}")
     for key, value in request.pipeline_args.items():
-        # The pipeline would apply it to layers that other samples are using too.
+        # The pipeline would apply this scale to layers that other samples are using too.
         if key.endswith("attention_kwargs") and isinstance(value, dict) and "scale" in value:
             raise invalid(f"pipeline_args.{key}", "give the scale in the field lora")
     pairs = zip(found, request.lora, strict=True)

@@ -1,4 +1,4 @@
-"""The slow part of checking a request, its pictures and LoRA files, off the event loop."""
+"""The slow checks of a request, which read its pictures and LoRA files off the event loop."""
 
 import asyncio
 from collections.abc import Mapping
@@ -15,7 +15,10 @@ from engine.requests.request import Request
 from engine.requests.spec import Spec, specify
 
 _picture_threads = ThreadPoolExecutor(2, "pictures")
-"""They are few, as each may hold a decoded picture. A large LoRA's digest must not delay them."""
+"""There are few of these threads, because each may hold a decoded picture.
+
+They are separate from the default ones, so that hashing a large LoRA does not delay pictures.
+"""
 
 
 async def prepare_spec(request: Request, job: JobId, model: ListedModel) -> Spec:
@@ -35,7 +38,7 @@ def check_model(model: ListedModel, tenant: Tenant) -> None:
 
 
 def check_adapters(request: Request, tenant: Tenant) -> None:
-    """Before they are looked up, so that a key learns nothing of those that it may not use."""
+    """Check the names before they are looked up, so that a key cannot learn which ones exist."""
     for field, choices in (("lora", request.lora), ("controlnet", request.controlnet)):
         names = {choice.name for choice in choices or ()}
         if tenant.adapters is not None and names - tenant.adapters:

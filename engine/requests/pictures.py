@@ -1,4 +1,4 @@
-"""A request's pictures, checked before they are decoded and decoded before they are accepted."""
+"""Reading a request's pictures. They are measured first, and decoded before the job is accepted."""
 
 import base64
 import re
@@ -22,7 +22,7 @@ class Pictures:
 
 
 def read_pictures(request: Request, config: ModelSettings) -> Pictures:
-    """Blocks for as long as decoding takes. Raises `JobError`."""
+    """Decode the pictures, or raise `JobError`. This blocks for as long as decoding takes."""
     texts = {
         "image": request.image or [],
         "mask_image": [] if request.mask_image is None else [request.mask_image],
@@ -45,7 +45,7 @@ def read_pictures(request: Request, config: ModelSettings) -> Pictures:
 
 
 def _bytes(field: str, text: str) -> bytes:
-    """Base64 in either alphabet, wrapped or not, padded or not, bare or in a data URL."""
+    """Decode base64 in either alphabet, wrapped or not, padded or not, bare or in a data URL."""
     if header := re.match(r"\s*data:[^,]{0,200},", text, re.IGNORECASE):
         text = text[header.end() :]
     try:
@@ -64,7 +64,7 @@ def _blaming(field: str, limit: int) -> Iterator[None]:
         raise _too_many_pixels(field, limit) from None
     except UnidentifiedImageError:
         raise invalid(field, f"must be a picture in one of {', '.join(FORMATS)}") from None
-    except Exception as error:  # each decoder raises kinds of its own
+    except Exception as error:  # Each decoder raises errors of its own kinds.
         raise invalid(field, f"the picture is damaged: {error}") from None
 
 

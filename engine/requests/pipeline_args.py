@@ -15,7 +15,7 @@ from engine.validation import suggest
 from stages.probe.results import Parameters
 
 MAX_NUMBER = 10_000
-"""For a whole number that no other limit covers, as it may be a count of anything."""
+"""This limits any number that no other limit covers, since it may be a count of anything."""
 
 _ENGINES_OWN = re.compile(
     r"output(_type)?|return_\w+|num_\w+_per_prompt|batch_size|callback\w*|device|dtype"

@@ -1,4 +1,4 @@
-"""From the values that a Python program has at hand to those of JSON."""
+"""Converting a Python program's values, such as images and arrays, to those of JSON."""
 
 import base64
 import io
@@ -19,7 +19,7 @@ _ENCODED = re.compile(rb"data:|[\w+/=\s-]*\Z")
 
 
 def as_json(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """It blocks while it reads and encodes pictures. Raises `JobError`."""
+    """Convert the fields, or raise `JobError`. This blocks while it reads and encodes pictures."""
     return {
         name: _picture(name, value) if name in PICTURE_FIELDS else _plain(value)
         for name, value in fields.items()
@@ -31,7 +31,7 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
-    # NumPy's and torch's numbers and arrays.
+    # The numbers and arrays of NumPy and torch have `tolist`.
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -1,4 +1,4 @@
-"""A request as users write it, checked as far as that needs no model."""
+"""A request as users write it, with the checks that need no model."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _NOT_SETTINGS = {
 }
 
 _SIDE = r"([1-9][0-9]*) ?(?:px|pixels)?"
-# A comma after a single digit is that of "1,280".
+# A comma after a single digit separates thousands, as in "1,280", and not the two sides.
 _SIZE = re.compile(rf"{_SIDE}(?: ?(?:[x\u00d7\u0445*]|by|(?<=\d\d),) ?{_SIDE})?")
 
 
@@ -49,7 +49,7 @@ class Choice(BaseModel):
 
 
 def _listed(value: Any) -> Any:
-    """One item stands for a list of it, and an empty list for none."""
+    """Turn a single item into a list, and an empty list into None."""
     if isinstance(value, list | tuple):
         return list(value) or None
     return None if value is None else [value]
@@ -147,7 +147,7 @@ class Request(BaseModel):
     @field_validator("size", mode="before")
     @classmethod
     def _as_text(cls, value: Any) -> Any:
-        """A form's `1024` is a number by now, and Python code says `(1024, 768)`."""
+        """Accept numbers too: a form's `1024` is one by now, and Python code says `(1024, 768)`."""
         sides = value if isinstance(value, list | tuple) and len(value) == 2 else [value]
         return "x".join(map(str, sides)) if all(type(side) is int for side in sides) else value
 
@@ -166,7 +166,7 @@ class Request(BaseModel):
     @field_validator(*MAX_JSON_BYTES, mode="before")
     @classmethod
     def _small(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        """Before it is walked, which takes far longer for each byte."""
+        """Check the size before pydantic walks the value, which takes far longer for each byte."""
         size, limit = 0, MAX_JSON_BYTES[str(info.field_name)]
         encoder = json.JSONEncoder(skipkeys=True, ensure_ascii=False, allow_nan=False, default=str)
         try:
@@ -191,14 +191,14 @@ class Request(BaseModel):
         return validated(cls, kept | given)
 
     def settled(self) -> "Request":
-        """With an id, a seed, and `size` spelled out as width and height."""
+        """Give a copy that has an id and a seed, and `size` spelled out as width and height."""
         drawn = {"request_id": secrets.token_hex(16), "seed": secrets.randbits(31)}
         missing = {name: value for name, value in drawn.items() if getattr(self, name) is None}
         width, height = self._sides()
         return self.model_copy(update={**missing, "width": width, "height": height})
 
     def _sides(self) -> tuple[int | None, int | None]:
-        """Width and height, from their own fields or from `size`."""
+        """Give the width and the height, from their own fields or from `size`."""
         size = " ".join(unicodedata.normalize("NFKC", self.size or "").lower().split())
         if size in ("", "auto"):
             return self.width, self.height
@@ -212,5 +212,5 @@ class Request(BaseModel):
 
 
 def settings_of(fields: Mapping[str, Any], model: str) -> dict[str, Any]:
-    """Those of a settled request that decide its outputs, apart from its pictures."""
+    """Give the fields of a settled request that decide its outputs, apart from its pictures."""
     return {k: v for k, v in fields.items() if k not in _NOT_SETTINGS} | {"model": model}

@@ -30,7 +30,7 @@ _SAMPLERS: dict[str, Choice] = {
     "DPM++ 3M SDE": _multistep(3, "sde-dpmsolver++"),
     "DPM++ SDE": ("DPMSolverSDEScheduler", {}),
     "DEIS": ("DEISMultistepScheduler", {}),
-    # ComfyUI's is the variant BH1, which in diffusers ends in NaN.
+    # ComfyUI's UniPC is the variant BH1, which ends in NaN in diffusers.
     "UniPC": ("UniPCMultistepScheduler", {}),
     "UniPC BH2": ("UniPCMultistepScheduler", {"solver_type": "bh2"}),
 }
@@ -39,7 +39,7 @@ _SPACINGS = ("karras", "exponential", "beta")
 
 
 def find_scheduler(asked: str, interface: Interface, field: str) -> Choice:
-    """With the options that the name stands for."""
+    """Give the scheduler's class, and the options that the name stands for."""
     spellings, classes = (asked.lower(), f"{asked}scheduler".lower()), interface.schedulers
     name = next((n for n in (*classes, *interface.lacking) if n.lower() in spellings), None)
     choice = (name, {}) if name else _sampler(asked, interface)

@@ -80,7 +80,7 @@ def specify(
 
 
 def rough_work(fields: Mapping[str, Any], model: ListedModel | None) -> float:
-    """As `specify` counts it, for a stored request whose pictures are not at hand."""
+    """Estimate a stored request's work as `specify` counts it, but without its pictures."""
     own = model.interface.own if model and model.interface else Task("", {}, {})
     width, height = own.default_size or (1024, 1024)
     usual: dict[str, int | None] = {"n": 1, "width": width, "height": height}
@@ -114,11 +114,11 @@ def _plain_arguments(
     if request.fps and "fps" in task.parameters:
         arguments["fps"] = request.fps
     if "num_frames" in arguments:
-        # The decoder drops those that are left over.
+        # The count is rounded up for the model, and the decoder drops the extra frames.
         after_the_first = _round_up(arguments["num_frames"] - 1, interface.frame_multiple)
         arguments["num_frames"] = 1 + after_the_first
 
-    # Programs give `clip_skip` either way.
+    # `clip_skip` is accepted as a field or in `pipeline_args`, but not in both.
     own = Request.model_fields.keys() - ({"clip_skip"} - arguments.keys())
     for key in request.pipeline_args.keys() & own:
         raise invalid(f"pipeline_args.{key}", f"give this as the request's own field {key}")
@@ -148,7 +148,7 @@ def _picture_arguments(
 ) -> dict[str, Any]:
     if len(pictures.images) > 1 and "strength" in task.parameters:
         raise invalid("image", f"{task.pipeline} takes only one")
-    # A pipeline without a size of its own makes that of its picture.
+    # A pipeline that takes no size makes an output of its input picture's size.
     fitted = None if "width" in task.parameters else size
     masks = [pictures.mask] if pictures.mask else []
     given = {"image": pictures.images, "mask_image": masks, "control_image": pictures.controls}
@@ -157,7 +157,8 @@ def _picture_arguments(
         for field, keyword in task.keywords.items()
     }
     if pictures.mask and request.pipeline_args.get("padding_mask_crop") is not None:
-        # The pipeline finds the part to crop in the mask's pixels, and takes it from the image's.
+        # The pipeline finds the crop in the mask's coordinates and applies it to the image, so both
+        # must have the same size.
         whole = fitted or (pictures.images[0].width, pictures.images[0].height)
         if whole[0] * whole[1] > config.max_pixels:
             problem = f"the output has the image's size, which is over {config.max_pixels} pixels"
@@ -182,7 +183,10 @@ def _default_size(task: Task, pictures: Pictures) -> Size | None:
 def _size_to_make(
     request: Request, task: Task, pictures: Pictures, multiple: int, max_pixels: int
 ) -> Size | None:
-    """The next size up that the model can make. The decoder fits it to the one asked for."""
+    """Round the requested size up to one that the model can make, or give None for its default.
+
+    The decoder then fits the output to the requested size.
+    """
     width, height = _default_size(task, pictures) or (request.height, request.width)
     if not (request.width or request.height):
         if task.enlarges > 1 and (width or 0) * (height or 0) > max_pixels:
@@ -219,7 +223,7 @@ def _output_spec(
     if chosen != "mp4" and interface.video and request.num_frames != 1:
         raise invalid("output_format", "must be mp4 for a video; num_frames: 1 makes an image")
     fps = request.fps or DEFAULT_FPS
-    # With this, the size is only that at which the cropped part is painted.
+    # With `padding_mask_crop`, the size only says how large the cropped part is painted.
     pasted = "padding_mask_crop" in arguments
     width, height = (None, None) if pasted else (request.width, request.height)
     uploaded = bool(pictures.images or pictures.controls)

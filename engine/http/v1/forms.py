@@ -1,4 +1,4 @@
-"""A body as the JSON object that it stands for, whether it came as that or as a form."""
+"""Reading a body as a JSON object, whether it was sent as JSON or as a form."""
 
 import asyncio
 import base64
@@ -20,13 +20,13 @@ _Keys = tuple[str, ...]
 
 _NAME = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){1,6})")
 _UNTYPED = ("pipeline_args", "diffusers_kwargs", "scheduler")
-"""No schema says what is inside these, so a value that reads as JSON is taken for that."""
+"""No schema says what is inside these fields, so a value that is valid JSON is read as JSON."""
 _STRUCTURED = (*_UNTYPED, "lora", "controlnet", "metadata", "extra_body")
 _NULLS = ("", "null", "None", "undefined")
 
 
 async def read_fields(request: Request, max_mb: int, pictures: Collection[str]) -> dict[str, Any]:
-    """Files that are sent under the names in `pictures` become base64."""
+    """Read the body. Files that are sent under the names in `pictures` become base64."""
     body = await read_body(request, max_mb)
     form = await _parse_form(request, body)
     if form is None:
@@ -53,14 +53,15 @@ async def _parse_form(request: Request, body: bytearray) -> FormData | None:
     async def chunks() -> AsyncGenerator[bytes]:
         for start in range(0, len(body), 2**20):
             yield bytes(body[start : start + 2**20])
-            await asyncio.sleep(0)  # the coordinator shares this event loop
-        yield b""  # as a request's own stream ends; else some Starlettes drop the last field
+            await asyncio.sleep(0)  # The coordinator shares this event loop.
+        # A request's own stream ends like this. Some Starlette versions drop a field without it.
+        yield b""
 
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     try:
         if kind == "multipart/form-data":
             return await MultiPartParser(request.headers, chunks(), max_part_size=len(body)).parse()
-        # `curl -d` says this of JSON too.
+        # `curl -d` gives this content type to JSON too, so the body itself is checked.
         if kind == "application/x-www-form-urlencoded" and re.match(rb"[\w%.\[\]-]+=", body):
             return await FormParser(request.headers, chunks(), max_part_size=len(body)).parse()
     except MultiPartException as error:
@@ -70,7 +71,8 @@ async def _parse_form(request: Request, body: bytearray) -> FormData | None:
 
 async def _text(field: str, file: UploadFile, is_picture: bool) -> str:
     data = await file.read()
-    if is_picture and not data and file.filename:  # a browser's unused input has no name either
+    # A browser sends an unused file input as an empty file without a name, which is no error.
+    if is_picture and not data and file.filename:
         raise invalid(field, "the file is empty")
     return base64.b64encode(data).decode() if is_picture else data.decode("utf-8-sig", "replace")
 
@@ -90,7 +92,7 @@ def _value(keys: _Keys, text: str, is_picture: bool) -> Any:
 
 
 def _nest(field: str, parts: list[tuple[_Keys, Any]]) -> Any:
-    """Undo `a[b]`, `a[]`, `a[0]` and plain repetition."""
+    """Build the lists and objects that `a[b]`, `a[]`, `a[0]` and repeated names stand for."""
     if not any(keys for keys, _ in parts):
         return parts[0][1] if len(parts) == 1 else [value for _, value in parts]
     groups: dict[str, list[tuple[_Keys, Any]]] = defaultdict(list)

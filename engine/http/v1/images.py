@@ -12,7 +12,7 @@ from engine.config.front_end import FrontEndConfig
 from engine.errors import cancelled, invalid
 from engine.http import reference
 from engine.http.exchange import Json, base_url, while_connected
-from engine.http.stream import EventStream, Wording, frame
+from engine.http.stream import EventFormat, EventStream, frame
 from engine.http.v1.translation import SCHEMAS, Translation
 from engine.job_service.live_job import SamplePreview
 from engine.jobs import Job, Output, Status
@@ -38,7 +38,7 @@ _NO_USAGE = {
     "output_tokens": 0,
     "total_tokens": 0,
 }
-"""The last event has to have this, and nothing here is counted in tokens."""
+"""OpenAI's last event must have a usage, but this server counts no tokens."""
 
 
 class Image(BaseModel):
@@ -76,8 +76,8 @@ def image_routes(service: Service, config: FrontEndConfig) -> APIRouter:
                 return EventStream(live, _events(events, sent), lambda: jobs.hang_up(live))
             run = service.run(asked, tenant, url, warnings=sent.warnings)
             job = await while_connected(request, run)
-        links = url if response_format == "url" else None
-        return await asyncio.to_thread(lambda: Json(_images(job, links)))
+        file_base = url if response_format == "url" else None
+        return await asyncio.to_thread(lambda: Json(_images(job, file_base)))
 
     @router.post("/images/generations", openapi_extra=reference.takes(generation), **answers)
     async def generate_images(request: Request) -> Response:
@@ -110,11 +110,12 @@ def parse_for_images(sent: Translation, service: Service) -> schema.Request:
     return asked if asked.stream else asked.model_copy(update={"previews": 0})
 
 
-def _images(job: Job, links: str | None) -> dict[str, Any]:
+def _images(job: Job, file_base: str | None) -> dict[str, Any]:
     def image(output: Output) -> dict[str, Any]:
-        # Never both: Open WebUI fetches a URL if there is one, and refuses a private address.
-        key = "b64_json" if links is None else "url"
-        return {key: output.as_json(links or "", links is None)[key], "seed": output.seed}
+        # Only one of the two is given. Open WebUI fetches a URL if there is one, and refuses a
+        # private address.
+        key = "b64_json" if file_base is None else "url"
+        return {key: output.as_json(file_base or "", file_base is None)[key], "seed": output.seed}
 
     return {
         "id": job.id,
@@ -131,7 +132,7 @@ def _form_of(media: Media | Output) -> dict[str, str]:
     return {"output_format": kind, "size": f"{media.width}x{media.height}"}
 
 
-def _events(prefix: str, sent: Translation) -> Wording:
+def _events(prefix: str, sent: Translation) -> EventFormat:
     def event(name: str, media: Media | Output, **more: Any) -> str:
         data = {
             "type": f"{prefix}.{name}",

@@ -1,4 +1,4 @@
-"""What is served."""
+"""The routes that describe the served models."""
 
 import time
 from typing import Annotated, Any, Literal

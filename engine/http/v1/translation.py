@@ -36,7 +36,11 @@ SCHEMAS: dict[str, dict[str, Any]] = {
 
 
 class Translation:
-    """A route takes its own fields with `pop` and adds what follows from them, then parses."""
+    """One request's fields, renamed to ours, with the warnings that this caused.
+
+    A route takes out its own fields with `pop`, adds what follows from them, and then calls
+    `parse`.
+    """
 
     def __init__(self, sent: Mapping[str, Any]) -> None:
         self.fields: dict[str, Any] = {}
@@ -88,7 +92,8 @@ class Translation:
             self.warnings.append(f"{name[:100]}: ignored, as this server has no such field{hint}")
         if len(unknown) > MAX_WARNINGS:
             self.warnings.append(f"{len(unknown) - MAX_WARNINGS} more fields were ignored")
-        # They can be large, and this object lives for as long as the client waits.
+        # Unknown fields are dropped. They can be large, and this object lives while the client
+        # waits.
         self.fields = {k: v for k, v in self.fields.items() if k in Request.model_fields}
         with self.in_clients_words():
             return Request.parse(self.fields, defaults)
@@ -117,7 +122,7 @@ def _object(sent: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _picture(name: str, value: Any) -> Any:
-    """In JSON, OpenAI's pictures are `{"image_url": ...}`."""
+    """Unwrap a picture that is written as OpenAI's `{"image_url": ...}`."""
 
     def unwrap(item: Any) -> Any:
         if not isinstance(item, dict):
