@@ -27,7 +27,10 @@ class Client:
     def __init__(
         self, url: str = "localhost:8000", api_key: str | None = None, timeout: float = 60
     ) -> None:
-        """`timeout` is the longest silence, in seconds. A job that waits or runs is not silent."""
+        """`timeout` is how many seconds the server may stay silent.
+
+        It does not limit a job, because the server keeps sending while a job waits or runs.
+        """
         self.url = f"{'' if '://' in url else 'http://'}{url.rstrip('/')}"
         key = api_key or os.environ.get("TRIPTYCH_API_KEY", "").partition(",")[0]
         self._http = httpx.Client(
@@ -53,7 +56,7 @@ class Client:
         on_queued: Callable[[int], None] | None = None,
         **fields: Any,
     ) -> Job:
-        """Run a job with the fields of `POST /generate`. If this call is left, it is cancelled."""
+        """Run a job with the fields of `POST /generate`. Interrupting the call cancels the job."""
         body = {"prompt": prompt, **fields, "stream": True}
         return self._follow("POST", "/generate", body, on_progress, on_queued)
 
@@ -62,12 +65,12 @@ class Client:
         return self._job("POST", "/jobs", {"prompt": prompt, **fields})
 
     def wait(self, job_id: str, on_progress: Callable[[int, int], None] | None = None) -> Job:
-        """Give a submitted job once it has succeeded, with its outputs' data."""
+        """Wait until a submitted job has succeeded, and give it with its outputs' data."""
         job = self._follow("GET", f"{_path(job_id)}/events", None, on_progress)
         return replace(job, outputs=tuple(map(self._downloaded, job.outputs)))
 
     def job(self, job_id: str) -> Job:
-        """As it is now, without its outputs' data."""
+        """Give the job as it is now, without its outputs' data."""
         return self._job("GET", _path(job_id))
 
     def cancel(self, job_id: str) -> Job:
@@ -81,7 +84,7 @@ class Client:
             return status
 
     def lora_digest(self, name: str, model: str | None = None) -> str | None:
-        """The SHA-256 of the file that the name stands for now."""
+        """Give the SHA-256 of the file that the LoRA's name stands for now."""
         path = f"/v1/models/{quote(model or 'default', safe='')}?lora={quote(name, safe='')}"
         with self._call("GET", path) as answer:
             digest: str | None = json.loads(answer.read()).get("lora_sha256")
@@ -116,7 +119,7 @@ class Client:
         raise JobError("unavailable", "the server went away before the job finished")
 
     def _events(self, method: str, path: str, body: Any) -> Iterator[Job | tuple[str, Any]]:
-        """The job comes last, once the answer has been read whole and its connection is free."""
+        """Yield the events. The finished job comes last, when the connection is free again."""
         name, job = "", None
         with self._call(method, path, body) as answer:
             for line in answer.iter_lines():

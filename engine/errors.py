@@ -27,7 +27,7 @@ class StartError(Exception):
 
 
 class ExecutorLost(StartError):
-    """No worker can run any more, as when Ray has died. During a start, it ends the start."""
+    """No worker can run any more, for example because Ray has died. It also aborts a start."""
 
 
 class JobError(Exception):

@@ -35,9 +35,9 @@ class Output:
     content_type: str
     workers: tuple[str, ...]
     file: str
-    """A random name, which is all that protects the file."""
+    """The file's name. It is random, and nothing else protects the file."""
     data: bytes = field(default=b"", repr=False)
-    """Empty when the job is read back from the store."""
+    """This is empty when the job is read back from the store."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Output":
@@ -78,9 +78,9 @@ class Failover:
     reason: str
     at: float
     steps_lost: int
-    """Those that it was known to have taken since its last cursor."""
+    """How many steps the sample is known to have taken since its last saved cursor."""
     resumed_after: float | None = None
-    """Seconds until it next got further."""
+    """How many seconds passed until the sample made progress again."""
 
 
 @dataclass(frozen=True)

@@ -32,12 +32,12 @@ REPEATS, SEARCH_REPEATS = 5, 2
 class Measurement:
     profile: Profile
     tokens: int
-    """Of one sample."""
+    """The number of tokens in one sample."""
     gpu_bytes: float | None
 
 
 def measure(checkpoint: Checkpoint, options: Options, arguments: Mapping[str, Any]) -> Measurement:
-    """`arguments` are keywords of the pipeline. Raises `CannotSplit`."""
+    """Time each stage with the pipeline keywords in `arguments`, or raise `CannotSplit`."""
     if reason := checkpoint.why_not_split():
         raise CannotSplit(reason)
     keep_freed_memory()
@@ -91,7 +91,7 @@ class _Timer:
             timed[size] = self._step(work, size, steps, setup, SEARCH_REPEATS)
             if timed[best] / best >= WORTHWHILE_GAIN * timed[size] / size:
                 best = size
-        # Anew, since the winner of the search is likely to have had a lucky timing.
+        # The sizes are timed again, since the winner of the search probably had a lucky timing.
         return {size: self._step(work, size, steps, setup) for size in timed if size <= best}
 
     def _speedup(self, work: Work, steps: int, setup: float, step: Mapping[int, float]) -> float:
@@ -109,7 +109,7 @@ class _Timer:
         return max(seconds - size * setup, seconds / 2) / steps
 
     def _load(self, stage: Stage) -> Runner:
-        """A device that holds any one stage need not hold two."""
+        """Load a stage in place of the last one, since the device may not have room for two."""
         self._runner = None
         gc.collect()
         self._runner = Runner(Model(self._checkpoint, {str(stage)}, self._options))
@@ -126,10 +126,10 @@ class _Timer:
         rendering.render(pixels, rendering.OutputSpec("mp4" if pixels.ndim == 5 else "png"))
 
     def _seconds(self, action: Callable[[], object], repeats: int = REPEATS) -> float:
-        """Every action ends by copying its result to the host, and so waits for the device."""
+        """Time an action. Each one ends by copying to the host, so it waits for the device."""
         action()
         began = time.perf_counter()
         for _ in range(repeats):
             action()
-        # The mean, because a server pays for the slow runs too.
+        # The mean is used, because a server pays for the slow runs too.
         return (time.perf_counter() - began) / repeats

@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 
 class Tasks:
+    """Owns a group of background tasks on one event loop, and reports any that raises."""
+
     def __init__(self, on_crash: Callable[[BaseException], None]) -> None:
         self.on_crash = on_crash
         self._running: set[asyncio.Task[None]] = set()
@@ -28,6 +30,8 @@ class Tasks:
 
 
 class Changes:
+    """Wakes the coroutines that wait for some state to change. It belongs to one event loop."""
+
     def __init__(self) -> None:
         self.next = asyncio.Event()
 
@@ -36,7 +40,7 @@ class Changes:
         self.next = asyncio.Event()
 
     async def until(self, condition: Callable[[], T | None]) -> T:
-        """The first true value of the condition, which is tried again after every change."""
+        """Wait until the condition is true, and give its value. It is tested after every change."""
         while not (value := condition()):
             await self.next.wait()
         return value

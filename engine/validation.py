@@ -37,16 +37,18 @@ def validated(model: type[M], fields: Mapping[str, Any]) -> M:
 
 
 def describe(error: ValidationError) -> tuple[str, str]:
-    """The first field at fault, and what is wrong with it."""
+    """Give the first wrong field, and what is wrong with it."""
     first = error.errors()[0]
     message = first["msg"].removeprefix("Value error, ")
     field, *inner = first["loc"] or ("body",)
-    # Of a `Choice`, say which part. Deeper places are inside the user's own JSON.
+    # For a `Choice`, the message names the wrong part. Deeper places are inside the user's own
+    # JSON, and are not named.
     part = f"{str(inner[1])[:100]}: " if len(inner) == 2 and isinstance(inner[0], int) else ""
     return str(field), part + message[0].lower() + message[1:]
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
+    """Give a hint to append to an error message, or an empty text if no known name is close."""
     known = list(known)
     name = name[:100].lower()
     if OTHER_TOOLS_NAMES.get(name) in known:

@@ -63,7 +63,7 @@ class JobSettings(BaseModel):
 
     @property
     def keep(self) -> tuple[float, float]:
-        """In seconds and bytes."""
+        """The limits on finished jobs in the store, in seconds and in bytes."""
         return self.keep_hours * 3600, self.keep_gb * 1e9
 
 
@@ -89,7 +89,7 @@ class BrokerSettings(BaseModel):
         try:
             parts = urlsplit(url.get_secret_value() if url else "")
             sound = parts.scheme in ("amqp", "amqps") and parts.hostname and parts.port != 0
-        except ValueError:  # whose text would quote a part of the password
+        except ValueError:  # Its text would quote a part of the password.
             sound = False
         # An @ after the host means that a / ? or # in the password has cut it short.
         if url is not None and (not sound or "@" in parts.path + parts.query + parts.fragment):

@@ -150,7 +150,7 @@ class ModelSettings(BaseModel):
 
     @property
     def pool_sizes(self) -> dict[Stage, Size]:
-        """Of the stages that have a pool."""
+        """The size of each stage's pool. A stage that has no pool is left out."""
         sizes = {stage: Size.parse(getattr(self, f"{stage}s")) for stage in Stage}
         return {stage: size for stage, size in sizes.items() if size.most}
 
@@ -177,6 +177,6 @@ class ModelConfig(ModelSettings):
 
 
 def _anchored(source: str) -> str:
-    """A folder's whole path, for workers that start elsewhere. A hub id stays as it is."""
+    """Make a folder's path absolute, for workers that start elsewhere. Leave a hub id as it is."""
     folder = os.path.expanduser(source)
     return os.path.abspath(folder) if os.path.exists(folder) else source

@@ -21,11 +21,11 @@ from stages import demo
 MODEL_NAME = re.compile(r"[\w.-]{1,200}")
 _OF_THE_FIRST_MODEL = {"base_model", "revision", "variant", "controlnet"}
 _NOT_FOR_ADMINS = {"trust_remote_code", "compile_dir", "allow_pickle"}
-"""Each could let whoever has the admin key run code."""
+"""Each of these settings could let whoever has the admin key run code."""
 
 
 class Config(JobSettings, ModelSettings):
-    """A model's settings here are for every model that has none of its own in `models`."""
+    """An engine's settings. Those that concern a model apply unless `models` overrides them."""
 
     model: tuple[str, ...] = Field(
         (), description="[NAME=]FOLDER_OR_HUB_ID, the first as the default; without it, a toy"
@@ -110,7 +110,7 @@ class Config(JobSettings, ModelSettings):
         return served
 
     def added_model(self, name: str, settings: Mapping[str, Any]) -> ModelConfig:
-        """Raises `JobError`."""
+        """Build the settings of a model that an admin adds, or raise `JobError`."""
         if not MODEL_NAME.fullmatch(name):
             raise invalid("name", "must be up to 200 letters, digits and . _ -")
         if name == "default":
@@ -125,7 +125,10 @@ class Config(JobSettings, ModelSettings):
 
     @property
     def standby_processes(self) -> int:
-        """A thread needs none. On a cluster they would keep Ray from giving nodes back."""
+        """How many spare processes to keep.
+
+        The local executor needs none. On a cluster they would stop Ray from giving nodes back.
+        """
         usual = 0 if self.ray_address else 3
         return 0 if self.executor == "local" else usual if self.standby is None else self.standby
 

@@ -24,14 +24,14 @@ MOST_JSON_BYTES = 8192
 
 
 class Administration:
-    """Runs on the event loop, and leaves all work on files to other threads."""
+    """Carries out commands on the event loop, and leaves all work on files to other threads."""
 
     def __init__(self, config: Config, models: ModelLifecycle) -> None:
         self._config, self._models = config, models
         self._live, self._coordinator = models.runner.live, models.coordinator
 
     async def carry_out(self, command: Command, upload: LoraFile | None) -> dict[str, Any] | None:
-        """Give the answer's body, or None where that is to be the engine's status."""
+        """Give the body of the answer, or None if the caller is to answer with `/status`."""
         name, model = command.name, self._models.catalog.find(command.model)
         if "lora" not in command.action:
             self._live.require_accepting()
@@ -82,7 +82,7 @@ class Administration:
             raise JobError("unavailable", f"cannot store the LoRA: {error.strerror}") from None
 
     async def _try_lora(self, model: ServedModel, lora: Lora) -> list[str]:
-        """On an encoder and a denoiser, since each has only its own weights to try it on."""
+        """Try the LoRA on an encoder and on a denoiser, since each has only its own weights."""
         untried = "it has not been tried on the model, as no {} is ready"
         if model.state is not State.READY or not (deployment := model.deployment):
             return [untried.format("worker")]
@@ -115,7 +115,10 @@ async def _receive(upload: LoraFile, file: Path) -> None:
 
 
 def _named_file(body: Path) -> Path | None:
-    """A safetensors file begins with a binary length, so it is never valid JSON."""
+    """Give the path that a JSON body names, or None if the body is the LoRA itself.
+
+    A safetensors file begins with a binary length, so it is never valid JSON.
+    """
     try:
         fields = json.loads(body.read_bytes()) if body.stat().st_size <= MOST_JSON_BYTES else None
     except (ValueError, RecursionError):

@@ -45,7 +45,10 @@ class ServedModel(ListedModel):
 
 
 class LocalCatalog(Catalog[ServedModel]):
-    """The first model is the default. A name in the settings hides one that was added."""
+    """Owns this engine's list of models, and `models.json`. It runs on the event loop.
+
+    The first model is the default. A name in the settings hides an added model of the same name.
+    """
 
     def __init__(self, config: Config, state: Path) -> None:
         self._state = state
@@ -69,7 +72,7 @@ class LocalCatalog(Catalog[ServedModel]):
         del self._served[model.name]
 
     def remember(self, added: dict[str, dict[str, Any]]) -> None:
-        """It blocks."""
+        """Save the added models. This blocks on the disk, so it is called on another thread."""
         write_durably(self._file, json.dumps({"version": VERSION, "models": added}).encode())
         self.added = added
 

@@ -21,15 +21,15 @@ class Command(BaseModel):
     action: Action
     model: str | None = None
     name: str = ""
-    """Of the worker, the LoRA, or a new model."""
+    """The name of the worker, the LoRA or the new model, depending on the action."""
     fields: dict[str, Any] = {}
     engine: str | None = None
-    """Behind a broker, the only one that is meant."""
+    """Behind a broker, the id of the only engine that is to get the command."""
 
 
 @dataclass(frozen=True)
 class LoraFile:
-    """A LoRA's file, or JSON with its path."""
+    """An upload that is either a LoRA's file or JSON with the file's path."""
 
     chunks: AsyncIterator[bytes]
     max_mb: int

@@ -33,7 +33,10 @@ class ModelLifecycle:
         self._keys = ComponentKeys()
 
     def find_checkpoints(self, gpus: bool | None = None) -> dict[ServedModel, Checkpoint]:
-        """It blocks, so it is for the starting thread. Raises `StartError` if it finds none."""
+        """Find the checkpoint of each loading model, and raise `StartError` if none is found.
+
+        This blocks, so the thread that starts the engine calls it.
+        """
         found = {}
         for model in (model for model in self.catalog if model.state is State.LOADING):
             try:
@@ -45,7 +48,7 @@ class ModelLifecycle:
         return found
 
     async def load(self, model: ServedModel, checkpoint: Checkpoint | None = None) -> None:
-        """Leaves it ready, or failed with the reason."""
+        """Load a model. Afterwards it is ready, or it has failed and holds the reason."""
         try:
             gpus = any(node.gpus for node in self.coordinator.pools.placement.nodes.values())
             checkpoint = checkpoint or await asyncio.to_thread(find_checkpoint, model.config, gpus)
@@ -58,7 +61,7 @@ class ModelLifecycle:
             model.state = State.READY
 
     async def add(self, config: ModelConfig, settings: dict[str, Any]) -> None:
-        """Return once it serves. It goes on loading if the caller stops waiting."""
+        """Return once the model serves. It goes on loading if the caller stops waiting."""
         before = self.catalog.get(config.name)
         if before and before.state is not State.FAILED:
             if before.state is State.READY and before.config == config:
@@ -87,7 +90,7 @@ class ModelLifecycle:
             raise invalid("model", model.error)
 
     async def remove(self, model: ServedModel) -> None:
-        """It takes no new job from now on, and goes once those that it has are done."""
+        """Refuse new jobs for the model, and unload it once its current jobs are done."""
         if model is self.catalog.default:
             raise invalid("name", "the default model cannot be removed")
         if model.state is State.LOADING:

@@ -28,15 +28,19 @@ SUFFIX = ".safetensors"
 
 
 class Loras:
-    """Of equal names, an added one goes before a flag's, and that before the folder's."""
+    """Owns the LoRA files of one model. Other threads than the event loop's call its methods.
+
+    A lock guards its changes. If names clash, an added LoRA wins over `--lora`, and that wins over
+    `--lora-dir`.
+    """
 
     def __init__(self, config: ModelConfig, state: Path) -> None:
         model = hashlib.sha256(config.name.encode()).hexdigest()[:16]
         self._folder = state / "loras" / model
         self._index = self._folder / "index.json"
-        self._directory = config.lora_dir and _located(config.lora_dir)
+        self._lora_dir = config.lora_dir and _located(config.lora_dir)
         self._lock = threading.Lock()
-        if self._directory and not self._directory.is_dir():
+        if self._lora_dir and not self._lora_dir.is_dir():
             raise StartError(f"--lora-dir: {config.lora_dir} is not a folder")
         self._flagged = {name: _flagged_file(name, path) for name, path in config.named("lora")}
         self._added = read_versioned(self._index, INDEX_VERSION, "loras")
@@ -44,7 +48,7 @@ class Loras:
             partial.unlink()
 
     def files(self) -> dict[str, Path]:
-        entries = self._directory.glob("[!.]*") if self._directory else ()
+        entries = self._lora_dir.glob("[!.]*") if self._lora_dir else ()
         found = {e.stem if e == file else e.name: file for e in entries if (file := _file_in(e))}
         added = {name: self._folder / f"{digest}{SUFFIX}" for name, digest in self._added.items()}
         return found | self._flagged | added
@@ -59,12 +63,12 @@ class Loras:
             raise invalid("lora", f"{name!r} {error}") from None
 
     def new_file(self) -> Path:
-        """Where to write one for `add`."""
+        """Give a path to write an upload to, before it is passed to `add`."""
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         return self._folder / f"{secrets.token_hex(16)}.part"
 
     def examine(self, name: str, file: Path) -> Lora:
-        """A file that is yet to be added."""
+        """Check a file that has not been added yet."""
         try:
             return Lora(name, file, _identify(file))
         except ValueError as error:
@@ -88,7 +92,7 @@ class Loras:
         raise JobError("not_found", "there is no LoRA with this name")
 
     def sweep(self, in_use: Collection[str]) -> None:
-        """Delete the files that have lost their names, unless a job still needs them."""
+        """Delete the files that no name refers to any more, unless a job still needs them."""
         with self._lock:
             kept = {*self._added.values(), *in_use}
             for file in self._folder.glob(f"*{SUFFIX}"):
@@ -110,7 +114,7 @@ def check_name(name: str) -> None:
 
 
 def _located(path: str | Path) -> Path:
-    """`Path.expanduser` would raise for a user who does not exist."""
+    """Make a path absolute. `Path.expanduser` would raise for a user who does not exist."""
     return Path(os.path.expanduser(path)).absolute()
 
 
@@ -125,7 +129,10 @@ def _flagged_file(name: str, path: str) -> Path:
 
 
 def _file_in(entry: Path) -> Path | None:
-    """Itself, or the one in a folder, as `save_lora_weights` leaves it."""
+    """Give the entry if it is a safetensors file, or the only such file if it is a folder.
+
+    `save_lora_weights` leaves a folder like that.
+    """
     candidates = entry.glob("[!.]*") if entry.is_dir() else [entry]
     files = [file for file in candidates if file.suffix.lower() == SUFFIX]
     return files[0] if len(files) == 1 else None
@@ -143,6 +150,7 @@ def _identify(file: Path) -> str:
 
 @functools.lru_cache(65536)
 def _digest(file: Path, *_stamp: int) -> str:
+    """Check and hash the file. `_stamp` only keeps a changed file from hitting the cache."""
     with safe_open(file, "numpy") as weights:
         names = weights.keys()
     if (kinds := kinds_in(names)) and not kinds & {LORA, LOKR}:

@@ -1,4 +1,4 @@
-"""Settings that only a look at the model can show to be wrong."""
+"""Checks of the settings that need a look at the model."""
 
 from dataclasses import replace
 
@@ -14,7 +14,10 @@ from stages.probe.results import Interface
 
 
 def find_checkpoint(config: ModelConfig, gpus: bool | None = None) -> Checkpoint:
-    """`gpus` says whether a cluster has any. Without it, this machine's decide."""
+    """Find the model's files.
+
+    `gpus` says whether the cluster has any GPU. Without it, this machine's GPUs decide.
+    """
     files = config.options.file_choice(gpus)
     try:
         checkpoint = Checkpoint.find(
@@ -38,11 +41,11 @@ def check_controlnets(config: ModelConfig, interface: Interface) -> None:
 
 
 def check_defaults(config: ModelConfig, interface: Interface | None = None) -> None:
-    """As far as that goes before the model is loaded, and fully once its interface is known."""
+    """Check the `--default` values. The check is complete only when `interface` is given."""
     try:
         request = Request.parse({}, config.default).settled()
         if interface:
-            # As a request without pictures, also where the model needs one.
+            # They are checked as a request without pictures, even if the model needs one.
             plain = replace(interface, tasks={"text": replace(interface.own, keywords={})})
             specify(request.model_copy(update={"lora": None}), JobId("", ""), plain, config)
     except JobError as error:

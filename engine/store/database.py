@@ -6,17 +6,17 @@ from typing import Any
 
 
 class Database(ABC):
-    """It is migrated once it is made. One thread uses it at a time."""
+    """A database whose constructor migrates it. Only one thread uses it at a time."""
 
     error: type[Exception]
 
     @abstractmethod
     def execute(self, sql: str, *values: object) -> list[Any]:
-        """`sql` has a ? for each value. A row's columns are found by name."""
+        """Run `sql`, which has a ? for each value. Give rows whose columns are found by name."""
 
     @abstractmethod
     def change(self, sql: str, *values: object) -> int:
-        """Give how many rows it changed. `RETURNING` would need SQLite 3.35."""
+        """Run `sql` and give how many rows it changed. `RETURNING` would need SQLite 3.35."""
 
     @abstractmethod
     def transaction(self) -> AbstractContextManager[object]: ...

@@ -10,6 +10,8 @@ from engine.errors import StartError
 
 
 class StateFolder:
+    """Owns the lock that keeps a second server out of the state folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self.outputs = self.path / "outputs"
@@ -20,7 +22,7 @@ class StateFolder:
         except OSError as error:
             raise StartError(f"--state-dir {path}: {error.strerror}") from None
         try:
-            # The kernel lets go of this however the process ends.
+            # The kernel releases this lock however the process ends.
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._lock.close()
@@ -32,7 +34,7 @@ class StateFolder:
 
 
 def read_versioned(path: Path, version: int, key: str) -> dict[str, Any]:
-    """The table under `key` in a JSON file, which is empty if there is no file yet."""
+    """Give the table under `key` in a JSON file, or an empty one if there is no file yet."""
     if not path.exists():
         return {}
     try:
@@ -45,7 +47,7 @@ def read_versioned(path: Path, version: int, key: str) -> dict[str, Any]:
 
 
 def write_durably(path: Path, data: bytes) -> None:
-    """After this the file is whole on the disk. If it raises, the file is not there at all."""
+    """Write a file atomically, and flush it to the disk. A failure leaves no partial file."""
     partial = path.with_name(path.name + ".part")
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

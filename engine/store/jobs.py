@@ -1,4 +1,4 @@
-"""The job store. Its work is done in order on one thread of its own, never on the event loop."""
+"""The job store, which keeps jobs in a database and their outputs in files."""
 
 import asyncio
 import functools
@@ -26,7 +26,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 DELETED_AT_ONCE = 100
-"""Everybody else's calls wait for no more than one such batch."""
+"""Rows are deleted in batches of this size, so that other calls wait for one batch at most."""
 _FILES = "SELECT json_extract(value, '$.file') FROM jobs, json_each(result, '$.outputs')"
 
 
@@ -37,6 +37,8 @@ class StoreError(Exception):
 def _off_the_loop(
     method: Callable[Concatenate["JobStore", P], T],
 ) -> Callable[Concatenate["JobStore", P], Coroutine[Any, Any, T]]:
+    """Turn a blocking method into a coroutine that runs it on the store's thread."""
+
     async def call(store: "JobStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await store._run_on(store._thread, functools.partial(method, store, *args, **kwargs))
 
@@ -44,7 +46,11 @@ def _off_the_loop(
 
 
 class JobStore:
-    """Files are written before the row that names them, and removed before it too."""
+    """Owns the database and the output files. Its coroutines are called on the event loop.
+
+    Queries run in order on the store's own thread, and files are handled on other threads. A file
+    is written before the row that names it, and is also removed before that row.
+    """
 
     def __init__(
         self,
@@ -53,7 +59,7 @@ class JobStore:
         keep_bytes: float,
         shared: tuple[Database, Outputs] | None = None,
     ) -> None:
-        """With `shared`, other processes use the same jobs, and none is in the `folder`."""
+        """With `shared`, other processes use the same jobs, and `folder` holds none of them."""
         self.folder = folder
         self.shared = bool(shared)
         self._keep_seconds, self._keep_bytes = keep_seconds, keep_bytes
@@ -75,13 +81,13 @@ class JobStore:
 
     @_off_the_loop
     def check(self) -> None:
-        """Raises `StoreError` if a new job would be refused."""
+        """Raise `StoreError` if a new job would be refused."""
         self._require_room()
         self._db.execute("SELECT id FROM identity")
 
     @_off_the_loop
     def add(self, entry: Entry, keep_pictures: bool = True) -> int | None:
-        """The new row's serial, or None if the id is taken."""
+        """Store a new job and give its serial, or None if its id is taken."""
         self._require_room()
         request, pictures = json.dumps(entry.without_pictures().request), entry.pictures
         with self._db.transaction():
@@ -101,7 +107,9 @@ class JobStore:
         return serial
 
     async def finish(self, serial: int, entry: Entry, job: Job) -> bool:
-        """Only a job's first end is stored. Give whether this is that one."""
+        """Store the job's end. Give False if a different end was stored first, since that one
+        stays.
+        """
         if job.outputs:
             await self._on_files(self._write_outputs, job)
         return await self._finish(serial, entry, job)
@@ -122,7 +130,7 @@ class JobStore:
         return await self._on_files(self._outputs.read, name, start, end)
 
     async def with_data(self, job: Job) -> Job | None:
-        """None if its files have been deleted."""
+        """Give the job with its outputs' data, or None if its files have been deleted."""
         outputs = []
         for output in job.outputs:
             if not (file := await self.file(output.file)):
@@ -146,7 +154,11 @@ class JobStore:
         output_format: str | None = None,
         oldest_first: bool = False,
     ) -> list[Row]:
-        """Newest first. Starts are not stored, so `running` gives the serials of those jobs."""
+        """List a tenant's jobs, by default the newest first.
+
+        The store does not record that a job has started, so `running` gives the serials of those
+        jobs.
+        """
         beyond, order, start = (">", "ASC", 0) if oldest_first else ("<", "DESC", 2**63 - 1)
         condition, values = f"tenant = ? AND serial {beyond} ?", [tenant, after or start]
         if output_format:
@@ -161,7 +173,7 @@ class JobStore:
 
     @_off_the_loop
     def unfinished(self, only: int | None = None) -> list[Row]:
-        """With their pictures."""
+        """Give the unfinished jobs with their input pictures. `only` selects one by its serial."""
         rows = self._db.execute(
             "SELECT * FROM jobs LEFT JOIN pictures USING (serial)"
             f" WHERE ended_at IS NULL {f'AND {_among([only])}' if only else ''} ORDER BY serial"
@@ -202,19 +214,19 @@ class JobStore:
         await self._execute("UPDATE jobs SET webhook_due = 0 WHERE serial = ?", serial)
 
     async def delete(self, serial: int) -> None:
-        await self._delete(await self._doomed("serial = ?", serial))
+        await self._delete(await self._next_to_delete("serial = ?", serial))
 
     async def delete_finished(self, tenant: str) -> int:
         deleted = last = 0
         finished = "tenant = ? AND serial > ? AND ended_at IS NOT NULL ORDER BY serial"
-        while rows := await self._doomed(finished, tenant, last):
+        while rows := await self._next_to_delete(finished, tenant, last):
             deleted, last = deleted + await self._delete(rows), rows[-1]["serial"]
         return deleted
 
     async def prune(self) -> None:
-        """Forget what is too old, then the oldest while there is too much. The newest job stays.
+        """Delete the jobs that are too old, and then the oldest until the rest fit `keep_bytes`.
 
-        A call that finds another under way leaves the work to that one.
+        The newest job always stays. If a call is already under way, that one does the work.
         """
         self._prune_again = True
         if self._pruning:
@@ -228,12 +240,12 @@ class JobStore:
             self._pruning = False
 
     async def _prune(self) -> None:
-        while rows := await self._doomed("ended_at < ?", time.time() - self._keep_seconds):
+        while rows := await self._next_to_delete("ended_at < ?", time.time() - self._keep_seconds):
             await self._delete(rows)
         if self.shared:
             await self._recount()
         oldest = "ended_at < (SELECT max(ended_at) FROM jobs) ORDER BY ended_at"
-        while self._bytes > self._keep_bytes and (rows := await self._doomed(oldest)):
+        while self._bytes > self._keep_bytes and (rows := await self._next_to_delete(oldest)):
             before = itertools.accumulate((row["bytes"] for row in rows), initial=0)
             excess = self._bytes - self._keep_bytes
             needed = [row for row, freed in zip(rows, before, strict=False) if freed < excess]
@@ -243,19 +255,19 @@ class JobStore:
     def _recount(self) -> None:
         self._bytes = self._count_bytes()
 
-    async def _doomed(self, condition: str, *values: object) -> list[Any]:
+    async def _next_to_delete(self, condition: str, *values: object) -> list[Any]:
         query = f"SELECT serial, result, bytes FROM jobs WHERE {condition} LIMIT {DELETED_AT_ONCE}"
         return await self._execute(query, *values)
 
     async def _delete(self, rows: list[Any]) -> int:
-        """Files go first: that makes room on a full disk, and a failure then orphans none."""
+        """Delete the files first. That makes room on a full disk, and a failure orphans no file."""
         began, files = time.monotonic(), _files_in(rows)
         await self._remove(files)
         gone = await self._delete_rows([row["serial"] for row in rows])
-        # A job may have ended in between.
+        # A job may have ended meanwhile, and written new files.
         await self._remove(_files_in(gone) - files)
         if len(rows) == DELETED_AT_ONCE:
-            # It shares the interpreter and the disk with every request.
+            # This pause lets requests through, which share the interpreter and the disk.
             await asyncio.sleep(min(time.monotonic() - began, 1))
         return len(gone)
 

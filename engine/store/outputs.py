@@ -24,17 +24,17 @@ RESERVE_BYTES = 64 * 2**20
 
 
 class Outputs(ABC):
-    """A failure is an `OSError`."""
+    """A place for output files. Any thread may call it, and every failure is an `OSError`."""
 
     block = 1
-    """A file takes a multiple of so many bytes."""
+    """The space that a file takes is a multiple of this many bytes."""
 
     @abstractmethod
     def write(self, name: str, data: bytes) -> None: ...
 
     @abstractmethod
     def fetch(self, name: str) -> os.PathLike[str] | None:
-        """The file on this machine, for at least as long as the result is held."""
+        """Give a local path of the file, which stays valid while the caller holds the result."""
 
     @abstractmethod
     def remove(self, names: Iterable[str]) -> None: ...
@@ -75,12 +75,14 @@ class Folder(Outputs):
             )
 
     def _made(self) -> Path:
-        """Somebody may have removed it to make room."""
+        """Give the folder, and create it again if somebody has removed it to make room."""
         self._path.mkdir(0o700, exist_ok=True)
         return self._path
 
 
 class Bucket(Outputs):
+    """Outputs in a remote file system, such as S3. It can also read a range of a file."""
+
     def __init__(self, url: str) -> None:
         import fsspec
 
@@ -107,7 +109,8 @@ class Bucket(Outputs):
 
     def remove(self, names: Iterable[str]) -> None:
         paths = [f"{self._prefix}/{name}" for name in names]
-        # One request on S3. Other file systems stop at the first file that is already gone.
+        # On S3, `rm` is a single request. Other file systems stop at the first file that is already
+        # gone, so the files are then removed one by one.
         if len(paths) > 1:
             with contextlib.suppress(FileNotFoundError), _as_os_error():
                 self._files.rm(paths)
@@ -118,6 +121,8 @@ class Bucket(Outputs):
 
 
 class _Copy(os.PathLike[str]):
+    """A temporary file that is deleted when this object is collected."""
+
     def __init__(self, data: bytes) -> None:
         descriptor, self._path = tempfile.mkstemp()
         weakref.finalize(self, os.unlink, self._path)
@@ -129,7 +134,7 @@ class _Copy(os.PathLike[str]):
 
 
 def shared_outputs(url: str) -> Outputs:
-    """Raises `StartError` unless a file can be written there."""
+    """Open the place that `--output-url` names. Raise `StartError` if it cannot be written."""
     probe = f"{os.urandom(16).hex()}.probe"
     try:
         url = re.sub(r"^(file|local)://", "", url)
@@ -147,7 +152,7 @@ def shared_outputs(url: str) -> Outputs:
 
 @contextlib.contextmanager
 def _as_os_error() -> Iterator[None]:
-    """Each file system lets errors of its own library through."""
+    """Turn any error into an `OSError`, since each file system raises those of its own library."""
     try:
         yield
     except OSError:

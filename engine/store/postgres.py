@@ -1,4 +1,4 @@
-"""The database that several front ends share. Its tables are as in `sqlite`."""
+"""The database that several front ends share. It has the same tables as the SQLite one."""
 
 import logging
 import re
@@ -54,7 +54,7 @@ MIGRATIONS = [
 """Script i takes the schema `triptych` from version i to the next, and adds a row to `versions`."""
 
 _TABLE = re.compile(r"\b(FROM|INTO|UPDATE|JOIN) (?=(jobs|pictures|models|identity|versions)\b)")
-_PATIENCE = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10}
+_TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10}
 """Without these, a database that has vanished would hold the store's one thread for minutes."""
 
 
@@ -63,8 +63,8 @@ class Postgres(Database):
 
     def __init__(self, url: str) -> None:
         try:
-            self._settings: dict[str, Any] = _PATIENCE | conninfo_to_dict(url)
-        except psycopg.Error:  # whose text would quote the password
+            self._settings: dict[str, Any] = _TIMEOUTS | conninfo_to_dict(url)
+        except psycopg.Error:  # Its text would quote the password.
             raise StartError("--database-url is malformed; is its password URL-encoded?") from None
         if "@" in str(self._settings.get("host")) + str(self._settings.get("dbname")):
             raise StartError("--database-url is malformed; is its password URL-encoded?")
@@ -98,13 +98,16 @@ class Postgres(Database):
             try:
                 self._db = self._connect()
             except psycopg.OperationalError as error:
-                # Its text names the host and the user, and clients are shown that of this one.
+                # The original text names the host and the user, so clients get another one.
                 log.warning("cannot reach the database: %s", one_line(error))
                 raise psycopg.OperationalError("the database cannot be reached") from None
         return self._db
 
     def _connect(self) -> psycopg.Connection[Any]:
-        """Nothing is set or prepared on it, since a pooler gives each transaction another."""
+        """Connect without settings or prepared statements on the server's side.
+
+        A connection pooler may give each transaction a different connection.
+        """
         return psycopg.connect(
             autocommit=True, row_factory=dict_row, prepare_threshold=None, **self._settings
         )

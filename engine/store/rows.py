@@ -18,7 +18,7 @@ class Entry:
     id: JobId
     model: str
     request: Mapping[str, Any] = field(repr=False)
-    """Read back from the store, it has its pictures only if they were asked for."""
+    """An entry that is read from the store has its input pictures only if they were asked for."""
     detached: bool
     base_url: str
     created_at: float

@@ -10,6 +10,7 @@ from engine.errors import StartError
 from engine.store.database import Database
 
 BALLAST_BYTES = 2 * 2**20
+"""The size of a file that reserves disk space, so that jobs can be deleted on a full disk."""
 
 MIGRATIONS = [
     """
@@ -99,7 +100,7 @@ class Sqlite(Database):
         self._db.close()
 
     def _fill_ballast(self) -> None:
-        """On a full disk it stays short, until a later delete finds room."""
+        """Grow the ballast to its size. On a full disk it stays short until a later delete."""
         with suppress(OSError), self._ballast.open("ab") as file:
             os.posix_fallocate(file.fileno(), 0, BALLAST_BYTES)
 
@@ -108,7 +109,7 @@ class Sqlite(Database):
         if version > len(MIGRATIONS):
             raise StartError(f"{folder} was written by a newer Triptych; upgrade to it")
         self._db.execute("PRAGMA journal_mode = WAL")
-        # A job that was accepted is to survive a power cut too, not only the death of the process.
+        # An accepted job must also survive a power cut, and not only the death of the process.
         self._db.execute("PRAGMA synchronous = FULL")
         self._db.execute("PRAGMA foreign_keys = ON")
         for number, script in enumerate(MIGRATIONS[version:], version + 1):

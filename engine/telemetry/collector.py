@@ -1,4 +1,4 @@
-"""Whether traces are sent: because of the flag, or of OpenTelemetry's own variables."""
+"""Deciding whether to send traces, from `--otlp-endpoint` or OpenTelemetry's own variables."""
 
 import logging
 import os
@@ -12,7 +12,10 @@ log = logging.getLogger(__name__)
 
 
 def open_traces(endpoint: str | None) -> AbstractContextManager["Traces | None"]:
-    """A platform may set the variables for every program, so they never stop the start."""
+    """Open the exporter, if one is configured.
+
+    A platform may set the variables for every program, so a problem with them only logs a warning.
+    """
     if not endpoint and (not _setting("ENDPOINT") or os.getenv("OTEL_TRACES_EXPORTER") == "none"):
         return nullcontext()
     if not endpoint and _setting("PROTOCOL") not in (None, "http/protobuf"):

@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 
 def log_job(job: Job, tenant: str, with_prompt: bool) -> None:
-    """Of an error it gives only the code, since a pipeline's message may quote the prompt."""
+    """Log a finished job. An error appears only as its code, as its text may quote the prompt."""
     fields = {
         "job": job.id,
         "status": job.status,
@@ -23,6 +23,6 @@ def log_job(job: Job, tenant: str, with_prompt: bool) -> None:
         "prompt": job.settings.get("prompt") if with_prompt else None,
     }
     fields = {name: value for name, value in fields.items() if value is not None}
-    # As JSON, no value can break the line or steer a terminal.
+    # Values are written as JSON, so that none can break the line or control a terminal.
     line = " ".join(f"{name}={json.dumps(value)}" for name, value in fields.items())
     log.info("%s", line, extra=fields)

@@ -1,4 +1,4 @@
-"""`/metrics`. No label's value comes from a client, so their number is bounded."""
+"""The body of `/metrics`. No label's value comes from a client, so the series are bounded."""
 
 import math
 import time
@@ -31,11 +31,14 @@ _OF_WORKERS = [
     (CounterMetricFamily, "preemptions", "preemptions", "Samples that made way for others"),
     (CounterMetricFamily, "restarts", "restarts", "Times that its process was replaced"),
 ]
-"""The kind, the key in `/status`, the name and the help text."""
+"""Each row has a metric's kind, its key in `/status`, its name and its help text."""
 
 
 class Metrics:
-    """Jobs are counted where their ends are stored. All else is read from `/status`."""
+    """Owns the counters and histograms of jobs. It runs on the event loop.
+
+    A job is counted by the process that stores its end. All other metrics are read from `/status`.
+    """
 
     def __init__(self) -> None:
         prometheus_client.disable_created_metrics()
@@ -66,7 +69,7 @@ class Metrics:
                     self._stages.labels(job.model, f"{stage}r").observe(seconds)
 
     def latency(self) -> dict[str, float | None]:
-        """Of the jobs that succeeded in the last minutes, for those who have no Prometheus."""
+        """Give the percentiles of recent successful jobs, for users who have no Prometheus."""
         since = time.monotonic() - LATENCY_SECONDS
         totals = sorted(total for ended, total in self._latest if ended > since)
         return {"jobs": len(totals)} | {

@@ -1,4 +1,4 @@
-"""Which worker held which samples when."""
+"""The record of which worker held which samples, and when."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ MAX_SPANS = 2000
 class SpanEnd(StrEnum):
     FINISHED = "finished"
     PAUSED = "paused"
-    """It made way for an urgent sample, or its worker was drained."""
+    """The sample made way for an urgent one, or its worker was drained."""
     LOST = "lost"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -28,7 +28,7 @@ class SpanEnd(StrEnum):
 
 @dataclass
 class Span:
-    """One hand-out. Times are seconds since 1970."""
+    """The time that a worker spent with one hand-out. Times are seconds since 1970."""
 
     worker: str
     stage: Stage
@@ -44,7 +44,10 @@ class Span:
 
 
 class Timeline:
-    """Keeps the latest spans, and appends every one to the file at `path`."""
+    """Owns the latest spans, and appends every finished one to the file at `path`.
+
+    It runs on the event loop.
+    """
 
     def __init__(self, path: Path | None = None) -> None:
         self._open: dict[int, Span] = {}
@@ -55,14 +58,14 @@ class Timeline:
             raise StartError(f"--timeline-file {path}: {error.strerror}") from None
 
     def begin(self, hand_out: HandOut, job: str) -> Span:
-        """`job` is the id that its sender knows, which behind a broker is not the hand-out's."""
+        """Open a span. `job` is the id that the client knows, and not the broker's ticket."""
         worker, tenant = hand_out.worker, hand_out.job.tenant
         span = Span(str(worker), worker.stage, tenant, job, hand_out.samples, _now())
         self._open[hand_out.attempt] = span
         return span
 
     def end(self, attempt: int, end: SpanEnd) -> None:
-        """Only the first call counts."""
+        """End the attempt's span. Later calls for the same attempt do nothing."""
         if span := self._open.pop(attempt, None):
             span.ended, span.end = _now(), end
             self._ended.append(span)

@@ -16,11 +16,14 @@ from engine.store import Entry
 from engine.telemetry.timeline import Span, SpanEnd
 
 EXPORT_SECONDS = 3
-"""A collector that is away holds up the server's exit for about this long."""
+"""An unreachable collector delays the server's exit for about this long."""
 
 
 class Traces:
-    """A job's spans are made when it ends, and sent from a thread of their own."""
+    """Owns the exporter. It makes a job's spans on the event loop when the job ends.
+
+    OpenTelemetry sends them from a thread of its own.
+    """
 
     def __init__(self, endpoint: str | None) -> None:
         """Without an `endpoint`, the exporter finds one in OpenTelemetry's own variables."""
