@@ -12,6 +12,8 @@ from PIL import Image
 
 from engine.errors import JobError
 
+_PLAIN_OUTPUT_FIELDS = ("seed", "width", "height", "content_type")
+
 
 class Status(StrEnum):
     QUEUED = "queued"
@@ -33,14 +35,14 @@ class Output:
     content_type: str
     workers: tuple[str, ...]
     file: str
-    """A random name, which is all that protects the file."""
+    """The file's name. It is random, and nothing else protects the file."""
     data: bytes = field(default=b"", repr=False)
-    """Empty when the job is read back from the store."""
+    """This is empty when the job is read back from the store."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Output":
         return cls(
-            **{name: fields[name] for name in ("seed", "width", "height", "content_type")},
+            **{name: fields[name] for name in _PLAIN_OUTPUT_FIELDS},
             workers=tuple(fields["workers"]),
             file=fields["url"].rpartition("/")[2],
             data=base64.b64decode(fields.get("b64_json", "")),
@@ -56,10 +58,7 @@ class Output:
 
     def as_json(self, base_url: str, inline: bool) -> dict[str, Any]:
         return {
-            "seed": self.seed,
-            "width": self.width,
-            "height": self.height,
-            "content_type": self.content_type,
+            **{name: getattr(self, name) for name in _PLAIN_OUTPUT_FIELDS},
             "url": f"{base_url}/files/{self.file}",
             **({"b64_json": base64.b64encode(self.data).decode()} if inline else {}),
             "workers": list(self.workers),
@@ -79,9 +78,9 @@ class Failover:
     reason: str
     at: float
     steps_lost: int
-    """Those that it was known to have taken since its last cursor."""
+    """How many steps the sample is known to have taken since its last saved cursor."""
     resumed_after: float | None = None
-    """Seconds until it next got further."""
+    """How many seconds passed until the sample made progress again."""
 
 
 @dataclass(frozen=True)

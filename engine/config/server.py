@@ -7,25 +7,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from dispatch.cluster.sizing import Rules
 from dispatch.scheduling.health import PING_SECONDS
 from dispatch.scheduling.queues import Order
-from engine.config.front_end import BaseUrl, FrontEndConfig, JobSettings
+from engine.config.front_end import BaseUrl, FrontEndConfig, JobSettings, must_match
 from engine.config.model import ModelConfig, ModelSettings
 from engine.errors import JobError, invalid
-from engine.validation import describe, refuse_unknown
+from engine.validation import refuse_unknown, validated
 from stages import demo
 
 MODEL_NAME = re.compile(r"[\w.-]{1,200}")
 _OF_THE_FIRST_MODEL = {"base_model", "revision", "variant", "controlnet"}
 _NOT_FOR_ADMINS = {"trust_remote_code", "compile_dir", "allow_pickle"}
-"""Each could let whoever has the admin key run code."""
+"""Each of these settings could let whoever has the admin key run code."""
 
 
 class Config(JobSettings, ModelSettings):
-    """A model's settings here are for every model that has none of its own in `models`."""
+    """An engine's settings. Those that concern a model apply unless `models` overrides them."""
 
     model: tuple[str, ...] = Field(
         (), description="[NAME=]FOLDER_OR_HUB_ID, the first as the default; without it, a toy"
@@ -90,12 +90,11 @@ class Config(JobSettings, ModelSettings):
             raise ValueError("--ray-address needs --executor ray")
         return self
 
-    @field_validator("ray_address")
-    @classmethod
-    def _a_heads_address(cls, address: str | None) -> str | None:
-        if address is not None and not re.fullmatch(r"auto|([\w.-]+|\[[\w:]+\]):\d{1,5}", address):
-            raise ValueError("must be auto, or the head's HOST:PORT, whose port is usually 6379")
-        return address
+    _a_heads_address = must_match(
+        "ray_address",
+        r"auto|([\w.-]+|\[[\w:]+\]):\d{1,5}",
+        "must be auto, or the head's HOST:PORT, whose port is usually 6379",
+    )
 
     @property
     def served(self) -> list[ModelConfig]:
@@ -111,7 +110,7 @@ class Config(JobSettings, ModelSettings):
         return served
 
     def added_model(self, name: str, settings: Mapping[str, Any]) -> ModelConfig:
-        """Raises `JobError`."""
+        """Build the settings of a model that an admin adds, or raise `JobError`."""
         if not MODEL_NAME.fullmatch(name):
             raise invalid("name", "must be up to 200 letters, digits and . _ -")
         if name == "default":
@@ -126,7 +125,10 @@ class Config(JobSettings, ModelSettings):
 
     @property
     def standby_processes(self) -> int:
-        """A thread needs none. On a cluster they would keep Ray from giving nodes back."""
+        """How many spare processes to keep.
+
+        The local executor needs none. On a cluster they would stop Ray from giving nodes back.
+        """
         usual = 0 if self.ray_address else 3
         return 0 if self.executor == "local" else usual if self.standby is None else self.standby
 
@@ -139,10 +141,7 @@ class Config(JobSettings, ModelSettings):
             own["default"] = self.default | own["default"]
         given = (self.model_fields_set & ModelSettings.model_fields.keys()) - not_shared
         settings = {key: getattr(self, key) for key in given} | own
-        try:
-            return ModelConfig(name=name, source=os.fspath(source), **settings)
-        except ValidationError as error:
-            raise invalid(*describe(error)) from None
+        return validated(ModelConfig, {"name": name, "source": os.fspath(source), **settings})
 
 
 class ServerConfig(FrontEndConfig, Config):

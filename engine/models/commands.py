@@ -4,13 +4,13 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from dispatch.cluster.sizing import Size
 from dispatch.messages import Stage
 from engine.config.model import PoolSize
 from engine.errors import JobError, invalid
-from engine.validation import describe, refuse_unknown
+from engine.validation import refuse_unknown, validated
 
 Action = Literal[
     "resize", "add_model", "remove_model", "drain", "list_loras", "add_lora", "remove_lora"
@@ -21,15 +21,15 @@ class Command(BaseModel):
     action: Action
     model: str | None = None
     name: str = ""
-    """Of the worker, the LoRA, or a new model."""
+    """The name of the worker, the LoRA or the new model, depending on the action."""
     fields: dict[str, Any] = {}
     engine: str | None = None
-    """Behind a broker, the only one that is meant."""
+    """Behind a broker, the id of the only engine that is to get the command."""
 
 
 @dataclass(frozen=True)
 class LoraFile:
-    """A LoRA's file, or JSON with its path."""
+    """An upload that is either a LoRA's file or JSON with the file's path."""
 
     chunks: AsyncIterator[bytes]
     max_mb: int
@@ -50,10 +50,7 @@ class PoolSizes(BaseModel):
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> "PoolSizes":
         refuse_unknown(sorted(fields), cls)
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            raise invalid(*describe(error)) from None
+        return validated(cls, fields)
 
     def by_stage(self) -> dict[Stage, Size]:
         given = {stage: getattr(self, f"{stage}s") for stage in Stage}

@@ -1,13 +1,12 @@
-"""The job store. Its work is done in order on one thread of its own, never on the event loop."""
+"""The job store, which keeps jobs in a database and their outputs in files."""
 
 import asyncio
-import contextlib
 import functools
 import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Collection, Coroutine, Iterator
+from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +26,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 DELETED_AT_ONCE = 100
-"""Everybody else's calls wait for no more than one such batch."""
+"""Rows are deleted in batches of this size, so that other calls wait for one batch at most."""
 _FILES = "SELECT json_extract(value, '$.file') FROM jobs, json_each(result, '$.outputs')"
 
 
@@ -38,16 +37,20 @@ class StoreError(Exception):
 def _off_the_loop(
     method: Callable[Concatenate["JobStore", P], T],
 ) -> Callable[Concatenate["JobStore", P], Coroutine[Any, Any, T]]:
+    """Turn a blocking method into a coroutine that runs it on the store's thread."""
+
     async def call(store: "JobStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        work = functools.partial(method, store, *args, **kwargs)
-        with store._failing():
-            return await asyncio.get_running_loop().run_in_executor(store._thread, work)
+        return await store._run_on(store._thread, functools.partial(method, store, *args, **kwargs))
 
     return call
 
 
 class JobStore:
-    """Files are written before the row that names them, and removed before it too."""
+    """Owns the database and the output files. Its coroutines are called on the event loop.
+
+    Queries run in order on the store's own thread, and files are handled on other threads. A file
+    is written before the row that names it, and is also removed before that row.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class JobStore:
         keep_bytes: float,
         shared: tuple[Database, Outputs] | None = None,
     ) -> None:
-        """With `shared`, other processes use the same jobs, and none is in the `folder`."""
+        """With `shared`, other processes use the same jobs, and `folder` holds none of them."""
         self.folder = folder
         self.shared = bool(shared)
         self._keep_seconds, self._keep_bytes = keep_seconds, keep_bytes
@@ -78,13 +81,13 @@ class JobStore:
 
     @_off_the_loop
     def check(self) -> None:
-        """Raises `StoreError` if a new job would be refused."""
+        """Raise `StoreError` if a new job would be refused."""
         self._require_room()
         self._db.execute("SELECT id FROM identity")
 
     @_off_the_loop
     def add(self, entry: Entry, keep_pictures: bool = True) -> int | None:
-        """The new row's serial, or None if the id is taken."""
+        """Store a new job and give its serial, or None if its id is taken."""
         self._require_room()
         request, pictures = json.dumps(entry.without_pictures().request), entry.pictures
         with self._db.transaction():
@@ -97,58 +100,51 @@ class JobStore:
             )
             if not added:
                 return None
-            found = self._db.execute(
-                "SELECT serial FROM jobs WHERE tenant = ? AND id = ?", *entry.id
-            )
-            serial: int = found[0]["serial"]
+            query = "SELECT serial FROM jobs WHERE tenant = ? AND id = ?"
+            serial: int = self._db.execute(query, *entry.id)[0]["serial"]
             if keep_pictures and pictures:
                 self._db.execute("INSERT INTO pictures VALUES (?, ?)", serial, json.dumps(pictures))
         return serial
 
     async def finish(self, serial: int, entry: Entry, job: Job) -> bool:
-        """Only a job's first end is stored. Give whether this is that one."""
+        """Store the job's end. Give False if a different end was stored first, since that one
+        stays.
+        """
         if job.outputs:
-            with self._failing():
-                await asyncio.to_thread(self._write_outputs, job)
+            await self._on_files(self._write_outputs, job)
         return await self._finish(serial, entry, job)
 
     async def file(self, name: str) -> os.PathLike[str] | None:
-        if not FILE_NAME.fullmatch(name):
-            return None
-        with self._failing():
-            return await asyncio.to_thread(self._outputs.fetch, name)
+        valid = FILE_NAME.fullmatch(name)
+        return await self._on_files(self._outputs.fetch, name) if valid else None
 
     async def file_size(self, name: str) -> int | None:
-        if not FILE_NAME.fullmatch(name):
-            return None
-        with self._failing():
-            return await asyncio.to_thread(self._outputs.size, name)
+        """Give the size of a file in the bucket, or None if there is no such file or no bucket."""
+        if isinstance(self._outputs, Bucket) and FILE_NAME.fullmatch(name):
+            return await self._on_files(self._outputs.size, name)
+        return None
 
     async def read(self, name: str, start: int, end: int) -> bytes:
-        """Part of a file that `file_size` has found."""
-        with self._failing():
-            return await asyncio.to_thread(self._outputs.read, name, start, end)
+        """Read part of a file that `file_size` has found."""
+        assert isinstance(self._outputs, Bucket)
+        return await self._on_files(self._outputs.read, name, start, end)
 
     async def with_data(self, job: Job) -> Job | None:
-        """None if its files have been deleted."""
+        """Give the job with its outputs' data, or None if its files have been deleted."""
         outputs = []
         for output in job.outputs:
             if not (file := await self.file(output.file)):
                 return None
-            with self._failing():
-                outputs.append(replace(output, data=await asyncio.to_thread(Path(file).read_bytes)))
+            outputs.append(replace(output, data=await self._on_files(Path(file).read_bytes)))
         return replace(job, outputs=tuple(outputs))
 
-    @_off_the_loop
-    def get(self, job: JobId) -> Row | None:
-        return next(iter(self._select("tenant = ? AND id = ?", *job)), None)
+    async def get(self, job: JobId) -> Row | None:
+        return next(iter(await self._select("tenant = ? AND id = ?", *job)), None)
 
-    @_off_the_loop
-    def at(self, serial: int) -> Row | None:
-        return next(iter(self._select("serial = ?", serial)), None)
+    async def at(self, serial: int) -> Row | None:
+        return next(iter(await self._select("serial = ?", serial)), None)
 
-    @_off_the_loop
-    def page(
+    async def page(
         self,
         tenant: str,
         after: int | None,
@@ -158,7 +154,11 @@ class JobStore:
         output_format: str | None = None,
         oldest_first: bool = False,
     ) -> list[Row]:
-        """Newest first. Starts are not stored, so `running` gives the serials of those jobs."""
+        """List a tenant's jobs, by default the newest first.
+
+        The store does not record that a job has started, so `running` gives the serials of those
+        jobs.
+        """
         beyond, order, start = (">", "ASC", 0) if oldest_first else ("<", "DESC", 2**63 - 1)
         condition, values = f"tenant = ? AND serial {beyond} ?", [tenant, after or start]
         if output_format:
@@ -168,74 +168,65 @@ class JobStore:
             condition += " AND status = ?"
             values.append(str(status if status.final else Status.QUEUED))
         if status and not status.final:
-            condition += f" AND {'NOT' * (status is Status.QUEUED)} {_among(running)}"
-        return self._select(f"{condition} ORDER BY serial {order} LIMIT ?", *values, limit)
+            condition += f" AND {'NOT' if status is Status.QUEUED else ''} {_among(running)}"
+        return await self._select(f"{condition} ORDER BY serial {order} LIMIT ?", *values, limit)
 
     @_off_the_loop
     def unfinished(self, only: int | None = None) -> list[Row]:
-        """With their pictures."""
+        """Give the unfinished jobs with their input pictures. `only` selects one by its serial."""
         rows = self._db.execute(
             "SELECT * FROM jobs LEFT JOIN pictures USING (serial)"
             f" WHERE ended_at IS NULL {f'AND {_among([only])}' if only else ''} ORDER BY serial"
         )
         return [decode(row, row["fields"]) for row in rows]
 
-    @_off_the_loop
-    def outstanding(self) -> dict[int, bool]:
-        """Whether a broker has each unfinished job, by serial."""
-        rows = self._db.execute("SELECT serial, sent FROM jobs WHERE ended_at IS NULL")
+    async def outstanding(self) -> dict[int, bool]:
+        """Say for each unfinished job, by serial, whether it was sent to a broker."""
+        rows = await self._execute("SELECT serial, sent FROM jobs WHERE ended_at IS NULL")
         return {row["serial"]: bool(row["sent"]) for row in rows}
 
-    @_off_the_loop
-    def mark_sent(self, serials: Collection[int]) -> None:
-        self._db.execute(f"UPDATE jobs SET sent = 1 WHERE {_among(serials)}")
+    async def mark_sent(self, serials: Collection[int]) -> None:
+        await self._execute(f"UPDATE jobs SET sent = 1 WHERE {_among(serials)}")
 
-    @_off_the_loop
-    def models(self) -> dict[str, str]:
-        """Descriptions by name, the oldest first."""
-        rows = self._db.execute("SELECT * FROM models ORDER BY serial")
+    async def models(self) -> dict[str, str]:
+        """Give the models' descriptions by name, the oldest first."""
+        rows = await self._execute("SELECT * FROM models ORDER BY serial")
         return {row["name"]: row["description"] for row in rows}
 
-    @_off_the_loop
-    def put_model(self, name: str, description: str) -> None:
-        self._db.execute(
+    async def put_model(self, name: str, description: str) -> None:
+        await self._execute(
             "INSERT INTO models (name, description) VALUES (?, ?)"
             " ON CONFLICT (name) DO UPDATE SET description = excluded.description",
             *(name, description),
         )
 
-    @_off_the_loop
-    def delete_model(self, name: str) -> None:
-        self._db.execute("DELETE FROM models WHERE name = ?", name)
+    async def delete_model(self, name: str) -> None:
+        await self._execute("DELETE FROM models WHERE name = ?", name)
 
-    @_off_the_loop
-    def webhooks_due(self, ended_before: float) -> list[Row]:
-        return self._select("webhook_due = 1 AND ended_at < ?", ended_before)
+    async def webhooks_due(self, ended_before: float) -> list[Row]:
+        return await self._select("webhook_due = 1 AND ended_at < ?", ended_before)
 
-    @_off_the_loop
-    def webhook_is_settled(self, serial: int) -> bool:
-        return bool(
-            self._db.execute("SELECT 1 FROM jobs WHERE serial = ? AND webhook_due = 0", serial)
-        )
+    async def webhook_is_settled(self, serial: int) -> bool:
+        query = "SELECT 1 FROM jobs WHERE serial = ? AND webhook_due = 0"
+        return bool(await self._execute(query, serial))
 
-    @_off_the_loop
-    def settle_webhook(self, serial: int) -> None:
-        self._db.execute("UPDATE jobs SET webhook_due = 0 WHERE serial = ?", serial)
+    async def settle_webhook(self, serial: int) -> None:
+        await self._execute("UPDATE jobs SET webhook_due = 0 WHERE serial = ?", serial)
 
     async def delete(self, serial: int) -> None:
-        await self._delete(await self._doomed("serial = ?", serial))
+        await self._delete(await self._next_to_delete("serial = ?", serial))
 
     async def delete_finished(self, tenant: str) -> int:
         deleted = last = 0
         finished = "tenant = ? AND serial > ? AND ended_at IS NOT NULL ORDER BY serial"
-        while rows := await self._doomed(finished, tenant, last):
+        while rows := await self._next_to_delete(finished, tenant, last):
             deleted, last = deleted + await self._delete(rows), rows[-1]["serial"]
         return deleted
 
     async def prune(self) -> None:
-        """Forget what is too old, then the oldest while there is too much. The newest job stays.
+        """Delete the jobs that are too old, and then the oldest until the rest fit `keep_bytes`.
 
-        A call that finds another under way leaves the work to that one.
+        The newest job always stays. If a call is already under way, that one does the work.
         """
         self._prune_again = True
         if self._pruning:
@@ -249,49 +240,45 @@ class JobStore:
             self._pruning = False
 
     async def _prune(self) -> None:
-        while rows := await self._doomed("ended_at < ?", time.time() - self._keep_seconds):
+        while rows := await self._next_to_delete("ended_at < ?", time.time() - self._keep_seconds):
             await self._delete(rows)
         if self.shared:
             await self._recount()
         oldest = "ended_at < (SELECT max(ended_at) FROM jobs) ORDER BY ended_at"
-        while self._bytes > self._keep_bytes and (rows := await self._doomed(oldest)):
+        while self._bytes > self._keep_bytes and (rows := await self._next_to_delete(oldest)):
             before = itertools.accumulate((row["bytes"] for row in rows), initial=0)
             excess = self._bytes - self._keep_bytes
-            await self._delete(
-                [r for r, freed in zip(rows, before, strict=False) if freed < excess]
-            )
+            needed = [row for row, freed in zip(rows, before, strict=False) if freed < excess]
+            await self._delete(needed)
 
     @_off_the_loop
     def _recount(self) -> None:
         self._bytes = self._count_bytes()
 
-    @_off_the_loop
-    def _doomed(self, condition: str, *values: object) -> list[Any]:
+    async def _next_to_delete(self, condition: str, *values: object) -> list[Any]:
         query = f"SELECT serial, result, bytes FROM jobs WHERE {condition} LIMIT {DELETED_AT_ONCE}"
-        return self._db.execute(query, *values)
+        return await self._execute(query, *values)
 
     async def _delete(self, rows: list[Any]) -> int:
-        """Files go first: that makes room on a full disk, and a failure then orphans none."""
+        """Delete the files first. That makes room on a full disk, and a failure orphans no file."""
         began, files = time.monotonic(), _files_in(rows)
         await self._remove(files)
         gone = await self._delete_rows([row["serial"] for row in rows])
-        # A job may have ended in between.
+        # A job may have ended meanwhile, and written new files.
         await self._remove(_files_in(gone) - files)
         if len(rows) == DELETED_AT_ONCE:
-            # It shares the interpreter and the disk with every request.
+            # This pause lets requests through, which share the interpreter and the disk.
             await asyncio.sleep(min(time.monotonic() - began, 1))
         return len(gone)
 
     async def _remove(self, files: set[str]) -> None:
         if files:
-            with self._failing():
-                await asyncio.to_thread(self._outputs.remove, files)
+            await self._on_files(self._outputs.remove, files)
 
     @_off_the_loop
     def _delete_rows(self, serials: list[int]) -> list[Any]:
         rows = self._db.execute(f"SELECT result, bytes FROM jobs WHERE {_among(serials)}")
-        with self._db.spare_room():
-            self._db.execute(f"DELETE FROM jobs WHERE {_among(serials)}")
+        self._db.delete(f"DELETE FROM jobs WHERE {_among(serials)}")
         self._bytes -= sum(row["bytes"] for row in rows)
         return rows
 
@@ -331,16 +318,24 @@ class JobStore:
         self._outputs.remove(output.file for output in job.outputs)
         return False
 
-    @contextlib.contextmanager
-    def _failing(self) -> Iterator[None]:
+    @_off_the_loop
+    def _execute(self, sql: str, *values: object) -> list[Any]:
+        return self._db.execute(sql, *values)
+
+    async def _on_files(self, call: Callable[..., T], *args: object) -> T:
+        """Files can be slow, so the loop's default threads handle them, and not the store's."""
+        return await self._run_on(None, functools.partial(call, *args))
+
+    async def _run_on(self, thread: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
         try:
-            yield
+            return await asyncio.get_running_loop().run_in_executor(thread, work)
         except (OSError, self._db.error) as error:
             raise StoreError(getattr(error, "strerror", None) or one_line(error)) from error
 
     def _count_bytes(self) -> int:
         return int(self._db.execute("SELECT sum(bytes) AS bytes FROM jobs")[0]["bytes"] or 0)
 
+    @_off_the_loop
     def _select(self, condition: str, *values: object) -> list[Row]:
         rows = self._db.execute(f"SELECT * FROM jobs WHERE {condition}", *values)
         return [decode(row) for row in rows]

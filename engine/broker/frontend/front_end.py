@@ -1,4 +1,4 @@
-"""A front end: it takes requests and keeps jobs, and engines beyond the broker do the work."""
+"""A front end takes requests and stores jobs. Engines behind the broker do the work."""
 
 import asyncio
 import contextlib
@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+from aio_pika.abc import AbstractIncomingMessage
+
 from dispatch.admission.admission import Admission
 from engine.broker.frontend.admin import AdminRelay
-from engine.broker.frontend.jobs import FrontEndJobService
-from engine.broker.frontend.registry import Registry
-from engine.broker.frontend.runner import BrokerRunner
-from engine.broker.frontend.status import engines_status
+from engine.broker.frontend.registry import Registry, engines_status
+from engine.broker.frontend.runner import BrokerRunner, FrontEndJobService
 from engine.broker.transport import messages
 from engine.broker.transport.connection import Connection, Handlers
 from engine.broker.transport.delivery import Delivery
@@ -38,7 +38,11 @@ RESULTS_AT_ONCE = 16
 
 
 class FrontEnd(Service):
-    """Builds a job service whose runner is the broker, and keeps it in step with the store."""
+    """Builds a job service whose runner is the broker, and keeps it in step with the store.
+
+    It owns the store, the connection and the event loop. Its context managers and `wind_down` are
+    for the main thread.
+    """
 
     def __init__(self, config: FrontEndConfig) -> None:
         super().__init__()
@@ -47,20 +51,18 @@ class FrontEnd(Service):
 
     @property
     def healthy(self) -> bool:
-        return bool(
-            self._live.admission.accepting and self.connection.session and self._registry.serving
-        )
+        accepting = self._live.admission.accepting
+        return bool(accepting and self.connection.session and self._registry.serving)
 
     async def report(self) -> dict[str, Any]:
         await self._registry.refresh()
-        return self.job_service.report() | engines_status(
-            self._registry, bool(self.connection.session)
-        )
+        engines = engines_status(self._registry, connected=bool(self.connection.session))
+        return self.job_service.report() | engines
 
     async def spans(self, seconds: float) -> list[tuple[str | None, Span]]:
         reports = await self._registry.refresh(seconds)
         since = time.time() - seconds
-        # A report may also answer somebody who asked for more.
+        # A report may also answer another caller who asked for a longer time.
         return [(r.engine, s) for r in reports for s in r.spans if (s.ended or since) >= since]
 
     async def administer(self, command: Command, upload: LoraFile | None = None) -> dict[str, Any]:
@@ -86,7 +88,7 @@ class FrontEnd(Service):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """On leaving, clients that wait here get the grace period."""
+        """On leaving this context, give the grace period to the clients that are still waiting."""
         try:
             yield
         finally:
@@ -118,6 +120,9 @@ class FrontEnd(Service):
         self._tasks.spawn(self._keep_syncing())
 
     async def _begin(self, session: Session) -> None:
+        def receive(message: AbstractIncomingMessage) -> None:
+            self._tasks.spawn(self._receive(Delivery(session, message)))
+
         handlers: Handlers = {
             messages.EngineHeartbeat: self._runner.on_heartbeat,
             messages.Report: self._registry.on_report,
@@ -126,12 +131,7 @@ class FrontEnd(Service):
             messages.Notice: self._runner.on_notice,
         }
         await self.connection.listen(session, handlers)
-        await session.consume(
-            self._runner.outbox.results,
-            "results",
-            0,
-            lambda message: self._tasks.spawn(self._receive(Delivery(session, message))),
-        )
+        await session.consume(self._runner.outbox.results, "results", 0, receive)
         self._tasks.spawn(self._keep_sending(session))
 
     async def _receive(self, delivery: Delivery) -> None:
@@ -148,7 +148,7 @@ class FrontEnd(Service):
     async def _keep_sending(self, session: Session) -> None:
         outbox, jobs = self._runner.outbox, self._runner.tickets.values()
         self.connection.tell(messages.Question(id=""))
-        # Their engines need time to come back too.
+        # The engines need time to reconnect too, before their jobs count as lost.
         for job in filter(lambda job: job.sent, jobs):
             outbox.note_seen(job)
         while not session.ended.done():
@@ -172,6 +172,5 @@ def _open_store(config: FrontEndConfig, folder: StateFolder) -> JobStore:
     from engine.store.postgres import Postgres
 
     outputs = shared_outputs(config.output_url)
-    return JobStore(
-        folder, *config.keep, (Postgres(config.database_url.get_secret_value()), outputs)
-    )
+    database = Postgres(config.database_url.get_secret_value())
+    return JobStore(folder, *config.keep, (database, outputs))

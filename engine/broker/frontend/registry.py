@@ -1,4 +1,4 @@
-"""A front end's view of the fleet: the engines that are there, and every model that ever was."""
+"""What a front end knows of the engines that are connected, and of every model they announced."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ import secrets
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from engine.broker.transport.connection import Connection
 from engine.broker.transport.description import Description
@@ -45,7 +46,7 @@ class AnnouncedModel(ListedModel):
         return self.description.loras
 
     async def find_lora(self, name: str) -> Lora:
-        """Only the engine knows its file."""
+        """Check the name. The result has no path or digest, as only the engine knows the file."""
         if name not in self.description.loras:
             await self.registry.refresh()
         if name not in self.description.loras:
@@ -55,7 +56,7 @@ class AnnouncedModel(ListedModel):
 
 @dataclass(eq=False)
 class Peer:
-    """An engine, for as long as one connection of it lasts."""
+    """One engine as a front end sees it. An engine that reconnects becomes a new peer."""
 
     heartbeat: EngineHeartbeat
     heard_at: float = 0.0
@@ -69,6 +70,9 @@ class Peer:
     @property
     def models(self) -> dict[str, Description]:
         return {model.name: model for model in self.report.models} if self.report else {}
+
+    def has_worker(self, name: str) -> bool:
+        return bool(self.report and any(w.get("id") == name for w in self.report.status.workers))
 
 
 class Registry(Catalog[AnnouncedModel]):
@@ -84,7 +88,7 @@ class Registry(Catalog[AnnouncedModel]):
         self._connection, self._store, self._default = connection, store, default
         self._served = {}
         self._known: dict[str, Description] = {}
-        """Those that have been ready, the oldest first."""
+        """The models that have been ready at some time, the oldest first."""
         self._unstored: dict[str, None] = {}
         self._stored: dict[str, str] = {}
         self._answers: dict[str, dict[Peer, Report]] = {}
@@ -123,7 +127,7 @@ class Registry(Catalog[AnnouncedModel]):
         self._note_serving()
 
     async def refresh(self, timeline_seconds: float = 0) -> list[Report]:
-        """Have every engine's word as it is now, but wait for none for long."""
+        """Ask every engine for a report, and give those that arrive within `ANSWER_SECONDS`."""
         question = Question(id=secrets.token_hex(8), timeline_seconds=timeline_seconds)
         asked, answers = set(self.peers.values()), self._answers.setdefault(question.id, {})
         self._connection.tell(question)
@@ -142,7 +146,7 @@ class Registry(Catalog[AnnouncedModel]):
         self._note_serving()
 
     async def sync(self) -> None:
-        """With the store, where other front ends add and forget models too."""
+        """Save new models to the store, and read those that other front ends added or removed."""
         for name in list(self._unstored):
             if model := self._known.get(name):
                 await self._store.put_model(name, json.dumps(model.model_dump()))
@@ -152,13 +156,12 @@ class Registry(Catalog[AnnouncedModel]):
             return
         self._stored, known = stored, {}
         for name, text in stored.items():
-            # One that cannot be read is known again once it is announced.
+            # A description that cannot be read is skipped until an engine announces it again.
             with contextlib.suppress(ValueError):
                 known[name] = Description.model_validate(json.loads(text))
         here = {name for peer in self.peers.values() for name in peer.heartbeat.serving}
-        self._known = known | {
-            n: m for n, m in self._known.items() if n in {*here, *self._unstored}
-        }
+        kept = here | self._unstored.keys()
+        self._known = known | {name: m for name, m in self._known.items() if name in kept}
         self._unstored |= dict.fromkeys(self._known.keys() - stored.keys())
         self._list()
 
@@ -174,12 +177,14 @@ class Registry(Catalog[AnnouncedModel]):
         self._list()
 
     def _list(self) -> None:
-        """A model that has been ready takes jobs while its engines are away or loading."""
+        """Rebuild the catalog. A model that was ready takes jobs while its engines are away or
+        load.
+        """
         told = [model for peer in self.peers.values() for model in peer.models.values()]
-        hopeful = {model.name for model in told if model.state in (State.LOADING, State.READY)}
+        usable = {model.name for model in told if model.state in (State.LOADING, State.READY)}
         listed = dict(self._known)
         for model in told:
-            if model.name not in listed or model.name not in hopeful:
+            if model.name not in listed or model.name not in usable:
                 listed[model.name] = model
         before, self._served = self._served, {}
         for name, model in listed.items():
@@ -195,3 +200,41 @@ class Registry(Catalog[AnnouncedModel]):
         for name in before ^ self.serving:
             self._live.set_serving(name in self.serving, name)
         self.changes.announce()
+
+
+def engines_status(registry: Registry, connected: bool) -> dict[str, Any]:
+    """Build the part of a front end's `/status` that describes the engines."""
+    peers = sorted(registry.peers.values(), key=lambda peer: peer.id)
+    reports = [peer.report for peer in peers if peer.report]
+    return {
+        "models": [_model_status(model, reports) for model in registry],
+        "workers": [w | {"engine": r.engine} for r in reports for w in r.status.workers],
+        "standby": sum(report.status.standby for report in reports),
+        "nodes": [node | {"engine": r.engine} for r in reports for node in r.status.nodes],
+        "broker": "connected" if connected else "away",
+        "engines": [
+            {
+                "id": peer.id,
+                "release": peer.report and peer.report.release,
+                "models": peer.heartbeat.models,
+                "serving": peer.heartbeat.serving,
+                "jobs": len(peer.heartbeat.jobs),
+            }
+            for peer in peers
+        ],
+    }
+
+
+def _model_status(model: AnnouncedModel, reports: list[Report]) -> dict[str, Any]:
+    """Describe a model, with the details from one of its engines if any is connected."""
+    told = {
+        report.engine: entry
+        for report in reports
+        for entry in report.status.models
+        if entry.get("name") == model.name
+    }
+    ready = [engine for engine, entry in told.items() if entry.get("state") == State.READY]
+    own = {"name": model.name, "source": model.config.source}
+    own |= {"pipeline": model.interface.pipeline} if model.interface else {}
+    details = next((told[engine] for engine in (*ready, *told)), {})
+    return details | own | {"state": model.state, "error": model.error, "engines": ready}
