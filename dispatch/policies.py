@@ -33,10 +33,7 @@ class DispatchPolicy(ABC):
     """
 
     def __init__(self, num_instances: int, max_slots_per_instance: int = 1) -> None:
-        if max_slots_per_instance < 1:
-            raise ValueError(
-                f"max_slots_per_instance must be at least 1, not {max_slots_per_instance}"
-            )
+        _require_positive("max_slots_per_instance", max_slots_per_instance)
         self.max_slots_per_instance = max_slots_per_instance
         self._lock = threading.Lock()
         self._picks = 0
@@ -49,8 +46,7 @@ class DispatchPolicy(ABC):
         return len(self._outstanding)
 
     def resize(self, num_instances: int) -> None:
-        if num_instances < 1:
-            raise ValueError(f"num_instances must be at least 1, not {num_instances}")
+        _require_positive("num_instances", num_instances)
         with self._lock:
             self._last_picked = _fit(self._last_picked, num_instances)
             self._outstanding = _fit(self._outstanding, num_instances)
@@ -141,6 +137,11 @@ def create_dispatch_policy(name: str, num_instances: int, **options: int) -> Dis
     if policy is None:
         raise ValueError(f"unknown dispatch policy {name!r}; choose from {', '.join(POLICIES)}")
     return policy(num_instances, **options)
+
+
+def _require_positive(name: str, value: int) -> None:
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
 
 
 def _fit(counts: Sequence[int], length: int) -> list[int]:

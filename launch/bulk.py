@@ -83,18 +83,14 @@ def in_flight(status: Mapping[str, Any]) -> int:
 
 
 def run(
-    prompts: list[Prompt],
-    generate: Callable[..., Job],
-    folder: Path,
-    threads: int,
-    bar: "tqdm[Any]",
+    prompts: list[Prompt], make: Callable[..., Job], folder: Path, threads: int, bar: "tqdm[Any]"
 ) -> int:
     """Give how many failed. Raises the `JobError` that would fail them all."""
 
     def attempt(prompt: Prompt) -> tuple[Prompt, Job | JobError]:
         while True:
             try:
-                return prompt, generate(**prompt.fields)
+                return prompt, make(**prompt.fields)
             except JobError as error:
                 if not error.retry_after:
                     return prompt, error

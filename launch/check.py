@@ -21,9 +21,7 @@ if TYPE_CHECKING:
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("check", __doc__)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="a keyword of the pipeline"
-    )
+    parser.add_set_flag("a keyword of the pipeline")
     parser.add_settings(Config)
     options = parser.parse(argv)
     arguments = parser.keywords(options.set)

@@ -37,6 +37,9 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unknown argument {flag}{suggest(flag, self._option_string_actions)}")
         return options
 
+    def add_set_flag(self, help: str) -> None:
+        self.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=help)
+
     def add_settings(self, config: type[BaseModel]) -> None:
         group = self.add_argument_group("settings")
         group.add_argument("--config", metavar="FILE", help="a TOML file of these settings")
@@ -44,9 +47,9 @@ class Parser(argparse.ArgumentParser):
             plain = field.default in (None, False, {}, ())
             text = f"{field.description}{'' if plain else f' (default: {field.default})'}"
             if field.annotation is bool:
-                group.add_argument(_flag(name), action="store_const", const=True, help=text)
+                group.add_argument(flag_of(name), action="store_const", const=True, help=text)
             else:
-                group.add_argument(_flag(name), action="append", metavar="VALUE", help=text)
+                group.add_argument(flag_of(name), action="append", metavar="VALUE", help=text)
 
     def settings(self, config: type[C], options: argparse.Namespace) -> C:
         values = self._read_file(options.config or os.environ.get("TRIPTYCH_CONFIG"), config)
@@ -59,19 +62,18 @@ class Parser(argparse.ArgumentParser):
             if given is None:
                 continue
             if name.endswith("_resources"):
-                values[name] = self._resources(_flag(name), given)
+                values[name] = self._resources(flag_of(name), given)
             elif get_origin(field.annotation) is dict:
-                pairs = self.pairs(_flag(name), given, verbatim=name == "models")
+                pairs = self.pairs(flag_of(name), given, verbatim=name == "models")
                 values[name] = {**values.get(name, {}), **pairs}
-            elif get_origin(field.annotation) is tuple:
-                values[name] = given
             else:
-                values[name] = given if given is True else given[-1]
+                repeatable = get_origin(field.annotation) is tuple
+                values[name] = given if repeatable or given is True else given[-1]
         try:
             return config.model_validate(values)
         except ValidationError as error:
             name, problem = describe(error)
-            self.error(f"{_flag(name)}: {problem}" if name in config.model_fields else problem)
+            self.error(f"{flag_of(name)}: {problem}" if name in config.model_fields else problem)
 
     def pairs(self, flag: str, texts: list[str], verbatim: bool = False) -> dict[str, Any]:
         """KEY=VALUE pairs. A value that is no JSON object stays text, for its field to convert."""
@@ -80,10 +82,8 @@ class Parser(argparse.ArgumentParser):
             key, equals, value = text.partition("=")
             if not equals:
                 self.error(f"{flag}: expected KEY=VALUE, not {text!r}")
-            is_object = value[:1] == "{"
-            pairs[key if verbatim else key.replace("-", "_")] = (
-                self._json(f"{flag} {key}", value) if is_object else value
-            )
+            name = key if verbatim else key.replace("-", "_")
+            pairs[name] = self._json(f"{flag} {key}", value) if value[:1] == "{" else value
         return pairs
 
     def keywords(self, texts: list[str]) -> dict[str, Any]:
@@ -102,9 +102,8 @@ class Parser(argparse.ArgumentParser):
                 resources |= self._json(flag, text)
             else:
                 parts = (part.partition("=") for part in text.split(",") if part.strip())
-                resources |= {
-                    name.strip(): amount if eq else ANY_AMOUNT for name, eq, amount in parts
-                }
+                for name, equals, amount in parts:
+                    resources[name.strip()] = amount if equals else ANY_AMOUNT
         return resources
 
     def _json(self, flag: str, text: str) -> Any:
@@ -123,10 +122,10 @@ class Parser(argparse.ArgumentParser):
         values = {key.lower().replace("-", "_"): value for key, value in table.items()}
         for key in values.keys() - config.model_fields.keys():
             self.error(f"--config {path}: unknown setting {key}{suggest(key, config.model_fields)}")
-        repeatable = (
-            n for n, f in config.model_fields.items() if get_origin(f.annotation) is tuple
-        )
-        return values | {n: [values[n]] for n in repeatable if isinstance(values.get(n), str)}
+        for name, field in config.model_fields.items():
+            if get_origin(field.annotation) is tuple and isinstance(values.get(name), str):
+                values[name] = [values[name]]
+        return values
 
 
 def positive(kind: type) -> Callable[[str], Any]:
@@ -142,5 +141,5 @@ def fail(message: object) -> NoReturn:
     sys.exit(f"error: {message}")
 
 
-def _flag(name: str) -> str:
+def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")

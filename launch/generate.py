@@ -18,50 +18,37 @@ from engine.models.loras import Loras
 from engine.requests.request import Request
 from engine.telemetry import job_log
 from launch import bulk
-from launch.flags import Parser, fail, positive
+from launch.flags import Parser, fail, flag_of, positive
 from launch.process import failing_in_one_line, interrupt_once, show_log
 from launch.prompt_file import BadLine, read_prompts
 
 if TYPE_CHECKING:
     from engine.engine import Engine
 
-_FIELDS = {
-    "seed": ["--seed"],
-    "n": ["-n", "--n"],
-    "size": ["--size"],
-    "width": ["--width"],
-    "height": ["--height"],
-    "num_inference_steps": ["--steps", "--num-inference-steps"],
-    "guidance_scale": ["--guidance-scale"],
-    "negative_prompt": ["--negative-prompt"],
-    "class_label": ["--class-label"],
-    "strength": ["--strength"],
-    "num_frames": ["--frames", "--num-frames"],
-    "fps": ["--fps"],
-}
+_FIELDS = ["seed", "n", "size", "width", "height", "num_inference_steps", "guidance_scale"]
+"""The request fields that have a flag of the same name."""
+_FIELDS += ["negative_prompt", "class_label", "strength", "num_frames", "fps"]
+_SHORT_FLAGS = {"n": ["-n"], "num_inference_steps": ["--steps"], "num_frames": ["--frames"]}
 _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".mp4": "mp4"}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("generate", __doc__)
-    parser.add_argument("prompt", nargs="?", help="if the model takes one")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="out.png, or out.mp4")
-    parser.add_argument("--prompts", type=Path, metavar="FILE", help="text, CSV or JSONL")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="for the outputs of --prompts")
-    parser.add_argument(
-        "--concurrency", type=positive(int), metavar="N", help="jobs at once; by default, plenty"
-    )
-    picture: dict[str, Any] = {"type": _as_base64, "metavar": "FILE"}
-    parser.add_argument("--image", action="append", help="to start from, or to edit", **picture)
-    parser.add_argument("--mask", "--mask-image", help="white or transparent repaints", **picture)
-    parser.add_argument("--control-image", action="append", help="for a ControlNet", **picture)
-    parser.add_argument("--url", help="a running server")
-    parser.add_argument("--api-key", help="for that server; or set TRIPTYCH_API_KEY")
-    for name, flags in _FIELDS.items():
-        parser.add_argument(*flags, dest=name, metavar="VALUE")
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="any other request field"
-    )
+    add = parser.add_argument
+    add("prompt", nargs="?", help="if the model takes one")
+    add("-o", "--output", type=Path, metavar="FILE", help="out.png, or out.mp4")
+    add("--prompts", type=Path, metavar="FILE", help="text, CSV or JSONL")
+    add("--out", type=Path, metavar="DIR", help="for the outputs of --prompts")
+    add("--concurrency", type=positive(int), metavar="N", help="jobs at once; by default, plenty")
+    picture = functools.partial(add, type=_as_base64, metavar="FILE")
+    picture("--image", action="append", help="to start from, or to edit")
+    picture("--mask", "--mask-image", dest="mask_image", help="white or transparent repaints")
+    picture("--control-image", action="append", help="for a ControlNet")
+    add("--url", help="a running server")
+    add("--api-key", help="for that server; or set TRIPTYCH_API_KEY")
+    for name in _FIELDS:
+        add(*_SHORT_FLAGS.get(name, ()), flag_of(name), dest=name, metavar="VALUE")
+    parser.add_set_flag("any other request field")
     parser.add_settings(Config)
     options = parser.parse(argv)
 
@@ -73,13 +60,8 @@ def main(argv: list[str] | None = None) -> None:
     if bool(options.prompts) != bool(options.out) or (options.prompts and options.output):
         parser.error("--prompts FILE goes with --out DIR, and one prompt with -o FILE")
 
-    fields = {name: getattr(options, name) for name in _FIELDS}
-    fields |= {
-        "image": options.image,
-        "mask_image": options.mask,
-        "control_image": options.control_image,
-        **parser.pairs("--set", options.set),
-    }
+    names = [*_FIELDS, "image", "mask_image", "control_image"]
+    fields = {name: getattr(options, name) for name in names} | parser.pairs("--set", options.set)
     if options.url and options.model:
         fields["model"] = options.model[-1]
     try:

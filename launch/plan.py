@@ -50,7 +50,7 @@ def _parser() -> Parser:
     add("--price", type=positive(float), help="of one GPU for an hour")
     add("--images", type=positive(int), default=1, help="in each request (default: 1)")
     add("--steps", type=positive(int), help="without it, the pipeline's or the profile's own")
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a keyword of the pipeline")
+    parser.add_set_flag("a keyword of the pipeline")
     add("--device", default="auto")
     add("--dtype", default="auto")
     add("--revision")
@@ -64,17 +64,14 @@ def _parser() -> Parser:
 
 
 def _plan(parser: Parser, options: argparse.Namespace) -> None:
-    profile, gpu_bytes = (
-        _read(parser, options.profile) if options.profile else _time(parser, options)
-    )
+    named = options.profile
+    profile, gpu_bytes = (_read(parser, named), None) if named else _time(parser, options)
     profile = replace(profile, steps=options.steps or profile.steps)
     if options.save_profile:
         options.save_profile.write_bytes(_PROFILE.dump_json(profile, indent=2))
     gpu_bytes = 1e9 * options.gpu_memory if options.gpu_memory else gpu_bytes or 80e9
-    gpus, goal = (
-        0 if profile.cores else options.gpus,
-        Goal(options.rate, options.p95, options.images),
-    )
+    gpus = 0 if profile.cores else options.gpus
+    goal = Goal(options.rate, options.p95, options.images)
     made = plan(profile, gpus, gpu_bytes, goal)
     met = made.best and made.best.meets(goal)
     enough = fewest_gpus(profile, gpus, gpu_bytes, goal) if met and gpus else None
@@ -88,13 +85,13 @@ def _plan(parser: Parser, options: argparse.Namespace) -> None:
     print(f"The plot is in {options.plot}")
 
 
-def _read(parser: Parser, name: str) -> tuple[Profile, None]:
+def _read(parser: Parser, name: str) -> Profile:
     if name.lower() in PUBLISHED:
-        return PUBLISHED[name.lower()], None
+        return PUBLISHED[name.lower()]
     if not Path(name).is_file():
         parser.error(f"--profile: {name!r} is no file and no profile{suggest(name, PUBLISHED)}")
     try:
-        return _PROFILE.validate_json(Path(name).read_text("utf-8-sig")), None
+        return _PROFILE.validate_json(Path(name).read_text("utf-8-sig"))
     except ValidationError as error:
         parser.error(f"--profile {name}: {': '.join(describe(error)).removeprefix('body: ')}")
     except UnicodeError as error:

@@ -17,13 +17,9 @@ from launch.flags import fail
 
 EXIT_SECONDS = 10
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_EXTRAS = {
-    "aio_pika": "broker",
-    "aiormq": "broker",
-    "yarl": "broker",
-    "psycopg": "postgres",
-    "opentelemetry": "otel",
-}
+_EXTRAS = {"psycopg": "postgres", "opentelemetry": "otel"}
+"""For each optional module, the extra that installs it."""
+_EXTRAS |= dict.fromkeys(("aio_pika", "aiormq", "yarl"), "broker")
 
 
 def show_log(format: str = "text") -> None:

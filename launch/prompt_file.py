@@ -62,9 +62,10 @@ def read_prompts(path: Path) -> list[PromptRow]:
 def _rows(lines: list[str], kind: str) -> Iterable[PromptRow]:
     if kind in (".jsonl", ".ndjson", ".json"):
         return _objects(lines)
-    if header := _find_header(lines, surely_a_table=kind in (".csv", ".tsv")):
+    surely_a_table = kind in (".csv", ".tsv")
+    if header := _find_header(lines, surely_a_table):
         return _table(lines, *header)
-    if kind in (".csv", ".tsv"):
+    if surely_a_table:
         raise BadLine(1, "the table needs a header with a column called prompt or class_label")
     prompts = enumerate((_unquoted(line.strip()).strip() for line in lines), 1)
     return [PromptRow(number, {"prompt": prompt}) for number, prompt in prompts if prompt]
@@ -93,13 +94,10 @@ def _known(names: Iterable[str], line: int, ignored: set[str]) -> list[str | Non
 
 def _tidy(row: PromptRow) -> PromptRow:
     """Programs differ in how they save an accent or a space, and the pictures should not."""
-    fields = {
-        name: unicodedata.normalize("NFC", value).replace("\u00a0", " ").strip()
-        if isinstance(value, str)
-        else value
-        for name, value in row.fields.items()
-    }
-    return PromptRow(row.line, fields)
+    for name, value in row.fields.items():
+        if isinstance(value, str):
+            row.fields[name] = unicodedata.normalize("NFC", value).replace("\u00a0", " ").strip()
+    return row
 
 
 def _unquoted(line: str) -> str:
@@ -121,9 +119,7 @@ def _objects(lines: list[str]) -> Iterator[PromptRow]:
         if not isinstance(value, dict):
             raise BadLine(number, 'must be one object, like {"prompt": "a lighthouse"}')
         pairs = zip(_known(value, number, ignored), value.values(), strict=True)
-        yield PromptRow(
-            number, {field: item for field, item in pairs if field and item is not None}
-        )
+        yield PromptRow(number, {name: item for name, item in pairs if name and item is not None})
 
 
 def _find_header(lines: list[str], surely_a_table: bool) -> tuple[int, str] | None:
@@ -155,10 +151,8 @@ def _table(lines: list[str], start: int, delimiter: str) -> Iterator[PromptRow]:
             if cell and not "".join(header[index : index + 1]):
                 problem = f"{cell[:40]!r} is in a column without a name"
                 raise BadLine(number, f"{problem}; a prompt with {delimiter!r} in it needs quotes")
-        given = [
-            (field, cell) for field, cell in zip(fields, cells, strict=False) if field and cell
-        ]
-        yield PromptRow(number, {field: _value(field, cell, number) for field, cell in given})
+        given = ((name, cell) for name, cell in zip(fields, cells, strict=False) if name and cell)
+        yield PromptRow(number, {name: _value(name, cell, number) for name, cell in given})
 
 
 def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -1,13 +1,14 @@
 """Which jobs get in, and what becomes of them until their first step."""
 
+import bisect
 import itertools
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
-from dispatch.admission.deadlines import Deadlines
 from dispatch.admission.forecast import Forecast
 from dispatch.messages import JobId, Submitted
 from dispatch.scheduling.queues import FairQueue, Order, QueueKey
@@ -45,11 +46,30 @@ class Expiry(Enum):
     LEASE = auto()
 
 
-@dataclass(frozen=True)
-class _Waiting:
-    place: QueueKey
-    lease: float | None
-    clock: "_Clock"
+class Deadlines:
+    def __init__(self) -> None:
+        self._times: dict[JobId, float] = {}
+        self._sorted: list[tuple[float, JobId]] = []
+
+    def __len__(self) -> int:
+        return len(self._times)
+
+    @property
+    def earliest(self) -> float:
+        return self._sorted[0][0] if self._sorted else math.inf
+
+    def set(self, job: JobId, time: float) -> None:
+        self.clear(job)
+        self._times[job] = time
+        bisect.insort(self._sorted, (time, job))
+
+    def clear(self, job: JobId) -> None:
+        if job in self._times:
+            del self._sorted[bisect.bisect_left(self._sorted, (self._times.pop(job), job))]
+
+    def passed(self, now: float) -> list[JobId]:
+        end = bisect.bisect_right(self._sorted, now, key=lambda entry: entry[0])
+        return [job for _, job in self._sorted[:end]]
 
 
 class _Clock:
@@ -57,12 +77,8 @@ class _Clock:
 
     def __init__(self) -> None:
         self.deadlines = {Expiry.LEASE: Deadlines(), Expiry.QUEUE: Deadlines()}
-        self._down_since: float | None = 0.0
-        self._downtime = 0.0
-
-    @property
-    def running(self) -> bool:
-        return self._down_since is None
+        self.running = False
+        self._stopped_at = self._downtime = 0.0
 
     @property
     def next_expiry(self) -> float:
@@ -70,14 +86,20 @@ class _Clock:
         return earliest + self._downtime if self.running else math.inf
 
     def read(self, now: float) -> float:
-        return (now if self._down_since is None else self._down_since) - self._downtime
+        return (now if self.running else self._stopped_at) - self._downtime
 
     def set_running(self, running: bool, now: float) -> None:
-        if running and self._down_since is not None:
-            self._downtime += now - self._down_since
-            self._down_since = None
-        elif not running and self._down_since is None:
-            self._down_since = now
+        if running and not self.running:
+            self._downtime += now - self._stopped_at
+        elif self.running and not running:
+            self._stopped_at = now
+        self.running = running
+
+
+class _Waiting(NamedTuple):
+    place: QueueKey
+    lease: float | None
+    clock: _Clock
 
 
 class Admission:
@@ -120,14 +142,13 @@ class Admission:
 
     def refusal(self, job: Submitted, tenant: Tenant, now: float) -> Refusal | None:
         cancelled_at = self._early_cancels[tenant.name].get(job.job.name, -math.inf)
+        queued, top_priority = self._per_tenant[tenant.name], tenant.max_priority
         checks = {
             Refusal.CLOSED: not self.accepting,
-            Refusal.PRIORITY: tenant.max_priority is not None
-            and job.priority > tenant.max_priority,
+            Refusal.PRIORITY: top_priority is not None and job.priority > top_priority,
             Refusal.DUPLICATE: job.job in self._known,
             Refusal.CANCELLED: now < cancelled_at + EARLY_CANCEL_SECONDS,
-            Refusal.QUOTA: tenant.max_queued is not None
-            and self._per_tenant[tenant.name] >= tenant.max_queued,
+            Refusal.QUOTA: tenant.max_queued is not None and queued >= tenant.max_queued,
             Refusal.FULL: self.waiting >= self.max_queue and not self._has_claim(job.model),
         }
         return next((refusal for refusal, applies in checks.items() if applies), None)

@@ -51,6 +51,12 @@ class DeviceId(NamedTuple):
     """Only tells this server's GPUs on the node apart. Ray chooses which ones they are."""
 
 
+_ByNode = Mapping[str, list[WorkerId]]
+"""The workers on each node, by the node's id."""
+_Pools = Collection[PoolId]
+_Workers = Collection[WorkerId]
+
+
 def placement_order(pool: PoolId) -> int:
     """The stages choose their seats by the usual size of their weights."""
     return [Stage.DENOISER, Stage.ENCODER, Stage.DECODER].index(pool.stage)
@@ -97,9 +103,7 @@ class Placement:
         usable = (node for node in self.nodes.values() if node.cores or resources)
         return any(node.resources.keys() >= {"GPU", *resources} for node in usable)
 
-    def take(
-        self, worker: WorkerId, now: float, rivals: Collection[PoolId] = ()
-    ) -> DeviceId | None:
+    def take(self, worker: WorkerId, now: float, rivals: _Pools = ()) -> DeviceId | None:
         """Seat a worker, anew if it had a seat, and on no GPU that `rivals` have.
 
         A shunned node is the last resort.
@@ -122,14 +126,14 @@ class Placement:
         self.leaving.discard(worker)
 
     def make_room(
-        self, worker: WorkerId, candidates: Sequence[WorkerId], rivals: Collection[PoolId] = ()
+        self, worker: WorkerId, candidates: Sequence[WorkerId], rivals: _Pools = ()
     ) -> tuple[DeviceId, list[WorkerId]] | None:
         """A seat, and those who must leave for it: as few and as early in the list as will do."""
         neighbours, gone = self._by_node(), defaultdict[str, list[WorkerId]](list)
 
-        def vacancies(node: str, absent: Collection[WorkerId]) -> list[DeviceId]:
+        def vacancies(node: str, absent: _Workers) -> list[DeviceId]:
             staying = [other for other in neighbours[node] if other not in absent]
-            return list(self._vacancies_on(self.nodes[node], worker.pool, staying, rivals))
+            return list(self._vacancies(worker.pool, {node: staying}, rivals))
 
         for candidate in candidates:
             absent = gone[node := self.devices[candidate].node]
@@ -158,7 +162,7 @@ class Placement:
                 return pool, best
         return None
 
-    def most_crowded(self, workers: Collection[WorkerId]) -> WorkerId:
+    def most_crowded(self, workers: _Workers) -> WorkerId:
         neighbours = self._by_node()
         return max(workers, key=lambda w: (self._crowding(w, self.devices[w], neighbours), w.index))
 
@@ -173,7 +177,7 @@ class Placement:
         self._backoffs.pop((device.node, worker.pool), None)
         self.node_errors.pop(device.node, None)
 
-    def note_loss(self, loss: WorkerLost, ready: Collection[WorkerId], now: float) -> None:
+    def note_loss(self, loss: WorkerLost, ready: _Workers, now: float) -> None:
         """Avoid the lost worker's node if the node may be at fault. `ready` is as it was before."""
         node = self.devices[loss.worker].node
         others = (self.devices.get(worker) for worker in ready if worker != loss.worker)
@@ -189,7 +193,7 @@ class Placement:
         vacancies = self._vacancies(worker.pool, self._by_node([worker]))
         return any((device.node, worker.pool) not in self._backoffs for device in vacancies)
 
-    def has_vacancy(self, pool: PoolId, absent: Collection[WorkerId] = ()) -> bool:
+    def has_vacancy(self, pool: PoolId, absent: _Workers = ()) -> bool:
         return any(self._vacancies(pool, self._by_node(absent)))
 
     def workers_on(self, device: DeviceId) -> list[WorkerId]:
@@ -235,8 +239,8 @@ class Placement:
 
     def with_gpus(self, count: int) -> "Placement":
         """An empty one, in which the node with the largest GPUs has enough to make `count`."""
-        empty, known = self._emptied({}), [node for node, gpu in self.memory if gpu]
-        known = [node for node in known if node in self.nodes]
+        empty = self._emptied({})
+        known = [node for node, gpu in self.memory if gpu and node in self.nodes]
         if best := max(known, key=lambda node: self.memory[node, True], default=None):
             added = count - sum(node.gpus for node in self.nodes.values())
             empty.nodes[best] = replace(self.nodes[best], gpus=self.nodes[best].gpus + added)
@@ -247,7 +251,7 @@ class Placement:
         empty.nodes, empty.memory, empty.foreign = dict(self.nodes), self.memory, self.foreign
         return empty
 
-    def demand(self, waiting: Collection[WorkerId]) -> list[dict[str, float]]:
+    def demand(self, waiting: _Workers) -> list[dict[str, float]]:
         """What a cluster must have for these workers beside the seated, in Ray's resources."""
         if not waiting:
             return []
@@ -261,12 +265,9 @@ class Placement:
 
     def awaits_measuring(self, worker: WorkerId) -> bool:
         """Whether a device that might do is still to say how large it is."""
-        neighbours = self._by_node()
-        return self._budget is None and any(
-            sharers and self._room(device) == math.inf
-            for node in self.nodes.values()
-            for device, sharers in self._candidates(node, worker.pool, neighbours[node.id])
-        )
+        candidates = self._candidates(worker.pool, self._by_node())
+        unmeasured = (sharers and self._room(device) == math.inf for device, sharers in candidates)
+        return self._budget is None and any(unmeasured)
 
     def explain_no_device(self, worker: WorkerId) -> str:
         if self.awaits_measuring(worker):
@@ -283,51 +284,44 @@ class Placement:
         return f"no node has the cores and memory for {worker}"
 
     def explain_misfit(
-        self, worker: WorkerId, absent: Collection[WorkerId] = (), advice: str = _USUAL_ADVICE
+        self, worker: WorkerId, absent: _Workers = (), advice: str = _USUAL_ADVICE
     ) -> str | None:
         """Say so if it is for memory alone that no device will do, and name the nearest."""
-        neighbours, misfits = self._by_node(absent), []
-        for node in self.nodes.values():
-            for device, sharers in self._candidates(node, worker.pool, neighbours[node.id]):
-                together = [*sharers, worker]
-                misfits.append((self._excess(device, [w.pool for w in together]), device, together))
+        misfits = []
+        for device, sharers in self._candidates(worker.pool, self._by_node(absent)):
+            together = [*sharers, worker]
+            misfits.append((self._excess(device, [w.pool for w in together]), device, together))
         if not misfits or any(excess <= 0 for excess, _, _ in misfits):
             return None
         _, device, together = min(misfits, key=lambda misfit: misfit[0])
         names, pools = ", ".join(map(str, together)), [worker.pool for worker in together]
-        weights, working, limit = (
-            self._weight(pools),
-            self._working(pools),
-            self._limit(device, pools),
-        )
+        weights, working = self._weight(pools), self._working(pools)
+        limit = self._limit(device, pools)
         need = f"the weights of {names} need {_gb(weights)}"
         if working and weights + working > self._room(device):
             need, limit = f"{need}, and {_gb(working)} more to work in", self._room(device)
         owner = f"their {'machine' if device.gpu is None else 'GPU'} has room for"
         bound = "--memory-budget is" if limit == self._budget else owner
-        others = (
-            f" beside other programs' {_gb(self.foreign[device][0])}"
-            if device in self.foreign
-            else ""
-        )
+        foreign = self.foreign.get(device)
+        others = f" beside other programs' {_gb(foreign[0])}" if foreign else ""
         return f"{need}, but {bound} {_gb(limit)}{others}; {advice}"
 
-    def _excess(self, device: DeviceId, pools: Collection[PoolId]) -> float:
+    def _excess(self, device: DeviceId, pools: _Pools) -> float:
         """By how many bytes a worker of each of these pools would overfill the seat."""
         weights, room = self._weight(pools), self._room(device)
         return max(weights - self._limit(device, pools), weights + self._working(pools) - room)
 
-    def _working(self, pools: Collection[PoolId]) -> float:
+    def _working(self, pools: _Pools) -> float:
         return sum(self.needs[pool].working_bytes for pool in pools)
 
     def _room(self, device: DeviceId) -> float:
         memory = self.memory.get((device.node, device.gpu is not None), math.inf)
         return memory - self.foreign.get(device, (0, 0))[0]
 
-    def _weight(self, pools: Collection[PoolId]) -> float:
+    def _weight(self, pools: _Pools) -> float:
         return sum(self.needs[pool].weight_bytes for pool in pools)
 
-    def _limit(self, device: DeviceId, pools: Collection[PoolId]) -> float:
+    def _limit(self, device: DeviceId, pools: _Pools) -> float:
         """For the weights alone."""
         memory = self._room(device)
         if self._budget is not None:
@@ -337,56 +331,50 @@ class Placement:
         # A second model waits until the first has found out how large the device is.
         return 0 if memory == math.inf else SHARE_FOR_SEVERAL * memory
 
-    def _by_node(self, absent: Collection[WorkerId] = ()) -> Mapping[str, list[WorkerId]]:
-        neighbours, gone = defaultdict(list), {*absent, *self.leaving}
+    def _by_node(self, absent: _Workers = ()) -> _ByNode:
+        """Group the workers by node, without those that are `absent` or leaving."""
+        neighbours: _ByNode = {node: [] for node in self.nodes}
+        gone = {*absent, *self.leaving}
         for worker, device in self.devices.items():
-            if not gone or worker not in gone:
+            if device.node in neighbours and not (gone and worker in gone):
                 neighbours[device.node].append(worker)
         return neighbours
 
-    def _vacancies(
-        self,
-        pool: PoolId,
-        neighbours: Mapping[str, list[WorkerId]],
-        rivals: Collection[PoolId] = (),
-    ) -> Iterator[DeviceId]:
-        for node in self.nodes.values():
-            yield from self._vacancies_on(node, pool, neighbours[node.id], rivals)
-
-    def _vacancies_on(
-        self, node: Node, pool: PoolId, present: list[WorkerId], rivals: Collection[PoolId]
-    ) -> Iterator[DeviceId]:
-        for device, sharers in self._candidates(node, pool, present):
+    def _vacancies(self, pool: PoolId, nodes: _ByNode, rivals: _Pools = ()) -> Iterator[DeviceId]:
+        """Yield the devices of these nodes that could take one more worker of the pool."""
+        for device, sharers in self._candidates(pool, nodes):
             pools = [sharer.pool for sharer in sharers]
             contested = device.gpu is not None and any(other in rivals for other in pools)
             if not contested and self._excess(device, [pool, *pools]) <= 0:
                 yield device
 
-    def _candidates(
-        self, node: Node, pool: PoolId, present: list[WorkerId]
-    ) -> Iterator[tuple[DeviceId, list[WorkerId]]]:
-        """Those of the right kind, each with its tenants, if the node itself has room."""
+    def _candidates(self, pool: PoolId, nodes: _ByNode) -> Iterator[tuple[DeviceId, _Workers]]:
+        """Yield each device of the right kind whose node has room, with the workers on it."""
+        for name, present in nodes.items():
+            if not self._node_takes(self.nodes[name], pool, present):
+                continue
+            by_gpu, count = defaultdict(list), self.nodes[name].gpus
+            for worker in present:
+                by_gpu[self.devices[worker].gpu].append(worker)
+            in_use = sorted(gpu for gpu in by_gpu if gpu is not None)
+            unused = (gpu for gpu in range(count) if gpu not in by_gpu)
+            gpus = [*in_use, *unused][: max(count, len(in_use))]
+            for gpu in gpus if self.needs[pool].gpu else [None]:
+                yield DeviceId(name, gpu), by_gpu[gpu]
+
+    def _node_takes(self, node: Node, pool: PoolId, present: list[WorkerId]) -> bool:
+        """Say whether the node has the resources and the room for one more worker of the pool."""
         needs = self.needs[pool]
         all_needs = [needs, *(self.needs[worker.pool] for worker in present)]
         fits = all(
             round(sum(n.resources.get(key, 0) for n in all_needs), 6) <= node.resources.get(key, 0)
             for key in needs.resources
         )
-        if fits and (node.cores or needs.resources) and len(all_needs) <= node.room:
-            by_gpu = defaultdict(list)
-            for worker in present:
-                by_gpu[self.devices[worker].gpu].append(worker)
-            in_use = sorted(gpu for gpu in by_gpu if gpu is not None)
-            unused = (gpu for gpu in range(node.gpus) if gpu not in by_gpu)
-            gpus = [*in_use, *unused][: max(node.gpus, len(in_use))]
-            for gpu in gpus if needs.gpu else [None]:
-                yield DeviceId(node.id, gpu), by_gpu[gpu]
+        return fits and bool(node.cores or needs.resources) and len(all_needs) <= node.room
 
-    def _crowding(
-        self, worker: WorkerId, device: DeviceId, neighbours: Mapping[str, list[WorkerId]]
-    ) -> tuple[float, ...]:
+    def _crowding(self, worker: WorkerId, device: DeviceId, nodes: _ByNode) -> tuple[float, ...]:
         """Worst first: sharing a GPU, a denoiser's above all; then a node with its own pool."""
-        others = [other for other in neighbours[device.node] if other != worker]
+        others = [other for other in nodes[device.node] if other != worker]
         sharers = [o for o in others if device.gpu is not None and self.devices[o] == device]
         denoisers = [[worker.stage, other.stage].count(Stage.DENOISER) for other in sharers]
         replicas = sum(other.pool == worker.pool for other in others)

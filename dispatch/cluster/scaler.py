@@ -88,9 +88,8 @@ class Scaler:
     def note_ready(self, worker: WorkerId, start_seconds: float, now: float) -> None:
         pool = self._pools[worker.pool]
         pool.states[worker] = _WorkerState(ready=True, since=now)
-        pool.sizer.note_start(
-            start_seconds, sum(state.ready for state in pool.states.values()), now
-        )
+        ready = sum(state.ready for state in pool.states.values())
+        pool.sizer.note_start(start_seconds, ready, now)
 
     def note_lost(self, worker: WorkerId, now: float) -> None:
         """Its process has ended, and another is to take its place."""
@@ -116,10 +115,8 @@ class Scaler:
         pools = self._pools.values()
         # Elastic pools free devices all the time, and the others would be forever chasing those.
         fixed = not any(pool.sizer.size.elastic for pool in pools)
-        states = (
-            state for pool in pools for w, state in pool.states.items() if w not in self._unplaced
-        )
-        settled = fixed and not self.placement.leaving and all(state.ready for state in states)
+        placed = (s for pool in pools for w, s in pool.states.items() if w not in self._unplaced)
+        settled = fixed and not self.placement.leaving and all(state.ready for state in placed)
         if not (move := settled and self.placement.better_device(now)):
             return []
         scale_up = self._scale_up(move[0])
@@ -187,13 +184,11 @@ class Scaler:
         busy = size.elastic and worker.index in pool.sizer.load.busy
         return state.moving, worker not in self._unplaced, state.ready, busy
 
-    def _placed(self, name: PoolId) -> int:
-        return sum(worker not in self._unplaced for worker in self._pools[name].states)
-
     def _claim(
         self, worker: WorkerId, reserved: PoolId | None, spared: Collection[PoolId], now: float
     ) -> list[ScaleDown]:
-        sizer, placed = self._pools[worker.pool].sizer, self._placed(worker.pool)
+        sizer, states = self._pools[worker.pool].sizer, self._pools[worker.pool].states
+        placed = len(states.keys() - self._unplaced.keys())
         rivals = set()
         if placed >= max(sizer.size.least, 1):
             # It is hired for its speed, and would add none to a GPU that is at work already.

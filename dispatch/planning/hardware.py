@@ -93,7 +93,7 @@ class SimulatedThread:
         self._processor = processor
         self._waiting: deque[tuple[float, Action]] = deque()
 
-    def do(self, seconds: float, then: Action) -> None:
+    def do(self, seconds: float, then: Action = lambda: None) -> None:
         self.seconds += seconds
         self._waiting.append((seconds, then))
         if len(self._waiting) == 1:

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from dispatch import messages as m
 from dispatch.cluster.placement import DeviceId, Needs, Node, Placement
-from dispatch.cluster.scaler import SCALE_SECONDS, ScaleDown, Scaler, ScaleUp
+from dispatch.cluster.scaler import SCALE_SECONDS, ScaleDown, Scaler
 from dispatch.cluster.sizing import Rules, Size
 from dispatch.dispatcher import PoolDispatcher
 from dispatch.messages import PoolId, Stage, WorkerId
@@ -140,26 +140,24 @@ class Simulator:
         submitted = m.Submitted(job, samples, work=samples * self._profile.steps, model=model)
         self._server.do(self._setup.overheads.job, partial(self._tell, submitted, model))
 
-    def _hear(
-        self, worker: SimulatedWorker, events: list[m.Event], seconds: float, over: float
-    ) -> None:
+    def _hear(self, worker: SimulatedWorker, news: list[m.Event], cost: float, over: float) -> None:
         def tell() -> None:
-            for event in events:
-                model = None
-                if isinstance(event, m.Outcome) and (
-                    hand_out := self._scheduler.hand_out(event.attempt)
-                ):
-                    step = worker.samples.pop(event.attempt).step
-                    self._steps[hand_out.job][hand_out.samples[0]] = step
-                    model = self._arrivals[int(hand_out.job.name)].model
-                self._tell(event, model)
+            for event in news:
+                self._tell(event, self._take_back(worker, event))
 
         # In one piece, the cost of a long stretch would hold up hand-outs as no real report does.
         pieces = max(math.ceil(over / m.REPORT_SECONDS), 1)
-        self._server.do(seconds / pieces, tell)
+        self._server.do(cost / pieces, tell)
         for number in range(1, pieces):
-            piece = partial(self._server.do, seconds / pieces, lambda: None)
-            self._clock.after(over * number / pieces, piece)
+            self._clock.after(over * number / pieces, partial(self._server.do, cost / pieces))
+
+    def _take_back(self, worker: SimulatedWorker, event: m.Event) -> str | None:
+        """If the event ends an attempt, note the step that it reached and return its model."""
+        hand_out = self._scheduler.hand_out(event.attempt) if isinstance(event, m.Outcome) else None
+        if not hand_out:
+            return None
+        self._steps[hand_out.job][hand_out.samples[0]] = worker.samples.pop(hand_out.attempt).step
+        return self._arrivals[int(hand_out.job.name)].model
 
     def _tell(self, event: m.Event, model: str | None = None) -> None:
         for decision in self._scheduler.handle(event, self._clock.now):
@@ -173,10 +171,8 @@ class Simulator:
             case m.HandOut(attempt, worker, job, samples):
                 sample = SimulatedSample(attempt, self._profile, self._steps[job][samples[0]])
                 self._server.do(call / 2, partial(self._workers[worker].take, sample))
-            case m.Pause(hand_out):
-                self._server.do(
-                    call, partial(self._workers[hand_out.worker].pause, hand_out.attempt)
-                )
+            case m.Pause(m.HandOut(attempt, worker)):
+                self._server.do(call, partial(self._workers[worker].pause, attempt))
             case m.Retire(loss):
                 self._end_process(loss.worker)
             case m.End(job):
@@ -187,7 +183,7 @@ class Simulator:
 
     def _keep_pinging(self) -> None:
         """Only for what it costs, since simulated workers do not fail."""
-        self._server.do(len(self._workers) * self._setup.overheads.call, lambda: None)
+        self._server.do(len(self._workers) * self._setup.overheads.call)
         if self._profile.cores:
             self._cpu.start(PING_SECONDS * self._setup.overheads.ray, lambda: None)
         idle = not self._steps and not self._closed_loop and len(self._began) < len(self._arrivals)
@@ -202,12 +198,8 @@ class Simulator:
 
     def _scale(self, start_seconds: float) -> None:
         self._count_gpus()
-        decisions: Iterable[ScaleUp | ScaleDown] = self._scaler.decide(
-            self._scheduler.loads(), self._clock.now
-        )
-        for worker in (
-            decision.worker for decision in decisions if isinstance(decision, ScaleDown)
-        ):
+        decisions = self._scaler.decide(self._scheduler.loads(), self._clock.now)
+        for worker in (change.worker for change in decisions if isinstance(change, ScaleDown)):
             if worker in self._workers:
                 self._tell(m.Drain(worker))
             else:
@@ -223,12 +215,9 @@ class Simulator:
         del self._starting[name]
         setup, device = self._setup, self._placement.devices[name]
         self._starts += 1
-        self._workers[name] = worker = SimulatedWorker(
-            self._stages(name.stage),
-            self._cpu if device.gpu is None else self._gpus[device],
-            lambda *report: self._hear(worker, *report),
-            setup.overheads,
-        )
+        processor = self._cpu if device.gpu is None else self._gpus[device]
+        stages = self._stages(name.stage)
+        self._workers[name] = SimulatedWorker(stages, processor, self._hear, setup.overheads)
         self._scaler.note_ready(name, setup.start_seconds, self._clock.now)
         denoises = name.stage is Stage.DENOISER
         tokens = self._profile.batch if denoises else None

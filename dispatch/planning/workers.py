@@ -12,7 +12,7 @@ from dispatch.planning.hardware import Action, Processor, Stint
 from dispatch.planning.profiles import Profile
 from dispatch.scheduling.work_items import SAVE_SECONDS, SAVING_SHARE
 
-Report = Callable[[list[m.Event], float, float], None]
+Report = Callable[["SimulatedWorker", list[m.Event], float, float], None]
 """Takes events, what hearing them costs the serving process, and over how long that is spread."""
 
 STRETCH_SECONDS = 5.0
@@ -50,11 +50,7 @@ class SimulatedWorker:
     """Steps in which nothing changes pass as one stretch, which an arrival cuts short."""
 
     def __init__(
-        self,
-        stages: Collection[Stage],
-        processor: Processor,
-        report: Report,
-        overheads: Overheads,
+        self, stages: Collection[Stage], processor: Processor, report: Report, overheads: Overheads
     ) -> None:
         self.samples: dict[int, SimulatedSample] = {}
         self._stages = stages
@@ -88,7 +84,7 @@ class SimulatedWorker:
         self._chores.append((seconds, partial(self._answer, finished)))
 
     def _answer(self, outcome: m.Outcome) -> None:
-        self._report([outcome], self._overheads.call / 2, 0)
+        self._report(self, [outcome], self._overheads.call / 2, 0)
 
     def _interrupt(self) -> None:
         if not self._stint:
@@ -130,5 +126,5 @@ class SimulatedWorker:
                 news.append(m.Stepped(sample.attempt, 1, sample.step, sample.profile.steps))
         if news:
             cost = self._overheads.of_steps(self._stretch, self._step_seconds)
-            self._report(news, cost, self._stretch * self._step_seconds)
+            self._report(self, news, cost, self._stretch * self._step_seconds)
         self._go_on()

@@ -71,9 +71,8 @@ class Health:
             if counts and not watch.heard:
                 watch.missed += 1
                 if watch.missed >= (starting if watch.ready_at is None else MISSES_WHEN_READY):
-                    detail = (
-                        f"nothing was heard from it for {watch.missed * self._ping_seconds:g} s"
-                    )
+                    silence = watch.missed * self._ping_seconds
+                    detail = f"nothing was heard from it for {silence:g} s"
                     yield m.WorkerLost(worker, Cause.SILENT, detail)
                     continue
                 if watch.missed == 1 and watch.ready_at is not None:

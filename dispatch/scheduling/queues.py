@@ -100,15 +100,13 @@ class FairQueue(Generic[T]):
             turns = self._levels[priority].turns
             yield from (self._items[QueueKey(priority, None, key)] for key in turns.get(None, ()))
             for turn in itertools.count():
-                places = (
-                    QueueKey(priority, tenant, keys[turn])
-                    for tenant, keys in turns.items()
-                    if tenant is not None and turn < len(keys)
-                )
-                first = next(places, None)
-                if first is None:
+                exhausted = True
+                for tenant, keys in turns.items():
+                    if tenant is not None and turn < len(keys):
+                        exhausted = False
+                        yield self._items[QueueKey(priority, tenant, keys[turn])]
+                if exhausted:
                     break
-                yield from (self._items[place] for place in itertools.chain([first], places))
 
     def would_lead(self, place: QueueKey) -> bool:
         """Whether an item there would go before all that its tenant has at that priority."""

@@ -56,10 +56,8 @@ class Route:
         self.serving = False
         self.jobs: dict[ScheduledJob, None] = {}
         self.queues: dict[Stage, FairQueue[WorkItem]] = {stage: FairQueue() for stage in pools}
-        self.effective_priorities: Counter[float] = Counter()
-        """How many samples on the denoisers have each standing."""
-        self.encoding: Counter[int] = Counter()
-        """How many jobs on the encoders have each priority."""
+        self.running: dict[Stage, Counter[float]] = {stage: Counter() for stage in pools}
+        """How many items run in each stage, by priority. The denoisers count the effective one."""
         self._order = order
         self._now = 0.0
 
@@ -93,6 +91,13 @@ class Route:
         if queue:
             queued.setdefault(self, self._now)
 
+    def count_running(self, item: WorkItem, change: int) -> None:
+        counts = self.running[item.stage]
+        priority = item.effective_priority if item.stage is Stage.DENOISER else item.priority
+        counts[priority] += change
+        if not counts[priority]:
+            del counts[priority]
+
     def drop_preview(self, attempt: int) -> None:
         if decoders := self.pools.get(Stage.DECODER):
             decoders.previews.waiting.pop(attempt, None)
@@ -106,7 +111,7 @@ class Route:
         if stage is Stage.DENOISER:
             return queue.upcoming(lambda _: len(self.queues[Stage.DECODER]) < look_ahead)
         # Each priority has a look-ahead of its own, as only an encoded sample can displace another.
-        encoded, encoding = self.queues[Stage.DENOISER], self.encoding
+        encoded, encoding = self.queues[Stage.DENOISER], self.running[Stage.ENCODER]
         if self._order is Order.SHORTEST:
             # What would pass those that are encoded is not to wait here until they have left.
             first, most = next(queue.upcoming()), OVERTAKING_LOOK_AHEADS * look_ahead

@@ -1,12 +1,11 @@
 """The scheduler: central queues for each model and stage, bound late to free slots."""
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import cast
 
 from dispatch import messages as m
 from dispatch.dispatcher import PoolDispatcher
@@ -50,8 +49,7 @@ class Scheduler:
     def add_model(self, model: str, pools: Sequence[PoolId], dispatcher: PoolDispatcher) -> None:
         """Route a model's jobs through these pools. A pool that is in use keeps its policy."""
         own = {name.stage: self._pools.setdefault(name, ScheduledPool(name)) for name in pools}
-        route = Route(model, own, dispatcher, self._order)
-        self._routes[model] = route
+        route = self._routes[model] = Route(model, own, dispatcher, self._order)
         for stage, pool in own.items():
             if other := next(iter(pool.routes.values()), None):
                 dispatcher.share(stage, other.dispatcher)
@@ -90,7 +88,7 @@ class Scheduler:
 
     def handle(self, event: m.Event, now: float) -> list[Decision]:
         self._now = now
-        decisions = [*self._absorb(event, now), *self._announce(), *self._bind(now)]
+        decisions = [*self._absorb(event), *self._announce(), *self._bind()]
         decisions += [*self._preempt(), *self._show()]
         for pools in self._touched.values():
             pools.clear()
@@ -106,11 +104,11 @@ class Scheduler:
         """Of a job that has not ended."""
         return self._touch(self._routes[job.submitted.model])
 
-    def _absorb(self, event: m.Event, now: float) -> Iterator[Decision]:
+    def _absorb(self, event: m.Event) -> Iterator[Decision]:
         """An event about a job, worker or attempt that is over is late, and is dropped."""
         match event:
             case m.Submitted(job_id, samples):
-                job = self._jobs[job_id] = ScheduledJob(event, now, next(self._serial), samples)
+                job = self._jobs[job_id] = ScheduledJob(event, self._now, next(self._serial))
                 route = self._route(job)
                 route.jobs[job] = None
                 for stage, pool in route.pools.items():
@@ -120,11 +118,11 @@ class Scheduler:
                 if job_id in self._jobs:
                     yield from self._end(self._jobs[job_id], Ending.CANCELLED)
             case m.Tick():
-                yield from self._tick(now)
+                yield from self._tick()
             case m.WorkerStarted(worker):
                 self._health.watch(worker)
             case m.WorkerReady(worker, slots, batch_tokens, can_pause):
-                self._health.watch(worker, ready_at=now)
+                self._health.watch(worker, ready_at=self._now)
                 self._pool(worker).capacity.add(worker.index, Slots(slots, batch_tokens, can_pause))
             case m.Previewed(worker):
                 if worker.pool in self._pools:
@@ -132,13 +130,13 @@ class Scheduler:
             case m.WorkerLost() | m.Drain() | m.Heartbeat() if event.worker not in self._health:
                 pass
             case m.WorkerLost():
-                yield from self._retire(event, now)
+                yield from self._retire(event)
             case m.Drain(worker):
-                yield from self._drain(worker, now)
+                yield from self._drain(worker)
             case m.Heartbeat():
-                yield from self._on_heartbeat(event, now)
+                yield from self._on_heartbeat(event)
             case _ if item := self._running.get(event.attempt):
-                yield from self._follow(item, event, now)
+                yield from self._follow(item, event)
 
     # Workers
 
@@ -162,48 +160,45 @@ class Scheduler:
     def _changing(self, worker: m.WorkerId) -> AbstractContextManager[Slots]:
         return self._pool(worker).capacity.changing(worker.index)
 
-    def _tick(self, now: float) -> Iterator[Decision]:
-        for finding in self._health.tick(now):
+    def _tick(self) -> Iterator[Decision]:
+        for finding in self._health.tick(self._now):
             if isinstance(finding, m.WorkerLost):
-                yield from self._retire(finding, now)
+                yield from self._retire(finding)
                 continue
             if isinstance(finding, m.Suspect):
                 with self._changing(finding.worker) as slots:
                     slots.suspect = True
             yield finding
 
-    def _on_heartbeat(self, heartbeat: m.Heartbeat, now: float) -> Iterator[Decision]:
+    def _on_heartbeat(self, heartbeat: m.Heartbeat) -> Iterator[Decision]:
         self._health.hear(heartbeat.worker)
         pixels = 0
         if self.slots(heartbeat.worker):
             with self._changing(heartbeat.worker) as slots:
-                slots.suspect, slots.batch_tokens = (
-                    False,
-                    heartbeat.batch_tokens or slots.batch_tokens,
-                )
-                slots.adapters = heartbeat.adapters
+                slots.suspect, slots.adapters = False, heartbeat.adapters
+                slots.batch_tokens = heartbeat.batch_tokens or slots.batch_tokens
             pixels = max((self._running[a].job.submitted.pixels for a in slots.taken), default=0)
         if stall := self._health.stall(heartbeat, pixels):
-            yield from self._retire(stall, now)
+            yield from self._retire(stall)
 
-    def _drain(self, worker: m.WorkerId, now: float) -> Iterator[Decision]:
+    def _drain(self, worker: m.WorkerId) -> Iterator[Decision]:
         slots = self.slots(worker)
         if not slots or not slots.taken:
-            yield from self._retire(m.WorkerLost(worker, Cause.DRAINED), now)
+            yield from self._retire(m.WorkerLost(worker, Cause.DRAINED))
             return
         with self._changing(worker):
             slots.draining = True
         if slots.can_pause:
             yield from map(self._pause, sorted(slots.taken.keys() - self._leaving))
 
-    def _retire(self, loss: m.WorkerLost, now: float) -> Iterator[Decision]:
+    def _retire(self, loss: m.WorkerLost) -> Iterator[Decision]:
         slots = self.slots(loss.worker)
         held = [self._release(attempt) for attempt in list(slots.taken if slots else ())]
         if slots:
             pool = self._pool(loss.worker)
             pool.capacity.remove(loss.worker.index)
             self._forget_if_unused(pool)
-        yield self._health.retire(loss, now)
+        yield self._health.retire(loss, self._now)
         for item, hand_out in held:
             if item.job.ended:
                 continue
@@ -225,9 +220,7 @@ class Scheduler:
 
     # Samples
 
-    def _follow(
-        self, item: WorkItem, event: m.Stepped | m.Saved | m.Outcome, now: float
-    ) -> Iterator[Decision]:
+    def _follow(self, item: WorkItem, event: m.Stepped | m.Saved | m.Outcome) -> Iterator[Decision]:
         assert item.hand_out
         worker = item.hand_out.worker
         slots = self._pool(worker).capacity.slots[worker.index]
@@ -236,25 +229,23 @@ class Scheduler:
             with self._changing(worker):
                 slots.suspect = False
         if isinstance(event, m.Stepped):
-            yield from self._step(item, slots, event, now)
+            yield from self._step(item, slots, event)
         elif isinstance(event, m.Saved):
             if not item.job.ended and item.saved_at is None:
-                item.note_cursor(event, now)
+                item.note_cursor(event, self._now)
                 yield m.Keep(item.hand_out)
         else:
             item.rescued |= slots.draining and isinstance(event, m.Paused)
-            slots.throughput.credit(item.work * isinstance(event, m.Finished), now)
+            slots.throughput.credit(item.work * isinstance(event, m.Finished), self._now)
             yield from self._take_back(event)
             if slots.draining:
-                yield from self._drain(worker, now)
+                yield from self._drain(worker)
 
-    def _step(
-        self, item: WorkItem, slots: Slots, event: m.Stepped, now: float
-    ) -> Iterator[Decision]:
+    def _step(self, item: WorkItem, slots: Slots, event: m.Stepped) -> Iterator[Decision]:
         assert item.hand_out
         item.tokens, item.step, before = event.tokens, event.step, item.work
         item.share_left = 1 - event.step / max(event.steps, event.step)
-        slots.throughput.credit(max(before - item.work, 0), now)
+        slots.throughput.credit(max(before - item.work, 0), self._now)
         # A sample on its last step weighs nothing, so that its successor is already on the way.
         ending = event.steps - event.step in (0, 1)
         with self._changing(item.hand_out.worker):
@@ -266,7 +257,7 @@ class Scheduler:
             if decoders := self._route(item.job).pools.get(Stage.DECODER):
                 decoders.previews.waiting[event.attempt] = None
         worth_saving = slots.can_pause and not ending and event.attempt not in self._leaving
-        if worth_saving and item.save_is_due(len(slots.taken), now):
+        if worth_saving and item.save_is_due(len(slots.taken), self._now):
             item.saved_at = None
             yield m.Save(item.hand_out)
 
@@ -290,9 +281,7 @@ class Scheduler:
                 else:
                     self._health.credit(hand_out.worker, job.submitted.pixels)
                     yield from self._pass_on(item, event.tokens)
-            case m.OutOfMemory() if item.had_company or (
-                event.shared and not item.failures.crowded_out
-            ):
+            case m.OutOfMemory(shared=shared) if item.may_fit_next_time(shared):
                 item.failures.crowded_out = True
                 yield m.Supersede(hand_out, f"{hand_out.worker} ran out of memory")
                 self._enqueue(replace(item, rescued=True))
@@ -310,10 +299,8 @@ class Scheduler:
         job, stages = item.job, self._route(item.job).stages
         if later := stages[stages.index(item.stage) + 1 :]:
             self._enqueue(WorkItem(job, item.samples, later[0], tokens, item.rescued))
-        else:
-            job.unfinished -= 1
-            if not job.unfinished:
-                yield from self._end(job, Ending.SUCCEEDED)
+        elif not job.items:
+            yield from self._end(job, Ending.SUCCEEDED)
 
     def _end(
         self, job: ScheduledJob, ending: Ending, loss: m.WorkerLost | None = None
@@ -330,11 +317,12 @@ class Scheduler:
         job.items.clear()
         yield m.End(job.submitted.job, ending, loss)
 
+    def _hand_out_of(self, attempt: int) -> m.HandOut:
+        return cast(m.HandOut, self._running[attempt].hand_out)
+
     def _pause(self, attempt: int) -> m.Pause:
-        hand_out = self._running[attempt].hand_out
-        assert hand_out
         self._leaving.add(attempt)
-        return m.Pause(hand_out)
+        return m.Pause(self._hand_out_of(attempt))
 
     def _release(self, attempt: int) -> tuple[WorkItem, m.HandOut]:
         item, route = self._running.pop(attempt), self._touch(self._holders.pop(attempt))
@@ -345,10 +333,7 @@ class Scheduler:
         route.pools[item.stage].used_at = self._now
         self._leaving.discard(attempt)
         route.drop_preview(attempt)
-        if item.stage is Stage.DENOISER:
-            _uncount(route.effective_priorities, item.effective_priority)
-        elif item.stage is Stage.ENCODER:
-            _uncount(route.encoding, item.priority)
+        route.count_running(item, -1)
         if not item.job.ended:
             item.job.items.remove(item)
         return item, item.hand_out
@@ -363,7 +348,7 @@ class Scheduler:
             item.job.items.append(part)
             self._route(item.job).add(part)
 
-    def _bind(self, now: float) -> Iterator[Decision]:
+    def _bind(self) -> Iterator[Decision]:
         """Hand out work, last stage first, because that makes room for the stage before it.
 
         Each queue is served strictly in order. Letting small samples pass a large one that fits
@@ -372,7 +357,7 @@ class Scheduler:
         for stage, pools in self._touched.items():
             for pool in pools:
                 capacity = pool.capacity
-                while capacity.has_room and (found := pool.next_item(now)):
+                while capacity.has_room and (found := pool.next_item(self._now)):
                     route, item = found
                     free = item.adapters and capacity.holders(item.adapters, item.size)
                     free = free or capacity.free_slots(item.size)
@@ -380,12 +365,11 @@ class Scheduler:
                     if (index := route.dispatcher.route(stage, free, estimate)) is None:
                         break
                     # One that got its turn through age must not be displaced by those it passed.
-                    item.effective_priority = self._claim(
-                        item, route.queues[stage].top_priority, now
-                    )
-                    item.saved_at = now
+                    top_priority = route.queues[stage].top_priority
+                    item.effective_priority = self._claim(item, top_priority, self._now)
+                    item.saved_at = self._now
                     self._touch(route).remove(item, served=True)
-                    yield self._hand_out(route, item, m.WorkerId(stage, index, pool.id.name), now)
+                    yield self._hand_out(route, item, m.WorkerId(stage, index, pool.id.name))
 
     def _claim(self, item: WorkItem, priority: int, running_at: float | None = None) -> float:
         shortest = self._order is Order.SHORTEST
@@ -395,38 +379,30 @@ class Scheduler:
         slots = pool.capacity.slots[index]
         there = [self._running[attempt] for attempt in slots.taken]
         joined = sum(other.work for other in there if item.batches_with(other))
-        return LoadEstimate(
-            item.work, joined, sum(t.work for t in there) - joined, slots.throughput.speed
-        )
+        rest = sum(other.work for other in there) - joined
+        return LoadEstimate(item.work, joined, rest, slots.throughput.speed)
 
-    def _hand_out(self, route: Route, item: WorkItem, worker: m.WorkerId, now: float) -> m.HandOut:
-        attempt, job = next(self._serial), item.job.submitted.job
+    def _hand_out(self, route: Route, item: WorkItem, worker: m.WorkerId) -> m.HandOut:
+        attempt, job, kills = next(self._serial), item.job.submitted.job, item.failures.memory_kills
         shortest = self._order is Order.SHORTEST
         pass_order = (-item.effective_priority, route.place(item).key[0]) if shortest else ()
-        item.hand_out = m.HandOut(
-            attempt, worker, job, item.samples, item.failures.memory_kills, pass_order
-        )
+        item.hand_out = m.HandOut(attempt, worker, job, item.samples, kills, pass_order)
         self._holders[attempt] = route
         with self._changing(worker) as slots:
             if not slots.taken:
-                slots.throughput.wake(now)
+                slots.throughput.wake(self._now)
             slots.taken[attempt], self._running[attempt] = item.size, item
             if item.adapters:
                 slots.adapters |= {item.adapters}
         for held in slots.taken:
             self._running[held].had_company |= len(slots.taken) > 1
-        if worker.stage is Stage.DENOISER:
-            route.effective_priorities[item.effective_priority] += 1
-        elif worker.stage is Stage.ENCODER:
-            route.encoding[item.priority] += 1
+        route.count_running(item, 1)
         return item.hand_out
 
     def _show(self) -> Iterator[Decision]:
         for pool in self._touched[Stage.DECODER]:
             for attempt, decoder in pool.previews.bind(pool.id, pool.capacity):
-                hand_out = self._running[attempt].hand_out
-                assert hand_out
-                yield m.Preview(hand_out, decoder, next(self._serial))
+                yield m.Preview(self._hand_out_of(attempt), decoder, next(self._serial))
 
     def _preempt(self) -> Iterator[Decision]:
         for pool in self._touched[Stage.DENOISER]:
@@ -435,22 +411,14 @@ class Scheduler:
 
     def _victims(self, route: Route, pool: ScheduledPool) -> list[int]:
         queue, workers = route.queues[Stage.DENOISER], pool.capacity.slots.values()
-        first = next(queue.upcoming())
-        if not route.effective_priorities or min(route.effective_priorities) >= self._claim(
-            first, queue.top_priority
-        ):
+        first, running = next(queue.upcoming()), route.running[Stage.DENOISER]
+        if not running or min(running) >= self._claim(first, queue.top_priority):
             return []
-        effective_priorities = {
+        claims = {
             attempt: self._running[attempt].effective_priority
             for slots in workers
             for attempt, size in slots.taken.items()
             if slots.can_pause and size != 0
         }
         waiting = ((self._claim(t, t.priority), t.size) for t in route.upcoming(Stage.DENOISER))
-        return choose_victims(waiting, workers, effective_priorities, self._leaving)
-
-
-def _uncount(counts: Counter[Any], key: object) -> None:
-    counts[key] -= 1
-    if not counts[key]:
-        del counts[key]
+        return choose_victims(waiting, workers, claims, self._leaving)

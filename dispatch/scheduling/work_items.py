@@ -42,7 +42,6 @@ class ScheduledJob:
     submitted: m.Submitted
     time: float
     serial: int
-    unfinished: int
     started: bool = False
     ended: bool = False
     items: list["WorkItem"] = field(default_factory=list)
@@ -125,6 +124,10 @@ class WorkItem:
             age = (running_at - self.job.time) / SECONDS_PER_DOUBLING
             doublings -= DISPLACING_DOUBLINGS + age
         return 0.25 / (1 + max(round(doublings), 0))
+
+    def may_fit_next_time(self, shared_gpu: bool) -> bool:
+        """Say whether an attempt that ran out of memory deserves a retry on a worker by itself."""
+        return self.had_company or (shared_gpu and not self.failures.crowded_out)
 
     def save_is_due(self, batch: int, now: float) -> bool:
         """With `batch` samples on the worker, each gets that part of the share."""
