@@ -8,7 +8,12 @@ from dispatch.policies import DispatchPolicy, LoadEstimator, create_dispatch_pol
 
 
 class PoolDispatcher:
-    """Routes each stage independently. `policy_name` serves every stage that names no other."""
+    """Owns one policy for each stage, and picks the worker for every hand-out with it.
+
+    `policy_name` serves every stage that names no policy of its own. The scheduler calls `route` on
+    the engine's event loop. The `select_*` methods are safe on any thread, because each policy has
+    a lock.
+    """
 
     def __init__(
         self,

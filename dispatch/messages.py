@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 REPORT_SECONDS = 0.25
-"""Fast steps are reported together, as a message takes milliseconds of processor time."""
+"""Fast steps are reported together, because a message costs milliseconds of processor time."""
 
 
 class Stage(StrEnum):
@@ -34,7 +34,7 @@ class WorkerId:
 
 
 class JobId(NamedTuple):
-    """Tenants choose their names freely, so a name alone says nothing."""
+    """Tenants choose their job names freely, so only the tenant and the name identify a job."""
 
     tenant: str
     name: str
@@ -62,9 +62,9 @@ class Submitted:
     samples: int = 1
     priority: int = 0
     work: float = 1
-    """In any unit that is the same for all jobs."""
+    """The job's total work, in any unit that is the same for all jobs."""
     pixels: int = 0
-    """Of one sample. A size that is new to a pool is allowed longer steps."""
+    """The pixels of one sample. A size that is new to a pool is allowed longer steps."""
     adapters: str | None = None
     """A worker that has these loaded is preferred."""
     previews: int = 0
@@ -78,7 +78,7 @@ class Cancelled:
 
 @dataclass(frozen=True)
 class WorkerStarted:
-    """A process was asked for. It is watched from now on, and gets work once it is ready."""
+    """A worker's process was requested. It is watched from now on, and gets work once ready."""
 
     worker: WorkerId
 
@@ -88,7 +88,7 @@ class WorkerReady:
     worker: WorkerId
     slots: int = 1
     batch_tokens: int | None = None
-    """How many tokens the worker gains from running at once. None leaves only `slots`."""
+    """How many tokens are worth running at once. With None, only `slots` limits the worker."""
     can_pause: bool = False
 
 
@@ -104,14 +104,14 @@ class WorkerLost:
 
 @dataclass(frozen=True)
 class Drain:
-    """The worker is to hand its samples back, and then be retired."""
+    """The worker must hand its samples back, and is then retired."""
 
     worker: WorkerId
 
 
 @dataclass(frozen=True)
 class Tick:
-    """Due every `health.PING_SECONDS`."""
+    """The engine sends this at each ping interval, which is `health.PING_SECONDS` by default."""
 
 
 @dataclass(frozen=True)
@@ -120,19 +120,19 @@ class Heartbeat:
 
     worker: WorkerId
     progress: int = 0
-    """Grows whenever the model gets a little further, also within a step."""
+    """This count grows whenever the model gets a little further, also within a step."""
     busy: bool = False
-    """Whether beats are to be expected. They are not while the model loads or compiles."""
+    """Whether `progress` should be growing. It does not grow while the model loads or compiles."""
     slowest_step: float = 0.0
     batch_tokens: int | None = None
-    """As in `WorkerReady`, and less once a batch has run out of memory."""
+    """This means the same as in `WorkerReady`. It drops after a batch has run out of memory."""
     adapters: frozenset[str] = frozenset()
-    """Those that it has loaded."""
+    """The adapters that the worker has loaded."""
 
 
 @dataclass(frozen=True)
 class Previewed:
-    """A `Preview` is over, whether or not a picture came of it."""
+    """A `Preview` has ended, with or without a picture."""
 
     worker: WorkerId
 
@@ -149,7 +149,7 @@ class Stepped:
 
 @dataclass(frozen=True)
 class Saved:
-    """After a `Save`, the denoiser gave a cursor of `size` bytes, and carries on."""
+    """The denoiser answered a `Save` with a cursor of `size` bytes, and keeps running."""
 
     attempt: int
     step: int
@@ -186,7 +186,7 @@ class OutOfMemory:
 
 @dataclass(frozen=True)
 class TensorsLost:
-    """What the attempt was to continue from, or what it made, can no longer be fetched."""
+    """The attempt's input or its result can no longer be fetched."""
 
     attempt: int
 
@@ -211,9 +211,9 @@ class HandOut:
     job: JobId
     samples: tuple[int, ...]
     memory_kills: int = 0
-    """How many workers of this stage were killed for lack of memory while they had only this."""
+    """How many workers of this stage were killed for lack of memory while they ran only this."""
     pass_order: tuple[float, ...] = ()
-    """On one worker, the lowest gets most of the forward passes, and equals take turns."""
+    """On one worker, the lowest value gets most of the forward passes. Equal ones take turns."""
 
 
 @dataclass(frozen=True)
@@ -232,7 +232,7 @@ class Abort:
 
 @dataclass(frozen=True)
 class Pause:
-    """Have this sample handed back at the next step, to continue later or elsewhere."""
+    """Ask the worker to hand this sample back at the next step, to continue later or elsewhere."""
 
     hand_out: HandOut
 
@@ -258,12 +258,12 @@ class Supersede:
     hand_out: HandOut
     reason: str
     from_seed: bool = False
-    """Whether what was accepted for them so far is to be forgotten too."""
+    """Whether the results and cursors that were accepted for these samples are dropped too."""
 
 
 @dataclass(frozen=True)
 class Preview:
-    """Have an idle decoder draw this sample as it is now. It takes none of that one's slots."""
+    """Ask an idle decoder to draw this sample as it is now. This takes none of its slots."""
 
     hand_out: HandOut
     decoder: WorkerId
@@ -277,7 +277,7 @@ class Ping:
 
 @dataclass(frozen=True)
 class Suspect:
-    """The worker missed a probe, and gets no new work until it is heard from."""
+    """The worker missed a ping, and gets no new work until it is heard from."""
 
     worker: WorkerId
 
@@ -292,7 +292,7 @@ class Retire:
 
 @dataclass(frozen=True)
 class Serving:
-    """Given when this changes: whether each of a model's pools has a worker that takes work."""
+    """Says whether each of a model's pools has a worker that takes work. It is sent on a change."""
 
     serving: bool
     model: str = ""
@@ -315,12 +315,12 @@ class Ending(StrEnum):
 
 @dataclass(frozen=True)
 class End:
-    """Given exactly once for every job."""
+    """The job has ended. The scheduler says this exactly once for every job."""
 
     job: JobId
     ending: Ending
     loss: WorkerLost | None = None
-    """The last worker that it killed."""
+    """The last worker that the job killed, if that is why it ended."""
 
 
 SampleDecision = HandOut | Accept | Abort | Pause | Save | Keep | Supersede | Preview

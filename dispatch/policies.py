@@ -6,27 +6,29 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 JOINED_SHARE = 0.5
-"""Work that shares a sample's forward passes holds it up less than work that takes turns."""
+"""Work in a sample's own batch delays it by this share, compared with work that takes turns."""
 
 
 class LoadEstimate(NamedTuple):
-    """What one sample would meet on one worker."""
+    """The work that one sample would share a worker with, and that worker's speed."""
 
     work: float
-    """Its own."""
+    """The sample's own work."""
     joined: float
-    """What is left of the samples there that it could share a batch with."""
+    """The remaining work of the worker's samples that could share a batch with this one."""
     other: float
-    """What is left of the rest."""
+    """The remaining work of the worker's other samples."""
     speed: float | None
-    """Work a second, if that was measured yet."""
+    """The worker's throughput in work per second, or None if it has not been measured yet."""
 
 
 LoadEstimator = Callable[[int], LoadEstimate]
 
 
 class DispatchPolicy(ABC):
-    """Picks instances by index. Safe to share between threads.
+    """Picks the instances of one pool by index, and owns the count of what it has picked.
+
+    It has a lock, so threads may share it.
 
     A list of counts may be older than a `resize`, so entries past the end of the pool are ignored
     and missing ones count as 0.
@@ -54,7 +56,8 @@ class DispatchPolicy(ABC):
     def select(self, active_counts: Sequence[int] | None = None) -> int:
         """Pick an instance even if all are full.
 
-        Without `active_counts` the policy goes by its own picks, less `record_completion`.
+        Without `active_counts`, the policy counts its own picks, minus those that were reported to
+        `record_completion`.
         """
         with self._lock:
             counts = self._outstanding if active_counts is None else active_counts
@@ -79,11 +82,11 @@ class DispatchPolicy(ABC):
                 self._outstanding[instance_id] -= 1
 
     @abstractmethod
-    def _choose(self, free_slots: Mapping[int, int], outlook: LoadEstimator | None) -> int:
-        """One of the instances in `free_slots`, which is never empty. Called under the lock."""
+    def _choose(self, free_slots: Mapping[int, int], estimate: LoadEstimator | None) -> int:
+        """Choose an instance from `free_slots`, which is never empty. The caller holds the lock."""
 
-    def _pick(self, free_slots: Mapping[int, int], outlook: LoadEstimator | None) -> int:
-        index = self._choose(free_slots, outlook)
+    def _pick(self, free_slots: Mapping[int, int], estimate: LoadEstimator | None) -> int:
+        index = self._choose(free_slots, estimate)
         self._picks += 1
         self._last_picked[index] = self._picks
         self._outstanding[index] += 1
@@ -95,7 +98,7 @@ class RoundRobin(DispatchPolicy):
 
     _next = 0
 
-    def _choose(self, free_slots: Mapping[int, int], outlook: LoadEstimator | None) -> int:
+    def _choose(self, free_slots: Mapping[int, int], estimate: LoadEstimator | None) -> int:
         index = min(free_slots, key=lambda i: (i < self._next, i))
         self._next = index + 1
         return index
@@ -104,22 +107,23 @@ class RoundRobin(DispatchPolicy):
 class MaxFreeSlotsFirst(DispatchPolicy):
     """Takes the emptiest instance, and among equals the one that has waited longest."""
 
-    def _choose(self, free_slots: Mapping[int, int], outlook: LoadEstimator | None) -> int:
+    def _choose(self, free_slots: Mapping[int, int], estimate: LoadEstimator | None) -> int:
         return min(free_slots, key=lambda i: (-free_slots[i], self._last_picked[i], i))
 
 
 class LeastWork(MaxFreeSlotsFirst):
-    """Takes the instance that would be through with the sample first, else the emptiest."""
+    """Takes the instance that would finish the sample first, and among equals the emptiest."""
 
-    def _choose(self, free_slots: Mapping[int, int], outlook: LoadEstimator | None) -> int:
-        if outlook is None:
+    def _choose(self, free_slots: Mapping[int, int], estimate: LoadEstimator | None) -> int:
+        if estimate is None:
             return super()._choose(free_slots, None)
-        estimates = {index: outlook(index) for index in free_slots}
-        # One that is not measured yet is taken for the fastest, so that it gets to be measured.
-        fastest = max((o.speed for o in estimates.values() if o.speed), default=1.0)
+        estimates = {index: estimate(index) for index in free_slots}
+        # An instance that is not measured yet counts as the fastest, so that it gets work and is
+        # measured.
+        fastest = max((e.speed for e in estimates.values() if e.speed), default=1.0)
         seconds = {
-            index: (o.work + JOINED_SHARE * o.joined + o.other) / (o.speed or fastest)
-            for index, o in estimates.items()
+            index: (e.work + JOINED_SHARE * e.joined + e.other) / (e.speed or fastest)
+            for index, e in estimates.items()
         }
         least = min(seconds.values())
         return super()._choose({i: free_slots[i] for i in seconds if seconds[i] == least}, None)

@@ -9,7 +9,7 @@ _usual_hook = sys.excepthook
 def _quiet_on_ctrl_c(
     kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
-    """For while a command is still importing, when libraries may wrap it in another error."""
+    """Print no traceback for a Ctrl-C during imports, even if a library wrapped it in an error."""
     cause: BaseException | None = error
     while cause and not isinstance(cause, KeyboardInterrupt):
         cause = cause.__context__

@@ -42,7 +42,7 @@ def banner(config: ServerConfig, port: int | None, status: dict[str, Any]) -> st
 
 
 def _defaults(model: dict[str, Any]) -> str:
-    """A distilled model's pipeline does not know that it needs fewer steps, so users must see."""
+    """Show the defaults, because a distilled model's pipeline does not know it needs few steps."""
     size, steps, frames = model["default_size"], model["default_steps"], model["default_frames"]
     parts = [
         f"{steps} steps" if steps else "the pipeline's own steps",
@@ -53,7 +53,7 @@ def _defaults(model: dict[str, Any]) -> str:
 
 
 def _example(model: dict[str, Any], status: dict[str, Any], prompt: str) -> str:
-    """The arguments of curl for a request that this model accepts."""
+    """Return curl's arguments for a request that this model accepts."""
     values = {"prompt": prompt, "class_label": 0}
     body = {field: values.get(field, "BASE64") for field in model["needs"]}
     body |= {} if model is status["models"][0] else {"model": model["name"]}

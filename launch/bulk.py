@@ -1,4 +1,4 @@
-"""Running a file of prompts into a folder, which is the only record of how far it has come."""
+"""Runs a file of prompts. The output folder is the only record of how far the run has come."""
 
 import hashlib
 import json
@@ -28,9 +28,9 @@ class Prompt:
     line: int
     fields: dict[str, Any]
     from_flags: frozenset[str]
-    """The fields that it shares with every row that leaves them out."""
+    """The fields that came from the command's flags, because the row leaves them out."""
     stems: tuple[str, ...]
-    """Its files' names. Their suffix depends on the model."""
+    """The names of the output files, without the suffix, which depends on the model."""
 
 
 def plan(
@@ -39,15 +39,16 @@ def plan(
     model: str,
     lora_digest: Callable[[str, str | None], str | None] = lambda *_: None,
 ) -> list[Prompt]:
-    """Raises `BadLine`. `shared` has the fields for rows that leave them out.
+    """Check the rows and name their output files, or raise `BadLine`.
 
-    A name ends in a digest of the settings, so that a row which is changed is made again.
-    So is one whose LoRA is another file by now, which `lora_digest(name, model)` tells.
+    `shared` has the fields for rows that leave them out. A file name ends in a digest of the
+    settings, so that a changed row is made again. The digest includes `lora_digest(name, model)`,
+    so a row is also made again if its LoRA file has changed.
     """
     prompts, outputs = [], 0
     shared = {name: value for name, value in shared.items() if value is not None}
     first_seed = Request.parse(shared, {}).seed or 0
-    # A file for a model that takes no prompt has none in any row.
+    # If no row has a prompt, the file is for a model that takes none.
     prompted = any("prompt" in row.fields for row in rows)
     for number, row in enumerate(rows, 1):
         try:
@@ -63,7 +64,7 @@ def plan(
         words = re.sub(r"[^a-z0-9]+", "-", (request.prompt or "").lower())[:40].strip("-")
         stem = "-".join(filter(None, (f"{number:05}", words, digest)))
         stems = tuple(f"{stem}-{i}" for i in range(request.n)) if request.n > 1 else (stem,)
-        # With `n` even where it is 1, or a server's own default would add outputs.
+        # `n` is sent even when it is 1, because a server's own default could add outputs.
         fields = request.model_dump(exclude_defaults=True) | {"n": request.n}
         from_flags = frozenset(shared.keys() - row.fields.keys())
         prompts.append(Prompt(row.line, fields, from_flags, stems))
@@ -77,7 +78,7 @@ def unfinished(prompts: Iterable[Prompt], folder: Path) -> list[Prompt]:
 
 
 def in_flight(status: Mapping[str, Any]) -> int:
-    """Enough jobs to fill every denoiser slot twice, as far as the queue holds them."""
+    """Return enough jobs to fill every denoiser slot twice, as far as the queue has room."""
     slots = sum(worker["slots"] for worker in status["workers"] if worker["stage"] == "denoiser")
     return int(min(max(2 * slots, LEAST_IN_FLIGHT), slots + status["queue"]["capacity"]))
 
@@ -85,7 +86,7 @@ def in_flight(status: Mapping[str, Any]) -> int:
 def run(
     prompts: list[Prompt], make: Callable[..., Job], folder: Path, threads: int, bar: "tqdm[Any]"
 ) -> int:
-    """Give how many failed. Raises the `JobError` that would fail them all."""
+    """Run the prompts and return how many failed. Raise a `JobError` that would fail them all."""
 
     def attempt(prompt: Prompt) -> tuple[Prompt, Job | JobError]:
         while True:
@@ -97,7 +98,8 @@ def run(
                 time.sleep(error.retry_after)
 
     failed, warned = 0, set[str]()
-    # Unlike an executor's, its threads are not waited for, so that Ctrl-C ends their jobs at once.
+    # A ThreadPool does not wait for its threads as an executor does, so Ctrl-C ends their jobs at
+    # once.
     with ThreadPool(min(threads, len(prompts))) as pool:
         for prompt, result in pool.imap_unordered(attempt, prompts):
             if isinstance(result, Job):
@@ -115,7 +117,7 @@ def run(
 
 
 def _save(job: Job, prompt: Prompt, folder: Path) -> None:
-    """A file has its name only once it is whole."""
+    """Write the outputs. A file gets its final name only once it is complete."""
     for stem, output in zip(prompt.stems, job.outputs, strict=True):
         part = folder / f".{stem}.part"
         part.write_bytes(output.data)

@@ -27,7 +27,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.keywords(options.set)
     config = parser.settings(Config, options)
     try:
-        # Pipelines print, and the standard output is the report's.
+        # Some pipelines print, and standard output must hold only the report.
         with contextlib.redirect_stdout(sys.stderr):
             report = run_check(config.served[0], arguments)
     except (StartError, CheckpointError) as error:
@@ -43,7 +43,7 @@ def main(argv: list[str] | None = None) -> None:
 
 def run_check(config: ModelConfig, arguments: dict[str, Any]) -> "CheckReport":
     checkpoint = find_checkpoint(config)
-    # Only now, so that a mistake does not wait for torch.
+    # These imports come late, so that a mistake in the flags is reported before torch loads.
     collect_seldom()
     import diffusers
     import transformers

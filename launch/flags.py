@@ -18,7 +18,7 @@ from engine.validation import describe, suggest
 C = TypeVar("C", bound=BaseModel)
 
 ANY_AMOUNT = 0.001
-"""For a resource that only marks a kind of node, and is not to limit how many workers it takes."""
+"""The amount for a resource that only marks a kind of node, and should not limit its workers."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -76,7 +76,10 @@ class Parser(argparse.ArgumentParser):
             self.error(f"{flag_of(name)}: {problem}" if name in config.model_fields else problem)
 
     def pairs(self, flag: str, texts: list[str], verbatim: bool = False) -> dict[str, Any]:
-        """KEY=VALUE pairs. A value that is no JSON object stays text, for its field to convert."""
+        """Parse KEY=VALUE pairs.
+
+        Any value but a JSON object stays text, for its field to convert.
+        """
         pairs = {}
         for text in texts:
             key, equals, value = text.partition("=")
@@ -87,7 +90,7 @@ class Parser(argparse.ArgumentParser):
         return pairs
 
     def keywords(self, texts: list[str]) -> dict[str, Any]:
-        """`--set`, for a pipeline. A value that is no JSON is text."""
+        """Parse `--set` into a pipeline's keywords. A value that is not valid JSON stays text."""
         keywords = self.pairs("--set", texts)
         for key, text in keywords.items():
             with contextlib.suppress(TypeError, ValueError):
@@ -95,7 +98,7 @@ class Parser(argparse.ArgumentParser):
         return keywords
 
     def _resources(self, flag: str, texts: list[str]) -> dict[str, Any]:
-        """Each is JSON, as `ray start` takes it, or NAME[=AMOUNT] with commas between several."""
+        """Parse resources, given as JSON as for `ray start`, or as NAME[=AMOUNT] with commas."""
         resources: dict[str, Any] = {}
         for text in texts:
             if text.lstrip()[:1] == "{":

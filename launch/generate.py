@@ -53,7 +53,7 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse(argv)
 
     config = None if options.url else parser.settings(Config, options)
-    # Whether another model than the demo needs a prompt is for its server to say.
+    # Only the demo is known to need a prompt. For any other model, the engine decides.
     lacking = config and not (config.model or config.models) and options.prompt is None
     if options.prompt is not None if options.prompts else lacking:
         parser.error("give either a prompt, or --prompts FILE")
@@ -159,7 +159,7 @@ def _make_many(options: argparse.Namespace, fields: dict[str, Any], config: Conf
 def _lora_digest(
     options: argparse.Namespace, config: Config | None, name: str, model: str | None
 ) -> str | None:
-    """None for a name that means nothing, whose rows then fail like any other bad ones."""
+    """Return the LoRA's digest. An unknown name gives None, and its rows fail like any bad row."""
     try:
         if config is None:
             with Client(options.url, options.api_key) as client:

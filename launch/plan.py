@@ -110,7 +110,7 @@ def _time(parser: Parser, options: argparse.Namespace) -> tuple[Profile, float |
     arguments |= {"num_inference_steps": options.steps} if options.steps else {}
     try:
         checkpoint = find_checkpoint(config)
-        # Only now, so that a mistake does not wait for torch.
+        # These imports come late, so that a mistake in the flags is reported before torch loads.
         from engine.profiling import measure
         from stages.runtime.process import quieten_libraries
 

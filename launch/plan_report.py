@@ -30,7 +30,7 @@ def report(
         "",
         _COLUMNS.format("Simulated", "", "most", f"at {goal.rate:g}/s", "", "", f"{cost} per"),
         _COLUMNS.format("", "pools", "requests/s", "p50", "p95", "busy", "1,000 images"),
-        *(_row(name, forecast, goal, options.price) for name, forecast in _named(plan).items()),
+        *(_row(name, prediction, goal, options.price) for name, prediction in _named(plan).items()),
         "",
     ]
     if best := plan.best:
@@ -43,11 +43,11 @@ def draw(plan: Plan, goal: Goal, file: Path) -> None:
     from matplotlib.figure import Figure
 
     axes = (figure := Figure(figsize=(7, 4), layout="constrained")).subplots()
-    for name, forecast in _named(plan).items():
-        if isinstance(forecast, Prediction):
-            rates = [load * forecast.capacity for load in _LOADS]
-            p95 = [at_rate(forecast.setup, rate, goal.samples).percentile(95) for rate in rates]
-            axes.plot(rates, p95, marker="o", label=f"{name}, {_pools(forecast)}")
+    for name, prediction in _named(plan).items():
+        if isinstance(prediction, Prediction):
+            rates = [load * prediction.capacity for load in _LOADS]
+            p95 = [at_rate(prediction.setup, rate, goal.samples).percentile(95) for rate in rates]
+            axes.plot(rates, p95, marker="o", label=f"{name}, {_pools(prediction)}")
     axes.axvline(goal.rate, color="grey", linestyle=":", label="the goal")
     if goal.p95 < math.inf:
         axes.axhline(goal.p95, color="grey", linestyle=":")
@@ -61,25 +61,25 @@ def _named(plan: Plan) -> dict[str, Prediction | str]:
     return {"split": plan.split, "fused": plan.fused, "whole replicas": plan.replicas}
 
 
-def _counts(forecast: Prediction) -> dict[Stage, int]:
-    sizes = forecast.setup.sizes
+def _counts(prediction: Prediction) -> dict[Stage, int]:
+    sizes = prediction.setup.sizes
     return {stage: sizes[stage].most if stage in sizes else 0 for stage in Stage}
 
 
-def _pools(forecast: Prediction) -> str:
-    return "/".join(map(str, _counts(forecast).values()))
+def _pools(prediction: Prediction) -> str:
+    return "/".join(map(str, _counts(prediction).values()))
 
 
-def _row(name: str, forecast: Prediction | str, goal: Goal, price: float | None) -> str:
-    if isinstance(forecast, str):
-        return f"{name:<16}does not fit: {forecast.partition(';')[0]}"
-    images = min(goal.rate, forecast.capacity) * goal.samples * 3600
-    cost = f"{1000 * max(forecast.gpus, 1) * (price or 1) / images:.3g}"
+def _row(name: str, prediction: Prediction | str, goal: Goal, price: float | None) -> str:
+    if isinstance(prediction, str):
+        return f"{name:<16}does not fit: {prediction.partition(';')[0]}"
+    images = min(goal.rate, prediction.capacity) * goal.samples * 3600
+    cost = f"{1000 * max(prediction.gpus, 1) * (price or 1) / images:.3g}"
     times = ["overload", "", ""]
-    if outcome := forecast.at_rate:
+    if outcome := prediction.at_rate:
         times = [f"{outcome.percentile(n):.3g} s" for n in (50, 95)]
         times.append(f"{outcome.utilisation:.0%}")
-    return _COLUMNS.format(name, _pools(forecast), f"{forecast.capacity:.3g}", *times, cost)
+    return _COLUMNS.format(name, _pools(prediction), f"{prediction.capacity:.3g}", *times, cost)
 
 
 def _verdict(plan: Plan, best: Prediction, goal: Goal, enough: int | None) -> list[str]:

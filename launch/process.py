@@ -34,13 +34,13 @@ def show_log(format: str = "text") -> None:
 
 
 def default_state_dir(port: int | None) -> Path:
-    """One for each port, so that a restart finds its jobs and a second server has its own."""
+    """Return a folder per port, so a restart finds its jobs and a second server has its own."""
     return user_state_path("triptych") / str(port or "engine")
 
 
 @contextmanager
 def as_a_server(log_format: str) -> Iterator[None]:
-    """It logs, and a signal is a normal end."""
+    """Show the log, and treat a signal as a normal end."""
     show_log(log_format)
     with failing_in_one_line(), suppress(KeyboardInterrupt):
         yield
@@ -48,7 +48,7 @@ def as_a_server(log_format: str) -> Iterator[None]:
 
 @contextmanager
 def failing_in_one_line() -> Iterator[None]:
-    """For an engine or a front end that cannot start."""
+    """Exit with a one-line message if an engine or a front end cannot start."""
     try:
         yield
     except StartError as error:
@@ -60,10 +60,11 @@ def failing_in_one_line() -> Iterator[None]:
 
 
 def stay(*services: Service) -> None:
-    """Until a signal comes, or one of them crashes."""
+    """Block until a signal arrives or one of the services crashes."""
     while not (crashed := next((s for s in services if s.crashed.is_set()), None)):
         services[0].crashed.wait(SIGNAL_SECONDS)
-    # Stopping Ray waits for processes that may be frozen. They die with this one.
+    # Stopping Ray waits for processes that may be frozen, so a timer ends this process, and they
+    # die with it.
     last_resort = threading.Timer(EXIT_SECONDS, os._exit, [1])
     last_resort.daemon = True
     last_resort.start()

@@ -46,13 +46,13 @@ class PromptRow:
 
 
 def read_prompts(path: Path) -> list[PromptRow]:
-    """Raises `BadLine` or `OSError`. The values are not checked here."""
+    """Read the file's rows without checking their values. Raise `BadLine` or `OSError`."""
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadLine(line, 'is not UTF-8; save the file as "CSV UTF-8" or "UTF-8"') from None
-    # Without the fences that come along when a list is copied from a chat.
+    # Drop the code fences that come along when a list is copied from a chat.
     lines = ["" if re.fullmatch(r"```\w*\s*", line) else line for line in text.split("\n")]
     for number in (number for number, line in enumerate(lines, 1) if "\0" in line):
         raise BadLine(number, 'has a NUL character; save the file as "CSV UTF-8" or "UTF-8"')
@@ -76,7 +76,7 @@ def _field(name: str) -> str | None:
 
 
 def _known(names: Iterable[str], line: int, ignored: set[str]) -> list[str | None]:
-    """None for a name that is no field's. One that is nearly a field's is taken for a typo."""
+    """Map each name to its request field, or to None. A near match is reported as a typo."""
     fields: list[str | None] = []
     for name in map(str.strip, names):
         field = _field(name)
@@ -93,7 +93,7 @@ def _known(names: Iterable[str], line: int, ignored: set[str]) -> list[str | Non
 
 
 def _tidy(row: PromptRow) -> PromptRow:
-    """Programs differ in how they save an accent or a space, and the pictures should not."""
+    """Normalise accents and spaces, so that the program which saved the file changes no picture."""
     for name, value in row.fields.items():
         if isinstance(value, str):
             row.fields[name] = unicodedata.normalize("NFC", value).replace("\u00a0", " ").strip()
@@ -101,7 +101,7 @@ def _tidy(row: PromptRow) -> PromptRow:
 
 
 def _unquoted(line: str) -> str:
-    """A spreadsheet quotes some cells even where it saves one column as text."""
+    """Remove the quotes that a spreadsheet adds to some cells even when it saves plain text."""
     return line[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', line) else line
 
 
@@ -123,7 +123,10 @@ def _objects(lines: list[str]) -> Iterator[PromptRow]:
 
 
 def _find_header(lines: list[str], surely_a_table: bool) -> tuple[int, str] | None:
-    """Its index and the delimiter. It is the line with the most fields, as a title may have one."""
+    """Return the header's line index and its delimiter, or None if there is no header.
+
+    The header is the line that names the most fields, because a title may name one too.
+    """
     best, found = (0, False, 0), None
     for index, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         for delimiter in _ONE_COLUMN + _DELIMITERS:
@@ -156,7 +159,7 @@ def _table(lines: list[str], start: int, delimiter: str) -> Iterator[PromptRow]:
 
 
 def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each with the number of the line where it begins."""
+    """Yield the cells of each record, with the number of the line where it begins."""
     rest = (line.rstrip(" ") + "\n" for line in lines[start:])
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = start + 1

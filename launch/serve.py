@@ -24,7 +24,7 @@ def serve(config: ServerConfig) -> None:
     config = config.model_copy(update={"state_dir": config.state_dir or default_state_dir(port)})
     if config.broker or not listener:
         return _serve_with_broker(config, listener, port)
-    # Only now, so that a mistake in the flags is told at once.
+    # This import comes late, so that a mistake in the flags is reported at once.
     from engine import Engine
 
     engine = Engine(config=config)
@@ -37,7 +37,10 @@ def serve(config: ServerConfig) -> None:
 def _serve_with_broker(
     config: ServerConfig, listener: socket.socket | None, port: int | None
 ) -> None:
-    """Its own requests go through the broker too, so that any engine can take them."""
+    """Serve with a broker.
+
+    Requests to this server go through it too, so any engine can take them.
+    """
     from engine.broker.consumer.engine import BrokerEngine
     from engine.broker.frontend.front_end import FrontEnd
 

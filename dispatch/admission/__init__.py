@@ -1,1 +1,1 @@
-"""Which jobs are let in, how long they may wait, and how long they are likely to."""
+"""Decides which jobs are admitted and how long they may wait, and estimates their wait."""

@@ -1,4 +1,4 @@
-"""Which jobs get in, and what becomes of them until their first step."""
+"""Decides which jobs are admitted, and tracks them until their first step."""
 
 import bisect
 import itertools
@@ -15,12 +15,12 @@ from dispatch.scheduling.queues import FairQueue, Order, QueueKey
 
 EARLY_CANCEL_SECONDS = 30.0
 EARLY_CANCELS = 1024
-"""For each tenant, so that none can push out another's."""
+"""How many early cancels are kept. The limit is per tenant, so none can push out another's."""
 
 
 @dataclass(frozen=True)
 class Tenant:
-    """Who a job belongs to, and what they may ask for. None is no limit."""
+    """The API customer that a job belongs to, with its limits. None means no limit."""
 
     name: str = ""
     max_priority: int | None = None
@@ -47,6 +47,8 @@ class Expiry(Enum):
 
 
 class Deadlines:
+    """Holds at most one deadline for each job, sorted by time."""
+
     def __init__(self) -> None:
         self._times: dict[JobId, float] = {}
         self._sorted: list[tuple[float, JobId]] = []
@@ -73,7 +75,7 @@ class Deadlines:
 
 
 class _Clock:
-    """Stands still while nothing could be served, and holds the deadlines that go by it."""
+    """A clock that stops while no job could be served, with the deadlines that are set by it."""
 
     def __init__(self) -> None:
         self.deadlines = {Expiry.LEASE: Deadlines(), Expiry.QUEUE: Deadlines()}
@@ -103,7 +105,11 @@ class _Waiting(NamedTuple):
 
 
 class Admission:
-    """A job is known here from `admit` to `release`, and waits until `start` or `leave`."""
+    """Owns the queue's limits, each waiting job's position and deadlines, and the ids in use.
+
+    A job is known here from `admit` to `release`, and waits until `start` or `leave`. This runs on
+    the engine's event loop and has no lock.
+    """
 
     def __init__(
         self,
@@ -112,7 +118,9 @@ class Admission:
         order: Order = Order.OLDEST,
         broker_level: Callable[[int], int] | None = None,
     ) -> None:
-        """A broker has one line for all tenants, and `broker_level` gives a priority's level."""
+        """With a broker, all tenants share one queue, and `broker_level` maps a priority to its
+        level.
+        """
         self.accepting = False
         self.max_queue = max_queue
         self.forecast = Forecast()
@@ -125,7 +133,7 @@ class Admission:
         self._per_tenant: Counter[str] = Counter()
         self._early_cancels: defaultdict[str, OrderedDict[str, float]] = defaultdict(OrderedDict)
         self._clocks: defaultdict[str, _Clock] = defaultdict(_Clock)
-        """By model."""
+        """Each model has its own clock."""
         self._any_clock = _Clock()
         self._serial = itertools.count()
         self._gaps: deque[float] = deque(maxlen=64)
@@ -149,12 +157,12 @@ class Admission:
             Refusal.DUPLICATE: job.job in self._known,
             Refusal.CANCELLED: now < cancelled_at + EARLY_CANCEL_SECONDS,
             Refusal.QUOTA: tenant.max_queued is not None and queued >= tenant.max_queued,
-            Refusal.FULL: self.waiting >= self.max_queue and not self._has_claim(job.model),
+            Refusal.FULL: self.waiting >= self.max_queue and not self._is_below_share(job.model),
         }
         return next((refusal for refusal, applies in checks.items() if applies), None)
 
-    def _has_claim(self, model: str) -> bool:
-        """A busy model cannot take another's even share of the queue."""
+    def _is_below_share(self, model: str) -> bool:
+        """Say whether the model is below its even share of the queue, which no other may take."""
         share = max(self.max_queue // max(len(self._clocks), 1), 1)
         return len(self._clocks[model].deadlines[Expiry.QUEUE]) < share
 
@@ -201,6 +209,7 @@ class Admission:
         self._known.discard(job)
 
     def cancel_early(self, job: JobId, now: float) -> None:
+        """Remember a cancel that arrived before its job, so that the job is refused."""
         cancels = self._early_cancels[job.tenant]
         cancels[job.name] = now
         cancels.move_to_end(job.name)
@@ -211,12 +220,15 @@ class Admission:
         self._early_cancels[job.tenant].pop(job.name, None)
 
     def set_serving(self, serving: bool, now: float, model: str = "") -> None:
-        """No job expires for the time in which nothing could have served its model."""
+        """Start or stop the model's clock.
+
+        Time in which it cannot serve counts toward no deadline.
+        """
         self._clocks[model].set_running(serving, now)
         self._any_clock.set_running(any(clock.running for clock in self._clocks.values()), now)
 
     def expire(self, now: float) -> list[tuple[JobId, Expiry]]:
-        """The jobs whose time is up. They leave the queue."""
+        """Remove the jobs whose deadline has passed from the queue, and return them."""
         expired = []
         for clock in self._clocks.values():
             for reason, deadlines in clock.deadlines.items():
@@ -227,21 +239,21 @@ class Admission:
 
     @property
     def next_expiry(self) -> float:
-        """When `expire` is next worth calling; infinity for never, as things stand."""
+        """When `expire` should next be called, or infinity if no deadline is running."""
         return min((clock.next_expiry for clock in self._clocks.values()), default=math.inf)
 
     def position(self, job: JobId) -> int | None:
         return self._line.position(self._waiting[job].place) if job in self._waiting else None
 
     def estimated_wait(self, job: JobId, position: int, now: float) -> float | None:
-        """While no running job tells the pace, it goes by the recent starts."""
+        """Estimate the wait from the running jobs' throughput, or else from the recent starts."""
         wait = self.forecast.wait(job, position, self._line.upcoming(), now)
-        pace = self.seconds_per_job
-        return wait if wait is not None else position * pace if pace else None
+        gap = self.seconds_per_job
+        return wait if wait is not None else position * gap if gap else None
 
     @property
     def seconds_per_job(self) -> float | None:
-        """The recent time from one start to the next, not counting when nobody waited."""
+        """The recent mean time from one start to the next, without the time when no job waited."""
         return sum(self._gaps) / len(self._gaps) if self._gaps else None
 
     @property

@@ -1,4 +1,4 @@
-"""How long a job will wait, from the work that is ahead of it and the pace of the running jobs."""
+"""Estimates a job's wait from the work ahead of it and the throughput of the running jobs."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dispatch.messages import JobId, Submitted
 
 PLANNED = 64
-"""So many waiting jobs are played through one by one. Those behind them count as average ones."""
+"""This many waiting jobs are simulated one by one. The jobs behind them count as average ones."""
 FRESH_SECONDS = 0.25
 
 
@@ -18,22 +18,26 @@ class _Running:
     began: float
     first_share: float | None = None
     share: float = 0.0
-    pace: float | None = None
-    """Its work a second."""
+    speed: float | None = None
+    """The job's work per second."""
 
 
 class Forecast:
-    """Each running job is taken to hold a place that the next one of its model gets."""
+    """Owns the measured throughput of the running jobs, and the waits that follow from it.
+
+    It assumes that each running job holds a place, which the next job of the same model gets.
+    `Admission` owns it, on the engine's event loop.
+    """
 
     def __init__(self) -> None:
         self.running: dict[JobId, _Running] = {}
         self._waiting: dict[JobId, Submitted] = {}
         self._work: defaultdict[str, float] = defaultdict(float)
         self._count: Counter[str] = Counter()
-        self._paces: dict[str, float] = {}
+        self._speeds: dict[str, float] = {}
         self._waits: dict[JobId, float | None] = {}
         self._tails: dict[str, tuple[float, float]] = {}
-        """By model: the wait behind the planned jobs, and how much each further one adds."""
+        """For each model, the wait behind the planned jobs and how much each further job adds."""
         self._planned_at = -FRESH_SECONDS
 
     def add(self, demand: Submitted) -> None:
@@ -46,7 +50,10 @@ class Forecast:
             self.running[job] = _Running(demand, now)
 
     def advance(self, job: JobId, share: float, now: float) -> None:
-        """It is timed from its first report, since its first step may have been at any time."""
+        """Note that `share` of the job is done.
+
+        A job is timed from its first report, because the time of its first step is not known.
+        """
         if not (running := self.running.get(job)):
             return
         running.share = share
@@ -54,14 +61,17 @@ class Forecast:
             running.first_share, running.began = share, now
         elif share > running.first_share and now > running.began:
             done = running.demand.work * (share - running.first_share)
-            running.pace = self._paces[running.demand.model] = done / (now - running.began)
+            running.speed = self._speeds[running.demand.model] = done / (now - running.began)
 
     def remove(self, job: JobId) -> None:
         self.stop_waiting(job)
         self.running.pop(job, None)
 
     def wait(self, job: JobId, position: int, line: Iterable[JobId], now: float) -> float | None:
-        """`line` is lazy, and has the waiting jobs in their order. None if nothing tells yet."""
+        """Estimate the job's wait in seconds, or return None if no throughput is known yet.
+
+        `line` yields the waiting jobs in order, and is read only as far as needed.
+        """
         unplanned = position <= PLANNED and job not in self._waits
         if unplanned or now - self._planned_at >= FRESH_SECONDS:
             self._plan(line)
@@ -75,17 +85,17 @@ class Forecast:
         free_in: defaultdict[str, list[float]] = defaultdict(list)
         for running in self.running.values():
             model, left = running.demand.model, running.demand.work * (1 - running.share)
-            if pace := running.pace or self._paces.get(model):
-                heapq.heappush(free_in[model], left / pace)
+            if speed := running.speed or self._speeds.get(model):
+                heapq.heappush(free_in[model], left / speed)
         self._waits = {}
         for _, job in zip(range(PLANNED), line, strict=False):
             demand = self._waiting[job]
             places = free_in.get(demand.model)
             self._waits[job] = places[0] if places else None
             if places:
-                heapq.heapreplace(places, places[0] + demand.work / self._paces[demand.model])
+                heapq.heapreplace(places, places[0] + demand.work / self._speeds[demand.model])
         self._tails = {
-            model: (places[0], self._work[model] / count / self._paces[model] / len(places))
+            model: (places[0], self._work[model] / count / self._speeds[model] / len(places))
             for model, places in free_in.items()
             if (count := self._count[model])
         }

@@ -7,7 +7,7 @@ from dispatch.messages import Stage, WorkerId
 
 
 def share_cores(cores: int, busy: Collection[WorkerId]) -> dict[WorkerId, int]:
-    """Threads for each busy worker of one node. Odd cores go to the denoisers."""
+    """Return the thread count of each busy worker of a node. Spare cores go to denoisers first."""
     if not busy:
         return {}
     each, odd = divmod(cores, len(busy))
@@ -16,7 +16,10 @@ def share_cores(cores: int, busy: Collection[WorkerId]) -> dict[WorkerId, int]:
 
 
 class Cores:
-    """Each method gives the threads of the workers for which they may have changed."""
+    """Owns the record of which workers are busy on each node. It runs on the engine's event loop.
+
+    Each method returns the new thread counts of the workers whose count may have changed.
+    """
 
     def __init__(self) -> None:
         self._busy: defaultdict[str, dict[WorkerId, None]] = defaultdict(dict)

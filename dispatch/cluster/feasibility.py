@@ -61,7 +61,8 @@ def why_not_resize(
 def cannot_start(placement: Placement, loss: WorkerLost, starts: int) -> bool:
     """Say whether to give up on a worker that was lost before it was ready.
 
-    One that raised would raise again. One that was killed or frozen may have been unlucky.
+    A worker that raised an error would raise it again. A worker that was killed or frozen may have
+    been unlucky, so it gets several tries.
     """
     hopeless = loss.cause is Cause.FAILED_TO_START or starts >= MOST_STARTS
     return hopeless and not placement.has_untried_device(loss.worker)

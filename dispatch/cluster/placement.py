@@ -11,13 +11,16 @@ from dispatch.messages import Cause, PoolId, Stage, WorkerId, WorkerLost
 FIRST_BACKOFF_SECONDS = 15.0
 LONGEST_BACKOFF_SECONDS = 240.0
 SHARE_FOR_SEVERAL = 0.75
-"""Of a device's memory, for the weights of several models. The rest is for their activations."""
+"""The share of a device's memory that several models' weights may fill.
+
+Activations need the rest.
+"""
 CONTEXT_BYTES = 0.75e9
-"""What a process takes of a GPU for CUDA and its libraries. `benchmarks.gpu` measures it."""
+"""The GPU memory that a process needs for CUDA and its libraries. `benchmarks.gpu` measures it."""
 HEADROOM = 1.2
 """An allocator needs more than the tensors that it holds."""
 FOREIGN_SECONDS = 60.0
-"""For how long another program's memory is believed to stay on a GPU where we have no worker."""
+"""How long we assume that another program keeps its memory on a GPU where we have no worker."""
 _USUAL_ADVICE = "use fewer workers, more GPUs or a smaller dtype"
 
 
@@ -26,11 +29,11 @@ class Node:
     id: str
     address: str
     cores: float
-    """Without any, as on a head with `--num-cpus 0`, it gets only workers that are tied to it."""
+    """A node without cores, like a head with `--num-cpus 0`, gets only workers tied to it."""
     room: int
     """How many processes its memory allows."""
     gpus: int = 0
-    """Those that no other program has reserved."""
+    """How many of its GPUs no other program has reserved."""
     resources: Mapping[str, float] = field(default_factory=dict)
 
 
@@ -42,13 +45,16 @@ class Needs:
     resources: Mapping[str, float] = field(default_factory=dict)
     weight_bytes: float = 0
     working_bytes: float = 0
-    """Its context, adapters and activations. Workers that share a GPU may all be at their peak."""
+    """The memory for a worker's context, adapters and activations.
+
+    It is counted in full for each worker on a GPU, because all may be at their peak together.
+    """
 
 
 class DeviceId(NamedTuple):
     node: str
     gpu: int | None
-    """Only tells this server's GPUs on the node apart. Ray chooses which ones they are."""
+    """This number only tells this server's GPUs on the node apart. Ray picks the physical ones."""
 
 
 _ByNode = Mapping[str, list[WorkerId]]
@@ -58,14 +64,16 @@ _Workers = Collection[WorkerId]
 
 
 def placement_order(pool: PoolId) -> int:
-    """The stages choose their seats by the usual size of their weights."""
+    """Sort pools so that the stage whose weights are usually largest chooses its devices first."""
     return [Stage.DENOISER, Stage.ENCODER, Stage.DECODER].index(pool.stage)
 
 
 class Placement:
-    """Every worker takes the seat where it has the least bad neighbours.
+    """Owns the nodes, the known size of their devices, and the device that each worker has.
 
-    Two workers mind each other equally, so each move lowers the sum over all, and moving ends.
+    A worker takes the device where it is least crowded. Two workers crowd each other equally, so
+    each move lowers the total crowding, and workers cannot keep moving for ever. This runs on the
+    engine's event loop and has no lock.
     """
 
     def __init__(self, needs: Mapping[PoolId, Needs], budget: float | None = None) -> None:
@@ -73,17 +81,20 @@ class Placement:
         self.needs = dict(needs)
         self.nodes: dict[str, Node] = {}
         self.memory: dict[tuple[str, bool], float] = {}
-        """By node, and whether it is a GPU's. Only a worker that sits there can tell."""
+        """The bytes of a device, by node and whether it is a GPU. Only a worker there can tell."""
         self.foreign: dict[DeviceId, tuple[float, float]] = {}
         """The bytes that other programs hold on a GPU, and when that was seen."""
         self.devices: dict[WorkerId, DeviceId] = {}
         self.leaving: set[WorkerId] = set()
-        """Their room can be given away, though not yet used."""
+        """Workers that are being drained.
+
+        Their memory may be promised to another worker, which cannot use it until they have gone.
+        """
         self.node_errors: dict[str, str] = {}
-        """Why the last worker that tried could not start there."""
+        """For each node, why the last worker that tried to start there failed."""
         self._budget = budget
         self._backoffs: dict[tuple[str, PoolId], tuple[float, float]] = {}
-        """Until when, and for how long."""
+        """For each node and pool, when the back-off ends and how many seconds it lasts."""
 
     def set_nodes(self, nodes: Mapping[str, Node]) -> None:
         self.nodes = dict(nodes)
@@ -104,9 +115,9 @@ class Placement:
         return any(node.resources.keys() >= {"GPU", *resources} for node in usable)
 
     def take(self, worker: WorkerId, now: float, rivals: _Pools = ()) -> DeviceId | None:
-        """Seat a worker, anew if it had a seat, and on no GPU that `rivals` have.
+        """Give a worker the best device, in place of any that it had, and return that device.
 
-        A shunned node is the last resort.
+        A GPU that a pool in `rivals` uses is ruled out. A node under back-off is the last resort.
         """
         before = self.devices.pop(worker, None)
         neighbours = self._by_node()
@@ -128,7 +139,10 @@ class Placement:
     def make_room(
         self, worker: WorkerId, candidates: Sequence[WorkerId], rivals: _Pools = ()
     ) -> tuple[DeviceId, list[WorkerId]] | None:
-        """A seat, and those who must leave for it: as few and as early in the list as will do."""
+        """Find a device for the worker, and the candidates that must leave it first.
+
+        It picks as few candidates as possible, and prefers those that are early in the list.
+        """
         neighbours, gone = self._by_node(), defaultdict[str, list[WorkerId]](list)
 
         def vacancies(node: str, absent: _Workers) -> list[DeviceId]:
@@ -146,7 +160,7 @@ class Placement:
         return None
 
     def better_device(self, now: float) -> tuple[PoolId, DeviceId] | None:
-        """A seat for a new worker, in which it would be better off than one of its pool is."""
+        """Find a pool and a device where a new worker would be less crowded than a present one."""
         neighbours = self._by_node()
         for pool in sorted(self.needs, key=lambda pool: pool.stage is not Stage.DENOISER):
             workers = [worker for worker in self.devices if worker.pool == pool]
@@ -173,12 +187,15 @@ class Placement:
         self._backoffs[node, pool] = now + seconds, seconds
 
     def note_ready(self, worker: WorkerId, device: DeviceId) -> None:
-        """Trust the device's node again."""
+        """End the back-off from the device's node, because a worker has started there."""
         self._backoffs.pop((device.node, worker.pool), None)
         self.node_errors.pop(device.node, None)
 
     def note_loss(self, loss: WorkerLost, ready: _Workers, now: float) -> None:
-        """Avoid the lost worker's node if the node may be at fault. `ready` is as it was before."""
+        """Avoid the lost worker's node if the node may be at fault.
+
+        `ready` has the workers that were ready just before the loss.
+        """
         node = self.devices[loss.worker].node
         others = (self.devices.get(worker) for worker in ready if worker != loss.worker)
         if loss.worker not in ready:
@@ -210,7 +227,7 @@ class Placement:
         return self.is_overfull(device) and not self.leaving.isdisjoint(self.workers_on(device))
 
     def is_beside_a_denoiser(self, pool: PoolId) -> bool:
-        """Whether any of the pool's workers shares a GPU with one."""
+        """Say whether any of the pool's workers shares a GPU with a denoiser."""
         gpus = {at for w, at in self.devices.items() if w.pool == pool and at.gpu is not None}
         return any(w.stage is Stage.DENOISER and at in gpus for w, at in self.devices.items())
 
@@ -219,26 +236,32 @@ class Placement:
         return self._excess(device, pools) > 0
 
     def note_free(self, device: DeviceId, free: float, contexts: int, now: float) -> None:
-        """`free` was seen while our workers had nothing there but so many contexts."""
+        """Work out how much memory other programs hold on a GPU.
+
+        `free` was measured while our workers held nothing there except `contexts` CUDA contexts.
+        """
         held = self.memory[device.node, True] - free - CONTEXT_BYTES * contexts
         self.foreign.pop(device, None)
         if held > 0:
             self.foreign[device] = held, now
 
     def forget_foreign(self, now: float) -> bool:
-        """Where only a new worker could look again. True if there was any such GPU."""
+        """Forget old measurements of other programs' memory, and say whether there were any.
+
+        This concerns only GPUs without a worker of ours, where only a new worker can measure again.
+        """
         old = [device for device, (_, seen) in self.foreign.items() if now - seen > FOREIGN_SECONDS]
         return bool([self.foreign.pop(device) for device in old if not self.workers_on(device)])
 
     def would_place(self, needs: Mapping[PoolId, Needs], counts: Mapping[PoolId, int]) -> bool:
-        """Whether so many workers would all get a seat, if they had these devices to themselves."""
+        """Say whether this many workers would all get a device, if no other worker had one."""
         empty = self._emptied(needs)
         pools = sorted(counts, key=placement_order)
         workers = (WorkerId(p.stage, index, p.name) for p in pools for index in range(counts[p]))
         return all(empty.take(worker, 0) for worker in workers)
 
     def with_gpus(self, count: int) -> "Placement":
-        """An empty one, in which the node with the largest GPUs has enough to make `count`."""
+        """Return an empty placement with `count` GPUs, adding to the node with the largest ones."""
         empty = self._emptied({})
         known = [node for node, gpu in self.memory if gpu and node in self.nodes]
         if best := max(known, key=lambda node: self.memory[node, True], default=None):
@@ -252,10 +275,10 @@ class Placement:
         return empty
 
     def demand(self, waiting: _Workers) -> list[dict[str, float]]:
-        """What a cluster must have for these workers beside the seated, in Ray's resources."""
+        """List the Ray resources that a cluster needs for the placed and the waiting workers."""
         if not waiting:
             return []
-        # Those who share a GPU ask for it once.
+        # Workers that share a GPU ask for it only once.
         placed = {w if device.gpu is None else device: w for w, device in self.devices.items()}
         needs = (self.needs[worker.pool] for worker in (*placed.values(), *waiting))
         return [
@@ -264,7 +287,7 @@ class Placement:
         ]
 
     def awaits_measuring(self, worker: WorkerId) -> bool:
-        """Whether a device that might do is still to say how large it is."""
+        """Say whether a device that might take the worker has yet to report its memory size."""
         candidates = self._candidates(worker.pool, self._by_node())
         unmeasured = (sharers and self._room(device) == math.inf for device, sharers in candidates)
         return self._budget is None and any(unmeasured)
@@ -286,7 +309,7 @@ class Placement:
     def explain_misfit(
         self, worker: WorkerId, absent: _Workers = (), advice: str = _USUAL_ADVICE
     ) -> str | None:
-        """Say so if it is for memory alone that no device will do, and name the nearest."""
+        """If only memory keeps the worker off every device, describe the one that is closest."""
         misfits = []
         for device, sharers in self._candidates(worker.pool, self._by_node(absent)):
             together = [*sharers, worker]
@@ -307,7 +330,7 @@ class Placement:
         return f"{need}, but {bound} {_gb(limit)}{others}; {advice}"
 
     def _excess(self, device: DeviceId, pools: _Pools) -> float:
-        """By how many bytes a worker of each of these pools would overfill the seat."""
+        """Return by how many bytes one worker of each of these pools would overfill the device."""
         weights, room = self._weight(pools), self._room(device)
         return max(weights - self._limit(device, pools), weights + self._working(pools) - room)
 
@@ -322,7 +345,7 @@ class Placement:
         return sum(self.needs[pool].weight_bytes for pool in pools)
 
     def _limit(self, device: DeviceId, pools: _Pools) -> float:
-        """For the weights alone."""
+        """Return how many bytes of weights these pools may put on the device."""
         memory = self._room(device)
         if self._budget is not None:
             return min(self._budget, memory)
@@ -373,7 +396,11 @@ class Placement:
         return fits and bool(node.cores or needs.resources) and len(all_needs) <= node.room
 
     def _crowding(self, worker: WorkerId, device: DeviceId, nodes: _ByNode) -> tuple[float, ...]:
-        """Worst first: sharing a GPU, a denoiser's above all; then a node with its own pool."""
+        """Score how crowded the worker would be on the device. Lower is better.
+
+        Sharing a GPU counts most, above all with a denoiser. Next comes sharing a node with workers
+        of the same pool, and then with any worker.
+        """
         others = [other for other in nodes[device.node] if other != worker]
         sharers = [o for o in others if device.gpu is not None and self.devices[o] == device]
         denoisers = [[worker.stage, other.stage].count(Stage.DENOISER) for other in sharers]

@@ -1,4 +1,4 @@
-"""How many more jobs of a model an engine should take from a queue that others also draw on."""
+"""Decides how many more jobs an engine should take from a queue that other engines share."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -7,9 +7,9 @@ from dispatch.cluster.sizing import Size
 from dispatch.scheduling.capacity import CapacityIndex
 
 LEAD_SECONDS = 2.0
-"""A job's successor is taken so long before its end, to be encoded by then."""
+"""The next job is taken this long before a job ends, so that it is encoded in time."""
 MOST = 8
-"""At a time. The rest follows as these arrive, and their sizes become known."""
+"""The most jobs to take at a time. More follow once these arrive and their sizes are known."""
 
 
 class HeldJob(NamedTuple):
@@ -17,7 +17,7 @@ class HeldJob(NamedTuple):
     step: int = 0
     steps: int = 0
     seconds: float = 0.0
-    """Since its first step was seen."""
+    """The time since the job's first step was seen."""
 
     @property
     def ends_soon(self) -> bool:
@@ -27,14 +27,14 @@ class HeldJob(NamedTuple):
 class Prefetch(NamedTuple):
     now: int
     soon: int
-    """These would have to wait, so an engine that is free is to have them first."""
+    """These jobs would have to wait here, so an engine that is free should get them first."""
 
 
 def prefetch(denoisers: CapacityIndex, size: Size, held: Collection[HeldJob]) -> Prefetch:
     workers = [slots for slots in denoisers.slots.values() if slots.open]
     room = sum(len(slots.taken) + slots.free(None) for slots in workers)
     room -= sum(job.samples for job in held)
-    # An elastic pool grows only for work that it has.
+    # An elastic pool grows only for jobs that the engine has already taken.
     later = (size.most - len(workers)) * size.elastic
     later += sum(job.samples for job in held if job.ends_soon)
     now = min(max(room, 0), MOST)

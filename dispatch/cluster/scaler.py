@@ -1,4 +1,4 @@
-"""Which workers there are to be, where they sit, and who gives way when devices are short."""
+"""Decides which workers should exist, and which give up their device when devices are short."""
 
 import itertools
 import math
@@ -13,15 +13,15 @@ from dispatch.scheduling.loads import Load
 SCALE_SECONDS = 2.0
 TURN_STARTS = 3
 SHORTEST_TURN = 10.0
-"""A busy worker keeps its device for so many of its start-up times, and at least these seconds."""
+"""A busy worker keeps its device for `TURN_STARTS` start-up times, and at least these seconds."""
 CLEARLY_BUSIER = 2
-"""A device moves only to a pool whose workers have this many times the need. So none moves back."""
+"""A device moves only to a pool with this many times the need per worker, so none moves back."""
 LOADING_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
 class ScaleUp:
-    """There is to be this worker. It can start once it has a seat."""
+    """Add this worker. It can start once it has a device."""
 
     worker: WorkerId
 
@@ -38,27 +38,31 @@ class ScaleDown:
 class _WorkerState:
     ready: bool = False
     since: float = math.inf
-    """When its turn on the device began: once it was ready, or had failed to start."""
+    """When the worker's turn on its device began, which is when it was ready or failed to start."""
     moving: bool = False
-    """Until it is ready, it is one more than its pool's size."""
+    """The worker will replace a badly placed one. Until it is ready, its pool does not count it."""
 
 
 @dataclass
 class _Pool:
     sizer: Sizer
     states: dict[WorkerId, _WorkerState] = field(default_factory=dict)
-    """Without those that are dismissed."""
+    """The pool's workers, except those that are being scaled down."""
 
 
 class Scaler:
-    """Call `decide` every `SCALE_SECONDS`, and when work comes to a pool that is `asleep`."""
+    """Owns the list of each pool's workers, their ids, and the queue of those without a device.
+
+    Call `decide` every `SCALE_SECONDS`, and when work comes to a pool that is `asleep`. This runs
+    on the engine's event loop and has no lock.
+    """
 
     def __init__(self, placement: Placement, rules: Rules) -> None:
         self.placement = placement
         self._rules = rules
         self._pools: dict[PoolId, _Pool] = {}
         self._unplaced: dict[WorkerId, None] = {}
-        """The longest waiting first."""
+        """The workers that have no device, starting with the one that has waited longest."""
         self._indices: dict[Stage, set[int]] = {stage: set() for stage in Stage}
 
     @property
@@ -92,17 +96,17 @@ class Scaler:
         pool.sizer.note_start(start_seconds, ready, now)
 
     def note_lost(self, worker: WorkerId, now: float) -> None:
-        """Its process has ended, and another is to take its place."""
+        """Note that the worker's process has ended, and that another process will replace it."""
         states = self._pools[worker.pool].states
         states[worker] = _WorkerState(since=min(states[worker].since, now))
 
     def note_gone(self, worker: WorkerId) -> None:
-        """A dismissed worker's process has ended."""
+        """Free the id and the device of a scaled-down worker whose process has ended."""
         self._indices[worker.stage].discard(worker.index)
         self.placement.vacate(worker)
 
     def place_again(self, worker: WorkerId, now: float) -> None:
-        """A replacement takes the best seat that there now is."""
+        """Give a worker's replacement the device that is best now."""
         if worker not in self._unplaced and not self.placement.take(worker, now):
             self.unplace(worker)
 
@@ -111,9 +115,12 @@ class Scaler:
         self._unplaced[worker] = None
 
     def move_one(self, now: float) -> list[ScaleUp]:
-        """Hire a worker for a better seat. Once it is ready, the worst placed is dismissed."""
+        """Add a worker on a better device.
+
+        Once it is ready, the worst placed one is scaled down.
+        """
         pools = self._pools.values()
-        # Elastic pools free devices all the time, and the others would be forever chasing those.
+        # Elastic pools free devices all the time, so the other pools would never stop moving.
         fixed = not any(pool.sizer.size.elastic for pool in pools)
         placed = (s for pool in pools for w, s in pool.states.items() if w not in self._unplaced)
         settled = fixed and not self.placement.leaving and all(state.ready for state in placed)
@@ -125,7 +132,7 @@ class Scaler:
         return [scale_up]
 
     def movable(self, route: Collection[PoolId]) -> list[WorkerId]:
-        """All the workers that could ever give way to a model with this route."""
+        """List all the workers that could ever give their device to a model with this route."""
         return [
             worker
             for name, pool in self._pools.items()
@@ -135,9 +142,11 @@ class Scaler:
     def decide(
         self, loads: Mapping[PoolId, Load], now: float, loading: Collection[Collection[PoolId]] = ()
     ) -> list[ScaleUp | ScaleDown]:
-        """`loading` has the routes of models that are yet to be tried.
+        """Size every pool, and find devices for the workers that have none.
 
-        Only the first may displace others, as several that each held a part could wait for ever.
+        `loading` has the routes of the models that have not finished loading. Only the first may
+        displace other workers, because models that each held a part of what they need could wait
+        for each other for ever.
         """
         urgent = next(iter(loading), ())
         wished = {name for route in itertools.islice(loading, LOADING_AT_ONCE) for name in route}
@@ -145,7 +154,7 @@ class Scaler:
             pool.sizer.weigh(loads[name], now, name in wished, name in urgent)
         decisions: list[ScaleUp | ScaleDown] = []
         reserved = self._reserved()
-        # The denoisers choose their seats first.
+        # The denoisers choose their devices first.
         for name in sorted(self._pools, key=lambda name: name.stage is not Stage.DENOISER):
             decisions += self._fit(name, name == reserved, now)
         refused = set()
@@ -156,6 +165,7 @@ class Scaler:
         return decisions
 
     def _reserved(self) -> PoolId | None:
+        """Return the most popular denoiser pool that has workers. The reserve applies to it."""
         warm = (n for n, pool in self._pools.items() if n.stage is Stage.DENOISER and pool.states)
         return max(warm, key=lambda name: self._pools[name].sizer.popularity, default=None)
 
@@ -187,11 +197,12 @@ class Scaler:
     def _claim(
         self, worker: WorkerId, reserved: PoolId | None, spared: Collection[PoolId], now: float
     ) -> list[ScaleDown]:
+        """Find a device for the worker. Other pools' workers may be scaled down to make room."""
         sizer, states = self._pools[worker.pool].sizer, self._pools[worker.pool].states
         placed = len(states.keys() - self._unplaced.keys())
         rivals = set()
         if placed >= max(sizer.size.least, 1):
-            # It is hired for its speed, and would add none to a GPU that is at work already.
+            # This worker is added for throughput, and would add none on a GPU that is already busy.
             working = (n for n, pool in self._pools.items() if pool.sizer.load.coming)
             rivals = {worker.pool, *(name for name in working if name.stage is Stage.DENOISER)}
         if self.placement.take(worker, now, rivals):
@@ -214,7 +225,11 @@ class Scaler:
     def _offers(
         self, name: PoolId, claimant: Sizer, has: int, reserved: bool, spared: bool, now: float
     ) -> Iterator[tuple[tuple[float, ...], WorkerId]]:
-        """The workers that a pool would give up to one that `has` so many, each with its loss."""
+        """Yield the workers that a pool would give up, each with a key that sorts by the cost.
+
+        `claimant` sizes the pool that asks for a device, and that pool `has` this many placed
+        workers.
+        """
         pool, sizer = self._pools[name], self._pools[name].sizer
         workers = [w for w in self._by_dispensability(name) if w not in self._unplaced]
         turn = max(SHORTEST_TURN, TURN_STARTS * sizer.start_seconds)
@@ -248,4 +263,5 @@ class Scaler:
 
 
 def _floor(pool: _Pool, spared: bool) -> int:
+    """Return how many workers the pool keeps in any case. A `spared` pool keeps at least one."""
     return max(pool.sizer.size.least, spared)

@@ -9,24 +9,24 @@ from typing import NamedTuple
 from dispatch.scheduling.loads import Load
 
 MAX_WORKERS = 1024
-"""In one pool."""
+"""The most workers in one pool."""
 FIRST_START_SECONDS = 30.0
-"""Assumed until a start has been timed."""
+"""The start-up time that is assumed until a start has been timed."""
 SHORTEST_START_SECONDS = 1.0
 RATE_SECONDS = 120.0
 POPULARITY_SECONDS = 3600.0
-"""For about how long arrivals count towards a pool's rate, and towards being the busiest."""
+"""Roughly how long an arrival counts toward a pool's popularity. `RATE_SECONDS` is for its rate."""
 
 
 class Size(NamedTuple):
     least: int
     most: int
     lingers: bool = False
-    """Its idle workers stay until their room is needed."""
+    """Whether idle workers stay until another pool needs their device."""
 
     @classmethod
     def parse(cls, text: int | str) -> "Size":
-        """From `N` or `MIN:MAX`."""
+        """Parse `N` or `MIN:MAX`."""
         if not (found := re.fullmatch(r"\s*(?:([0-9]{1,99})\s*:\s*)?([0-9]{1,99})\s*", str(text))):
             raise ValueError("must be a whole number, or MIN:MAX like 0:8")
         size = cls(int(found[1] or found[2]), int(found[2]))
@@ -63,19 +63,21 @@ class Rules:
 
 
 class Sizer:
-    """Growing follows the moment's need, and shrinking the highest need of the idle timeout.
+    """Owns one pool's history of load, and computes how many workers the pool should have.
 
-    Idleness is the pool's and not a worker's, because policies spread even light work over all.
+    The pool grows with the present need, and shrinks to the highest need within the idle timeout.
+    Idle time is measured for the whole pool and not for each worker, because the policies spread
+    even light work over all workers. The `Scaler` calls this on the engine's event loop.
     """
 
     def __init__(self, size: Size, rules: Rules) -> None:
         self.size = size
         self.load = Load()
         self.need = 0.0
-        """Workers to keep up with arrivals, and to clear the queue within one start-up time."""
+        """The workers needed to keep up with arrivals and clear the queue in one start-up time."""
         self.wanted = 0
         self.urgent = False
-        """Whether anything waits for nothing but this pool."""
+        """Whether any work is waiting only for this pool."""
         self._rules = rules
         self._starts: float | None = None
         self._speed: float | None = None
@@ -92,12 +94,15 @@ class Sizer:
         return self._lasting / self._speed if self._speed else 0.0
 
     def note_start(self, seconds: float, ready: int, now: float) -> None:
-        """However long it took, the new worker gets a whole idle timeout."""
+        """Note how long a start took. The new worker gets a whole idle timeout from now."""
         self._starts = seconds if self._starts is None else (self._starts + seconds) / 2
         self._stamp(ready, now)
 
     def weigh(self, load: Load, now: float, wished: bool = False, urgent: bool = False) -> None:
-        """A pool that is `wished` gets a worker without any load."""
+        """Update the need from the load.
+
+        A pool that is `wished` gets a worker even without load.
+        """
         elapsed, arrived = now - self._weighed_at, load.offered - self.load.offered
         self._recent = self._recent * math.exp(-elapsed / RATE_SECONDS) + arrived
         self._lasting = self._lasting * math.exp(-elapsed / POPULARITY_SECONDS) + arrived
@@ -111,7 +116,10 @@ class Sizer:
         self._stamp(self.wanted, now)
 
     def target(self, present: int, reserved: bool, now: float) -> int:
-        """Past need keeps workers that are `present`, and starts none."""
+        """Return the size that the pool should have.
+
+        Need in the past keeps workers that are `present`, but never starts a new one.
+        """
         rules = self._rules
         kept = present if self.size.lingers else 0
         for place, wanted_at in enumerate(self._wanted_at[:present]):

@@ -1,1 +1,1 @@
-"""Predicting what pools will do: the real scheduler and scaler, among simulated workers."""
+"""Predicts what pools will do, by running the real scheduler and scaler on simulated workers."""

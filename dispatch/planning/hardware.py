@@ -1,4 +1,4 @@
-"""Simulated time, and processors that those who are busy share."""
+"""Simulated time, and simulated processors that the busy workers share."""
 
 import heapq
 import itertools
@@ -25,8 +25,11 @@ class Clock:
 
 
 @dataclass(eq=False)
-class Stint:
-    """Both marks are in the processor's own time, which passes more slowly in company."""
+class Burst:
+    """One uninterrupted piece of work on a processor.
+
+    Both times are in the processor's own time, which passes more slowly while it is shared.
+    """
 
     began: float
     ends: float
@@ -34,59 +37,59 @@ class Stint:
 
 
 class Processor:
-    """A GPU, or a CPU with several `cores`, on which a lone worker gains `speedup`."""
+    """A GPU, or a CPU with several `cores`, where a lone worker runs `speedup` times as fast."""
 
     def __init__(self, clock: Clock, cores: int = 1, speedup: float = 1.0) -> None:
         self.busy_seconds = 0.0
-        """Counted in whole processors."""
+        """The time in which the processor was busy, however many of its cores were in use."""
         self._clock = clock
         self._cores = cores
         self._speedup = speedup
-        self._stints: list[Stint] = []
+        self._bursts: list[Burst] = []
         self._own_time = self._read_at = 0.0
         self._plan = 0
 
-    def start(self, seconds: float, then: Action) -> Stint:
+    def start(self, seconds: float, then: Action) -> Burst:
         self._catch_up()
-        self._stints.append(stint := Stint(self._own_time, self._own_time + seconds, then))
+        self._bursts.append(burst := Burst(self._own_time, self._own_time + seconds, then))
         self._replan()
-        return stint
+        return burst
 
-    def cut_short(self, stint: Stint, unit: float) -> int:
-        """End it with the unit that is under way, and give how many it will then have done."""
+    def cut_short(self, burst: Burst, unit: float) -> int:
+        """End the burst after the unit in progress, and return how many units it will have done."""
         self._catch_up()
-        units = math.floor((self._own_time - stint.began) / unit) + 1
-        stint.ends = min(stint.ends, stint.began + units * unit)
+        units = math.floor((self._own_time - burst.began) / unit) + 1
+        burst.ends = min(burst.ends, burst.began + units * unit)
         self._replan()
         return units
 
     @property
     def _rate(self) -> float:
-        share = self._cores / len(self._stints)
+        share = self._cores / len(self._bursts)
         return share if share <= 1 else 1 + (self._speedup - 1) * (share - 1) / (self._cores - 1)
 
     def _catch_up(self) -> None:
         elapsed, self._read_at = self._clock.now - self._read_at, self._clock.now
-        if self._stints:
+        if self._bursts:
             self._own_time += elapsed * self._rate
             self.busy_seconds += elapsed
 
     def _replan(self) -> None:
         self._plan = plan = self._plan + 1
-        if self._stints:
-            first = min(self._stints, key=lambda stint: stint.ends)
+        if self._bursts:
+            first = min(self._bursts, key=lambda burst: burst.ends)
             seconds = max(first.ends - self._own_time, 0) / self._rate
             self._clock.after(seconds, lambda: self._end(first) if plan == self._plan else None)
 
-    def _end(self, stint: Stint) -> None:
+    def _end(self, burst: Burst) -> None:
         self._catch_up()
-        self._stints.remove(stint)
+        self._bursts.remove(burst)
         self._replan()
-        stint.then()
+        burst.then()
 
 
 class SimulatedThread:
-    """Does one thing after another."""
+    """Runs its tasks on a processor one after another."""
 
     def __init__(self, processor: Processor) -> None:
         self.seconds = 0.0

@@ -8,23 +8,23 @@ from dispatch.messages import Stage
 
 @dataclass(frozen=True)
 class Profile:
-    """Times are seconds: on a GPU, or with one thread of a CPU."""
+    """The measured costs of one model. Times are seconds on a GPU, or on one thread of a CPU."""
 
     origin: str
     """Who measured it, and on what."""
     encode: float
     step: Mapping[int, float]
-    """By the number of samples in the batch, up to the largest that pays."""
+    """The time of a step for each batch size, up to the largest batch that is worth running."""
     decode: float
     steps: int
     setup: float = 0.0
     """What a sample costs its denoiser besides the steps."""
     weights: Mapping[Stage, float] = field(default_factory=dict)
-    """In bytes."""
+    """The size of each stage's weights, in bytes."""
     cores: int | None = None
-    """Of the one machine that all workers share. None for GPUs."""
+    """The cores of the one machine that all workers share, or None for a GPU's profile."""
     speedup: float = 1.0
-    """Of a worker that has all those cores."""
+    """How many times faster a worker runs when it has all those cores."""
 
     def __post_init__(self) -> None:
         if 1 not in self.step or min(self.step) < 1 or min(self.step.values()) <= 0:
@@ -39,14 +39,14 @@ class Profile:
         return max(self.step)
 
     def step_seconds(self, samples: int) -> float:
-        """Between two batches that were measured, on the straight line."""
+        """Return the time of a step, interpolated linearly between the measured batch sizes."""
         below = max(size for size in self.step if size <= samples)
         above = min(size for size in self.step if size >= samples)
         share = (samples - below) / (above - below or 1)
         return self.step[below] + share * (self.step[above] - self.step[below])
 
     def seconds(self, stage: Stage, samples: int = 1) -> float:
-        """Of a busy worker's time, for a job."""
+        """Return how much of a busy worker's time one job takes in this stage."""
         if stage is Stage.DENOISER:
             return samples * (self.setup + self.steps * self.step[self.batch] / self.batch)
         return self.encode if stage is Stage.ENCODER else samples * self.decode

@@ -18,21 +18,21 @@ CLEAR_GAIN = 1.02
 @dataclass(frozen=True)
 class Goal:
     rate: float
-    """Requests a second."""
+    """The load, in requests per second."""
     p95: float = math.inf
     samples: int = 1
-    """Of each request."""
+    """The number of samples in each request."""
 
 
 @dataclass(frozen=True)
 class Prediction:
     setup: Setup
     capacity: float
-    """The most requests a second."""
+    """The most requests per second that the setup can serve."""
     coordinator: float
-    """How busy the serving process is then."""
+    """The share of the time in which the serving process is busy at that capacity."""
     at_rate: SimulationResult | None
-    """None if it cannot keep up."""
+    """The result at the goal's rate, or None if the setup cannot keep up with it."""
 
     @property
     def p95(self) -> float:
@@ -46,7 +46,7 @@ class Prediction:
         return self.at_rate is not None and self.p95 <= goal.p95
 
     def merit(self, goal: Goal) -> tuple[int, float]:
-        """Within the target headroom counts, and outside it coming close."""
+        """Score the setup: by capacity if it meets the goal, and by latency if it only keeps up."""
         if self.at_rate and not self.meets(goal):
             return 1, 1 / self.p95
         return 2 * self.meets(goal), self.capacity
@@ -54,12 +54,12 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Plan:
-    """A way of serving that does not fit the GPUs has the reason in its place."""
+    """A prediction for each way of serving, or the reason why that way does not fit the GPUs."""
 
     split: Prediction | str
     fused: Prediction | str
     replicas: Prediction | str
-    """Whole pipelines that take one image at a time, as stock diffusers behind a balancer."""
+    """Whole pipelines that take one image at a time, like stock diffusers behind a balancer."""
     best: Prediction | None
 
 
@@ -67,19 +67,19 @@ def plan(profile: Profile, gpus: int, gpu_bytes: float, goal: Goal) -> Plan:
     base = Setup(profile, {}, gpus, gpu_bytes)
     whole = replace(base, sizes=fixed({Stage.DENOISER: gpus or profile.cores or 1}))
     tried = [_try(replace(base, sizes=sizes), goal) for sizes in _splits(base, goal)]
-    fitting = [forecast for forecast in tried if isinstance(forecast, Prediction)]
-    split = max(fitting, key=lambda forecast: forecast.merit(goal), default=tried[-1])
+    fitting = [prediction for prediction in tried if isinstance(prediction, Prediction)]
+    split = max(fitting, key=lambda prediction: prediction.merit(goal), default=tried[-1])
     fused = _try(whole, goal)
     best = split if isinstance(split, Prediction) else None
     if isinstance(fused, Prediction):
-        rank, score = fused.merit(goal)
-        best = best if best and best.merit(goal) > (rank, CLEAR_GAIN * score) else fused
+        tier, score = fused.merit(goal)
+        best = best if best and best.merit(goal) > (tier, CLEAR_GAIN * score) else fused
     singly = replace(whole, profile=replace(profile, step={1: profile.step[1]}), slots=1)
     return Plan(split, fused, _try(singly, goal), best)
 
 
 def fewest_gpus(profile: Profile, most: int, gpu_bytes: float, goal: Goal) -> int:
-    """For a goal that `most` are known to meet."""
+    """Find the fewest GPUs that meet the goal. The caller knows that `most` GPUs meet it."""
     too_few = math.floor(goal.rate * sum(profile.seconds(stage, goal.samples) for stage in Stage))
     while most - too_few > 1:
         middle = (most + too_few) // 2
@@ -89,12 +89,12 @@ def fewest_gpus(profile: Profile, most: int, gpu_bytes: float, goal: Goal) -> in
 
 
 def capacity(setup: Setup, samples: int = 1) -> tuple[float, SimulationResult]:
-    """Requests a second while every worker has more than enough, without the start and the end."""
+    """Measure requests per second while all workers are saturated, ignoring the start and end."""
     room = setup.sizes[Stage.DENOISER].most * min(setup.slots, setup.profile.batch + 1)
     clients = 2 * math.ceil(room / samples)
     count = max(4 * clients, 120)
     outcome = Simulator(setup).run([Arrival(0, "", samples)] * count, clients)
-    # By Little's law, from the requests that had full company all their time.
+    # This is Little's law, applied to the requests that ran while all the clients were active.
     steady = outcome.latencies[clients : count - 2 * clients + clients // 2]
     return clients * len(steady) / sum(steady), outcome
 
@@ -114,7 +114,11 @@ def _try(setup: Setup, goal: Goal) -> Prediction | str:
 
 
 def _splits(base: Setup, goal: Goal) -> Iterator[dict[Stage, Size]]:
-    """Encoders and decoders enough for their share, on GPUs of their own or beside denoisers."""
+    """Yield the pool sizes that are worth trying.
+
+    Each has enough encoders and decoders for their share of the work, either on GPUs of their own
+    or beside the denoisers.
+    """
     devices = base.gpus or base.profile.cores or 1
     seconds = {stage: base.profile.seconds(stage, goal.samples) for stage in Stage}
     share = {stage: devices * seconds[stage] / sum(seconds.values()) for stage in Stage}

@@ -28,7 +28,7 @@ class DoesNotFit(Exception):
 
 @dataclass(frozen=True)
 class Setup:
-    """Fine-tunes of one model, which share their encoders and decoders."""
+    """A server to simulate. Its models are fine-tunes that share their encoders and decoders."""
 
     profile: Profile
     sizes: Mapping[Stage, Size]
@@ -36,9 +36,9 @@ class Setup:
     gpus: int = 0
     gpu_bytes: float = math.inf
     budget: float | None = None
-    """As `--memory-budget`, in bytes."""
+    """The value of `--memory-budget`, in bytes."""
     denoisers: Mapping[str, Size] = field(default_factory=dict)
-    """By model, where there are several."""
+    """The size of each model's denoiser pool, if there are several models."""
     slots: int = 8
     rules: Rules = field(default_factory=Rules)
     start_seconds: float = 30.0
@@ -48,10 +48,10 @@ class Setup:
 @dataclass(frozen=True)
 class SimulationResult:
     latencies: Sequence[float]
-    """In the order of arrival."""
+    """The latency of each request, in the order of arrival."""
     ends: Sequence[float]
     gpu_seconds: float
-    """Of GPUs that had a worker, busy or not."""
+    """The total time in which GPUs had a worker, busy or not."""
     utilisation: float
     """The share of that time in which they computed."""
     coordinator: float
@@ -66,7 +66,11 @@ class SimulationResult:
 
 
 class Simulator:
-    """Raises `DoesNotFit` unless every pool's least size has seats. Those workers start warm."""
+    """Owns a simulated clock and workers, and drives a real scheduler and scaler with them.
+
+    It runs on the caller's thread, apart from any engine. Each pool's minimum of workers is ready
+    from the start, and the constructor raises `DoesNotFit` unless they all get a device.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._profile = setup, setup.profile
@@ -96,7 +100,11 @@ class Simulator:
     def run(
         self, arrivals: Sequence[Arrival], clients: int = 0, until: float = 0
     ) -> SimulationResult:
-        """With `clients`, each sends its next request once it has an answer, whatever the times."""
+        """Simulate until every request has ended, and at least until the time `until`.
+
+        With `clients`, the arrival times are ignored, and each client sends its next request as
+        soon as it has an answer.
+        """
         self._arrivals, self._closed_loop = arrivals, bool(clients)
         for arrival in arrivals[: clients or None]:
             self._clock.after(0 if clients else arrival.time, self._arrive)
@@ -145,7 +153,8 @@ class Simulator:
             for event in news:
                 self._tell(event, self._take_back(worker, event))
 
-        # In one piece, the cost of a long stretch would hold up hand-outs as no real report does.
+        # The cost of a long stretch of steps is spread out. In one piece it would delay hand-outs
+        # more than any real report does.
         pieces = max(math.ceil(over / m.REPORT_SECONDS), 1)
         self._server.do(cost / pieces, tell)
         for number in range(1, pieces):
@@ -182,7 +191,7 @@ class Simulator:
                     self._arrive()
 
     def _keep_pinging(self) -> None:
-        """Only for what it costs, since simulated workers do not fail."""
+        """Simulate only the cost of pings, because simulated workers do not fail."""
         self._server.do(len(self._workers) * self._setup.overheads.call)
         if self._profile.cores:
             self._cpu.start(PING_SECONDS * self._setup.overheads.ray, lambda: None)

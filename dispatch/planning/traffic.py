@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 PRODUCTION_IMAGES = {1: 57.8, 2: 8.2, 4: 19.1, 8: 14.8}
-"""Percent of requests. This and the rest are from Alibaba's cluster-trace-v2026-GenAI."""
+"""The percent of requests for each number of images.
+
+This and the figures below are from Alibaba's cluster-trace-v2026-GenAI.
+"""
 PRODUCTION_MODELS = (31, 12, 12, *[32 / 7] * 7, *[13 / 76] * 76)
-"""The top 1, 3 and 10 of 86 have 31%, 55% and 87%. Between those marks the shares are even."""
+"""The top 1, 3 and 10 of 86 models get 31%, 55% and 87% of requests, evenly between those marks."""
 PRODUCTION_PEAK = 9.2
-"""The busiest hour, over the mean."""
+"""The rate of the busiest hour, divided by the mean rate."""
 _BESIDE_THE_PEAK = 2.5
 
 
@@ -21,14 +24,17 @@ class Arrival(NamedTuple):
 
 
 def poisson(rate: float, count: int, samples: int = 1, seed: int = 0) -> list[Arrival]:
-    """Stretched so that its rate is exactly the one that was asked for."""
+    """Draw Poisson arrivals, and scale their times so that the rate is exactly `rate`."""
     chance = random.Random(seed)
     times = list(itertools.accumulate(chance.expovariate(1) for _ in range(count)))
     return [Arrival(time * count / rate / times[-1], "", samples) for time in times]
 
 
 def production_day(requests: int, models: Sequence[str], seed: int = 0) -> list[Arrival]:
-    """The rate jumps on the hour: to a shoulder, to the peak, and back the same way."""
+    """Draw a day of requests.
+
+    The rate rises to its peak in two hourly jumps, and falls likewise.
+    """
     busy = {13: _BESIDE_THE_PEAK, 14: PRODUCTION_PEAK, 15: _BESIDE_THE_PEAK}
     rates = [busy.get(hour, (24 - sum(busy.values())) / 21) for hour in range(24)]
     chance = random.Random(seed)

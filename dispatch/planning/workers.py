@@ -8,12 +8,12 @@ from functools import partial
 
 from dispatch import messages as m
 from dispatch.messages import Stage
-from dispatch.planning.hardware import Action, Processor, Stint
+from dispatch.planning.hardware import Action, Processor, Burst
 from dispatch.planning.profiles import Profile
 from dispatch.scheduling.work_items import SAVE_SECONDS, SAVING_SHARE
 
 Report = Callable[["SimulatedWorker", list[m.Event], float, float], None]
-"""Takes events, what hearing them costs the serving process, and over how long that is spread."""
+"""Takes a worker, its events, their cost to the serving process, and the time that cost spans."""
 
 STRETCH_SECONDS = 5.0
 
@@ -23,15 +23,21 @@ class Overheads:
     """Processor seconds outside the model. `benchmarks.planner overheads` measures them."""
 
     job: float = 0.009
-    """The serving process's, for HTTP and the store."""
+    """What a job costs the serving process in HTTP and the store."""
     call: float = 0.0025
-    """Its own again, for a call to a worker and the answer. The worker spends as much."""
+    """What a call to a worker and its answer cost the serving process.
+
+    The worker spends as much.
+    """
     report: float = 0.001
     ray: float = 0.03
-    """Of each second, for Ray's own processes. It counts only where the workers share that CPU."""
+    """The share of a core that Ray's own processes use.
+
+    It counts only if workers share that CPU.
+    """
 
     def of_steps(self, count: int, seconds_each: float) -> float:
-        """The serving process's, for the reports and the cursors that so many steps bring."""
+        """Return what the reports and cursors of this many steps cost the serving process."""
         reports = count / math.ceil(m.REPORT_SECONDS / seconds_each)
         saves = min(reports, count * seconds_each * SAVING_SHARE / SAVE_SECONDS)
         return max(reports, 1) * self.report + saves * self.call
@@ -47,7 +53,7 @@ class SimulatedSample:
 
 
 class SimulatedWorker:
-    """Steps in which nothing changes pass as one stretch, which an arrival cuts short."""
+    """Simulates steps in which nothing changes as one stretch, which a new sample cuts short."""
 
     def __init__(
         self, stages: Collection[Stage], processor: Processor, report: Report, overheads: Overheads
@@ -57,9 +63,9 @@ class SimulatedWorker:
         self._processor = processor
         self._report = report
         self._overheads = overheads
-        self._chores: deque[tuple[float, Action]] = deque()
+        self._tasks: deque[tuple[float, Action]] = deque()
         self._stepping: list[SimulatedSample] = []
-        self._stint: Stint | None = None
+        self._burst: Burst | None = None
         self._step_seconds = 0.0
         self._stretch = 0
 
@@ -68,7 +74,7 @@ class SimulatedWorker:
         seconds = self._overheads.call
         seconds += profile.encode * (Stage.ENCODER in self._stages and not sample.step)
         if Stage.DENOISER in self._stages:
-            self._chores.append((seconds + profile.setup, partial(self._stepping.append, sample)))
+            self._tasks.append((seconds + profile.setup, partial(self._stepping.append, sample)))
         else:
             self._finish(sample, seconds)
         self._interrupt()
@@ -81,23 +87,23 @@ class SimulatedWorker:
     def _finish(self, sample: SimulatedSample, seconds: float = 0.0) -> None:
         seconds += sample.profile.decode * (Stage.DECODER in self._stages)
         finished = m.Finished(sample.attempt, tokens=1)
-        self._chores.append((seconds, partial(self._answer, finished)))
+        self._tasks.append((seconds, partial(self._answer, finished)))
 
     def _answer(self, outcome: m.Outcome) -> None:
         self._report(self, [outcome], self._overheads.call / 2, 0)
 
     def _interrupt(self) -> None:
-        if not self._stint:
+        if not self._burst:
             self._go_on()
         elif self._stretch > 1:
-            done = self._processor.cut_short(self._stint, self._step_seconds)
+            done = self._processor.cut_short(self._burst, self._step_seconds)
             self._stretch = min(self._stretch, done)
 
     def _go_on(self) -> None:
-        self._stint, self._stretch = None, 0
-        if self._chores:
-            seconds, then = self._chores.popleft()
-            self._stint = self._processor.start(seconds, partial(self._chore_done, then))
+        self._burst, self._stretch = None, 0
+        if self._tasks:
+            seconds, then = self._tasks.popleft()
+            self._burst = self._processor.start(seconds, partial(self._task_done, then))
         elif self._stepping:
             profile = self._stepping[0].profile
             batch = self._stepping[: profile.batch]
@@ -106,9 +112,9 @@ class SimulatedWorker:
             urgent = min(1 if s.fresh or s.pausing else profile.steps - 1 - s.step for s in batch)
             self._stretch = max(1, min(urgent, math.ceil(STRETCH_SECONDS / self._step_seconds)))
             seconds = self._stretch * self._step_seconds
-            self._stint = self._processor.start(seconds, partial(self._stepped, batch))
+            self._burst = self._processor.start(seconds, partial(self._stepped, batch))
 
-    def _chore_done(self, then: Action) -> None:
+    def _task_done(self, then: Action) -> None:
         then()
         self._go_on()
 

@@ -1,4 +1,4 @@
-"""A pool's ready workers, filed so that finding room takes no longer among 600 than among 6."""
+"""An index of a pool's ready workers, which finds free slots as fast among 600 as among 6."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
@@ -8,16 +8,20 @@ from itertools import islice
 from dispatch.scheduling.slots import Slots
 
 CHOICES = 8
-"""How many workers with the same room a policy is shown: those that have had it longest."""
+"""A policy sees this many workers with the same free capacity: those that have had it longest."""
 
 
 class CapacityIndex:
-    """Read `slots` freely, but change them only inside `changing`."""
+    """Owns the slots of one pool's ready workers, grouped by how much each can still take.
+
+    Read `slots` freely, but change them only inside `changing`, which keeps the groups right. This
+    runs on the engine's event loop and has no lock.
+    """
 
     def __init__(self) -> None:
         self.slots: dict[int, Slots] = {}
         self.total = 0
-        """Of all the workers' slots."""
+        """The sum of all the workers' slots."""
         self.open = 0
         """How many workers take work."""
         self._by_room: dict[Hashable, OrderedDict[int, Slots]] = {}
@@ -50,7 +54,7 @@ class CapacityIndex:
             self._file(index, after)
 
     def free_slots(self, tokens: int | None) -> dict[int, int]:
-        """By index, for some workers of each kind of room that a sample of this size fits in."""
+        """Return free slots by worker index, for some workers of each group that fits this size."""
         found: dict[int, int] = {}
         for alike in self._by_room.values():
             if free := next(iter(alike.values())).free(tokens):
@@ -58,7 +62,7 @@ class CapacityIndex:
         return found
 
     def holders(self, adapters: str, tokens: int | None) -> dict[int, int]:
-        """As `free_slots`, for all the workers that have these adapters."""
+        """Return free slots by worker index, for all workers that have these adapters loaded."""
         holding = ((i, s.free(tokens)) for i, s in self.slots.items() if adapters in s.adapters)
         return {index: free for index, free in holding if free > 0}
 

@@ -1,4 +1,4 @@
-"""Whether a worker is alive and getting on, and how soon one that is not is replaced."""
+"""Decides whether a worker is alive and making progress, and how soon a lost one is replaced."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ MOST_FOR_A_NEW_SIZE = 20
 
 LONGEST_BACKOFF = 30.0
 PROVEN_SECONDS = 60.0
-"""A worker that was ready this long, or finished something, is not failing over and over."""
+"""A worker that was ready for this long, or finished a sample, starts its back-off again."""
 
 
 @dataclass
@@ -27,15 +27,19 @@ class _Watch:
     ready_at: float | None = None
     asked: bool = False
     heard: bool = True
-    """Since the last tick."""
+    """Whether the worker has been heard from since the last tick."""
     missed: int = 0
     progress: int = 0
     quiet: float = 0.0
-    """For how long it has at least been busy without a beat."""
+    """A lower bound on how long the worker has been busy while its progress count stood still."""
 
 
 class Health:
-    """A probe shows that a process lives. Only beats show that its model thread does."""
+    """Owns each worker's missed pings, time without progress, and back-off before a restart.
+
+    An answer to a ping shows that the process is alive. Only a growing progress count shows that
+    its model thread is alive too. The scheduler calls this on the engine's event loop.
+    """
 
     def __init__(self, stall_timeout: float | None, ping_seconds: float) -> None:
         """A tick is due every `ping_seconds`, and the back-off after a loss scales with that."""
@@ -63,7 +67,7 @@ class Health:
 
     def tick(self, now: float) -> Iterator[m.Ping | m.Suspect | m.WorkerLost]:
         elapsed, self._ticked_at = now - self._ticked_at, now
-        # A tick this late means that the listener was held up, which is no worker's fault.
+        # A tick this late means that the engine itself was held up, which is no worker's fault.
         counts = elapsed < 2 * self._ping_seconds
         starting = SILENT_START_SECONDS / self._ping_seconds
         for worker, watch in list(self._watches.items()):
@@ -83,7 +87,10 @@ class Health:
                 yield m.Ping(worker)
 
     def stall(self, heartbeat: m.Heartbeat, pixels: int) -> m.WorkerLost | None:
-        """Take a worker's pulse. `pixels` is the size of the largest sample that it holds."""
+        """Record a heartbeat, and return a loss if the worker has stalled.
+
+        `pixels` is the size of the largest sample that the worker holds.
+        """
         watch, pool = self._watches[heartbeat.worker], heartbeat.worker.pool
         watch.asked = False
         self._slowest_step[pool] = max(self._slowest_step[pool], heartbeat.slowest_step)
@@ -106,6 +113,9 @@ class Health:
         return m.Retire(loss, delay * min(self._ping_seconds / PING_SECONDS, 1))
 
     def _automatic_timeout(self, pool: PoolId, pixels: int) -> float:
-        """A GPU runs behind its host, so a whole step can pass between two beats."""
+        """Allow several steps without progress, and more for a size that the pool has not finished.
+
+        A GPU runs behind its host, so the progress count can stand still for a whole step.
+        """
         growth = min(max(pixels / self._largest_done[pool], 1), MOST_FOR_A_NEW_SIZE)
         return round(growth * max(STALL_SECONDS, STALL_STEPS * self._slowest_step[pool]))

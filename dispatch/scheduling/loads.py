@@ -1,4 +1,4 @@
-"""How much work each pool has before it, as the scaler wants to know it."""
+"""Measures the work that each pool has ahead of it, for the scaler."""
 
 import statistics
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ from dispatch.scheduling.routes import ScheduledPool
 
 @dataclass
 class Load:
-    """Work is in the unit of the pool's stage."""
+    """A snapshot of one pool's load. Work is in the unit of the pool's stage."""
 
     samples: int = 0
-    """Those that run here, or wait for nothing but this pool."""
+    """How many samples run here, or wait only for this pool."""
     work: float = 0.0
-    """What is left of them."""
+    """The remaining work of those samples."""
     near: bool = False
     """Whether any sample is in this stage or the one before."""
     coming: bool = False
@@ -21,7 +21,7 @@ class Load:
     offered: float = 0.0
     used_at: float = 0.0
     speed: float | None = None
-    """Work a second, of one busy worker."""
+    """The work per second of one busy worker."""
     busy: frozenset[int] = frozenset()
     """The indices of the workers that hold a sample."""
 
@@ -34,8 +34,8 @@ def load_of(pool: ScheduledPool) -> Load:
     load.busy = frozenset(index for index, slots in workers.items() if slots.taken)
     for route in (route for route in pool.routes.values() if route.jobs):
         place = route.stages.index(stage)
-        # More workers would not help a queue that a later stage holds back. They would help all
-        # that this stage holds back itself.
+        # More workers would not help a queue that a later stage holds back. If this stage is what
+        # holds the earlier ones back, more workers would help their samples too.
         awaited = next(route.upcoming(stage), None) is not None
         holding = awaited and len(route.queues[stage]) >= route.look_ahead
         for item in (item for job in route.jobs for item in job.items):

@@ -1,4 +1,4 @@
-"""Which running samples make way for waiting ones with a higher claim."""
+"""Chooses which running samples are paused for waiting samples of a higher priority."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -11,10 +11,11 @@ def choose_victims(
     claims: Mapping[int, float],
     leaving: Collection[int],
 ) -> list[int]:
-    """The attempts to pause, so that as many as possible of `waiting` fit, in their order.
+    """Return the attempts to pause, so that as many of `waiting` as possible fit, in their order.
 
-    `waiting` gives each sample's priority and tokens. `claims` has the priority to beat for each
-    attempt that could be paused, and `leaving` those whose room is on its way already.
+    `waiting` gives each sample's priority and tokens. `claims` has the effective priority of each
+    attempt that could be paused. `leaving` has the attempts that were already told to stop, whose
+    slots will soon be free.
     """
     planned = [slots.without(leaving) for slots in workers]
     victims: list[int] = []
@@ -41,6 +42,7 @@ def _cost(victims: list[int], claims: Mapping[int, float]) -> list[tuple[float, 
 def _make_room(
     slots: Slots, priority: float, tokens: int | None, claims: Mapping[int, float]
 ) -> list[int] | None:
+    """Return the attempts that must leave for the sample to fit here, or None if it cannot fit."""
     beaten = [attempt for attempt in slots.taken if claims.get(attempt, priority) < priority]
     beaten.sort(key=lambda attempt: (claims[attempt], -attempt))
     prefixes = (beaten[:count] for count in range(len(beaten) + 1))

@@ -1,4 +1,4 @@
-"""When a running sample is shown, and by which decoder. Previews only ever use idle time."""
+"""Decides when a running sample is previewed, and on which decoder. Previews use only idle time."""
 
 from collections.abc import Iterator
 
@@ -6,20 +6,26 @@ from dispatch.messages import PoolId, WorkerId
 from dispatch.scheduling.capacity import CapacityIndex
 
 MOST_BESIDE_A_DENOISER = 2
-"""A decoder that shares a denoiser's GPU is never idle for free: its previews slow the steps."""
+"""The most previews where a decoder shares a denoiser's GPU, because there they slow the steps."""
 
 
 def previews_due(step: int, steps: int, wanted: int) -> int:
-    """They are spread evenly, and the last step has the real picture instead."""
+    """Return how many previews are due by this step.
+
+    Previews are spread evenly. The last step has none, because the real picture follows.
+    """
     return min(step * (wanted + 1) // steps, wanted) if step < steps else 0
 
 
 class Previews:
-    """A sample waits for one at most, and it shows wherever the sample has come to by then."""
+    """Owns the previews that wait for one pool of decoders.
+
+    A sample waits for at most one preview, which shows its state when a decoder becomes idle.
+    """
 
     def __init__(self) -> None:
         self.waiting: dict[int, None] = {}
-        """Attempts, the longest waiting first."""
+        """The attempts that wait for a preview, starting with the one that has waited longest."""
         self.drawing: set[WorkerId] = set()
 
     def bind(self, pool: PoolId, decoders: CapacityIndex) -> Iterator[tuple[int, WorkerId]]:

@@ -12,10 +12,13 @@ from typing import Generic, NamedTuple, TypeVar
 T = TypeVar("T")
 
 SECONDS_PER_PRIORITY = 60.0
-"""Being kept waiting by higher priorities for this long is worth one level, for one turn."""
+"""A priority gains one level for each such time that higher ones keep it waiting.
+
+It loses the gain when it is next served.
+"""
 
 SECONDS_PER_DOUBLING = 60.0
-"""In `Order.SHORTEST`, a job yields to one of half its work that comes up to this much later."""
+"""In `Order.SHORTEST`, a job with half the work goes first if it comes up to this much later."""
 
 
 class Order(StrEnum):
@@ -31,9 +34,9 @@ class Order(StrEnum):
 class QueueKey(NamedTuple):
     priority: int
     tenant: str | None
-    """None goes before every tenant, without taking turns."""
+    """An item without a tenant goes before every tenant's items, and does not wait for a turn."""
     key: tuple[float, ...]
-    """The lowest goes first within a tenant. No two items have the same."""
+    """Within a tenant, the lowest key goes first. No two items have the same key."""
 
 
 @dataclass
@@ -45,10 +48,12 @@ class _Level:
 
 
 class FairQueue(Generic[T]):
-    """No operation but `position` takes longer with more items or tenants, bar a list's memmove.
+    """A queue that serves by priority, and lets the tenants of one priority take turns.
 
-    It is a level of priority that ages, and only while a higher one waits too. If jobs aged one by
-    one, a long backlog would outrank every urgent newcomer, and every other tenant.
+    Only `position` gets slower with more items or tenants, apart from a list's memmove.
+
+    A whole priority level ages, and only while a higher level is waiting too. If jobs aged one by
+    one, a long backlog would go before every urgent new job, and before every other tenant.
     """
 
     def __init__(self) -> None:
@@ -67,7 +72,7 @@ class FairQueue(Generic[T]):
         return self._levels[priority].size if priority in self._levels else 0
 
     def age(self, now: float) -> None:
-        """Call before any change that happens at `now`."""
+        """Age the lower priorities. Call this before any change that happens at `now`."""
         if len(self._levels) > 1:
             top = self.top_priority
             for priority, level in self._levels.items():
@@ -81,7 +86,7 @@ class FairQueue(Generic[T]):
         self._items[place] = item
 
     def remove(self, place: QueueKey, served: bool = False) -> None:
-        """`served` uses up the turn of the item's tenant, and of its level."""
+        """Remove an item. If it was `served`, its tenant and its level have used their turn."""
         level = self._levels[place.priority]
         keys = level.turns[place.tenant]
         del keys[bisect.bisect_left(keys, place.key)], self._items[place]
@@ -95,8 +100,10 @@ class FairQueue(Generic[T]):
             del self._levels[place.priority]
 
     def upcoming(self, allowed: Callable[[int], bool] = lambda _: True) -> Iterator[T]:
-        """Items in the order of serving, if nothing changed, from the `allowed` priorities."""
-        for priority in filter(allowed, sorted(self._levels, key=self._rank, reverse=True)):
+        """Yield the items of the `allowed` priorities, in the order of serving."""
+        for priority in filter(
+            allowed, sorted(self._levels, key=self._aged_priority, reverse=True)
+        ):
             turns = self._levels[priority].turns
             yield from (self._items[QueueKey(priority, None, key)] for key in turns.get(None, ()))
             for turn in itertools.count():
@@ -109,20 +116,23 @@ class FairQueue(Generic[T]):
                     break
 
     def would_lead(self, place: QueueKey) -> bool:
-        """Whether an item there would go before all that its tenant has at that priority."""
+        """Say whether an item with this key would go first within its tenant and priority."""
         keys = self._levels.get(place.priority, _Level()).turns.get(place.tenant)
         return bool(keys and place.key < keys[0])
 
     def position(self, place: QueueKey) -> int:
-        """From 1, if every item has a tenant and no lower priority gets a turn through its age."""
+        """Return the item's position, counted from 1.
+
+        This assumes that every item has a tenant, and that no lower priority gets a turn by aging.
+        """
         ahead = sum(level.size for p, level in self._levels.items() if p > place.priority)
         turns = self._levels[place.priority].turns
         rounds = bisect.bisect_left(turns[place.tenant], place.key) + 1
         for tenant, keys in turns.items():
             ahead += min(len(keys), rounds)
-            # Tenants after this one have one turn fewer before it.
+            # The tenants after this one get one turn fewer before the item.
             rounds -= tenant == place.tenant
         return ahead
 
-    def _rank(self, priority: int) -> tuple[float, int]:
+    def _aged_priority(self, priority: int) -> tuple[float, int]:
         return priority + self._levels[priority].kept_waiting / SECONDS_PER_PRIORITY, priority

@@ -1,4 +1,4 @@
-"""A model's way through the pools. Each model has its own queues, also at a pool that it shares."""
+"""The pools that a model's work passes. Each model has its own queues, also at a shared pool."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ OVERTAKING_LOOK_AHEADS = 4
 
 @dataclass(eq=False)
 class ScheduledPool:
+    """The scheduler's record of one pool: its workers, and the models that use it."""
+
     id: PoolId
     capacity: CapacityIndex = field(default_factory=CapacityIndex)
     routes: dict[str, "Route"] = field(default_factory=dict)
@@ -24,23 +26,31 @@ class ScheduledPool:
     previews: Previews = field(default_factory=Previews)
     open: bool = False
     offered: float = 0.0
-    """All the work that was ever submitted for it."""
+    """All the work that was ever submitted for this pool."""
     used_at: float = 0.0
 
     def next_item(self, now: float) -> "tuple[Route, WorkItem] | None":
-        """Models take turns, and one that is passed over for its priority gains on the others."""
+        """Pick the next item to hand out.
+
+        Models take turns. A model that is passed over for its low priority gains priority as it
+        waits.
+        """
         best, highest = None, 0.0
         for route, since in self.queued.items():
             route.age(now)
             if item := next(route.upcoming(self.id.stage), None):
-                rank = item.priority + (now - since) / SECONDS_PER_PRIORITY
-                if best is None or rank > highest:
-                    best, highest = (route, item), rank
+                aged = item.priority + (now - since) / SECONDS_PER_PRIORITY
+                if best is None or aged > highest:
+                    best, highest = (route, item), aged
         return best
 
 
 class Route:
-    """`pools` has the stages with a pool of their own, in order; the denoisers do the rest."""
+    """Owns one model's queues, and decides how far each stage may run ahead of the next.
+
+    `pools` has the stages that have a pool of their own, in order. The denoisers run the other
+    stages. The scheduler calls this on the engine's event loop.
+    """
 
     def __init__(
         self,
@@ -67,7 +77,7 @@ class Route:
         return max(1, self.pools[Stage.DENOISER].capacity.total)
 
     def age(self, now: float) -> None:
-        """Call before any change that happens at `now`."""
+        """Age the queues. Call this before any change that happens at `now`."""
         if now != self._now:
             self._now = now
             for queue in self.queues.values():
@@ -103,17 +113,17 @@ class Route:
             decoders.previews.waiting.pop(attempt, None)
 
     def upcoming(self, stage: Stage) -> Iterator[WorkItem]:
-        """What the stage may take, in order."""
+        """Yield the items that the stage may take now, in order."""
         queue = self.queues[stage]
         if stage is self.stages[-1] or not queue:
             return queue.upcoming()
         look_ahead = self.look_ahead
         if stage is Stage.DENOISER:
             return queue.upcoming(lambda _: len(self.queues[Stage.DECODER]) < look_ahead)
-        # Each priority has a look-ahead of its own, as only an encoded sample can displace another.
+        # Each priority has its own look-ahead, because only an encoded sample can displace another.
         encoded, encoding = self.queues[Stage.DENOISER], self.running[Stage.ENCODER]
         if self._order is Order.SHORTEST:
-            # What would pass those that are encoded is not to wait here until they have left.
+            # A job that would overtake the encoded ones must not wait here until they have left.
             first, most = next(queue.upcoming()), OVERTAKING_LOOK_AHEADS * look_ahead
             if encoded.count(first.priority) < most and encoded.would_lead(self.place(first)):
                 return iter([first])

@@ -1,4 +1,4 @@
-"""The scheduler: central queues for each model and stage, bound late to free slots."""
+"""The scheduler. Work waits in central queues, and gets a worker only when a slot is free."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,11 @@ from dispatch.scheduling.work_items import MAX_KILLS, MAX_RESTARTS, ScheduledJob
 
 
 class Scheduler:
-    """Turns events into decisions, and does nothing else."""
+    """Owns every job's work items, every attempt, and each worker's slots and health.
+
+    `handle` turns one event into a list of decisions, which the engine carries out. The scheduler
+    does no I/O. It runs on the engine's event loop and has no lock.
+    """
 
     def __init__(
         self,
@@ -36,11 +40,17 @@ class Scheduler:
         self._routes: dict[str, Route] = {}
         self._pools: dict[PoolId, ScheduledPool] = {}
         self._touched: dict[Stage, dict[ScheduledPool, None]] = {s: {} for s in reversed(Stage)}
-        """The pools that the present event has touched. No other can have anything new to do."""
+        """The pools that the current event has touched.
+
+        No other pool can have anything new to do.
+        """
         self._jobs: dict[m.JobId, ScheduledJob] = {}
         self._running: dict[int, WorkItem] = {}
         self._holders: dict[int, Route] = {}
-        """By attempt, because an aborted one can outlive its model."""
+        """The route of each attempt.
+
+        It is kept here because an aborted attempt can outlive its model.
+        """
         self._leaving: set[int] = set()
         """Attempts that were told to abort or pause."""
         self._serial = itertools.count(1)
@@ -56,7 +66,7 @@ class Scheduler:
             pool.routes[model] = route
 
     def remove_model(self, model: str) -> None:
-        """Once it has no jobs."""
+        """Remove a model. All of its jobs must have ended."""
         for pool in self._routes.pop(model).pools.values():
             del pool.routes[model]
             self._forget_if_unused(pool)
@@ -95,17 +105,21 @@ class Scheduler:
         return decisions
 
     def _touch(self, route: Route) -> Route:
+        """Age the route's queues, and mark its pools to be checked for work after this event."""
         route.age(self._now)
         for stage, pool in route.pools.items():
             self._touched[stage][pool] = None
         return route
 
     def _route(self, job: ScheduledJob) -> Route:
-        """Of a job that has not ended."""
+        """Touch and return the job's route. An ended job may no longer have one."""
         return self._touch(self._routes[job.submitted.model])
 
     def _absorb(self, event: m.Event) -> Iterator[Decision]:
-        """An event about a job, worker or attempt that is over is late, and is dropped."""
+        """Apply the event.
+
+        If its job, worker or attempt has already ended, it is dropped as late.
+        """
         match event:
             case m.Submitted(job_id, samples):
                 job = self._jobs[job_id] = ScheduledJob(event, self._now, next(self._serial))
@@ -141,12 +155,15 @@ class Scheduler:
     # Workers
 
     def slots(self, worker: m.WorkerId) -> Slots | None:
-        """None until the worker is ready."""
+        """Return the worker's slots, or None until the worker is ready."""
         pool = self._pools.get(worker.pool)
         return pool.capacity.slots.get(worker.index) if pool else None
 
     def _pool(self, worker: m.WorkerId) -> ScheduledPool:
-        """For changing it. A change to the denoisers also moves their model's look-ahead."""
+        """Return the worker's pool, and mark it as touched because the caller will change it.
+
+        A change to the denoisers also changes their models' look-ahead, so it touches their routes.
+        """
         pool = self._pools[worker.pool]
         self._touched[worker.stage][pool] = None
         for route in pool.routes.values() if worker.stage is Stage.DENOISER else ():
@@ -210,6 +227,7 @@ class Scheduler:
                 self._enqueue(replace(item, rescued=True))
 
     def _announce(self) -> Iterator[Decision]:
+        """Report each model that has started or stopped being able to serve."""
         touched = (pool for pools in self._touched.values() for pool in pools)
         for pool in (pool for pool in touched if pool.open != bool(pool.capacity.open)):
             pool.open = not pool.open
@@ -221,6 +239,7 @@ class Scheduler:
     # Samples
 
     def _follow(self, item: WorkItem, event: m.Stepped | m.Saved | m.Outcome) -> Iterator[Decision]:
+        """Apply a worker's report about a running attempt. Any report shows that it is alive."""
         assert item.hand_out
         worker = item.hand_out.worker
         slots = self._pool(worker).capacity.slots[worker.index]
@@ -246,7 +265,7 @@ class Scheduler:
         item.tokens, item.step, before = event.tokens, event.step, item.work
         item.share_left = 1 - event.step / max(event.steps, event.step)
         slots.throughput.credit(max(before - item.work, 0), self._now)
-        # A sample on its last step weighs nothing, so that its successor is already on the way.
+        # A sample on its last step counts as no tokens, so that the next one is sent in time.
         ending = event.steps - event.step in (0, 1)
         with self._changing(item.hand_out.worker):
             slots.taken[event.attempt] = 0 if ending and not item.isolated else item.size
@@ -267,6 +286,7 @@ class Scheduler:
             yield m.Start(job.submitted.job)
 
     def _take_back(self, event: m.Outcome) -> Iterator[Decision]:
+        """End an attempt, and pass its samples on, queue them again or end their job."""
         item, hand_out = self._release(event.attempt)
         job = item.job
         if job.ended:
@@ -341,7 +361,7 @@ class Scheduler:
     # Queues
 
     def _enqueue(self, item: WorkItem) -> None:
-        """Queue the samples together for an encoder, whose result they share, and else singly."""
+        """Queue the samples singly, or as one item for an encoder, whose result they share."""
         groups = [item.samples] if item.stage is Stage.ENCODER else [(i,) for i in item.samples]
         for samples in groups:
             part = replace(item, samples=samples, hand_out=None, had_company=False)
@@ -364,7 +384,8 @@ class Scheduler:
                     estimate = partial(self._estimate_load, pool, item)
                     if (index := route.dispatcher.route(stage, free, estimate)) is None:
                         break
-                    # One that got its turn through age must not be displaced by those it passed.
+                    # An item that got its turn by aging must not be displaced by the items that it
+                    # passed.
                     top_priority = route.queues[stage].top_priority
                     item.effective_priority = self._claim(item, top_priority, self._now)
                     item.saved_at = self._now

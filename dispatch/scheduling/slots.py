@@ -1,17 +1,19 @@
-"""How much more a worker can take."""
+"""How much more a worker can take, and how fast it has recently worked."""
 
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, field, replace
 
 ALONE = -1
-"""In place of a sample's tokens: it is to have a worker to itself."""
+"""This stands in place of a sample's tokens when the sample must have a worker to itself."""
 
 HALF_LIFE_SECONDS = 30.0
-"""Of busy time. A worker that is left idle keeps the speed that it last had."""
+"""The half-life of a measurement, in busy time. An idle worker keeps the speed that it last had."""
 
 
 @dataclass
 class Throughput:
+    """A moving average of one worker's work per second."""
+
     _work: float = 0.0
     _seconds: float = 0.0
     _since: float = 0.0
@@ -21,7 +23,7 @@ class Throughput:
         return self._work / self._seconds if self._work and self._seconds else None
 
     def wake(self, now: float) -> None:
-        """The worker was idle until now."""
+        """Note that the worker was idle until now, so that this time is not counted."""
         self._since = now
 
     def credit(self, work: float, now: float) -> None:
@@ -38,7 +40,7 @@ class Slots:
     batch_tokens: int | None
     can_pause: bool = False
     taken: dict[int, int | None] = field(default_factory=dict)
-    """Tokens by attempt. None is a size not yet known, and 0 a sample that is about to leave."""
+    """The tokens of each attempt. None means an unknown size, and 0 a sample about to leave."""
     suspect: bool = False
     draining: bool = False
     throughput: Throughput = field(default_factory=Throughput)
@@ -50,14 +52,17 @@ class Slots:
 
     @property
     def room(self) -> Hashable:
-        """Equal for workers that have the same `free` slots at every size, and None if full."""
+        """A key that is equal for workers with the same `free` slots at every size.
+
+        None means full.
+        """
         if not self.open or len(self.taken) >= self.total or ALONE in self.taken.values():
             return None
         sizes = self._sizes(self.batch_tokens or 0)
         return self.total, len(sizes), self.batch_tokens, sum(sizes), max(sizes, default=0)
 
     def without(self, attempts: Container[int]) -> "Slots":
-        """These slots as they will be once those attempts have left."""
+        """Return these slots as they will be once those attempts have left."""
         return replace(self, taken={a: size for a, size in self.taken.items() if a not in attempts})
 
     def free(self, tokens: int | None) -> int:
@@ -71,7 +76,8 @@ class Slots:
         if budget is None:
             return unused
         sizes = self._sizes(budget)
-        # A sample of unknown size is taken to be like those here, and alone to fill the worker.
+        # A sample of unknown size counts as the largest one here. If there is none, it counts as
+        # filling the worker.
         fitting = (budget - sum(sizes)) // (tokens or max(sizes, default=0) or budget)
         return min(unused, max(fitting, 0 if any(sizes) else 1))
 

@@ -1,4 +1,4 @@
-"""What the scheduler knows about a job and its samples, and what it concludes from their past."""
+"""The scheduler's records of jobs and samples, and the rules that follow from their failures."""
 
 import math
 from collections import Counter, defaultdict
@@ -16,24 +16,28 @@ MAX_RESTARTS = 8
 """A sample fails once it has lost its tensors this often, as when two nodes cannot connect."""
 
 DISPLACING_DOUBLINGS = 1
-"""In `Order.SHORTEST`, a job displaces one that has over 2 to this power times its work left."""
+"""In `Order.SHORTEST`, a job displaces one whose remaining work is this many doublings larger."""
 
 SAVING_SHARE = 0.01
-"""Of a denoiser's time, for cursors."""
+"""The share of a denoiser's time that may go into saving cursors."""
 SAVE_SECONDS = 0.004
-"""The processor time of one small cursor, nearly all of it Ray's, in both processes."""
+"""The processor time that one small cursor costs both processes together. Ray takes most of it."""
 SAVE_BYTES_PER_SECOND = 500e6
 
 
 @dataclass
 class FailureHistory:
-    """One sample's mishaps in one stage."""
+    """What has gone wrong for one sample in one stage.
+
+    `deaths` counts the workers that died while they held it, and `kills` those that held nothing
+    else. `crowded_out` says that it ran out of memory beside other work.
+    """
 
     deaths: int = 0
     kills: int = 0
     memory_kills: int = 0
-    fell_at: int = 0
-    """The furthest step at which a worker died under it."""
+    died_at_step: int = 0
+    """The furthest step that the sample had reached when a worker died."""
     crowded_out: bool = False
 
 
@@ -51,7 +55,7 @@ class ScheduledJob:
     restarts: Counter[int] = field(default_factory=Counter)
 
     def work_in(self, stage: Stage) -> float:
-        """Of one hand-out, in a unit that holds for this stage only."""
+        """Return the work of one hand-out, in a unit that is valid only within this stage."""
         if stage is Stage.DENOISER:
             return self.submitted.work / self.submitted.samples
         return 1 if stage is Stage.ENCODER else self.submitted.pixels or 1
@@ -66,20 +70,20 @@ class WorkItem:
     stage: Stage
     tokens: int | None = None
     rescued: bool = False
-    """A worker failed it or was drained, so it goes before newer work from now on."""
+    """A worker failed or was drained while it held this item, which now goes before newer work."""
     share_left: float = 1.0
     step: int = 0
     cursor_bytes: int = 0
     previews: int = 0
-    """How many have fallen due."""
+    """How many previews have become due."""
 
-    # The rest is about the attempt that is under way.
+    # The remaining fields describe the attempt that is running.
     hand_out: m.HandOut | None = None
     effective_priority: float = 0
-    """The claim that another must beat to displace it."""
+    """The priority that a waiting item must exceed to displace this one."""
     had_company: bool = False
     saved_at: float | None = None
-    """None while a cursor is being fetched."""
+    """When the attempt began or last saved a cursor. It is None while a cursor is being fetched."""
 
     @property
     def priority(self) -> int:
@@ -103,7 +107,7 @@ class WorkItem:
 
     @property
     def work(self) -> float:
-        """What is left of it in this stage."""
+        """The work that remains in this stage."""
         return self.job.work_in(self.stage) * self.share_left
 
     def batches_with(self, other: "WorkItem") -> bool:
@@ -111,13 +115,17 @@ class WorkItem:
         return same_size and self.adapters == other.adapters and self.tokens in (None, other.tokens)
 
     def claim(self, priority: int) -> float:
-        """An isolated sample displaces its equals. Waiting for them to end would idle the pool."""
+        """Return the priority with which this item displaces others.
+
+        An isolated sample displaces samples of equal priority, because waiting for them to end
+        would leave slots idle.
+        """
         return priority + 0.5 * self.isolated
 
     def shortness(self, running_at: float | None = None) -> float:
-        """What `Order.SHORTEST` adds to a claim: always less than isolation does.
+        """Return what `Order.SHORTEST` adds to a claim, which is always less than isolation adds.
 
-        A running sample counts as shorter by its age, so that it is not displaced for ever.
+        A running sample counts as shorter the older it is, so that it is not displaced for ever.
         """
         doublings = math.log2(max(self.job.submitted.work * self.share_left, 1))
         if running_at is not None:
@@ -130,21 +138,24 @@ class WorkItem:
         return self.had_company or (shared_gpu and not self.failures.crowded_out)
 
     def save_is_due(self, batch: int, now: float) -> bool:
-        """With `batch` samples on the worker, each gets that part of the share."""
+        """Say whether to save a cursor.
+
+        The worker's `batch` samples split `SAVING_SHARE` evenly.
+        """
         cost = SAVE_SECONDS + self.cursor_bytes / SAVE_BYTES_PER_SECOND
         return self.saved_at is not None and now - self.saved_at >= batch * cost / SAVING_SHARE
 
     def note_cursor(self, saved: m.Saved, now: float) -> None:
         self.saved_at, self.cursor_bytes = now, saved.size
-        if saved.step > self.failures.fell_at:
-            # It got past the place where it fell, so that was bad luck.
+        if saved.step > self.failures.died_at_step:
+            # The sample has passed the step where its worker died, so it was not the cause.
             self.failures.kills = 0
 
     def note_death(self, cause: m.Cause) -> None:
         if cause is m.Cause.STUCK:
-            # Else another tenant could fail it, by cancelling large jobs.
+            # If this counted, another tenant could make the sample fail by cancelling large jobs.
             return
         self.failures.deaths += 1
         self.failures.kills += not self.had_company
         self.failures.memory_kills += cause is m.Cause.OUT_OF_MEMORY and not self.had_company
-        self.failures.fell_at = max(self.failures.fell_at, self.step)
+        self.failures.died_at_step = max(self.failures.died_at_step, self.step)
