@@ -24,11 +24,9 @@ _EXTRAS |= dict.fromkeys(("aio_pika", "aiormq", "yarl"), "broker")
 
 def show_log(format: str = "text") -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(
-        JsonFormatter("%(levelname)s %(name)s %(message)s", timestamp=True)
-        if format == "json"
-        else logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S")
-    )
+    as_json = JsonFormatter("%(levelname)s %(name)s %(message)s", timestamp=True)
+    as_text = logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S")
+    handler.setFormatter(as_json if format == "json" else as_text)
     logging.basicConfig(handlers=[handler])
     logging.getLogger("engine").setLevel(logging.INFO)
 

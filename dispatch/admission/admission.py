@@ -205,7 +205,7 @@ class Admission:
 
     def release(self, job: JobId) -> None:
         self.leave(job)
-        self.forecast.remove(job)
+        self.forecast.stop_running(job)
         self._known.discard(job)
 
     def cancel_early(self, job: JobId, now: float) -> None:

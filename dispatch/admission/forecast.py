@@ -63,8 +63,7 @@ class Forecast:
             done = running.demand.work * (share - running.first_share)
             running.speed = self._speeds[running.demand.model] = done / (now - running.began)
 
-    def remove(self, job: JobId) -> None:
-        self.stop_waiting(job)
+    def stop_running(self, job: JobId) -> None:
         self.running.pop(job, None)
 
     def wait(self, job: JobId, position: int, line: Iterable[JobId], now: float) -> float | None:

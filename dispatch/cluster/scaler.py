@@ -210,12 +210,9 @@ class Scaler:
             return []
         if not (sizer.load.coming or sizer.urgent or placed < sizer.size.least):
             return []
-        offers = [
-            offer
-            for name in self._pools
-            if name != worker.pool
-            for offer in self._offers(name, sizer, placed, name == reserved, name in spared, now)
-        ]
+        offers: list[tuple[tuple[float, ...], WorkerId]] = []
+        for name in (name for name in self._pools if name != worker.pool):
+            offers += self._offers(name, sizer, placed, name == reserved, name in spared, now)
         candidates = [other for _, other in sorted(offers, key=lambda offer: offer[0])]
         if not (room := self.placement.make_room(worker, candidates, rivals)):
             return []

@@ -8,7 +8,7 @@ from functools import partial
 
 from dispatch import messages as m
 from dispatch.messages import Stage
-from dispatch.planning.hardware import Action, Processor, Burst
+from dispatch.planning.hardware import Action, Burst, Processor
 from dispatch.planning.profiles import Profile
 from dispatch.scheduling.work_items import SAVE_SECONDS, SAVING_SHARE
 

@@ -45,6 +45,7 @@ class ScheduledPool:
         return best
 
 
+@dataclass(eq=False)
 class Route:
     """Owns one model's queues, and decides how far each stage may run ahead of the next.
 
@@ -52,23 +53,18 @@ class Route:
     stages. The scheduler calls this on the engine's event loop.
     """
 
-    def __init__(
-        self,
-        model: str,
-        pools: dict[Stage, ScheduledPool],
-        dispatcher: PoolDispatcher,
-        order: Order,
-    ) -> None:
-        self.model = model
-        self.pools = pools
-        self.dispatcher = dispatcher
-        self.stages = tuple(pools)
-        self.serving = False
-        self.jobs: dict[ScheduledJob, None] = {}
-        self.queues: dict[Stage, FairQueue[WorkItem]] = {stage: FairQueue() for stage in pools}
-        self.running: dict[Stage, Counter[float]] = {stage: Counter() for stage in pools}
+    model: str
+    pools: dict[Stage, ScheduledPool]
+    dispatcher: PoolDispatcher
+    order: Order
+    serving: bool = False
+    jobs: dict[ScheduledJob, None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.stages = tuple(self.pools)
+        self.queues = {stage: FairQueue[WorkItem]() for stage in self.stages}
+        self.running = {stage: Counter[float]() for stage in self.stages}
         """How many items run in each stage, by priority. The denoisers count the effective one."""
-        self._order = order
         self._now = 0.0
 
     @property
@@ -85,7 +81,7 @@ class Route:
 
     def place(self, item: WorkItem) -> QueueKey:
         job = item.job
-        key = self._order.key(job.time, job.submitted.work * item.share_left)
+        key = self.order.key(job.time, job.submitted.work * item.share_left)
         tenant = None if item.rescued else job.submitted.job.tenant
         return QueueKey(item.priority, tenant, (key, job.serial, item.samples[0]))
 
@@ -122,7 +118,7 @@ class Route:
             return queue.upcoming(lambda _: len(self.queues[Stage.DECODER]) < look_ahead)
         # Each priority has its own look-ahead, because only an encoded sample can displace another.
         encoded, encoding = self.queues[Stage.DENOISER], self.running[Stage.ENCODER]
-        if self._order is Order.SHORTEST:
+        if self.order is Order.SHORTEST:
             # A job that would overtake the encoded ones must not wait here until they have left.
             first, most = next(queue.upcoming()), OVERTAKING_LOOK_AHEADS * look_ahead
             if encoded.count(first.priority) < most and encoded.would_lead(self.place(first)):
