@@ -1,4 +1,4 @@
-"""What must hold of the scheduler's decisions, kept from its events and decisions alone."""
+"""Checks what must hold of the scheduler's decisions, from its events and decisions alone."""
 
 from collections import Counter
 
@@ -12,13 +12,13 @@ class Promises:
         self.endings = {}
         self.cancelled = set()
         self.results = {}
-        """The step that each attempt reached, as its worker has it."""
+        """The step that each attempt reached, according to its worker."""
         self.tensors = {}
-        """By sample: the stages that it has passed and its saved step, which is None if lost."""
+        """For each sample, how many stages it has passed, and its saved step or None if lost."""
         self.held = {}
         """The attempts that take a slot."""
         self.wanted = {}
-        """By sample: the one attempt whose result may count."""
+        """For each sample, the one attempt whose result may count."""
         self.attempts = set()
         self.accompanied = set()
         self.deaths, self.lone_deaths = Counter(), Counter()

@@ -130,7 +130,7 @@ class Simulation:
         self.after(0.002, self.receive, self.processes[worker], action, arguments)
 
     def hear(self, process, event):
-        """The engine stops listening for a retired process's pulses. Results still arrive."""
+        """The engine stops listening for a retired process's heartbeats. Results still arrive."""
         process.heard_at = self.now
         if hasattr(event, "attempt") or self.processes.get(process.worker) is process:
             self.tell(event)
@@ -146,8 +146,8 @@ class Simulation:
     def become_ready(self, process):
         process.ready = True
         denoises = process.worker.stage is Stage.DENOISER
-        abilities = (self.slots, 8, self.can_pause) if denoises else ()
-        self.hear(process, m.WorkerReady(process.worker, *abilities))
+        capacity = (self.slots, 8, self.can_pause) if denoises else ()
+        self.hear(process, m.WorkerReady(process.worker, *capacity))
 
     def receive(self, process, action, arguments):
         if process.trouble == "frozen":

@@ -1,6 +1,6 @@
 import ast
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -84,14 +84,15 @@ def test_each_stage_has_a_policy_of_its_own():
 
 
 def test_dispatch_imports_only_the_standard_library_and_no_clock():
-    imported = set()
+    importers = defaultdict(set)
     for file in Path(dispatch.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
+                for alias in node.names:
+                    importers[alias.name.partition(".")[0]].add(file.name)
             elif isinstance(node, ast.ImportFrom):
-                imported.add(node.module)
-    roots = {name.partition(".")[0] for name in imported}
+                importers[node.module.partition(".")[0]].add(file.name)
 
-    assert roots - set(sys.stdlib_module_names) == {"dispatch"}
-    assert not roots & {"time", "datetime", "asyncio", "os", "socket", "random"}
+    assert importers.keys() - sys.stdlib_module_names == {"dispatch"}
+    assert not importers.keys() & {"time", "datetime", "asyncio", "os", "socket"}
+    assert importers["random"] == {"traffic.py"}, "only simulated requests are drawn at random"

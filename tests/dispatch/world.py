@@ -1,4 +1,4 @@
-"""Make-believe workers around the real scheduler, which check its promises at every event."""
+"""Fake workers around the real scheduler, which check its promises at every event."""
 
 from collections import Counter
 
@@ -44,7 +44,7 @@ class World:
         self.retired = []
         self.pauses = 0
         self.calm = order is Order.OLDEST
-        """Whether priority is the only reason that there has been to pause a sample."""
+        """Whether a higher priority has so far been the only possible reason to pause a sample."""
         for worker in self.workers:
             self.revive(worker)
 
@@ -113,12 +113,11 @@ class World:
         return [hand_out for hand_out in self.held.values() if hand_out.worker.stage is stage]
 
     def waiting_for(self, stage):
+        if stage not in self.route:
+            return []
+        place = self.route.index(stage)
         running = {(h.job, index) for h in self.held.values() for index in h.samples}
-        return [
-            sample
-            for sample, reached in self.reached.items()
-            if self.route[reached : reached + 1] == [stage] and sample not in running
-        ]
+        return [s for s, reached in self.reached.items() if reached == place and s not in running]
 
     def tell(self, event):
         self.calm &= not isinstance(event, m.WorkerLost | m.Drain | m.OutOfMemory)
@@ -171,15 +170,15 @@ class World:
 
     def _check_that_nobody_idles(self):
         look_ahead = max(1, self.slots * sum(w.stage is Stage.DENOISER for w in self.alive))
-        for worker in self.alive - {hand_out.worker for hand_out in self.held.values()}:
-            for job, _ in self.waiting_for(worker.stage):
-                if worker.stage is Stage.ENCODER:
-                    ahead = [j for j, _ in self.waiting_for(Stage.DENOISER)]
-                    ahead += [hand_out.job for hand_out in self.on(Stage.ENCODER)]
-                    priority = self.jobs[job]["priority"]
-                    ahead = [j for j in ahead if self.jobs[j]["priority"] == priority]
-                else:
-                    ahead = (
-                        self.waiting_for(Stage.DECODER) if worker.stage is Stage.DENOISER else []
-                    )
-                assert len(ahead) >= look_ahead, f"{worker} idles while {job} waits"
+        idle = self.alive - {hand_out.worker for hand_out in self.held.values()}
+        for stage in {worker.stage for worker in idle}:
+            waiting = [job for job, _ in self.waiting_for(stage)]
+            if waiting and stage is Stage.ENCODER:
+                ahead = [job for job, _ in self.waiting_for(Stage.DENOISER)]
+                ahead += [hand_out.job for hand_out in self.on(Stage.ENCODER)]
+                counts = Counter(self.jobs[job]["priority"] for job in ahead)
+                fewest = min(counts[self.jobs[job]["priority"]] for job in waiting)
+                assert fewest >= look_ahead, f"an encoder idles while {waiting} wait"
+            elif waiting:
+                ahead = self.waiting_for(Stage.DECODER) if stage is Stage.DENOISER else []
+                assert len(ahead) >= look_ahead, f"a {stage} idles while {waiting} wait"

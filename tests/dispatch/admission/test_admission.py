@@ -151,3 +151,24 @@ def test_a_busy_model_that_fills_the_queue_leaves_another_its_share(admission):
 
     assert [offer(admission, name) for name in "abcd"][-1] is Refusal.FULL
     assert [offer(admission, name, model="rare") for name in "ef"] == [("", "e"), Refusal.FULL]
+
+
+def positions(admission, *jobs):
+    """Admit jobs, each given as its tenant and priority, and return their positions."""
+    ids = [JobId(tenant, str(now)) for now, (tenant, _) in enumerate(jobs)]
+    for now, (_, priority) in enumerate(jobs):
+        admission.admit(Submitted(ids[now], priority=priority), None, now)
+    return [admission.position(job) for job in ids]
+
+
+def test_tenants_do_not_take_turns_in_a_brokers_queue():
+    jobs = ("a", 0), ("a", 0), ("b", 0)
+
+    assert positions(Admission(9, 100), *jobs) == [1, 3, 2]
+    assert positions(Admission(9, 100, broker_level=lambda level: level), *jobs) == [1, 2, 3]
+
+
+def test_priorities_that_share_a_brokers_level_are_served_in_order_of_arrival():
+    admission = Admission(9, 100, broker_level=lambda priority: min(priority, 1))
+
+    assert positions(admission, ("", 0), ("", 1), ("", 5)) == [3, 1, 2]

@@ -6,7 +6,7 @@ import pytest
 
 from dispatch.cluster.cores import share_cores
 from dispatch.cluster.placement import DeviceId, Needs, Node, Placement
-from dispatch.messages import PoolId, Stage, WorkerId
+from dispatch.messages import Cause, PoolId, Stage, WorkerId, WorkerLost
 
 ENCODER, DENOISER, DECODER = Stage
 
@@ -102,7 +102,7 @@ def test_a_node_that_joins_is_used():
     assert sorted(where(placement, DENOISER)) == ["a", "b"]
 
 
-def test_a_shunned_node_is_the_last_resort_and_is_tried_ever_more_seldom():
+def test_a_node_under_back_off_is_the_last_resort_and_is_tried_ever_more_seldom():
     placement, worker = placed((0, 1, 0), node("a"), node("b")), WorkerId(DENOISER, 1)
     for now, seconds in [(0, 15), (100, 30), (200, 60)]:
         placement.back_off("b", PoolId(DENOISER), now)
@@ -180,9 +180,8 @@ def test_room_to_work_and_other_programs_memory_are_counted():
 
     assert placement.is_overfull(devices[0]) and not placement.forget_foreign(1000)
     placement.devices.clear()
-    assert not placement.would_place(placement.needs, {pool: 3}) and not placement.forget_foreign(
-        30
-    )
+    assert not placement.would_place(placement.needs, {pool: 3})
+    assert not placement.forget_foreign(30)
     assert placement.forget_foreign(1000) and placement.would_place(placement.needs, {pool: 3})
 
 
@@ -200,3 +199,48 @@ def test_cores_are_divided_among_the_busy_workers():
     assert share_cores(8, [encoder, first, second]) == {first: 3, second: 3, encoder: 2}
     assert share_cores(2, [encoder, first, second]) == {first: 1, second: 1, encoder: 1}
     assert str(second) == "denoiser-1"
+
+
+def test_a_node_where_a_worker_could_not_start_is_avoided_until_one_starts_there():
+    placement, worker = placed((0, 1, 0), node("a"), node("b")), WorkerId(DENOISER, 0)
+
+    placement.note_loss(WorkerLost(worker, Cause.FAILED_TO_START, "no driver"), ready=[], now=0)
+
+    assert placement.node_errors == {"a": "denoiser-0 could not start: no driver"}
+    assert placement.take(worker, 1).node == "b"
+
+    placement.note_ready(worker, DeviceId("a", None))
+
+    assert not placement.node_errors
+    assert placement.take(WorkerId(DENOISER, 1), 1).node == "a"
+
+
+@pytest.mark.parametrize(
+    ("cause", "neighbour_is_ready", "next_node"),
+    [(Cause.SILENT, False, "b"), (Cause.SILENT, True, "a"), (Cause.DIED, False, "a")],
+)
+def test_a_node_is_avoided_by_every_pool_if_its_last_ready_worker_falls_silent(
+    cause, neighbour_is_ready, next_node
+):
+    placement = placed((1, 1, 0), node("a", cores=64))
+    placement.nodes["b"] = node("b")
+    placement.devices[WorkerId(DENOISER, 1)] = DeviceId("b", None)
+    lost, neighbour = WorkerId(DENOISER, 0), WorkerId(ENCODER, 0)
+    ready = [lost, WorkerId(DENOISER, 1), *([neighbour] if neighbour_is_ready else [])]
+
+    placement.note_loss(WorkerLost(lost, cause), ready, now=0)
+
+    assert placement.take(WorkerId(DECODER, 0), 1).node == next_node
+    assert not placement.node_errors
+
+
+def test_a_gpu_is_on_offer_only_on_a_node_that_would_take_the_worker():
+    head = Node("head", "head", 0, 100, 1, {"GPU": 1, "l4": 1})
+    placement = placed((0, 0, 0), head, node("plain", cheap=1))
+
+    assert placement.offers_gpu(["l4"])
+    assert not placement.offers_gpu([]) and not placement.offers_gpu(["cheap"])
+
+    placement.nodes["gpu"] = node("gpu", 1, GPU=1)
+
+    assert placement.offers_gpu([])

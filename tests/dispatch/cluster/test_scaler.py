@@ -13,6 +13,7 @@ from dispatch.planning.profiles import Profile
 from dispatch.planning.simulator import Setup, Simulator
 from dispatch.planning.traffic import Arrival, poisson
 from dispatch.planning.workers import Overheads
+from tests.dispatch.seeds import seeds
 
 ENCODER, DENOISER, DECODER = Stage
 START, IDLE = 30, 300
@@ -21,7 +22,7 @@ RANGE = Size(0, 8)
 
 
 class Watched(Simulator):
-    """Notes when each worker had a seat, and checks the memory of every GPU."""
+    """Notes when each worker had a device, and checks the memory of every GPU."""
 
     def __init__(self, models="", gpus=8, room=14, size=RANGE, profile=PROFILE, **rules):
         self.lives, self._since = defaultdict(list), {}
@@ -91,7 +92,7 @@ def test_a_pool_shrinks_after_a_burst_although_light_work_reaches_every_worker()
     assert len(server.lives[DENOISER]) == 7 and len(server.present(DENOISER)) == 1
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", seeds(2, thorough=5))
 def test_a_steady_load_does_not_make_a_pool_flap(seed):
     server = Watched()
 
@@ -154,15 +155,15 @@ def test_a_fixed_pool_never_gives_way():
     assert not server.lives and len(server.present()) == 3
 
 
-def test_every_job_ends_within_the_memory_whatever_the_models_and_devices():
-    for seed in range(60):
-        rng = random.Random(seed)
-        models, size = "abcde"[: rng.randint(1, 5)], Size(0, rng.randint(1, 4))
-        rules = {"idle_timeout": rng.choice([1, 60]), "reserve": rng.randint(0, 2)}
-        rules["prewarm"] = rng.random() < 0.7
-        server = Watched(models, rng.randint(1, 4), rng.choice([12, 25]), size, **rules)
-        times = sorted(rng.uniform(0, rng.choice([10, 600])) for _ in range(25))
+@pytest.mark.parametrize("seed", seeds(15, thorough=60))
+def test_every_job_ends_within_the_memory_whatever_the_models_and_devices(seed):
+    rng = random.Random(seed)
+    models, size = "abcde"[: rng.randint(1, 5)], Size(0, rng.randint(1, 4))
+    rules = {"idle_timeout": rng.choice([1, 60]), "reserve": rng.randint(0, 2)}
+    rules["prewarm"] = rng.random() < 0.7
+    server = Watched(models, rng.randint(1, 4), rng.choice([12, 25]), size, **rules)
+    times = sorted(rng.uniform(0, rng.choice([10, 600])) for _ in range(25))
 
-        outcome = server.run([Arrival(t, rng.choice(models), rng.choice([1, 4])) for t in times])
+    outcome = server.run([Arrival(t, rng.choice(models), rng.choice([1, 4])) for t in times])
 
-        assert max(outcome.latencies) < 1500, seed
+    assert max(outcome.latencies) < 1500

@@ -9,13 +9,11 @@ from tests.dispatch.world import scheduler_for
 FIRST, SECOND = (WorkerId(Stage.DENOISER, index) for index in range(2))
 
 
-class Ward:
-    """Denoisers with one slot each, which answer probes only when the test has them do so."""
+class Pool:
+    """Denoisers with one slot each, which answer pings only when the test has them do so."""
 
-    def __init__(self, *workers, stall_timeout=None):
-        self.scheduler = scheduler_for(
-            [Stage.DENOISER], PoolDispatcher(1, 1, 1), stall_timeout=stall_timeout
-        )
+    def __init__(self, *workers, **settings):
+        self.scheduler = scheduler_for([Stage.DENOISER], PoolDispatcher(1, 1, 1), **settings)
         self.now = 0.0
         for worker in workers:
             self.tell(m.WorkerReady(worker))
@@ -24,7 +22,7 @@ class Ward:
         return [d for d in self.scheduler.handle(event, self.now) if isinstance(d, kind)]
 
     def tick(self, *answers, seconds=PING_SECONDS):
-        """Gives the retirements."""
+        """Let the time pass, deliver a tick and the answers, and return the retirements."""
         self.now += seconds
         return [d for event in (m.Tick(), *answers) for d in self.tell(event, m.Retire)]
 
@@ -39,53 +37,53 @@ class Ward:
         return self.now - began
 
 
-def test_all_workers_are_probed_at_once_and_a_silent_one_hides_nothing():
-    ward = Ward(FIRST, SECOND)
-    assert ward.tell(m.Tick()) == [m.Ping(FIRST), m.Ping(SECOND)]
-    ward.tell(m.Heartbeat(SECOND))
+def test_all_workers_are_pinged_at_once_and_a_silent_one_hides_nothing():
+    pool = Pool(FIRST, SECOND)
+    assert pool.tell(m.Tick()) == [m.Ping(FIRST), m.Ping(SECOND)]
+    pool.tell(m.Heartbeat(SECOND))
 
-    assert ward.tell(m.Tick()) == [m.Suspect(FIRST), m.Ping(SECOND)]
+    assert pool.tell(m.Tick()) == [m.Suspect(FIRST), m.Ping(SECOND)]
 
 
-def test_one_missed_probe_stops_new_work_and_three_retire_the_worker():
-    ward = Ward(FIRST)
-    ward.tick()
+def test_one_missed_ping_stops_new_work_and_three_retire_the_worker():
+    pool = Pool(FIRST)
+    pool.tick()
 
-    assert ward.tick() == [] and ward.scheduler.state(FIRST) == "suspect"
-    assert ward.submit("a") == [] and not ward.scheduler.serving()
-    assert ward.tick() == []
-    assert [retire.loss.cause for retire in ward.tick()] == [Cause.SILENT]
+    assert pool.tick() == [] and pool.scheduler.state(FIRST) == "suspect"
+    assert pool.submit("a") == [] and not pool.scheduler.serving()
+    assert pool.tick() == []
+    assert [retire.loss.cause for retire in pool.tick()] == [Cause.SILENT]
 
 
 def test_an_answer_clears_the_suspicion_and_the_count():
-    ward = Ward(FIRST)
+    pool = Pool(FIRST)
     for _ in range(5):
-        assert [ward.tick() for _ in range(3)] == [[]] * 3
-        ward.tell(m.Heartbeat(FIRST))
-        assert ward.scheduler.state(FIRST) == "ready"
+        assert [pool.tick() for _ in range(3)] == [[]] * 3
+        pool.tell(m.Heartbeat(FIRST))
+        assert pool.scheduler.state(FIRST) == "ready"
 
 
 def test_a_result_counts_as_a_sign_of_life():
-    ward = Ward(FIRST)
+    pool = Pool(FIRST)
     for number in range(20):
-        [hand_out] = ward.submit(str(number))
-        assert ward.tick(m.Finished(hand_out.attempt)) == []
+        [hand_out] = pool.submit(str(number))
+        assert pool.tick(m.Finished(hand_out.attempt)) == []
 
 
 def test_time_in_which_the_coordinator_itself_stood_still_counts_against_nobody():
-    ward = Ward(FIRST, stall_timeout=10)
-    ward.tick(m.Heartbeat(FIRST, 1, busy=True))
+    pool = Pool(FIRST, stall_timeout=10)
+    pool.tick(m.Heartbeat(FIRST, 1, busy=True))
     for _ in range(5):
-        assert ward.tick(seconds=100) == []
+        assert pool.tick(seconds=100) == []
 
-    assert ward.scheduler.state(FIRST) == "ready"
-    assert ward.tick(m.Heartbeat(FIRST, 1, busy=True)) == []
+    assert pool.scheduler.state(FIRST) == "ready"
+    assert pool.tick(m.Heartbeat(FIRST, 1, busy=True)) == []
 
 
 def test_a_worker_that_never_starts_is_given_up_but_one_that_loads_is_not():
-    silent, loading = Ward(), Ward(stall_timeout=1)
-    for ward in (silent, loading):
-        ward.tell(m.WorkerStarted(FIRST))
+    silent, loading = Pool(), Pool(stall_timeout=1)
+    for pool in (silent, loading):
+        pool.tell(m.WorkerStarted(FIRST))
 
     assert silent.seconds_until_retired() == 303
     assert loading.seconds_until_retired(lambda: [m.Heartbeat(FIRST)]) is None
@@ -106,46 +104,74 @@ def test_a_worker_that_never_starts_is_given_up_but_one_that_loads_is_not():
 def test_a_worker_that_answers_but_stands_still_is_retired(
     stall_timeout, slowest_step, pixels, seconds
 ):
-    ward, stuck = (
-        Ward(FIRST, stall_timeout=stall_timeout),
-        m.Heartbeat(FIRST, 1, True, slowest_step),
-    )
-    ward.submit("a", pixels=pixels)
-    ward.tick(stuck)
+    pool = Pool(FIRST, stall_timeout=stall_timeout)
+    stuck = m.Heartbeat(FIRST, 1, True, slowest_step)
+    pool.submit("a", pixels=pixels)
+    pool.tick(stuck)
 
-    assert ward.seconds_until_retired(lambda: [stuck]) == seconds
+    assert pool.seconds_until_retired(lambda: [stuck]) == seconds
 
 
 def test_a_size_that_the_pool_has_finished_gets_no_extra_time():
-    ward, stuck = Ward(FIRST), m.Heartbeat(FIRST, 1, True)
-    [hand_out] = ward.submit("a", pixels=2048 * 2048)
-    ward.tell(m.Finished(hand_out.attempt))
-    ward.submit("b", pixels=2048 * 2048)
-    ward.tick(stuck)
+    pool, stuck = Pool(FIRST), m.Heartbeat(FIRST, 1, True)
+    [hand_out] = pool.submit("a", pixels=2048 * 2048)
+    pool.tell(m.Finished(hand_out.attempt))
+    pool.submit("b", pixels=2048 * 2048)
+    pool.tick(stuck)
 
-    assert ward.seconds_until_retired(lambda: [stuck]) == 30
+    assert pool.seconds_until_retired(lambda: [stuck]) == 30
 
 
 def test_an_hour_long_step_is_no_stall_while_its_blocks_go_by():
-    ward = Ward(FIRST, stall_timeout=10)
-    ward.submit("video")
+    pool = Pool(FIRST, stall_timeout=10)
+    pool.submit("video")
 
     assert (
-        ward.seconds_until_retired(lambda: [m.Heartbeat(FIRST, ward.now // 9, True)], 3600) is None
+        pool.seconds_until_retired(lambda: [m.Heartbeat(FIRST, pool.now // 9, True)], 3600) is None
     )
 
 
 def test_the_backoff_doubles_from_1_to_30_s_and_starts_over_once_a_worker_proves_itself():
-    ward = Ward()
+    pool = Pool()
 
     def delay(*life):
         for event in (m.WorkerStarted(FIRST), *life):
-            ward.tell(event)
-        return ward.tell(m.WorkerLost(FIRST), m.Retire)[0].delay
+            pool.tell(event)
+        return pool.tell(m.WorkerLost(FIRST), m.Retire)[0].delay
 
     assert [delay() for _ in range(7)] == [1, 2, 4, 8, 16, 30, 30]
     assert delay(m.WorkerReady(FIRST), m.Submitted(JobId("", "a")), m.Finished(2)) == 1
     assert delay() == 2
-    ward.tell(m.WorkerReady(FIRST))
-    ward.now += 60
-    assert ward.tell(m.WorkerLost(FIRST), m.Retire)[0].delay == 1
+    pool.tell(m.WorkerReady(FIRST))
+    pool.now += 60
+    assert pool.tell(m.WorkerLost(FIRST), m.Retire)[0].delay == 1
+
+
+def test_a_shorter_ping_interval_retires_a_silent_worker_sooner():
+    pool = Pool(FIRST, ping_seconds=0.5)
+
+    *earlier, [retire] = [pool.tick(seconds=0.5) for _ in range(4)]
+
+    assert not any(earlier)
+    assert retire.loss.detail == "nothing was heard from it for 1.5 s"
+
+
+def test_a_tick_is_late_by_the_ping_interval_that_was_given():
+    pool = Pool(FIRST, ping_seconds=0.5)
+
+    assert not any(pool.tick(seconds=1) for _ in range(10))
+
+
+def test_a_starting_worker_has_the_same_time_whatever_the_ping_interval():
+    pool = Pool(ping_seconds=0.5)
+    pool.tell(m.WorkerStarted(FIRST))
+
+    assert not any(pool.tick(seconds=0.5) for _ in range(600))
+    assert pool.tick(seconds=0.5)
+
+
+@pytest.mark.parametrize(("ping_seconds", "delay"), [(0.3, 0.1), (3, 1), (30, 1)])
+def test_the_backoff_shrinks_with_the_ping_interval_but_never_grows(ping_seconds, delay):
+    [retire] = Pool(FIRST, ping_seconds=ping_seconds).tell(m.WorkerLost(FIRST), m.Retire)
+
+    assert retire.delay == pytest.approx(delay)

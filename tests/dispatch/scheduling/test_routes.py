@@ -9,7 +9,7 @@ ENCODER, DECODER = WorkerId(Stage.ENCODER, 0), WorkerId(Stage.DECODER, 0)
 DENOISERS = {name: WorkerId(Stage.DENOISER, index, name) for index, name in enumerate("ab")}
 
 
-class Shop:
+class TwoModels:
     def __init__(self, *ready, slots=1):
         self.scheduler, self.now, self.held = Scheduler(), 0, []
         for name, denoiser in DENOISERS.items():
@@ -39,60 +39,63 @@ class Shop:
 
 
 def test_each_sample_goes_to_its_own_models_denoiser():
-    shop = Shop("a", "b")
-    shop.submit("b1", "a1")
+    models = TwoModels("a", "b")
+    models.submit("b1", "a1")
     for _ in range(2):
-        shop.finish(Stage.ENCODER)
+        models.finish(Stage.ENCODER)
 
-    assert {h.job.name: h.worker for h in shop.held} == {"a1": DENOISERS["a"], "b1": DENOISERS["b"]}
+    assert {h.job.name: h.worker for h in models.held} == {
+        "a1": DENOISERS["a"],
+        "b1": DENOISERS["b"],
+    }
 
 
 def test_a_backlog_for_a_sleeping_model_holds_up_no_other_at_the_shared_encoder():
-    shop = Shop("b")
-    shop.submit("a1", "a2", "a3", "b1")
+    models = TwoModels("b")
+    models.submit("a1", "a2", "a3", "b1")
 
-    assert [shop.finish(Stage.ENCODER).job.name for _ in range(2)] == ["a1", "b1"]
-    assert (shop.scheduler.serving("a"), shop.scheduler.serving("b")) == (False, True)
-    assert m.Serving(True, "a") in shop.tell(m.WorkerReady(DENOISERS["a"]))
+    assert [models.finish(Stage.ENCODER).job.name for _ in range(2)] == ["a1", "b1"]
+    assert (models.scheduler.serving("a"), models.scheduler.serving("b")) == (False, True)
+    assert m.Serving(True, "a") in models.tell(m.WorkerReady(DENOISERS["a"]))
 
 
 def test_models_take_turns_at_a_shared_pool():
-    shop = Shop("a", "b", slots=8)
-    shop.submit("a1", "a2", "a3", "a4", "b1", "b2")
+    models = TwoModels("a", "b", slots=8)
+    models.submit("a1", "a2", "a3", "a4", "b1", "b2")
 
-    assert [shop.finish(Stage.ENCODER).job.name[0] for _ in range(6)] == [*"aababa"]
+    assert [models.finish(Stage.ENCODER).job.name[0] for _ in range(6)] == [*"aababa"]
 
 
 def test_another_models_higher_priority_goes_first_but_not_for_ever():
-    shop = Shop("a", "b", slots=200)
-    shop.submit(*(f"a{number}" for number in range(100)), priority=1)
-    shop.submit("b1")
+    models = TwoModels("a", "b", slots=200)
+    models.submit(*(f"a{number}" for number in range(100)), priority=1)
+    models.submit("b1")
 
-    order = [shop.finish(Stage.ENCODER).job.name for _ in range(101)]
+    order = [models.finish(Stage.ENCODER).job.name for _ in range(101)]
 
     assert 55 < order.index("b1") < 65
 
 
 def test_a_backlog_counts_for_the_stage_that_holds_it_back_and_for_no_other():
-    shop = Shop("a")
-    shop.submit(*(f"a{number}" for number in range(10)), samples=2, work=20)
-    shop.finish(Stage.ENCODER)
+    models = TwoModels("a")
+    models.submit(*(f"a{number}" for number in range(10)), samples=2, work=20)
+    models.finish(Stage.ENCODER)
 
-    denoisers = shop.load(Stage.DENOISER, "a")
+    denoisers = models.load(Stage.DENOISER, "a")
     assert (denoisers.samples, denoisers.work) == (20, 200)
-    assert shop.load(Stage.ENCODER).samples == shop.load(Stage.DECODER).samples == 0
-    assert shop.load(Stage.DECODER).near and not shop.load(Stage.DENOISER, "b").coming
+    assert models.load(Stage.ENCODER).samples == models.load(Stage.DECODER).samples == 0
+    assert models.load(Stage.DECODER).near and not models.load(Stage.DENOISER, "b").coming
 
 
 def test_a_model_can_be_removed_while_an_aborted_sample_is_still_on_its_worker():
-    shop = Shop("a", "b")
-    shop.submit("a1")
-    shop.finish(Stage.ENCODER)
-    shop.tell(m.Cancelled(m.JobId("", "a1")))
+    models = TwoModels("a", "b")
+    models.submit("a1")
+    models.finish(Stage.ENCODER)
+    models.tell(m.Cancelled(m.JobId("", "a1")))
 
-    shop.scheduler.remove_model("a")
-    shop.tell(m.Drain(DENOISERS["a"]))
+    models.scheduler.remove_model("a")
+    models.tell(m.Drain(DENOISERS["a"]))
 
-    [retired] = shop.tell(m.Failed(shop.held[0].attempt))
+    [retired] = models.tell(m.Failed(models.held[0].attempt))
     assert retired.loss.worker == DENOISERS["a"]
-    assert DENOISERS["a"].pool not in shop.scheduler.loads()
+    assert DENOISERS["a"].pool not in models.scheduler.loads()

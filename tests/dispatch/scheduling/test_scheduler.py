@@ -5,12 +5,13 @@ import pytest
 from dispatch import messages as m
 from dispatch.messages import Ending, Stage, WorkerId
 from dispatch.scheduling.queues import Order
+from tests.dispatch.seeds import seeds
 from tests.dispatch.world import World
 
 DENOISER_0 = WorkerId(Stage.DENOISER, 0)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", seeds(50, thorough=150))
 def test_no_slot_is_overbooked_no_worker_idles_and_every_job_ends_once(seed):
     rng = random.Random(seed)
     world = World(

@@ -1,12 +1,17 @@
 from collections import Counter
 
+import pytest
+
 from dispatch.messages import Cause, Ending
 from tests.dispatch.simulation import Simulation
 
 
-def test_every_promise_holds_through_2000_schedules_of_faults():
+@pytest.mark.parametrize(
+    "seeds", [range(200), pytest.param(range(200, 2000), marks=pytest.mark.thorough)], ids=str
+)
+def test_every_promise_holds_through_many_schedules_of_faults(seeds):
     seen = Counter()
-    for seed in range(2000):
+    for seed in seeds:
         try:
             seen += Simulation(seed).run()
         except Exception as error:
@@ -16,7 +21,7 @@ def test_every_promise_holds_through_2000_schedules_of_faults():
     causes = [Cause.DIED, Cause.SILENT, Cause.STALLED, Cause.DRAINED]
     endings = set(Ending) - {Ending.KEPT_LOSING_TENSORS}
     for kind in (*causes, *endings, "Suspect", "Keep", "Supersede", "Pause", "Abort"):
-        assert seen[kind] > 100, f"the schedules hardly ever came to {kind}"
+        assert seen[kind] > len(seeds) / 20, f"the schedules hardly ever came to {kind}"
 
 
 def test_a_seed_replays_exactly():

@@ -55,7 +55,7 @@ def test_least_work_learns_which_worker_is_slow():
     assert {denoiser_of(world, job) for job in jobs} == {fast.worker.index}
 
 
-def test_a_short_job_is_encoded_past_a_full_queue_and_outranks_the_others_on_its_worker():
+def test_a_short_job_is_encoded_past_a_full_queue_and_comes_first_in_the_pass_order():
     world = World(slots=1, order=Order.SHORTEST)
     world.submit("long", samples=3, steps=50)
     world.tick()
@@ -97,7 +97,7 @@ def test_a_far_shorter_job_displaces_one_that_has_not_waited_long(
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_roster_offers_every_kind_of_room_that_a_look_at_all_workers_would_find(seed):
+def test_the_capacity_index_offers_every_kind_of_room_that_a_look_at_all_workers_would_find(seed):
     chance, capacity = random.Random(seed), CapacityIndex()
     sizes = [None, 0, 10, 40, 200, ALONE]
     for attempt in range(300):
