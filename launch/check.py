@@ -21,15 +21,13 @@ if TYPE_CHECKING:
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("check", __doc__)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="a keyword of the pipeline"
-    )
+    parser.add_set_flag("a keyword of the pipeline")
     parser.add_settings(Config)
     options = parser.parse(argv)
     arguments = parser.keywords(options.set)
     config = parser.settings(Config, options)
     try:
-        # Pipelines print, and the standard output is the report's.
+        # Some pipelines print, and standard output must hold only the report.
         with contextlib.redirect_stdout(sys.stderr):
             report = run_check(config.served[0], arguments)
     except (StartError, CheckpointError) as error:
@@ -45,7 +43,7 @@ def main(argv: list[str] | None = None) -> None:
 
 def run_check(config: ModelConfig, arguments: dict[str, Any]) -> "CheckReport":
     checkpoint = find_checkpoint(config)
-    # Only now, so that a mistake does not wait for torch.
+    # These imports come late, so that a mistake in the flags is reported before torch loads.
     collect_seldom()
     import diffusers
     import transformers

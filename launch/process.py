@@ -17,34 +17,28 @@ from launch.flags import fail
 
 EXIT_SECONDS = 10
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_EXTRAS = {
-    "aio_pika": "broker",
-    "aiormq": "broker",
-    "yarl": "broker",
-    "psycopg": "postgres",
-    "opentelemetry": "otel",
-}
+_EXTRAS = {"psycopg": "postgres", "opentelemetry": "otel"}
+"""For each optional module, the extra that installs it."""
+_EXTRAS |= dict.fromkeys(("aio_pika", "aiormq", "yarl"), "broker")
 
 
 def show_log(format: str = "text") -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(
-        JsonFormatter("%(levelname)s %(name)s %(message)s", timestamp=True)
-        if format == "json"
-        else logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S")
-    )
+    as_json = JsonFormatter("%(levelname)s %(name)s %(message)s", timestamp=True)
+    as_text = logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S")
+    handler.setFormatter(as_json if format == "json" else as_text)
     logging.basicConfig(handlers=[handler])
     logging.getLogger("engine").setLevel(logging.INFO)
 
 
 def default_state_dir(port: int | None) -> Path:
-    """One for each port, so that a restart finds its jobs and a second server has its own."""
+    """Return a folder per port, so a restart finds its jobs and a second server has its own."""
     return user_state_path("triptych") / str(port or "engine")
 
 
 @contextmanager
 def as_a_server(log_format: str) -> Iterator[None]:
-    """It logs, and a signal is a normal end."""
+    """Show the log, and treat a signal as a normal end."""
     show_log(log_format)
     with failing_in_one_line(), suppress(KeyboardInterrupt):
         yield
@@ -52,7 +46,7 @@ def as_a_server(log_format: str) -> Iterator[None]:
 
 @contextmanager
 def failing_in_one_line() -> Iterator[None]:
-    """For an engine or a front end that cannot start."""
+    """Exit with a one-line message if an engine or a front end cannot start."""
     try:
         yield
     except StartError as error:
@@ -64,10 +58,11 @@ def failing_in_one_line() -> Iterator[None]:
 
 
 def stay(*services: Service) -> None:
-    """Until a signal comes, or one of them crashes."""
+    """Block until a signal arrives or one of the services crashes."""
     while not (crashed := next((s for s in services if s.crashed.is_set()), None)):
         services[0].crashed.wait(SIGNAL_SECONDS)
-    # Stopping Ray waits for processes that may be frozen. They die with this one.
+    # Stopping Ray waits for processes that may be frozen, so a timer ends this process, and they
+    # die with it.
     last_resort = threading.Timer(EXIT_SECONDS, os._exit, [1])
     last_resort.daemon = True
     last_resort.start()

@@ -46,13 +46,13 @@ class PromptRow:
 
 
 def read_prompts(path: Path) -> list[PromptRow]:
-    """Raises `BadLine` or `OSError`. The values are not checked here."""
+    """Read the file's rows without checking their values. Raise `BadLine` or `OSError`."""
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadLine(line, 'is not UTF-8; save the file as "CSV UTF-8" or "UTF-8"') from None
-    # Without the fences that come along when a list is copied from a chat.
+    # Drop the code fences that come along when a list is copied from a chat.
     lines = ["" if re.fullmatch(r"```\w*\s*", line) else line for line in text.split("\n")]
     for number in (number for number, line in enumerate(lines, 1) if "\0" in line):
         raise BadLine(number, 'has a NUL character; save the file as "CSV UTF-8" or "UTF-8"')
@@ -62,9 +62,10 @@ def read_prompts(path: Path) -> list[PromptRow]:
 def _rows(lines: list[str], kind: str) -> Iterable[PromptRow]:
     if kind in (".jsonl", ".ndjson", ".json"):
         return _objects(lines)
-    if header := _find_header(lines, surely_a_table=kind in (".csv", ".tsv")):
+    surely_a_table = kind in (".csv", ".tsv")
+    if header := _find_header(lines, surely_a_table):
         return _table(lines, *header)
-    if kind in (".csv", ".tsv"):
+    if surely_a_table:
         raise BadLine(1, "the table needs a header with a column called prompt or class_label")
     prompts = enumerate((_unquoted(line.strip()).strip() for line in lines), 1)
     return [PromptRow(number, {"prompt": prompt}) for number, prompt in prompts if prompt]
@@ -75,7 +76,7 @@ def _field(name: str) -> str | None:
 
 
 def _known(names: Iterable[str], line: int, ignored: set[str]) -> list[str | None]:
-    """None for a name that is no field's. One that is nearly a field's is taken for a typo."""
+    """Map each name to its request field, or to None. A near match is reported as a typo."""
     fields: list[str | None] = []
     for name in map(str.strip, names):
         field = _field(name)
@@ -92,18 +93,15 @@ def _known(names: Iterable[str], line: int, ignored: set[str]) -> list[str | Non
 
 
 def _tidy(row: PromptRow) -> PromptRow:
-    """Programs differ in how they save an accent or a space, and the pictures should not."""
-    fields = {
-        name: unicodedata.normalize("NFC", value).replace("\u00a0", " ").strip()
-        if isinstance(value, str)
-        else value
-        for name, value in row.fields.items()
-    }
-    return PromptRow(row.line, fields)
+    """Normalise accents and spaces, so that the program which saved the file changes no picture."""
+    for name, value in row.fields.items():
+        if isinstance(value, str):
+            row.fields[name] = unicodedata.normalize("NFC", value).replace("\u00a0", " ").strip()
+    return row
 
 
 def _unquoted(line: str) -> str:
-    """A spreadsheet quotes some cells even where it saves one column as text."""
+    """Remove the quotes that a spreadsheet adds to some cells even when it saves plain text."""
     return line[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', line) else line
 
 
@@ -121,13 +119,14 @@ def _objects(lines: list[str]) -> Iterator[PromptRow]:
         if not isinstance(value, dict):
             raise BadLine(number, 'must be one object, like {"prompt": "a lighthouse"}')
         pairs = zip(_known(value, number, ignored), value.values(), strict=True)
-        yield PromptRow(
-            number, {field: item for field, item in pairs if field and item is not None}
-        )
+        yield PromptRow(number, {name: item for name, item in pairs if name and item is not None})
 
 
 def _find_header(lines: list[str], surely_a_table: bool) -> tuple[int, str] | None:
-    """Its index and the delimiter. It is the line with the most fields, as a title may have one."""
+    """Return the header's line index and its delimiter, or None if there is no header.
+
+    The header is the line that names the most fields, because a title may name one too.
+    """
     best, found = (0, False, 0), None
     for index, line in enumerate(lines[:_HEADER_WITHIN_LINES]):
         for delimiter in _ONE_COLUMN + _DELIMITERS:
@@ -155,14 +154,12 @@ def _table(lines: list[str], start: int, delimiter: str) -> Iterator[PromptRow]:
             if cell and not "".join(header[index : index + 1]):
                 problem = f"{cell[:40]!r} is in a column without a name"
                 raise BadLine(number, f"{problem}; a prompt with {delimiter!r} in it needs quotes")
-        given = [
-            (field, cell) for field, cell in zip(fields, cells, strict=False) if field and cell
-        ]
-        yield PromptRow(number, {field: _value(field, cell, number) for field, cell in given})
+        given = ((name, cell) for name, cell in zip(fields, cells, strict=False) if name and cell)
+        yield PromptRow(number, {name: _value(name, cell, number) for name, cell in given})
 
 
 def _records(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each with the number of the line where it begins."""
+    """Yield the cells of each record, with the number of the line where it begins."""
     rest = (line.rstrip(" ") + "\n" for line in lines[start:])
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = start + 1

@@ -1,25 +1,26 @@
-"""Which jobs get in, and what becomes of them until their first step."""
+"""Decides which jobs are admitted, and tracks them until their first step."""
 
+import bisect
 import itertools
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
-from dispatch.admission.deadlines import Deadlines
 from dispatch.admission.forecast import Forecast
 from dispatch.messages import JobId, Submitted
 from dispatch.scheduling.queues import FairQueue, Order, QueueKey
 
 EARLY_CANCEL_SECONDS = 30.0
 EARLY_CANCELS = 1024
-"""For each tenant, so that none can push out another's."""
+"""How many early cancels are kept. The limit is per tenant, so none can push out another's."""
 
 
 @dataclass(frozen=True)
 class Tenant:
-    """Who a job belongs to, and what they may ask for. None is no limit."""
+    """The API customer that a job belongs to, with its limits. None means no limit."""
 
     name: str = ""
     max_priority: int | None = None
@@ -45,24 +46,41 @@ class Expiry(Enum):
     LEASE = auto()
 
 
-@dataclass(frozen=True)
-class _Waiting:
-    place: QueueKey
-    lease: float | None
-    clock: "_Clock"
+class Deadlines:
+    """Holds at most one deadline for each job, sorted by time."""
+
+    def __init__(self) -> None:
+        self._times: dict[JobId, float] = {}
+        self._sorted: list[tuple[float, JobId]] = []
+
+    def __len__(self) -> int:
+        return len(self._times)
+
+    @property
+    def earliest(self) -> float:
+        return self._sorted[0][0] if self._sorted else math.inf
+
+    def set(self, job: JobId, time: float) -> None:
+        self.clear(job)
+        self._times[job] = time
+        bisect.insort(self._sorted, (time, job))
+
+    def clear(self, job: JobId) -> None:
+        if job in self._times:
+            del self._sorted[bisect.bisect_left(self._sorted, (self._times.pop(job), job))]
+
+    def passed(self, now: float) -> list[JobId]:
+        end = bisect.bisect_right(self._sorted, now, key=lambda entry: entry[0])
+        return [job for _, job in self._sorted[:end]]
 
 
 class _Clock:
-    """Stands still while nothing could be served, and holds the deadlines that go by it."""
+    """A clock that stops while no job could be served, with the deadlines that are set by it."""
 
     def __init__(self) -> None:
         self.deadlines = {Expiry.LEASE: Deadlines(), Expiry.QUEUE: Deadlines()}
-        self._down_since: float | None = 0.0
-        self._downtime = 0.0
-
-    @property
-    def running(self) -> bool:
-        return self._down_since is None
+        self.running = False
+        self._stopped_at = self._downtime = 0.0
 
     @property
     def next_expiry(self) -> float:
@@ -70,18 +88,28 @@ class _Clock:
         return earliest + self._downtime if self.running else math.inf
 
     def read(self, now: float) -> float:
-        return (now if self._down_since is None else self._down_since) - self._downtime
+        return (now if self.running else self._stopped_at) - self._downtime
 
     def set_running(self, running: bool, now: float) -> None:
-        if running and self._down_since is not None:
-            self._downtime += now - self._down_since
-            self._down_since = None
-        elif not running and self._down_since is None:
-            self._down_since = now
+        if running and not self.running:
+            self._downtime += now - self._stopped_at
+        elif self.running and not running:
+            self._stopped_at = now
+        self.running = running
+
+
+class _Waiting(NamedTuple):
+    place: QueueKey
+    lease: float | None
+    clock: _Clock
 
 
 class Admission:
-    """A job is known here from `admit` to `release`, and waits until `start` or `leave`."""
+    """Owns the queue's limits, each waiting job's position and deadlines, and the ids in use.
+
+    A job is known here from `admit` to `release`, and waits until `start` or `leave`. This runs on
+    the engine's event loop and has no lock.
+    """
 
     def __init__(
         self,
@@ -90,7 +118,9 @@ class Admission:
         order: Order = Order.OLDEST,
         broker_level: Callable[[int], int] | None = None,
     ) -> None:
-        """A broker has one line for all tenants, and `broker_level` gives a priority's level."""
+        """With a broker, all tenants share one queue, and `broker_level` maps a priority to its
+        level.
+        """
         self.accepting = False
         self.max_queue = max_queue
         self.forecast = Forecast()
@@ -103,7 +133,7 @@ class Admission:
         self._per_tenant: Counter[str] = Counter()
         self._early_cancels: defaultdict[str, OrderedDict[str, float]] = defaultdict(OrderedDict)
         self._clocks: defaultdict[str, _Clock] = defaultdict(_Clock)
-        """By model."""
+        """Each model has its own clock."""
         self._any_clock = _Clock()
         self._serial = itertools.count()
         self._gaps: deque[float] = deque(maxlen=64)
@@ -120,20 +150,19 @@ class Admission:
 
     def refusal(self, job: Submitted, tenant: Tenant, now: float) -> Refusal | None:
         cancelled_at = self._early_cancels[tenant.name].get(job.job.name, -math.inf)
+        queued, top_priority = self._per_tenant[tenant.name], tenant.max_priority
         checks = {
             Refusal.CLOSED: not self.accepting,
-            Refusal.PRIORITY: tenant.max_priority is not None
-            and job.priority > tenant.max_priority,
+            Refusal.PRIORITY: top_priority is not None and job.priority > top_priority,
             Refusal.DUPLICATE: job.job in self._known,
             Refusal.CANCELLED: now < cancelled_at + EARLY_CANCEL_SECONDS,
-            Refusal.QUOTA: tenant.max_queued is not None
-            and self._per_tenant[tenant.name] >= tenant.max_queued,
-            Refusal.FULL: self.waiting >= self.max_queue and not self._has_claim(job.model),
+            Refusal.QUOTA: tenant.max_queued is not None and queued >= tenant.max_queued,
+            Refusal.FULL: self.waiting >= self.max_queue and not self._is_below_share(job.model),
         }
         return next((refusal for refusal, applies in checks.items() if applies), None)
 
-    def _has_claim(self, model: str) -> bool:
-        """A busy model cannot take another's even share of the queue."""
+    def _is_below_share(self, model: str) -> bool:
+        """Say whether the model is below its even share of the queue, which no other may take."""
         share = max(self.max_queue // max(len(self._clocks), 1), 1)
         return len(self._clocks[model].deadlines[Expiry.QUEUE]) < share
 
@@ -176,10 +205,11 @@ class Admission:
 
     def release(self, job: JobId) -> None:
         self.leave(job)
-        self.forecast.remove(job)
+        self.forecast.stop_running(job)
         self._known.discard(job)
 
     def cancel_early(self, job: JobId, now: float) -> None:
+        """Remember a cancel that arrived before its job, so that the job is refused."""
         cancels = self._early_cancels[job.tenant]
         cancels[job.name] = now
         cancels.move_to_end(job.name)
@@ -190,12 +220,15 @@ class Admission:
         self._early_cancels[job.tenant].pop(job.name, None)
 
     def set_serving(self, serving: bool, now: float, model: str = "") -> None:
-        """No job expires for the time in which nothing could have served its model."""
+        """Start or stop the model's clock.
+
+        Time in which it cannot serve counts toward no deadline.
+        """
         self._clocks[model].set_running(serving, now)
         self._any_clock.set_running(any(clock.running for clock in self._clocks.values()), now)
 
     def expire(self, now: float) -> list[tuple[JobId, Expiry]]:
-        """The jobs whose time is up. They leave the queue."""
+        """Remove the jobs whose deadline has passed from the queue, and return them."""
         expired = []
         for clock in self._clocks.values():
             for reason, deadlines in clock.deadlines.items():
@@ -206,21 +239,21 @@ class Admission:
 
     @property
     def next_expiry(self) -> float:
-        """When `expire` is next worth calling; infinity for never, as things stand."""
+        """When `expire` should next be called, or infinity if no deadline is running."""
         return min((clock.next_expiry for clock in self._clocks.values()), default=math.inf)
 
     def position(self, job: JobId) -> int | None:
         return self._line.position(self._waiting[job].place) if job in self._waiting else None
 
     def estimated_wait(self, job: JobId, position: int, now: float) -> float | None:
-        """While no running job tells the pace, it goes by the recent starts."""
+        """Estimate the wait from the running jobs' throughput, or else from the recent starts."""
         wait = self.forecast.wait(job, position, self._line.upcoming(), now)
-        pace = self.seconds_per_job
-        return wait if wait is not None else position * pace if pace else None
+        gap = self.seconds_per_job
+        return wait if wait is not None else position * gap if gap else None
 
     @property
     def seconds_per_job(self) -> float | None:
-        """The recent time from one start to the next, not counting when nobody waited."""
+        """The recent mean time from one start to the next, without the time when no job waited."""
         return sum(self._gaps) / len(self._gaps) if self._gaps else None
 
     @property

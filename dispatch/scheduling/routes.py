@@ -1,4 +1,4 @@
-"""A model's way through the pools. Each model has its own queues, also at a pool that it shares."""
+"""The pools that a model's work passes. Each model has its own queues, also at a shared pool."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ OVERTAKING_LOOK_AHEADS = 4
 
 @dataclass(eq=False)
 class ScheduledPool:
+    """The scheduler's record of one pool: its workers, and the models that use it."""
+
     id: PoolId
     capacity: CapacityIndex = field(default_factory=CapacityIndex)
     routes: dict[str, "Route"] = field(default_factory=dict)
@@ -24,43 +26,45 @@ class ScheduledPool:
     previews: Previews = field(default_factory=Previews)
     open: bool = False
     offered: float = 0.0
-    """All the work that was ever submitted for it."""
+    """All the work that was ever submitted for this pool."""
     used_at: float = 0.0
 
     def next_item(self, now: float) -> "tuple[Route, WorkItem] | None":
-        """Models take turns, and one that is passed over for its priority gains on the others."""
+        """Pick the next item to hand out.
+
+        Models take turns. A model that is passed over for its low priority gains priority as it
+        waits.
+        """
         best, highest = None, 0.0
         for route, since in self.queued.items():
             route.age(now)
             if item := next(route.upcoming(self.id.stage), None):
-                rank = item.priority + (now - since) / SECONDS_PER_PRIORITY
-                if best is None or rank > highest:
-                    best, highest = (route, item), rank
+                aged = item.priority + (now - since) / SECONDS_PER_PRIORITY
+                if best is None or aged > highest:
+                    best, highest = (route, item), aged
         return best
 
 
+@dataclass(eq=False)
 class Route:
-    """`pools` has the stages with a pool of their own, in order; the denoisers do the rest."""
+    """Owns one model's queues, and decides how far each stage may run ahead of the next.
 
-    def __init__(
-        self,
-        model: str,
-        pools: dict[Stage, ScheduledPool],
-        dispatcher: PoolDispatcher,
-        order: Order,
-    ) -> None:
-        self.model = model
-        self.pools = pools
-        self.dispatcher = dispatcher
-        self.stages = tuple(pools)
-        self.serving = False
-        self.jobs: dict[ScheduledJob, None] = {}
-        self.queues: dict[Stage, FairQueue[WorkItem]] = {stage: FairQueue() for stage in pools}
-        self.effective_priorities: Counter[float] = Counter()
-        """How many samples on the denoisers have each standing."""
-        self.encoding: Counter[int] = Counter()
-        """How many jobs on the encoders have each priority."""
-        self._order = order
+    `pools` has the stages that have a pool of their own, in order. The denoisers run the other
+    stages. The scheduler calls this on the engine's event loop.
+    """
+
+    model: str
+    pools: dict[Stage, ScheduledPool]
+    dispatcher: PoolDispatcher
+    order: Order
+    serving: bool = False
+    jobs: dict[ScheduledJob, None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.stages = tuple(self.pools)
+        self.queues = {stage: FairQueue[WorkItem]() for stage in self.stages}
+        self.running = {stage: Counter[float]() for stage in self.stages}
+        """How many items run in each stage, by priority. The denoisers count the effective one."""
         self._now = 0.0
 
     @property
@@ -69,7 +73,7 @@ class Route:
         return max(1, self.pools[Stage.DENOISER].capacity.total)
 
     def age(self, now: float) -> None:
-        """Call before any change that happens at `now`."""
+        """Age the queues. Call this before any change that happens at `now`."""
         if now != self._now:
             self._now = now
             for queue in self.queues.values():
@@ -77,7 +81,7 @@ class Route:
 
     def place(self, item: WorkItem) -> QueueKey:
         job = item.job
-        key = self._order.key(job.time, job.submitted.work * item.share_left)
+        key = self.order.key(job.time, job.submitted.work * item.share_left)
         tenant = None if item.rescued else job.submitted.job.tenant
         return QueueKey(item.priority, tenant, (key, job.serial, item.samples[0]))
 
@@ -93,22 +97,29 @@ class Route:
         if queue:
             queued.setdefault(self, self._now)
 
+    def count_running(self, item: WorkItem, change: int) -> None:
+        counts = self.running[item.stage]
+        priority = item.effective_priority if item.stage is Stage.DENOISER else item.priority
+        counts[priority] += change
+        if not counts[priority]:
+            del counts[priority]
+
     def drop_preview(self, attempt: int) -> None:
         if decoders := self.pools.get(Stage.DECODER):
             decoders.previews.waiting.pop(attempt, None)
 
     def upcoming(self, stage: Stage) -> Iterator[WorkItem]:
-        """What the stage may take, in order."""
+        """Yield the items that the stage may take now, in order."""
         queue = self.queues[stage]
         if stage is self.stages[-1] or not queue:
             return queue.upcoming()
         look_ahead = self.look_ahead
         if stage is Stage.DENOISER:
             return queue.upcoming(lambda _: len(self.queues[Stage.DECODER]) < look_ahead)
-        # Each priority has a look-ahead of its own, as only an encoded sample can displace another.
-        encoded, encoding = self.queues[Stage.DENOISER], self.encoding
-        if self._order is Order.SHORTEST:
-            # What would pass those that are encoded is not to wait here until they have left.
+        # Each priority has its own look-ahead, because only an encoded sample can displace another.
+        encoded, encoding = self.queues[Stage.DENOISER], self.running[Stage.ENCODER]
+        if self.order is Order.SHORTEST:
+            # A job that would overtake the encoded ones must not wait here until they have left.
             first, most = next(queue.upcoming()), OVERTAKING_LOOK_AHEADS * look_ahead
             if encoded.count(first.priority) < most and encoded.would_lead(self.place(first)):
                 return iter([first])
