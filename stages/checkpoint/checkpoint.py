@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stages.checkpoint import hub
-from stages.checkpoint.components import Component, FileChoice, Place, find_components, lies_in
+from stages.checkpoint.components import Component, FileChoice, Parts, Place, find_components
 from stages.checkpoint.index import MODULAR, Index, IndexEntry, has_index, has_standard_pipeline
 from stages.checkpoint.single_file import SingleFile, is_single_file
 from stages.errors import CheckpointError
@@ -150,9 +150,6 @@ class Checkpoint:
         return None
 
 
-_Parts = Mapping[str, tuple[IndexEntry, Place]]
-
-
 def _place(entry: IndexEntry, root: Place) -> Place:
     """Diffusers looks beside the index for a component that has no folder."""
     if elsewhere := entry.elsewhere:
@@ -161,10 +158,10 @@ def _place(entry: IndexEntry, root: Place) -> Place:
             return Place(snapshot.folder, entry.subfolder, snapshot)
         return Place(Path(elsewhere).absolute(), entry.subfolder)
     own = replace(root, subfolder=entry.subfolder)
-    return root if not own.names() and lies_in(root, entry) else own
+    return root if not own.names() and root.holds(entry) else own
 
 
-def _never_loaded(index: Index, parts: _Parts, folder: Path) -> dict[str, Component]:
+def _never_loaded(index: Index, parts: Parts, folder: Path) -> dict[str, Component]:
     """The listed components that have no files, and that the pipeline makes itself or ignores.
 
     Only the pipeline's class can tell, so another process is asked, which keeps torch out of this.
@@ -181,6 +178,6 @@ def _never_loaded(index: Index, parts: _Parts, folder: Path) -> dict[str, Compon
     }
 
 
-def _has_code(root: Place, index: Index, parts: _Parts) -> bool:
+def _has_code(root: Place, index: Index, parts: Parts) -> bool:
     own = any(f"{entry.library}.py" in place.names() for entry, place in parts.values())
     return own or bool(index.module) or (index.modular and "modular_config.json" in root.names())

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
@@ -98,18 +98,21 @@ class Place:
             names |= {str(file.relative_to(self.subfolder))} if inside else set()
         return names
 
+    def holds(self, entry: IndexEntry) -> bool:
+        """Say whether this folder, which several components share, has the files of that one."""
+        names = self.names()
+        if configs := _configs_if_weightless(entry):
+            return not names.isdisjoint(configs)
+        return "config.json" in names and bool(weight_sets(names, entry.library))
 
-def lies_in(place: Place, entry: IndexEntry) -> bool:
-    """Whether a folder that several components share has the files of this one."""
-    names = place.names()
-    if configs := _configs_if_weightless(entry):
-        return not names.isdisjoint(configs)
-    return "config.json" in names and bool(weight_sets(names, entry.library))
+
+Parts = Mapping[str, tuple[IndexEntry, Place]]
+"""It maps each component to its entry in the index and to the folder that holds its files."""
+
+_Chosen = dict[str, WeightSet | None]
 
 
-def find_components(
-    parts: Mapping[str, tuple[IndexEntry, Place]], choice: FileChoice
-) -> dict[str, Component]:
+def find_components(parts: Parts, choice: FileChoice) -> dict[str, Component]:
     """If the hub does not give the best files, any whole set that the cache has will do."""
     try:
         return _fetch_and_read(parts, _choose(parts, choice))
@@ -129,9 +132,7 @@ def _configs_if_weightless(entry: IndexEntry) -> tuple[str, ...]:
     return next((files for kind, files in kinds if re.search(kind, entry.class_name)), ())
 
 
-def _choose(
-    parts: Mapping[str, tuple[IndexEntry, Place]], choice: FileChoice, only_whole: bool = False
-) -> dict[str, WeightSet | None]:
+def _choose(parts: Parts, choice: FileChoice, only_whole: bool = False) -> _Chosen:
     offers = {}
     for name, (entry, place) in parts.items():
         if not place.names():
@@ -147,7 +148,7 @@ def _choose(
     half = {s.variant for name, sets in offers.items() if "unet" in name for s in sets}
     automatic = "float32" if not choice.on_gpu else "float16" if "fp16" in half else "bfloat16"
 
-    chosen: dict[str, WeightSet | None] = dict.fromkeys(parts)
+    chosen: _Chosen = dict.fromkeys(parts)
     for name, sets in offers.items():
         entry, place = parts[name]
         if choice.exactly is not None:
@@ -160,11 +161,7 @@ def _choose(
 
 
 def _best(
-    sets: list[WeightSet],
-    order: tuple[str | None, ...],
-    asked: int,
-    allow_pickle: bool,
-    place: Place,
+    sets: list[WeightSet], order: Sequence[str | None], asked: int, allow_pickle: bool, place: Place
 ) -> WeightSet:
     """The first `asked` variants of `order` were named by someone, and may be pickles."""
     named = next((same for v in order[:asked] if (same := [s for s in sets if s.variant == v])), [])
@@ -199,9 +196,7 @@ def _is_whole(weights: WeightSet, folder: Path) -> bool:
     return all((folder / name).is_file() for name in weights.files(folder))
 
 
-def _fetch_and_read(
-    parts: Mapping[str, tuple[IndexEntry, Place]], chosen: Mapping[str, WeightSet | None]
-) -> dict[str, Component]:
+def _fetch_and_read(parts: Parts, chosen: _Chosen) -> dict[str, Component]:
     _fetch((place, _small_files(e, place, chosen[name])) for name, (e, place) in parts.items())
     _fetch((parts[n][1], w.files(parts[n][1].folder)) for n, w in chosen.items() if w)
     return {name: _read(entry, place, chosen[name]) for name, (entry, place) in parts.items()}
@@ -231,15 +226,15 @@ def _fetch(wanted: Iterable[tuple[Place, Iterable[str]]]) -> None:
 
 
 def _read(entry: IndexEntry, place: Place, weights: WeightSet | None) -> Component:
-    bare, folder = Component(entry.library, entry.class_name, place.folder), place.folder
+    folder = place.folder
     if not weights:
-        return bare
+        return Component(entry.library, entry.class_name, folder)
     files = [folder / name for name in weights.files(folder)]
     try:
         for file in (*files, folder / "config.json"):
             if not file.is_file():
                 raise CheckpointError(f"{file} is missing; download it again")
-        parameters, dtype = contents_of(files)
+        count, dtype = contents_of(files)
     except CheckpointError as error:
         sets = weight_sets(place.names(), entry.library)
         others = sorted({s.variant or PLAIN for s in sets} - {weights.variant or PLAIN})
@@ -247,14 +242,7 @@ def _read(entry: IndexEntry, place: Place, weights: WeightSet | None) -> Compone
         raise CheckpointError(f"{error}{hint}") from None
     size = sum(file.stat().st_size for file in files) if _is_quantized(folder) else None
     names = tuple(file.name for file in files)
-    return replace(
-        bare,
-        weights=weights,
-        files=names,
-        parameters=parameters,
-        stored_dtype=dtype,
-        quantized_bytes=size,
-    )
+    return Component(entry.library, entry.class_name, folder, weights, names, count, dtype, size)
 
 
 def _is_quantized(folder: Path) -> bool:

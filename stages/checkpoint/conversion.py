@@ -33,14 +33,12 @@ Tensors = Mapping[str, torch.Tensor]
 def convert(file: Path, folder: Path, base: str | None, allow_pickle: bool = False) -> None:
     """Save the components that the file has, one at a time, and link to the base for the rest."""
     tensors = _unpickle(file) if file.suffix in PICKLES else load_file(file)
-    base = (
-        base or single_file_utils.fetch_diffusers_config(tensors)["pretrained_model_name_or_path"]
-    )
+    if not base:
+        base = single_file_utils.fetch_diffusers_config(tensors)["pretrained_model_name_or_path"]
     snapshot = None if Path(base).is_absolute() else _snapshot(base)
     source = snapshot.folder if snapshot else Path(base)
-    unfit = (
-        f"{file} does not fit the model {base}; name the one that it is based on with --base-model"
-    )
+    advice = "name the one that it is based on with --base-model"
+    unfit = f"{file} does not fit the model {base}; {advice}"
     if not (source / STANDARD).is_file():
         raise CheckpointError(unfit)
 
@@ -150,16 +148,12 @@ def _sizes_by_dtype(tensors: Tensors) -> Counter[torch.dtype]:
 
 
 if __name__ == "__main__":
+    file, folder, base, *flags = sys.argv[1:]
     try:
-        convert(
-            Path(sys.argv[1]),
-            Path(sys.argv[2]),
-            sys.argv[3] or None,
-            "--allow-pickle" in sys.argv[4:],
-        )
+        convert(Path(file), Path(folder), base or None, "--allow-pickle" in flags)
     except CheckpointError as error:
         print(error)
         sys.exit(1)
     except Exception as error:
-        print(f"cannot convert {sys.argv[1]} into {sys.argv[2]}: {one_line(error)}")
+        print(f"cannot convert {file} into {folder}: {one_line(error)}")
         sys.exit(1)

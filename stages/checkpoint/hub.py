@@ -92,9 +92,8 @@ def _resolved(repo: str, revision: str | None) -> str | None:
 def _download(repo: str, revision: str | None, paths: list[str]) -> Path:
     patterns = [glob.escape(path) for path in paths]
     try:
-        return Path(
-            huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
-        )
+        folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
+        return Path(folder)
     except Exception as error:
         raise DownloadError(_advice(repo, revision, error)) from error
 

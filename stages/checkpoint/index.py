@@ -10,6 +10,8 @@ from stages.errors import CheckpointError
 
 STANDARD, MODULAR = "model_index.json", "modular_model_index.json"
 
+_Lists = Mapping[str, list[Any]]
+
 
 @dataclass(frozen=True)
 class IndexEntry:
@@ -67,15 +69,11 @@ def _is_modular(folder: Path) -> bool:
     return (folder / MODULAR).is_file() and not has_standard_pipeline(folder)
 
 
-def _standard_entries(lists: Mapping[str, list[Any]]) -> dict[str, IndexEntry]:
-    return {
-        key: IndexEntry(value[0], value[1], key) for key, value in lists.items() if _is_class(value)
-    }
+def _standard_entries(lists: _Lists) -> dict[str, IndexEntry]:
+    return {name: IndexEntry(v[0], v[1], name) for name, v in lists.items() if _is_class(v)}
 
 
-def _modular_entries(
-    lists: Mapping[str, list[Any]], folder: Path, remote: set[str]
-) -> dict[str, IndexEntry]:
+def _modular_entries(lists: _Lists, folder: Path, remote: set[str]) -> dict[str, IndexEntry]:
     specs = {k: v[2] for k, v in lists.items() if len(v) == 3 and isinstance(v[2], dict)}
     sources = {k: s.get("pretrained_model_name_or_path") or s.get("repo") for k, s in specs.items()}
     entries = {}

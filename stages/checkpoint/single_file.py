@@ -119,15 +119,8 @@ def _converted(file: Path, base: str | None, allow_pickle: bool) -> Path:
 def _convert_apart(file: Path, folder: Path, base: str | None, allow_pickle: bool) -> None:
     """In a process of its own, which takes torch and the weights with it when it ends."""
     print(f"converting {file.name} into {folder.parent}, this time only", file=sys.stderr)
-    command = [
-        sys.executable,
-        "-m",
-        "stages.checkpoint.conversion",
-        str(file),
-        str(folder),
-        base or "",
-    ]
-    command += ["--allow-pickle"] * allow_pickle
+    arguments = [str(file), str(folder), base or "", *(["--allow-pickle"] if allow_pickle else [])]
+    command = [sys.executable, "-m", "stages.checkpoint.conversion", *arguments]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode:
         ended = f"converting {file} ended with status {done.returncode}; is there enough memory?"

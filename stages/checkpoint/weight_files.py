@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -74,13 +73,8 @@ def weight_sets(names: Iterable[str], library: str) -> list[WeightSet]:
     return [*{(s.variant, s.pickled): s for _, _, s in sorted(ranked)}.values()]
 
 
-class Contents(NamedTuple):
-    parameters: int
-    dtype: str | None
-    """That of most parameters, or None if it is not one to compute with."""
-
-
-def contents_of(files: Iterable[Path]) -> Contents:
+def contents_of(files: Iterable[Path]) -> tuple[int, str | None]:
+    """Count the parameters, and name the dtype of most, unless it is not one to compute with."""
     counts: Counter[str | None] = Counter()
     for file in files:
         if file.suffix in PICKLES:
@@ -88,7 +82,7 @@ def contents_of(files: Iterable[Path]) -> Contents:
         else:
             for dtype, shape in tensors_in(file).values():
                 counts[_DTYPES.get(dtype)] += math.prod(shape)
-    return Contents(counts.total(), max(counts, key=counts.__getitem__, default=None))
+    return counts.total(), max(counts, key=counts.__getitem__, default=None)
 
 
 def tensors_in(file: Path) -> dict[str, tuple[str, list[int]]]:
@@ -100,9 +94,8 @@ def tensors_in(file: Path) -> dict[str, tuple[str, list[int]]]:
             slices = {name: weights.get_slice(name) for name in names}
             return {name: (part.get_dtype(), part.get_shape()) for name, part in slices.items()}
     except (SafetensorError, OSError) as error:
-        raise CheckpointError(
-            f"{file} is damaged or incomplete ({error}); download it again"
-        ) from None
+        problem = f"{file} is damaged or incomplete ({error})"
+        raise CheckpointError(f"{problem}; download it again") from None
 
 
 def _count_pickled(file: Path) -> Counter[str | None]:
