@@ -56,9 +56,8 @@ class Options:
     def weight_bytes(self, name: str, component: Component, dtype: str) -> int:
         """What the component takes in memory, when it computes in `dtype`."""
         quantized = self.quantize and stage_of(name) == DENOISER
-        return component.quantized_bytes or component.parameters * (
-            1 if quantized else DTYPE_BYTES[dtype]
-        )
+        bytes_each = 1 if quantized else DTYPE_BYTES[dtype]
+        return component.quantized_bytes or component.parameters * bytes_each
 
     def dtype_of(self, component: str, automatic: str) -> str:
         return dtype_in(self.dtype, component, automatic)

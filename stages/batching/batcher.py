@@ -75,13 +75,10 @@ class Batcher:
             limit = min(limit, tokens // oldest.tokens)
         if limit < 2:
             return [0]
-        alike = [
-            index
-            for index, call in enumerate(waiting)
-            if call.module == oldest.module and call.signature == oldest.signature
-        ]
+        peers = {index: call for index, call in enumerate(waiting) if call.module == oldest.module}
+        alike = [index for index, call in peers.items() if call.signature == oldest.signature]
         if len(alike) < min(limit, len(waiting)):
-            padded = self._alike_when_padded(waiting)
+            padded = self._alike_when_padded(oldest, peers)
             if len(padded) > len(alike):
                 return padded[:limit]
         if len(alike) < 2 or not (plan := self._plan(oldest)):
@@ -145,8 +142,7 @@ class Batcher:
         problem = "calls of %s will run singly: %s"
         return self._try_once(self._plans, call, lambda: find_plan(self._call, call), problem)
 
-    def _alike_when_padded(self, waiting: Sequence[Call]) -> list[int]:
-        oldest = waiting[0]
+    def _alike_when_padded(self, oldest: Call, peers: dict[int, Call]) -> list[int]:
         if oldest.stage != DENOISER:
             return []
         if not (padding := self._paddings.get(oldest.module)):
@@ -155,11 +151,7 @@ class Batcher:
         if not padding.suits(oldest):
             return []
         wanted = padding.signature(oldest)
-        alike = {
-            index: call
-            for index, call in enumerate(waiting)
-            if call.module == oldest.module and padding.signature(call) == wanted
-        }
+        alike = {index: call for index, call in peers.items() if padding.signature(call) == wanted}
         if all(call.signature == oldest.signature for call in alike.values()):
             return []
         first = padding.level([oldest])[0]
@@ -173,12 +165,10 @@ class Batcher:
         problem = "calls of %s are joined only where their prompts are equally long: %s"
         if not self._try_once(self._padded, first, check, problem):
             return []
+        if not plan.equal:
+            return list(alike)
         wanted = first.contents(plan.equal)
-        return [
-            index
-            for index, call in alike.items()
-            if not plan.equal or padding.level([call])[0].contents(plan.equal) == wanted
-        ]
+        return [i for i in alike if padding.level([alike[i]])[0].contents(plan.equal) == wanted]
 
     def _try_once(
         self, known: dict[Hashable, T | None], call: Call, attempt: Callable[[], T], problem: str

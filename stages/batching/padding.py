@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-from stages.cut.calls import Call, Role
+from stages.cut.calls import Call
 
 _PROMPT = "encoder_hidden_states"
 _MASKS = ("encoder_hidden_states_mask", "encoder_attention_mask", "encoder_mask", "attention_mask")
@@ -26,9 +26,7 @@ class Padding:
         self._mask = next((name for name in _MASKS if name in taken), None)
 
     def suits(self, call: Call) -> bool:
-        return self._is_masked(call) or (
-            Role.LIST in call.roles and any(map(_is_prompt_list, call.leaves))
-        )
+        return self._is_masked(call) or any(map(_is_prompt_list, call.leaves))
 
     def signature(self, call: Call) -> Hashable:
         """Equal for calls that differ only in the lengths of their prompts."""

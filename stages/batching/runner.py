@@ -55,8 +55,8 @@ class Runner:
     def advance(self, joining: bool = True) -> list[Run]:
         """Make one forward pass, and give the runs that it moved on."""
         self._passes += 1
-        ranked = self._passes % FAIR_TURN
-        queue = sorted(self.waiting, key=lambda run: run.pass_order) if ranked else self.waiting
+        in_order = self._passes % FAIR_TURN
+        queue = sorted(self.waiting, key=lambda run: run.pass_order) if in_order else self.waiting
         calls = [run.call for run in queue if run.call]
         if len(calls) > 1:
             # Choosing may try the model, which is not to draw from any sample's noise.
@@ -86,41 +86,36 @@ class Runner:
         joining: bool = True,
     ) -> list[Run]:
         """Run these to their end, or `steps` steps further, and raise the first error."""
-        return under_root(lambda: self._complete(works, stages, steps, joining))
 
-    def _complete(
-        self,
-        works: Collection[Work],
-        stages: Collection[str] | None,
-        steps: int | None,
-        joining: bool,
-    ) -> list[Run]:
-        goals: dict[Run, int | None] = {}
-        try:
-            for work in works:
-                goals[self.start(work, stages)] = None if steps is None else work.step + steps
-            moved = list(goals)
-            while True:
-                for run in moved:
-                    if run.error:
-                        raise run.error
-                    if (goal := goals[run]) is not None and run.step >= goal:
-                        self.drop(run)
-                if not self.waiting:
-                    return list(goals)
-                moved = self.advance(joining)
-        finally:
-            for run in goals:
-                self.drop(run)
-            Randomness.give_back()
+        def drive() -> list[Run]:
+            goals: dict[Run, int | None] = {}
+            try:
+                for work in works:
+                    goals[self.start(work, stages)] = None if steps is None else work.step + steps
+                moved = list(goals)
+                while True:
+                    for run in moved:
+                        if run.error:
+                            raise run.error
+                        if (goal := goals[run]) is not None and run.step >= goal:
+                            self.drop(run)
+                    if not self.waiting:
+                        return list(goals)
+                    moved = self.advance(joining)
+            finally:
+                for run in goals:
+                    self.drop(run)
+                Randomness.give_back()
+
+        return under_root(drive)
 
     def _forward(self, runs: list[Run], calls: list[Call]) -> list[object]:
         self.current = runs
         runs[0].randomness.borrow()
         with Notices() as notices:
             outputs = self.batcher.run(calls)
-        for run in runs if notices else ():
-            for text in notices:
+        for text in notices:
+            for run in runs:
                 run.notices.add(text)
         return outputs
 

@@ -4,7 +4,6 @@ The latents themselves are mostly noise until late. Few schedulers return this e
 follows from a step's inputs in one of three ways, by how the scheduler mixes in its noise.
 """
 
-import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from stages.runtime.private import pytree
 
 def as_if_last(step: InterceptedCall, output: Any) -> Any:
     """The output of a `scheduler.step` that has just run, with the estimate for its latents."""
-    given = inspect.signature(step.method).bind(step.owner, *step.args, **step.kwargs).arguments
+    given = step.by_name()
     leaves, tree = pytree.tree_flatten(output)
     if given.keys() >= {"model_output", "timestep", "sample"}:
         clean = _clean(step.owner, given["model_output"], given["timestep"], given["sample"])
@@ -40,9 +39,8 @@ def decode_one_frame(decode: InterceptedCall, starts_from_picture: bool) -> Any:
     keywords = decode.kwargs | ({"num_frames": 1} if "num_frames" in decode.kwargs else {})
     middle = latents[len(latents) // 2][None]
     output = replace(decode, args=(middle, *others), kwargs=keywords).proceed()
-    return pytree.tree_map_only(
-        torch.Tensor, lambda t: t.expand(len(latents), *t.shape[1:]), output
-    )
+    rows = len(latents)
+    return pytree.tree_map_only(torch.Tensor, lambda t: t.expand(rows, *t.shape[1:]), output)
 
 
 def _clean(scheduler: Any, predicted: torch.Tensor, timestep: Any, noisy: torch.Tensor) -> Any:

@@ -1,6 +1,5 @@
 """Recording what a sample's encoders return, and replaying it where they are absent."""
 
-import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -54,23 +53,21 @@ class Recorder:
         replayed = (warning for record in self.records for warning in record.warnings)
         return list(dict.fromkeys((*replayed, *self._warnings)))
 
-    def answer(self, intercepted: InterceptedCall, may_encode: bool) -> Any:
-        leaves = pytree.tree_leaves((intercepted.args, intercepted.kwargs))
+    def answer(self, call: InterceptedCall, may_encode: bool) -> Any:
+        leaves = pytree.tree_leaves(call.inputs)
         pending = self._position < len(self.records)
         # Inside a method that samples, the modules' results are still the same for every seed.
-        if not isinstance(intercepted.owner, torch.nn.Module) and (
-            any(leaf is self._randomness.generator for leaf in leaves)
-            or not (pending or may_encode)
-        ):
-            return intercepted.proceed()
-        if pending and (misfit := self._misfit(self.records[self._position], intercepted, leaves)):
+        samples = any(leaf is self._randomness.generator for leaf in leaves)
+        if not isinstance(call.owner, torch.nn.Module) and (samples or not (pending or may_encode)):
+            return call.proceed()
+        if pending and (misfit := self._misfit(self.records[self._position], call, leaves)):
             if not may_encode:
                 raise StaleRecord(misfit)
             del self.records[self._position :]
         if self._position == len(self.records):
             if not may_encode:
-                raise CannotSplit(f"it calls {intercepted.source} after denoising has begun")
-            self.records.append(self._record(intercepted, leaves))
+                raise CannotSplit(f"it calls {call.source} after denoising has begun")
+            self.records.append(self._record(call, leaves))
         record = self.records[self._position]
         self._position += 1
         result, settings, randomness = unpack(record.result, self._model.device)
@@ -79,20 +76,18 @@ class Recorder:
             self._randomness.restore(randomness)
         return result
 
-    def tokenize(self, intercepted: InterceptedCall) -> Any:
+    def tokenize(self, call: InterceptedCall) -> Any:
         """Tokenize as asked, and note if that drops the end of the text."""
-        text = intercepted.args[0] if intercepted.args else intercepted.kwargs.get("text")
-        if text and intercepted.kwargs.get("truncation"):
-            limit = intercepted.kwargs.get("max_length") or intercepted.owner.model_max_length
-            if _longest(intercepted.owner, text) > limit:
-                self._note_cut(intercepted.source, limit)
-        return intercepted.proceed()
+        text = call.args[0] if call.args else call.kwargs.get("text")
+        if text and call.kwargs.get("truncation"):
+            limit = call.kwargs.get("max_length") or call.owner.model_max_length
+            if _longest(call.owner, text) > limit:
+                self._note_cut(call.source, limit)
+        return call.proceed()
 
-    def _misfit(
-        self, record: Record, intercepted: InterceptedCall, leaves: list[Any]
-    ) -> str | None:
-        if record.source != intercepted.source:
-            return f"it called {record.source} at first, and now {intercepted.source}"
+    def _misfit(self, record: Record, call: InterceptedCall, leaves: list[Any]) -> str | None:
+        if record.source != call.source:
+            return f"it called {record.source} at first, and now {call.source}"
         if record.outline != _outline(leaves):
             return f"{record.source} was recorded for inputs of another size"
         if record.seed not in (None, self._seed):
@@ -101,50 +96,45 @@ class Recorder:
                 return f"what {record.source} gives depends on the seed"
         return None
 
-    def _record(self, intercepted: InterceptedCall, leaves: list[Any]) -> Record:
+    def _record(self, call: InterceptedCall, leaves: list[Any]) -> Record:
         # Numbers that were drawn earlier may or may not have found their way into this call.
         drawn = self._randomness.has_drawn()
-        glimpse = pack(_excerpt(leaves), self._model.device) if drawn else None
+        excerpt = pack(_excerpt(leaves), self._model.device) if drawn else None
         # Pictures seldom come twice, are slow to digest, and would crowd the prompts out.
-        if (
-            isinstance(intercepted.owner, torch.nn.Module)
-            and stage_of(intercepted.source) == DECODER
-        ):
-            record = self._encode(intercepted, leaves)
+        if isinstance(call.owner, torch.nn.Module) and stage_of(call.source) == DECODER:
+            record = self._encode(call, leaves)
         else:
-            cache, key = self._model.prompt_cache, self._key(intercepted)
-            record = cache.get(key) or self._encode(intercepted, leaves)
+            cache, key = self._model.prompt_cache, self._key(call)
+            record = cache.get(key) or self._encode(call, leaves)
             if record.seed is None:
                 cache.put(key, record)
         if drawn and record.seed is None:
-            return replace(record, seed=self._seed, glimpse=glimpse)
+            return replace(record, seed=self._seed, glimpse=excerpt)
         return record
 
-    def _key(self, intercepted: InterceptedCall) -> bytes:
+    def _key(self, call: InterceptedCall) -> bytes:
         # Settings are inputs too: an encoder may ask the pipeline whether guidance is on.
         settings = self._interceptors.settings(self._pipeline)
         worn = self._model.states.read().adapters
         adapters = (worn.stack.key, worn.scales) if worn and worn.stack.changes_prompts else None
         # Some methods are handed the components to use.
         names = {id(part): name for name, part in self._interceptors.parts.items()}
-        inputs = pytree.tree_map(
-            lambda v: names.get(id(v), v), (intercepted.args, intercepted.kwargs)
-        )
-        owner = type(intercepted.owner).__name__
-        return self._model.prompt_cache.key((owner, intercepted.source, inputs, settings, adapters))
+        inputs = pytree.tree_map(lambda v: names.get(id(v), v), call.inputs)
+        owner = type(call.owner).__name__
+        return self._model.prompt_cache.key((owner, call.source, inputs, settings, adapters))
 
-    def _encode(self, intercepted: InterceptedCall, leaves: list[Any]) -> Record:
+    def _encode(self, call: InterceptedCall, leaves: list[Any]) -> Record:
         before, outline = self._interceptors.settings(self._pipeline), _outline(leaves)
         randomness = self._randomness.state()
         self.recording, earlier = True, len(self._warnings)
         try:
             with Notices() as notices:
-                result = intercepted.proceed()
+                result = call.proceed()
         finally:
             self.recording = False
         drew, randomness = self._randomness.has_drawn(randomness), self._randomness.state()
         if len(self._warnings) == earlier:
-            self._check_sequence_length(intercepted)
+            self._check_sequence_length(call)
         changed = {
             name: value
             for name, value in self._interceptors.settings(self._pipeline).items()
@@ -152,14 +142,11 @@ class Recorder:
         }
         packed = pack((result, changed, randomness if drew else None), self._model.device)
         warnings = (*self._warnings[earlier:], *notices)
-        return Record(intercepted.source, packed, warnings, outline, self._seed if drew else None)
+        return Record(call.source, packed, warnings, outline, self._seed if drew else None)
 
-    def _check_sequence_length(self, intercepted: InterceptedCall) -> None:
+    def _check_sequence_length(self, call: InterceptedCall) -> None:
         """Some pipelines tokenize the whole prompt, and cut its encoding afterwards."""
-        bound = inspect.signature(intercepted.method).bind(
-            None, *intercepted.args, **intercepted.kwargs
-        )
-        given = {**intercepted.kwargs, **bound.arguments}
+        given = call.kwargs | call.by_name()
         text, limit = given.get("prompt"), given.get("max_sequence_length")
         tokenizers = self._model.interceptors.tokenizers.values()
         if text and limit and min((_longest(t, text) for t in tokenizers), default=0) > limit:

@@ -92,9 +92,7 @@ class ResumeState:
 
     def follow(self, cursor: Cursor) -> None:
         self._snapshot = unpack(cursor.state, self._device, _FORMER_NAMES)
-        self.behind = sum(
-            scheduler_pass.length for scheduler_pass in self._snapshot.passes.values()
-        )
+        self.behind = sum(saved.length for saved in self._snapshot.passes.values())
 
     def cursor(self, finished: bool) -> Cursor | None:
         """None before the first step, and while fast-forwarding."""
@@ -102,10 +100,7 @@ class ResumeState:
             return None
         snapshot = self._snapshot
         if finished:
-            passes = {
-                index: scheduler_pass._replace(scheduler={})
-                for index, scheduler_pass in snapshot.passes.items()
-            }
+            passes = {i: saved._replace(scheduler={}) for i, saved in snapshot.passes.items()}
             snapshot = _Snapshot(passes, snapshot.answers, snapshot.components)
         return Cursor(self.step, finished, pack(snapshot, self._device))
 
@@ -113,15 +108,11 @@ class ResumeState:
         """A cursor past every step, whose latents are the picture that the last one aimed at."""
         if not self._last_calls:
             return None
-        passes = {
-            index: scheduler_pass._replace(length=sys.maxsize, scheduler={})
-            for index, scheduler_pass in self._snapshot.passes.items()
-        }
+        snapshot, end = self._snapshot, sys.maxsize
+        passes = {i: p._replace(length=end, scheduler={}) for i, p in snapshot.passes.items()}
         for index, call in self._last_calls.items():
             passes[index] = passes[index]._replace(output=as_if_last(call, passes[index].output))
-        return Cursor(
-            sys.maxsize, True, pack(_Snapshot(passes, self._snapshot.answers), self._device)
-        )
+        return Cursor(end, True, pack(_Snapshot(passes, snapshot.answers), self._device))
 
     def begin_pass(self, scheduler: Any) -> None:
         for key in [key for key in self._pass_of if key[0] is scheduler]:
@@ -142,10 +133,10 @@ class ResumeState:
         answers, shapes = self._snapshot.answers, call.shapes
         if shapes not in answers:
             # An estimate can run into a denoiser whose turn had not come. Its twin's answer serves.
-            clones = (known for known in answers if known[1] == shapes[1])
-            if (clone := next(clones, None)) is None:
+            alike = [known for known in answers if known[1] == shapes[1]]
+            if not alike:
                 raise CannotSplit(f"it calls {call.module} in a way that no earlier step did")
-            shapes = clone
+            shapes = alike[0]
         return pytree.tree_map_only(_Blank, self._zeros, answers[shapes])
 
     def take_step(self, intercepted: InterceptedCall, noting: bool) -> Any:
@@ -169,10 +160,8 @@ class ResumeState:
         snapshot, state = self._snapshot, _copy_containers(vars(intercepted.owner))
         self._last_calls[index] = intercepted
         # A clone, because some pipelines write into the latents that a step gave them.
-        randomness = self._randomness.state()
-        snapshot.passes[index] = _SchedulerPass(
-            self._lengths[index], cloned(output), state, randomness
-        )
+        output, randomness = cloned(output), self._randomness.state()
+        snapshot.passes[index] = _SchedulerPass(self._lengths[index], output, state, randomness)
         for name, part in self._components.items():
             snapshot.components[name] = _copy_containers(vars(part))
         if self._carried:
@@ -182,11 +171,11 @@ class ResumeState:
 
     def _skip(self, scheduler: Any, index: int) -> Any:
         snapshot = self._snapshot
-        if (scheduler_pass := snapshot.passes.get(index)) is None:
+        if (saved := snapshot.passes.get(index)) is None:
             raise CannotSplit("it starts a scheduler that no earlier step used")
-        if self._lengths[index] == scheduler_pass.length:
-            vars(scheduler).update(_copy_containers(scheduler_pass.scheduler))
-            self._randomness.restore(scheduler_pass.randomness)
+        if self._lengths[index] == saved.length:
+            vars(scheduler).update(_copy_containers(saved.scheduler))
+            self._randomness.restore(saved.randomness)
         self.behind -= 1
         if not self.behind:
             for name, state in snapshot.components.items():
@@ -195,7 +184,7 @@ class ResumeState:
                 vars(carrier).update(_copy_objects(state))
             if self._cache and snapshot.step_cache:
                 self._cache.restore(snapshot.step_cache)
-        return cloned(scheduler_pass.output)
+        return cloned(saved.output)
 
     def _zeros(self, blank: _Blank) -> torch.Tensor:
         return torch.zeros(blank.shape, dtype=blank.dtype, device=self._device)

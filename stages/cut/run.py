@@ -95,9 +95,8 @@ class Run:
         self._finished = False
         self._tiled = False
         self._state = model.states.for_new_sample(model.adapters.choose(work.recipe))
-        self._resume_state = ResumeState(
-            self._stateful, self.randomness, self._state.cache, model.device
-        )
+        step_cache = self._state.cache
+        self._resume_state = ResumeState(self._stateful, self.randomness, step_cache, model.device)
         self._greenlet = greenlet(self._main)
 
     @property
@@ -161,10 +160,8 @@ class Run:
             if self._work.cursor:
                 self._resume_state.follow(self._work.cursor)
             with self.notices:
-                generator = self.randomness.generator
-                self.result = self._interceptors.call(
-                    self._pipeline, self._work.arguments, generator
-                )
+                arguments, generator = self._work.arguments, self.randomness.generator
+                self.result = self._interceptors.call(self._pipeline, arguments, generator)
             self._finished = True
             if DECODER not in self._stages and not self.step:
                 raise CannotSplit("it ends without a step of its scheduler")
@@ -182,10 +179,8 @@ class Run:
         if intercepted.kind is CallKind.TOKENIZE:
             return self._recorder.tokenize(intercepted)
         if self._recorder.recording:
-            encodes = (
-                intercepted.kind is CallKind.ENCODE
-                and intercepted.source in self._model.interceptors.modules
-            )
+            modules = self._model.interceptors.modules
+            encodes = intercepted.kind is CallKind.ENCODE and intercepted.source in modules
             return self._share(intercepted) if encodes else intercepted.proceed()
         match intercepted.kind:
             case CallKind.ENCODE if not self.whole:
@@ -207,10 +202,8 @@ class Run:
             case CallKind.DECODE if intercepted.source.endswith(".decode"):
                 if self._work.preview:
                     return decode_one_frame(intercepted, "image" in self._work.arguments)
-                vae, skip = intercepted.owner, self._work.memory_kills
-                output, tiled = tiling.decode_within_memory(
-                    vae, lambda: self._decode(intercepted), skip
-                )
+                vae, decode = intercepted.owner, functools.partial(self._decode, intercepted)
+                output, tiled = tiling.decode_within_memory(vae, decode, self._work.memory_kills)
                 self._tiled |= tiled
                 return output
         return intercepted.proceed()
@@ -227,16 +220,14 @@ class Run:
             return alone()
         # A step cache is the denoiser's, and need not keep these calls apart.
         state = self._model.states.read()._replace(cache=self._model.states.initial.cache)
-        self.call = Call(intercepted.source, (intercepted.args, intercepted.kwargs), state)
+        self.call = Call(intercepted.source, intercepted.inputs, state)
         self.call.tokens = tokens or self.call.tokens
         assert self._greenlet.parent is not None
         output = self._greenlet.parent.switch()
         return alone() if output is UNSHARED else output
 
     def _denoise(self, intercepted: InterceptedCall) -> Any:
-        call = Call(
-            intercepted.source, (intercepted.args, intercepted.kwargs), self._model.states.read()
-        )
+        call = Call(intercepted.source, intercepted.inputs, self._model.states.read())
         self.tokens = self.tokens or call.tokens
         self._resume_state.note_call(call)
         if self._resume_state.behind:
@@ -254,5 +245,5 @@ class Run:
         return output
 
     def _stop(self, intercepted: InterceptedCall) -> None:
-        self.result = (intercepted.args, intercepted.kwargs)
+        self.result = intercepted.inputs
         raise GreenletExit

@@ -9,15 +9,9 @@ import random
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import diffusers
 import numpy as np
 import torch
-from diffusers import (
-    AutoencoderKL,
-    DDPMScheduler,
-    DPMSolverMultistepScheduler,
-    StableDiffusionPipeline,
-    UNet2DConditionModel,
-)
 from tokenizers.pre_tokenizers import ByteLevel
 from torch.nn.functional import l1_loss, mse_loss
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
@@ -77,7 +71,7 @@ def fit(model: torch.nn.Module, loss: Callable[[], torch.Tensor], steps: int, ra
 
 
 def train_vae(steps: int, rng: random.Random) -> Any:
-    vae = AutoencoderKL(
+    vae = diffusers.AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 3,
         up_block_types=("UpDecoderBlock2D",) * 3,
         block_out_channels=(16, 16, 32),
@@ -117,7 +111,7 @@ def train_denoiser(vae: Any, steps: int, rng: random.Random) -> Any:
             pad_token_id=tokenizer.pad_token_id,
         )
     )
-    unet = UNet2DConditionModel(
+    unet = diffusers.UNet2DConditionModel(
         sample_size=SIZE // 4,
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D"),
         up_block_types=("UpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
@@ -134,7 +128,7 @@ def train_denoiser(vae: Any, steps: int, rng: random.Random) -> Any:
     with torch.no_grad():
         batches = (pictures(scenes[i : i + 50], rng) for i in range(0, len(scenes), 50))
         latents = torch.cat([vae.encode(batch).latent_dist.mode() for batch in batches])
-    noising = DDPMScheduler(**NOISE_SCHEDULE)
+    noising = diffusers.DDPMScheduler(**NOISE_SCHEDULE)
 
     def loss() -> torch.Tensor:
         chosen = rng.sample(range(len(scenes)), 32)
@@ -151,13 +145,14 @@ def train_denoiser(vae: Any, steps: int, rng: random.Random) -> Any:
         return mse_loss(predicted.sample, noising.get_velocity(clean, noise, times))
 
     fit(torch.nn.ModuleList([text_encoder, unet]), loss, steps, 2e-3)
-    return StableDiffusionPipeline(
+    # Thresholding keeps the pipeline's default guidance of 7.5 from overshooting the latents.
+    sampler = diffusers.DPMSolverMultistepScheduler
+    return diffusers.StableDiffusionPipeline(
         vae=vae,
         text_encoder=text_encoder,
         tokenizer=tokenizer,
         unet=unet,
-        # Thresholding keeps the pipeline's default guidance of 7.5 from overshooting the latents.
-        scheduler=DPMSolverMultistepScheduler(**NOISE_SCHEDULE, thresholding=True, steps_offset=1),
+        scheduler=sampler(**NOISE_SCHEDULE, thresholding=True, steps_offset=1),
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,

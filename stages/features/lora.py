@@ -29,14 +29,7 @@ from stages.errors import BadRequest, one_line
 from stages.recipe import Lora, Recipe, digest_of
 from stages.runtime.faults import raise_if_grave
 from stages.runtime.notices import Notices
-from stages.runtime.private import (
-    BUFFERS,
-    CHILDREN,
-    PARAMETERS,
-    buffers_of,
-    children_of,
-    parameters_of,
-)
+from stages.runtime.private import MODULE_TABLES, buffers_of, children_of, parameters_of
 from stages.runtime.process import BUILDING_MODULES
 
 SMALLEST_BYTES = 2**16
@@ -83,7 +76,8 @@ class Adapters:
     """Any thread may use it. The least recently used stack goes first, once no sample needs it."""
 
     def __init__(self, pipeline: Any, modules: Mapping[str, Any], max_bytes: int) -> None:
-        self.targets = lora_targets(pipeline, modules)
+        names = sorted(modules) if hasattr(pipeline, "load_lora_weights") else []
+        self.targets = tuple(name for name in names if stage_of(name) != DECODER)
         self._pipeline = pipeline
         self._max_bytes = max_bytes
         # Both taken now, because later the model may be wearing another sample's wrappers.
@@ -208,12 +202,6 @@ def _widen(file: Path) -> None:
     wider.replace(file)
 
 
-def lora_targets(pipeline: Any, modules: Mapping[str, Any]) -> tuple[str, ...]:
-    if not hasattr(pipeline, "load_lora_weights"):
-        return ()
-    return tuple(sorted(name for name in modules if stage_of(name) != DECODER))
-
-
 def _adapter_name(index: int) -> str:
     return f"adapter{index}"
 
@@ -248,8 +236,8 @@ def _copy_tree(module: Any) -> Any:
     clone = object.__new__(type(module))
     children = {name: m if m is None else _copy_tree(m) for name, m in children_of(module).items()}
     weights = {name: _alias(weight) for name, weight in parameters_of(module).items()}
-    tables = {CHILDREN: children, PARAMETERS: weights, BUFFERS: dict(buffers_of(module))}
-    vars(clone).update(vars(module) | tables)
+    tables = zip(MODULE_TABLES, (children, weights, dict(buffers_of(module))), strict=True)
+    vars(clone).update(vars(module) | dict(tables))
     return clone
 
 

@@ -55,9 +55,8 @@ class StepCache:
 def _managers(module: torch.nn.Module) -> list[StateManager]:
     registries = (vars(layer).get(HOOK_REGISTRY) for layer in module.modules())
     hooks = (hook for registry in registries if registry for hook in registry.hooks.values())
-    return [
-        part for hook in hooks for part in vars(hook).values() if isinstance(part, StateManager)
-    ]
+    attributes = (value for hook in hooks for value in vars(hook).values())
+    return [value for value in attributes if isinstance(value, StateManager)]
 
 
 def _copy(state: Any) -> Any:

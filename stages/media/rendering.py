@@ -96,39 +96,36 @@ def warnings(output: Any) -> list[str]:
     return ["the model's safety checker blacked out an image"] if flagged else []
 
 
-def render(array: np.ndarray, output_spec: OutputSpec) -> Media:
+def render(array: np.ndarray, spec: OutputSpec) -> Media:
     """Encode an array of shape ([frames,] height, width, channels).
 
     A video is cut at its end, and in an image format is shown by its middle frame.
     """
-    frames = (array if array.ndim == 4 else array[None])[: output_spec.frames]
-    if output_spec.format != "mp4":
+    frames = (array if array.ndim == 4 else array[None])[: spec.frames]
+    if spec.format != "mp4":
         frames = frames[len(frames) // 2][None]
     made = frames.shape[2], frames.shape[1]
-    size = output_spec.width or made[0], output_spec.height or made[1]
-    if output_spec.stretch:
+    size = spec.width or made[0], spec.height or made[1]
+    if spec.stretch:
         images = (_image(frame).resize(size, Image.Resampling.LANCZOS) for frame in frames)
-    elif output_spec.planned and output_spec.planned != made:
-        size = (
-            output_spec.width or output_spec.planned[0],
-            output_spec.height or output_spec.planned[1],
-        )
+    elif spec.planned and spec.planned != made:
+        size = spec.width or spec.planned[0], spec.height or spec.planned[1]
         images = (ImageOps.fit(_image(frame), size, Image.Resampling.LANCZOS) for frame in frames)
     else:
         size = min(size[0], made[0]), min(size[1], made[1])
         left, top = (made[0] - size[0]) // 2, (made[1] - size[1]) // 2
         images = (_image(frame[top : top + size[1], left : left + size[0]]) for frame in frames)
-    if output_spec.unmasked:
-        picture, mask = (upload.open() for upload in output_spec.unmasked)
+    if spec.unmasked:
+        picture, mask = (upload.open() for upload in spec.unmasked)
         # Lanczos would make a mask ring, and so let a trace through far from its edge.
         picture = picture.resize(size, Image.Resampling.LANCZOS)
         mask = mask.resize(size, Image.Resampling.BOX)
         images = (Image.composite(image.convert("RGB"), picture, mask) for image in images)
-    if output_spec.format == "mp4":
-        data = _video(images, size, output_spec.fps)
+    if spec.format == "mp4":
+        data = _video(images, size, spec.fps)
     else:
-        data = _still(next(images), output_spec.format, output_spec.settings)
-    return Media(data, CONTENT_TYPES[output_spec.format], *size)
+        data = _still(next(images), spec.format, spec.settings)
+    return Media(data, CONTENT_TYPES[spec.format], *size)
 
 
 def thumbnail(video: os.PathLike[str]) -> bytes:

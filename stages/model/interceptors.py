@@ -47,11 +47,19 @@ class InterceptedCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    @property
+    def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.args, self.kwargs
+
+    def by_name(self) -> dict[str, Any]:
+        """Give the arguments by the names of the method's parameters."""
+        return inspect.signature(self.method).bind(self.owner, *self.args, **self.kwargs).arguments
+
     def proceed(self) -> Any:
         return self.method(self.owner, *self.args, **self.kwargs)
 
 
-call_handler: ContextVar[Callable[[InterceptedCall], Any]] = ContextVar("on_crossing")
+call_handler: ContextVar[Callable[[InterceptedCall], Any]] = ContextVar("call_handler")
 """Answers diverted calls. Each greenlet has its own; where none is set, calls run as usual."""
 
 
@@ -72,17 +80,15 @@ class Interceptors:
                 self.add_module(name, part)
         self.tokenizers = {n: p for n, p in parts.items() if isinstance(p, PreTrainedTokenizerBase)}
         for name, tokenizer in self.tokenizers.items():
-            _divert(tokenizer, name, {"__call__": CallKind.TOKENIZE})
+            _intercept(tokenizer, name, {"__call__": CallKind.TOKENIZE})
         self._take(pipeline)
 
     def add_module(self, name: str, module: torch.nn.Module) -> None:
         if stage_of(name) == ENCODER:
-            methods = dict.fromkeys(
-                ("__call__", "generate", *_own_methods(module)), CallKind.ENCODE
-            )
+            methods = dict.fromkeys(["__call__", "generate", *_extras(module)], CallKind.ENCODE)
             # Some pipelines call a part of an encoder, such as its vision tower.
             for own, part in module.named_children():
-                _divert(part, f"{name}.{own}", {"__call__": CallKind.ENCODE})
+                _intercept(part, f"{name}.{own}", {"__call__": CallKind.ENCODE})
             # Transformers 5 took this level out of CLIP, and `clip_skip` still goes through it.
             if hasattr(module, "final_layer_norm") and not hasattr(module, "text_model"):
                 subclass(module, text_model=property(_itself_within_a_sample))
@@ -94,7 +100,7 @@ class Interceptors:
         else:
             methods = dict.fromkeys(("__call__", "decode"), CallKind.DECODE)
             methods |= dict.fromkeys(("encode", INNER_ENCODE), CallKind.ENCODE)
-        _divert(module, name, methods, device=self._fixed)
+        _intercept(module, name, methods, device=self._fixed)
         self.modules[name] = module
 
     def of(self, pipeline: Any) -> "Interceptors":
@@ -107,7 +113,7 @@ class Interceptors:
         self.pipeline = pipeline
         self.parts = {name: part for name, part in pipeline.components.items() if part is not None}
         self.parameters = self._find_parameters()
-        self._divert_encoding()
+        self._intercept_encoding()
         subclass(pipeline, device=self._fixed, **{EXECUTION_DEVICE: self._fixed})
         if hasattr(pipeline, GET_EXECUTION_DEVICE):
             subclass(pipeline, **{GET_EXECUTION_DEVICE: self._fixed.fget})
@@ -120,16 +126,14 @@ class Interceptors:
             elif isinstance(part, ConfigMixin):
                 self._stateful.append(name)
                 if is_scheduler(part):
-                    _divert(part, name, {"set_timesteps": CallKind.PLAN, "step": CallKind.STEP})
+                    _intercept(part, name, {"set_timesteps": CallKind.PLAN, "step": CallKind.STEP})
 
     def _find_parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.pipeline.__call__).parameters
 
-    def _divert_encoding(self) -> None:
-        methods = dict.fromkeys(
-            filter(_ENCODING.fullmatch, dir(type(self.pipeline))), CallKind.ENCODE
-        )
-        _divert(self.pipeline, "pipeline", methods)
+    def _intercept_encoding(self) -> None:
+        names = filter(_ENCODING.fullmatch, dir(type(self.pipeline)))
+        _intercept(self.pipeline, "pipeline", dict.fromkeys(names, CallKind.ENCODE))
 
     def copy_for_sample(self) -> tuple[Any, dict[str, Any]]:
         """A pipeline that shares only weights with any other, and its own stateful components."""
@@ -144,8 +148,13 @@ class Interceptors:
         return pipeline, stateful
 
     def call(self, pipeline: Any, arguments: Mapping[str, Any], generator: torch.Generator) -> Any:
-        own = {"generator": generator, "output_type": output_type_for(arguments)}
-        return pipeline(**self._keywords(arguments) | own)
+        return pipeline(**self._keywords(arguments) | self._imposed(arguments, generator))
+
+    def _imposed(self, arguments: Mapping[str, Any], generator: torch.Generator) -> dict[str, Any]:
+        """Give the keywords that a request cannot choose."""
+        # A pipeline can paste the part that it has cropped back in only with PIL images.
+        output_type = "np" if arguments.get("padding_mask_crop") is None else "pil"
+        return {"generator": generator, "output_type": output_type}
 
     def _keywords(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """A copy, because pipelines write into what they are given, with the tuples JSON lacks."""
@@ -191,21 +200,16 @@ def _itself_within_a_sample(module: torch.nn.Module) -> torch.nn.Module:
     return module
 
 
-def output_type_for(arguments: Mapping[str, Any]) -> str:
-    """Only as PIL images can a pipeline paste the part that it has cropped back in."""
-    return "np" if arguments.get("padding_mask_crop") is None else "pil"
-
-
-def _own_methods(module: torch.nn.Module) -> list[str]:
+def _extras(module: torch.nn.Module) -> list[str]:
     """What its class offers besides `forward`, such as `get_text_features`."""
     names = (name for name in vars(type(module)) if not name.startswith("_"))
     return [n for n in names if not hasattr(PreTrainedModel, n) and not hasattr(ModelMixin, n)]
 
 
-def _divert(owner: Any, name: str, methods: Mapping[str, CallKind], **overrides: Any) -> None:
+def _intercept(owner: Any, name: str, methods: Mapping[str, CallKind], **overrides: Any) -> None:
     cls = type(owner)
 
-    def diverted(method_name: str, kind: CallKind) -> Callable[..., Any]:
+    def interceptor(method_name: str, kind: CallKind) -> Callable[..., Any]:
         method = getattr(cls, method_name)
         source = name if method_name == "__call__" else f"{name}.{method_name}"
 
@@ -220,5 +224,5 @@ def _divert(owner: Any, name: str, methods: Mapping[str, CallKind], **overrides:
 
     for method_name, kind in methods.items():
         if inspect.isfunction(inspect.getattr_static(cls, method_name, None)):
-            overrides[method_name] = diverted(method_name, kind)
+            overrides[method_name] = interceptor(method_name, kind)
     subclass(owner, **overrides)

@@ -15,15 +15,14 @@ import torch
 from accelerate import init_empty_weights
 from diffusers import ConfigMixin, DiffusionPipeline, ModelMixin, pipelines
 from diffusers.models.model_loading_utils import load_state_dict
-from diffusers.pipelines.pipeline_loading_utils import (
-    ALL_IMPORTABLE_CLASSES,
-    get_class_obj_and_candidates,
-)
+from diffusers.pipelines import pipeline_loading_utils
 from diffusers.utils import HF_MODULES_CACHE
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 
-from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, stage_of
-from stages.errors import CannotSplit, CheckpointError
+from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, hub, stage_of
+from stages.checkpoint.components import FileChoice, Place, find_components
+from stages.checkpoint.index import IndexEntry
+from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.model.component_cache import ComponentCache
 from stages.options import QUANTIZATIONS, Options
 from stages.runtime import packages
@@ -86,13 +85,9 @@ def assemble(checkpoint: Checkpoint, module: Callable[[str], Any]) -> Any:
     # It may be only a placeholder, whose `from_pretrained` names the package that is missing.
     taken = components_taken(cls) if issubclass(cls, DiffusionPipeline) else ()
     modules = {name: module(name) for name in weighted if name in taken}
-    with _own_code_in_turn(checkpoint):
-        pipeline = cls.from_pretrained(
-            checkpoint.folder,
-            use_safetensors=True,
-            trust_remote_code=checkpoint.trust_remote_code,
-            **modules,
-        )
+    keywords = {"use_safetensors": True, "trust_remote_code": checkpoint.trust_remote_code}
+    with _remote_code_lock(checkpoint):
+        pipeline = cls.from_pretrained(checkpoint.folder, **keywords, **modules)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
@@ -107,10 +102,9 @@ def import_classes(checkpoint: Checkpoint) -> None:
 
 def _modular_pipeline(checkpoint: Checkpoint, modules: dict[str, Any]) -> Any:
     """Not with `load_components`, which follows stale paths and carries on after a failure."""
-    with _own_code_in_turn(checkpoint):
-        pipeline = diffusers.ModularPipeline.from_pretrained(
-            str(checkpoint.folder), trust_remote_code=checkpoint.trust_remote_code
-        )
+    folder, trusted = str(checkpoint.folder), checkpoint.trust_remote_code
+    with _remote_code_lock(checkpoint):
+        pipeline = diffusers.ModularPipeline.from_pretrained(folder, trust_remote_code=trusted)
     others = {
         name: class_of(checkpoint, name).from_pretrained(part.folder)
         for name, part in checkpoint.components.items()
@@ -219,7 +213,7 @@ def _pipeline_class(checkpoint: Checkpoint) -> Any:
                 "need a newer one"
             )
         return getattr(diffusers, checkpoint.pipeline)
-    with _own_code_in_turn(checkpoint):
+    with _remote_code_lock(checkpoint):
         return get_class_from_dynamic_module(
             checkpoint.folder,
             module_file=f"{checkpoint.pipeline_module}.py",
@@ -229,7 +223,7 @@ def _pipeline_class(checkpoint: Checkpoint) -> Any:
 
 
 @contextmanager
-def _own_code_in_turn(checkpoint: Checkpoint) -> Iterator[None]:
+def _remote_code_lock(checkpoint: Checkpoint) -> Iterator[None]:
     """Diffusers copies a model's code into a folder that all processes share, at every import.
 
     A worker could so read half a file, or another model's of the same name.
@@ -247,11 +241,11 @@ def _own_code_in_turn(checkpoint: Checkpoint) -> Iterator[None]:
 
 def class_of(checkpoint: Checkpoint, name: str) -> Any:
     component = checkpoint.components[name]
-    with _own_code_in_turn(checkpoint):
-        cls = get_class_obj_and_candidates(
+    with _remote_code_lock(checkpoint):
+        cls = pipeline_loading_utils.get_class_obj_and_candidates(
             component.library,
             component.class_name,
-            ALL_IMPORTABLE_CLASSES,
+            pipeline_loading_utils.ALL_IMPORTABLE_CLASSES,
             pipelines,
             is_pipeline_module=hasattr(pipelines, component.library),
             component_name=name,
@@ -264,3 +258,24 @@ def class_of(checkpoint: Checkpoint, name: str) -> Any:
     config = json.loads((component.folder / "config.json").read_bytes())
     named = config.get("_class_name") or config["architectures"][0]
     return getattr(importlib.import_module(component.library), named)
+
+
+def load_controlnet(source: str, dtype: str, device: torch.device | None, pickle: bool) -> Any:
+    """From a folder or a hub id. Without a device it has no weights, as on other stages."""
+    torch_dtype = getattr(torch, dtype)
+    try:
+        place = Place(Path(source))
+        if not place.folder.exists() and hub.is_hub_id(source):
+            snapshot = hub.Snapshot.of(source, first="config.json")
+            place = Place(snapshot.folder, "", snapshot)
+        config = diffusers.ControlNetModel.load_config(place.folder)
+        cls = getattr(diffusers, config["_class_name"])
+        if device is None:
+            with init_empty_weights():
+                return torch.nn.Module.to(cls.from_config(config), dtype=torch_dtype).eval()
+        parts = {"controlnet": (IndexEntry("diffusers", cls.__name__, ""), place)}
+        [found] = find_components(parts, FileChoice(allow_pickle=pickle, dtype=dtype)).values()
+        return cls.from_pretrained(found.folder, dtype=torch_dtype, **found.file_options).to(device)
+    except (OSError, ValueError, KeyError, AttributeError) as error:
+        advice = "give a diffusers folder or its hub id"
+        raise CheckpointError(f"--controlnet {source}: {advice}: {one_line(error)}") from None

@@ -16,9 +16,8 @@ from stages.features.lora import Adapters
 from stages.features.step_cache import StepCache
 from stages.model import derived
 from stages.model.component_cache import ComponentCache
-from stages.model.controlnets import load_controlnet
 from stages.model.interceptors import Interceptors
-from stages.model.loading import choose_dtypes, load_pipeline
+from stages.model.loading import choose_dtypes, load_controlnet, load_pipeline
 from stages.model.model_state import ModelStates
 from stages.model.modular import ModularInterceptors
 from stages.options import Options, parse_step_cache
@@ -56,10 +55,8 @@ class Model:
         self.prompt_cache = cache.prompt_cache(options.prompt_cache_bytes)
 
         # 1. Load. The modules of other stages stay on the meta device.
-        net_device, net_dtype = (
-            self.device if DENOISER in stages else None,
-            self.dtypes["controlnet"],
-        )
+        net_device = self.device if DENOISER in stages else None
+        net_dtype = self.dtypes["controlnet"]
         with BUILDING_MODULES:
             pipeline = load_pipeline(checkpoint, stages, self.device, options, cache, keys or {})
             self.controlnets = {
@@ -100,11 +97,11 @@ class Model:
         # 8. Count the blocks that run, for the worker's heartbeat.
         if progress:
             progress.listen(self.interceptors.modules.values())
-        self._derived = functools.lru_cache(64)(
-            lambda recipe: self.interceptors.of(
-                derived.build(self.interceptors.pipeline, recipe, self.controlnets)
-            )
-        )
+        self._derived = functools.lru_cache(64)(self._derive)
+
+    def _derive(self, recipe: Recipe) -> Interceptors:
+        pipeline = derived.build(self.interceptors.pipeline, recipe, self.controlnets)
+        return self.interceptors.of(pipeline)
 
     def interceptors_for(self, recipe: Recipe) -> Interceptors:
         """Any thread may ask."""

@@ -26,22 +26,15 @@ class ModelStates:
     """Puts one sample's state in place for as long as that sample runs."""
 
     def __init__(
-        self,
-        modules: Mapping[str, torch.nn.Module],
-        device: torch.device,
-        step_cache: StepCache | None = None,
+        self, modules: Mapping[str, Any], device: torch.device, step_cache: StepCache | None = None
     ) -> None:
         self._step_cache = step_cache
         self._cache = step_cache.fresh() if step_cache else None
         self._adapters: Adapted | None = None
         self._device_type = device.type
-        self._attention: list[Any] = [
-            layer
-            for name, module in modules.items()
-            if stage_of(name) == DENOISER
-            for layer in module.modules()
-            if hasattr(layer, "processor") and hasattr(layer, "set_processor")
-        ]
+        denoisers = (module for name, module in modules.items() if stage_of(name) == DENOISER)
+        layers = (m for module in denoisers for m in module.modules() if hasattr(m, "processor"))
+        self._attention = [layer for layer in layers if hasattr(layer, "set_processor")]
         self._attributes = [vars(layer) for layer in self._attention]
         decoders = (module for name, module in modules.items() if stage_of(name) == DECODER)
         self._decoders = [module for module in decoders if list(module.parameters())]

@@ -14,13 +14,7 @@ from diffusers.guiders.guider_utils import BaseGuidance
 from diffusers.modular_pipelines import LoopSequentialPipelineBlocks
 
 from stages.checkpoint import ENCODER, stage_of
-from stages.model.interceptors import (
-    CallKind,
-    InterceptedCall,
-    Interceptors,
-    call_handler,
-    output_type_for,
-)
+from stages.model.interceptors import CallKind, InterceptedCall, Interceptors, call_handler
 from stages.runtime.private import GUIDER_ENABLED, blocks_of
 from stages.runtime.subclassing import subclass
 
@@ -35,7 +29,7 @@ class ModularInterceptors(Interceptors):
             raise TypeError(f"this pipeline takes no {min(unknown)}")
         if self._guided and keywords.get(_GUIDANCE) is not None:
             pipeline.guider.guidance_scale = keywords[_GUIDANCE]
-        keywords |= {"generator": generator, "output_type": output_type_for(arguments)}
+        keywords |= self._imposed(arguments, generator)
         state = pipeline(**{name: keywords[name] for name in keywords.keys() & self._declared})
         videos = state.get("videos")
         return (state.get("images") if videos is None else videos,)
@@ -61,13 +55,13 @@ class ModularInterceptors(Interceptors):
             for name, default, hint in declared + [(_GUIDANCE, scale, float)] * self._guided
         }
 
-    def _divert_encoding(self) -> None:
+    def _intercept_encoding(self) -> None:
         encoders = {name for name in self.modules if stage_of(name) == ENCODER}
         for path, block in _leaves("blocks", blocks_of(self.pipeline)):
             if isinstance(block, LoopSequentialPipelineBlocks):
                 block.set_progress_bar_config(disable=True)
             elif encoders.intersection(block.component_names):
-                _divert_block(path, block)
+                _intercept_block(path, block)
 
 
 def _leaves(path: str, block: Any) -> Iterator[tuple[str, Any]]:
@@ -78,7 +72,7 @@ def _leaves(path: str, block: Any) -> Iterator[tuple[str, Any]]:
         yield from _leaves(f"{path}.{name}", inner)
 
 
-def _divert_block(path: str, block: Any) -> None:
+def _intercept_block(path: str, block: Any) -> None:
     """Present the block as a function from its declared inputs to what it changes."""
     run, declared = type(block).__call__, block.inputs
 
@@ -100,14 +94,12 @@ def _divert_block(path: str, block: Any) -> None:
             inputs |= state.get(names)
         # A block asks the guider whether there is a negative prompt to encode.
         conditions = [(g.num_conditions, getattr(g, GUIDER_ENABLED)) for g in guiders.values()]
-        values, groups, enabled = answer(
-            InterceptedCall(CallKind.ENCODE, path, self, changes, (conditions,), inputs)
-        )
+        intercepted = InterceptedCall(CallKind.ENCODE, path, self, changes, (conditions,), inputs)
+        values, groups, enabled = answer(intercepted)
         state.values.update(values)
         for group, names in groups.items():
-            state.kwargs_mapping[group] = [
-                *{}.fromkeys(state.kwargs_mapping.get(group, []) + names)
-            ]
+            known = state.kwargs_mapping.get(group, [])
+            state.kwargs_mapping[group] = list(dict.fromkeys(known + names))
         for name, guider in guiders.items():
             setattr(guider, GUIDER_ENABLED, enabled[name])
         return pipeline, state

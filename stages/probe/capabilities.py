@@ -31,9 +31,7 @@ def shrink(runner: Runner, work: Work, stages: frozenset[str] | None = None) -> 
     sized = {name: min(most, work.arguments.get(name) or most) for name, most in limits.items()}
     versions = []
     for changes in (short | sized, short):
-        accepted = {
-            name: value for name, value in changes.items() if name in interceptors.parameters
-        }
+        accepted = {name: changes[name] for name in changes if name in interceptors.parameters}
         version = replace(work, arguments={**work.arguments, **accepted}, cursor=None)
         with _unless_refused():
             versions.append((runner.complete([version], stages, steps=0)[0].tokens, version))
@@ -76,11 +74,9 @@ def probe_capabilities(runner: Runner, work: Work) -> tuple[Capabilities, Work]:
     finished = straight.work()
     if reason := fault(lambda: runner.complete([finished], stages), "skipping to its last step"):
         raise CannotSplit(reason)
-    capabilities = Capabilities(
-        why_not_resume=fault(resumed, "continuing from a middle step"),
-        why_not_interleave=fault(interleaved, "taking turns with another sample"),
-    )
-    return capabilities, finished
+    why_not_resume = fault(resumed, "continuing from a middle step")
+    why_not_interleave = fault(interleaved, "taking turns with another sample")
+    return Capabilities(why_not_resume, why_not_interleave), finished
 
 
 def why_not_share(runner: Runner, work: Work) -> str | None:

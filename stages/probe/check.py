@@ -97,9 +97,9 @@ def _split(
 ) -> tuple[CheckReport, _Results, list[np.ndarray]]:
     report = _outline(checkpoint)
     works = _encode(_load(checkpoint, ENCODER, options, report), arguments)
-    report, results = _denoise(
-        _load(checkpoint, DENOISER, options, report), works, arguments, report
-    )
+    denoiser = _load(checkpoint, DENOISER, options, report)
+    report, results = _denoise(denoiser, works, arguments, report)
+    del denoiser  # Its weights must be gone before the decoder's are loaded.
     decoder = _load(checkpoint, DECODER, options, report)
     return report, results, [rendering.pixels(decoder.complete([w])[0].result) for _, w in results]
 
@@ -117,10 +117,8 @@ def _whole(
 
 def _outline(checkpoint: Checkpoint, why_whole: str | None = None) -> CheckReport:
     classes = {checkpoint.components[name].class_name for name in checkpoint.weighted(DENOISER)}
-    consequence = why_whole and "it runs whole"
-    return CheckReport(
-        checkpoint.pipeline, sorted(classes), {}, why_whole, consequence, consequence
-    )
+    why_not = why_whole and "it runs whole"
+    return CheckReport(checkpoint.pipeline, sorted(classes), {}, why_whole, why_not, why_not)
 
 
 def _load(checkpoint: Checkpoint, stage: str, options: Options, report: CheckReport) -> Runner:

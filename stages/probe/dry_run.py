@@ -6,27 +6,21 @@ runs as it always does.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from stages.runtime.private import (
-    INDEX_PUT,
-    READ_SCALAR,
-    UNSAFE_VIEW,
-    TorchDispatchMode,
-    is_mutable,
-    pytree,
-)
+from stages.runtime import private
+from stages.runtime.private import TorchDispatchMode, is_mutable, pytree
 from stages.runtime.tensors import tensors
 
 aten = torch.ops.aten
 META, CPU = torch.device("meta"), torch.device("cpu")
 MOST_REAL_VALUES = 2**24
 """A new tensor that is larger is a picture or a video, whose values decide nothing."""
-_INDEXING = (aten.index.Tensor, aten.index_put_.default, INDEX_PUT)
+_INDEXING = (aten.index.Tensor, aten.index_put_.default, private.INDEX_PUT)
 
 
 class DryRun(TorchDispatchMode):
@@ -68,13 +62,11 @@ class DryRun(TorchDispatchMode):
         return result
 
     def _without_values(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op is READ_SCALAR:
+        if op is private.READ_SCALAR:
             return torch.zeros((), dtype=args[0].dtype).item()
         kept = list(args[1]) if op in _INDEXING else []
         leaves, tree = pytree.tree_flatten((args, kwargs))
-        leaves = [
-            leaf if any(leaf is index for index in kept) else _on_meta(leaf) for leaf in leaves
-        ]
+        leaves = [v if any(v is index for index in kept) else _on_meta(v) for v in leaves]
         # Blocks repeat, and most of torch's meta kernels are slow ones in Python.
         plain = not (op.is_view or is_mutable(op) or kept)
         key = (op, tree, *map(_layout, leaves)) if plain else None
@@ -82,7 +74,7 @@ class DryRun(TorchDispatchMode):
             return torch.empty_strided(*layout[:2], dtype=layout[2], device=META)
         args, kwargs = pytree.tree_unflatten(leaves, tree)
         result = op(*args, **kwargs)
-        if plain and isinstance(result, torch.Tensor) and op is not UNSAFE_VIEW:
+        if plain and isinstance(result, torch.Tensor) and op is not private.UNSAFE_VIEW:
             self._layouts[key] = _layout(result)
         return result
 
@@ -103,11 +95,7 @@ class _Functions(TorchFunctionMode):
     """For what torch does before it comes to operators."""
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if func is torch.nn.functional.scaled_dot_product_attention:

@@ -8,9 +8,8 @@ import torch
 
 from stages.checkpoint import DECODER, DENOISER, STAGES, Checkpoint, stage_of
 from stages.errors import one_line
-from stages.model.controlnets import load_controlnet
 from stages.model.interceptors import CallKind, InterceptedCall, Interceptors, call_handler
-from stages.model.loading import assemble, choose_dtypes, empty_module
+from stages.model.loading import assemble, choose_dtypes, empty_module, load_controlnet
 from stages.model.modular import ModularInterceptors
 from stages.options import Options
 from stages.probe.dry_run import CPU, DryRun
@@ -27,10 +26,8 @@ class _Done(BaseException):
 def find_footprint(checkpoint: Checkpoint, options: Options, size: DefaultSize) -> Footprint:
     """For one sample at the default size. `options.best_dtype` stands for the device."""
     dtypes = choose_dtypes(checkpoint, options, CPU)
-    nets = (
-        load_controlnet(source, dtypes["controlnet"], None, options.allow_pickle)
-        for _, source in options.controlnets
-    )
+    dtype, pickle = dtypes["controlnet"], options.allow_pickle
+    nets = (load_controlnet(source, dtype, None, pickle) for _, source in options.controlnets)
     added = sum(weight.nbytes for net in nets for weight in net.parameters())
     try:
         return Footprint(dtypes, added, _activations(checkpoint, dtypes, size))
@@ -41,9 +38,8 @@ def find_footprint(checkpoint: Checkpoint, options: Options, size: DefaultSize) 
 def _activations(
     checkpoint: Checkpoint, dtypes: Mapping[str, str], size: DefaultSize
 ) -> dict[str, int]:
-    pipeline = assemble(
-        checkpoint, lambda n: empty_module(checkpoint, n, getattr(torch, dtypes[n]))
-    )
+    torch_dtypes = {name: getattr(torch, dtype) for name, dtype in dtypes.items()}
+    pipeline = assemble(checkpoint, lambda name: empty_module(checkpoint, name, torch_dtypes[name]))
     interceptors = (ModularInterceptors if checkpoint.modular else Interceptors)(pipeline, CPU)
     errors = []
     # The first task that runs is the pipeline's own.
@@ -66,22 +62,18 @@ def _peaks(interceptors: Interceptors, arguments: Mapping[str, Any]) -> dict[str
         nonlocal stage
         peaks[stage], dry.peak, stage = max(peaks[stage], dry.peak), dry.live, later
 
-    def answer(intercepted: InterceptedCall) -> Any:
-        if intercepted.kind is CallKind.DENOISE:
+    def answer(call: InterceptedCall) -> Any:
+        if call.kind is CallKind.DENOISE:
             enter(DENOISER)
-            shapes = (tensor.shape for tensor in tensors((intercepted.args, intercepted.kwargs)))
-            if (key := (type(intercepted.owner), *shapes)) not in answers:
-                answers[key] = intercepted.proceed()
+            shapes = (tensor.shape for tensor in tensors(call.inputs))
+            if (key := (type(call.owner), *shapes)) not in answers:
+                answers[key] = call.proceed()
             return pytree.tree_map_only(torch.Tensor, torch.empty_like, answers[key])
-        if (
-            intercepted.kind is CallKind.DECODE
-            and stage == DENOISER
-            and stage_of(intercepted.source) == DECODER
-        ):
+        if call.kind is CallKind.DECODE and stage == DENOISER:
             enter(DECODER)
-            intercepted.proceed()
+            call.proceed()
             raise _Done
-        return intercepted.proceed()
+        return call.proceed()
 
     token = call_handler.set(answer)
     try:

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from inspect import Parameter
 from typing import Any
@@ -17,20 +17,15 @@ from stages.checkpoint import DENOISER, ENCODER, stage_of
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.model import derived
 from stages.model.interceptors import Interceptors
-from stages.probe.results import (
-    TASK_INPUTS,
-    DefaultSize,
-    Interface,
-    Parameters,
-    Task,
-    size_arguments,
-)
+from stages.probe.results import TASK_INPUTS, DefaultSize, Interface, Task, size_arguments
 from stages.recipe import Recipe
 from stages.runtime.private import AUTO_RESIZE, missing_packages_of
 from stages.work import Work
 
 NOT_PICTURES = "it makes neither images nor videos, which are all that is served"
 
+_PROMPT = "a red circle on a blue background"
+_SCHEDULERS = "diffusers.schedulers."
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "bool": (bool,),
     "int": (int,),
@@ -62,9 +57,8 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
     for task, inputs in TASK_INPUTS.items():
         recipe = Recipe()
         if "control" in task and model.controlnets:
-            recipe = Recipe(
-                derived.class_for(own_class, task), controlnets=(*model.controlnets,)[:1]
-            )
+            first_net = next(iter(model.controlnets))
+            recipe = Recipe(derived.class_for(own_class, task), controlnets=(first_net,))
         elif not (interceptors.parameters.keys() >= set(inputs) >= set(TASK_INPUTS[own])):
             recipe = Recipe(derived.class_for(own_class, task) if "control" not in task else None)
         elif task not in works:
@@ -78,17 +72,21 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
             why_not[task] = one_line(error)
 
     scheduler = getattr(interceptors.pipeline, "scheduler", None)
+    classes = [getattr(diffusers, name) for name in dir(diffusers) if name.endswith("Scheduler")]
+    # A scheduler that needs a package which is not installed is only a placeholder.
+    placeholders = [cls for cls in classes if ".dummy_" in cls.__module__]
+    usable = [cls for cls in classes if scheduler and cls.__module__.startswith(_SCHEDULERS)]
     factors = (getattr(interceptors.pipeline, name, None) for name in _FRAME_FACTORS)
     interface = Interface(
         tasks={task: _describe(runner, task, w) for task, w in works.items()},
         size_multiple=_size_multiple(runner, work),
         frame_multiple=next(filter(None, factors), 1),
         scheduler=scheduler and type(scheduler).__name__,
-        schedulers=_schedulers() if scheduler else {},
+        schedulers={cls.__name__: _plain(inspect.signature(cls).parameters) for cls in usable},
         lora_targets=model.adapters.targets,
         why_not=why_not,
         flow_shift=scheduler and _flow_shift(scheduler),
-        lacking=_lacking_schedulers(),
+        lacking={cls.__name__: missing_packages_of(cls)[-1] for cls in placeholders},
     )
     return interface, works
 
@@ -130,9 +128,7 @@ def _classes(interceptors: Interceptors) -> int | None:
     return min(tables, default=None)
 
 
-def conditions(
-    interceptors: Interceptors, prompt: str = "a red circle on a blue background"
-) -> dict[str, Any]:
+def conditions(interceptors: Interceptors, prompt: str = _PROMPT) -> dict[str, Any]:
     """What the pipeline needs in order to know what to draw, apart from pictures."""
     arguments: dict[str, Any] = {"prompt": prompt} if "prompt" in interceptors.parameters else {}
     if classes := _classes(interceptors):
@@ -183,9 +179,7 @@ def default_request(
     return taken | _pictures(parameters, task, (width, height))
 
 
-def _pictures(
-    parameters: Mapping[str, Parameter], task: str, size: tuple[int, int]
-) -> dict[str, Image.Image]:
+def _pictures(parameters: Collection[str], task: str, size: tuple[int, int]) -> dict[str, Any]:
     noise = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
     picture, mask = Image.fromarray(noise), Image.linear_gradient("L").resize(size)
     keywords = _keywords(parameters, task).items()
@@ -197,7 +191,7 @@ def small_side(interceptors: Interceptors) -> int:
     return 16 * int(scale or getattr(interceptors.pipeline, "vae_scale_factor", 8))
 
 
-def _keywords(parameters: Mapping[str, Parameter], task: str) -> dict[str, str]:
+def _keywords(parameters: Collection[str], task: str) -> dict[str, str]:
     """A pipeline whose only picture is for its ControlNet may call that `image`."""
     return {field: field if field in parameters else "image" for field in TASK_INPUTS[task]}
 
@@ -240,7 +234,7 @@ def _strength_rounding(runner: Runner, work: Work) -> str | None:
     return "up" if takes_a_step(0.2) else "down"
 
 
-def _plain(parameters: Mapping[str, Parameter]) -> Parameters:
+def _plain(parameters: Mapping[str, Parameter]) -> dict[str, tuple[type, ...]]:
     return {name: types for name, p in parameters.items() if (types := _plain_types(p))}
 
 
@@ -252,22 +246,6 @@ def _plain_types(parameter: Parameter) -> tuple[type, ...]:
     # What a container holds is for the pipeline to judge.
     text = re.sub(r"(list|tuple|dict)\[[^|]*\]", r"\1", text).replace("literal", "str")
     return tuple(t for word, types in _JSON_TYPES.items() if word in text for t in types)
-
-
-def _schedulers() -> dict[str, Parameters]:
-    """Those that need a package which is not installed are there only as placeholders."""
-    classes = (getattr(diffusers, name) for name in dir(diffusers) if name.endswith("Scheduler"))
-    return {
-        cls.__name__: _plain(inspect.signature(cls).parameters)
-        for cls in classes
-        if cls.__module__.startswith("diffusers.schedulers.")
-    }
-
-
-def _lacking_schedulers() -> dict[str, str]:
-    classes = (getattr(diffusers, name) for name in dir(diffusers) if name.endswith("Scheduler"))
-    placeholders = (cls for cls in classes if ".dummy_" in cls.__module__)
-    return {cls.__name__: missing_packages_of(cls)[-1] for cls in placeholders}
 
 
 def _flow_shift(scheduler: Any) -> float | None:

@@ -32,9 +32,8 @@ class Stock:
         generator = torch.Generator("cpu").manual_seed(seed)
         torch.manual_seed(seed)
         output = self._pipeline(**copy.deepcopy(arguments), generator=generator, output_type="np")
-        return np.asarray(
-            output.get("images", output.get("videos")) if self._modular else output[0]
-        )
+        pixels = output.get("images", output.get("videos")) if self._modular else output[0]
+        return np.asarray(pixels)
 
 
 def _standard(checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype]) -> Any:

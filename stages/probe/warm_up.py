@@ -1,19 +1,22 @@
 """A worker's first requests: one small one for each task, handed on from stage to stage."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
 from stages.batching.runner import Runner
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.errors import CannotSplit, CheckpointError, one_line
+from stages.features import tiling
 from stages.media import rendering
 from stages.probe.capabilities import probe_capabilities, shrink
-from stages.probe.full_size import probe_full_size
-from stages.probe.interface import NOT_PICTURES, find_interface, first_work
+from stages.probe.interface import NOT_PICTURES, default_request, find_interface, first_work
 from stages.probe.results import Capabilities, DefaultSize, Interface, ProbeResults, size_arguments
 from stages.runtime.devices import release_memory
-from stages.runtime.faults import poisons_device
+from stages.runtime.faults import is_out_of_memory, poisons_device
 from stages.work import Work
+
+log = logging.getLogger(__name__)
 
 Works = Mapping[str, Work]
 
@@ -41,14 +44,14 @@ def warm_up(
     interface, done = _with_output(interface, work, shape) if shape else interface, {own: work}
     for task, work in others if first else ():
         try:
-            done[task], able, _ = _take_through(runner, work, None)
-            _require_no_less(able or Capabilities(), capabilities or Capabilities())
+            done[task], found, _ = _take_through(runner, work, None)
+            _require_no_less(found or Capabilities(), capabilities or Capabilities())
         except Exception as error:
             if poisons_device(error):
                 raise
             done.pop(task, None)
             interface = interface.without(task, one_line(error))
-    if size and (full := probe_full_size(runner, full, interface, size)):
+    if size and (full := _probe_full_size(runner, full, interface, size)):
         done[FULL_SIZE] = full
     release_memory(runner.model.device)
     return done, ProbeResults(interface, capabilities)
@@ -88,8 +91,42 @@ def _with_output(interface: Interface, work: Work, shape: tuple[int, ...]) -> In
     return replace(interface, video=len(shape) == 5, tasks={**interface.tasks, name: own})
 
 
-def _require_no_less(able: Capabilities, promised: Capabilities) -> None:
+def _require_no_less(found: Capabilities, promised: Capabilities) -> None:
     """A denoiser's slots, and whether it pauses samples, are the same for every task."""
-    for name, reason in vars(able).items():
+    for name, reason in vars(found).items():
         if reason and not vars(promised)[name]:
             raise CannotSplit(reason)
+
+
+def _probe_full_size(
+    runner: Runner, work: Work | None, interface: Interface, size: DefaultSize
+) -> Work | None:
+    """`work` is what the stage before gave back. None says that it could not be rehearsed."""
+    if ENCODER in runner.model.stages:
+        multiples = interface.size_multiple, interface.frame_multiple
+        task, steps = next(iter(interface.tasks)), 2 if runner.whole else None
+        arguments = default_request(runner.model.interceptors, task, size, steps, *multiples)
+        work = Work(arguments, seed=0)
+    try:
+        return work and _step_and_decode(runner, work)
+    except Exception as error:
+        if poisons_device(error):
+            raise
+        if is_out_of_memory(error):
+            raise CheckpointError(
+                "its GPU has no room for a request of the default size; use fewer workers on it, "
+                f"or a smaller --default size=WIDTHxHEIGHT: {one_line(error)}"
+            ) from None
+        log.warning("a request of the default size could not be tried: %s", one_line(error))
+        return None
+
+
+def _step_and_decode(runner: Runner, work: Work) -> Work:
+    stages = runner.model.stages
+    if not runner.whole and stages != {DECODER}:
+        [run] = runner.complete([work], stages - {DECODER}, steps=1)
+        # The estimate is a cursor past every step, from which a decoder can go on.
+        work = replace(run.work(), cursor=run.estimate() if DENOISER in stages else None)
+    if DECODER in stages and tiling.WARNING in runner.complete([work])[0].warnings:
+        log.warning("at the default size there is only room to decode in tiles")
+    return work

@@ -64,9 +64,8 @@ def unpack(packed: Packed, device: torch.device, former_names: Mapping[str, Any]
 
     Users keep pickled work, so `former_names` maps what a release called a class to that class.
     """
-    known = {f"stages.packing.{f.__name__}": f for f in (_function, _empty, _fill)} | {
-        **former_names
-    }
+    known = {f"stages.packing.{f.__name__}": f for f in (_function, _empty, _fill)}
+    known.update(former_names)
 
     class Unpacker(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:

@@ -16,8 +16,7 @@ __all__ = ["TorchDispatchMode", "pytree"]
 # A module's own tables. Writing to them bypasses `Module.__setattr__` and its checks.
 children_of, forward_hooks_of = attrgetter("_modules"), attrgetter("_forward_hooks")
 parameters_of, buffers_of = attrgetter("_parameters"), attrgetter("_buffers")
-CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
-FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
 version_of = attrgetter("_version")
 """It counts the writes to a tensor."""
@@ -36,6 +35,8 @@ STEP_COUNT, AUTO_RESIZE, CONFIG = "_num_timesteps", "_auto_resize", "_internal_d
 BLOCK_LISTS, INNER_ENCODE = ("_repeated_blocks", "_no_split_modules"), "_encode"
 HOOK_REGISTRY, ATTENTION_BACKEND = "_diffusers_hook", "_attention_backend"
 GUIDER_ENABLED, CACHE_STATES, CACHE_CONTEXT = "_enabled", "_state_cache", "_context"
+WRAPPERS = ("forward", HOOK_REGISTRY, "_forward_pre_hooks")
+"""These attributes of a module can hold code that runs around it, as its forward hooks do."""
 blocks_of, missing_packages_of = attrgetter("_blocks"), attrgetter("_backends")
 
 

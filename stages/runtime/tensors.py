@@ -14,6 +14,11 @@ def tensors(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def named_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
+
+
 def cloned(value: Any) -> Any:
     if type(value) is tuple and all(isinstance(item, torch.Tensor) for item in value):
         # What nearly every step gives. Walking it as a tree takes longer than the copy.

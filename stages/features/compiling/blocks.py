@@ -13,16 +13,10 @@ import torch
 from stages.errors import one_line
 from stages.features.compiling.builder import Builder, CompiledBlock
 from stages.features.compiling.cache import CompiledCache
-from stages.features.compiling.requests import (
-    CannotCompile,
-    CompileRequest,
-    Skeleton,
-    named_weights,
-    outline,
-)
+from stages.features.compiling.requests import CannotCompile, CompileRequest, Skeleton, outline
 from stages.runtime.faults import raise_if_grave
 from stages.runtime.private import BLOCK_LISTS, children_of, pytree
-from stages.runtime.tensors import agree, rounds_coarsely, tensors
+from stages.runtime.tensors import agree, named_weights, rounds_coarsely, tensors
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +26,7 @@ class _ShapeState:
     """How the calls of one exact shape run, for all blocks with one skeleton."""
 
     requested: Future[CompiledBlock] | None
-    kernel: CompiledBlock | None = None
+    compiled: CompiledBlock | None = None
     result: tuple[list[Any], pytree.TreeSpec] | None = None
     """The block's own result, with `torch.Tensor` in place of each tensor."""
 
@@ -47,7 +41,7 @@ class Compiler:
         """The last reason why some calls stay uncompiled."""
         self.compiled_calls = 0
         self._builder = Builder(CompiledCache.for_device(device, folder))
-        self._routes: dict[Skeleton, dict[Hashable, _ShapeState]] = {}
+        self._states: dict[Skeleton, dict[Hashable, _ShapeState]] = {}
         self._blocks = [
             _Block(block, self, whole=block is module)
             for module in modules
@@ -65,7 +59,7 @@ class Compiler:
             except Exception as error:
                 self.give_up(error)
             else:
-                block.routes = self._routes.setdefault(block.skeleton, {})
+                block.states = self._states.setdefault(block.skeleton, {})
 
     def wait(self) -> None:
         """Until all that was called so far is compiled, or cannot be."""
@@ -93,7 +87,7 @@ class _Block:
         self.module = module
         self.whole = whole
         self.skeleton: Skeleton | None = None
-        self.routes: dict[Hashable, _ShapeState] = {}
+        self.states: dict[Hashable, _ShapeState] = {}
         self._compiler = compiler
         self._eager = module.forward
         self._weights = [weight.detach() for weight in named_weights(module).values()]
@@ -115,24 +109,21 @@ class _Block:
         except CannotCompile as error:
             self._compiler.give_up(error)
             return self._eager(*args, **kwargs)
-        if not (route := self.routes.get((tree, shape))):
-            route = self.routes[tree, shape] = self._compiler.request(
-                CompileRequest(self.skeleton, tree, shape)
-            )
-        if route.kernel and route.result:
+        if not (state := self.states.get((tree, shape))):
+            request = CompileRequest(self.skeleton, tree, shape)
+            state = self.states[tree, shape] = self._compiler.request(request)
+        if state.compiled and state.result:
             self._compiler.compiled_calls += 1
             given = [leaf.contiguous() for leaf in leaves if isinstance(leaf, torch.Tensor)]
-            outputs = iter(route.kernel([*self._weights, *given]))
-            parts, result_tree = route.result
+            outputs = iter(state.compiled([*self._weights, *given]))
+            parts, result_tree = state.result
             filled = [next(outputs) if part is torch.Tensor else part for part in parts]
             return pytree.tree_unflatten(filled, result_tree)
-        if route.requested and route.requested.done() and not route.requested.exception():
-            return self._try(route, route.requested.result(), args, kwargs)
+        if state.requested and state.requested.done() and not state.requested.exception():
+            return self._try(state, state.requested.result(), args, kwargs)
         return self._eager(*args, **kwargs)
 
-    def _try(
-        self, route: _ShapeState, kernel: CompiledBlock, args: Any, kwargs: dict[str, Any]
-    ) -> Any:
+    def _try(self, state: _ShapeState, compiled: CompiledBlock, args: Any, kwargs: Any) -> Any:
         """Give the block's own result, and keep the kernel if that gives the same."""
         inputs = tensors((args, kwargs))
         before = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
@@ -141,18 +132,18 @@ class _Block:
             if not all(map(torch.equal, inputs, before)):
                 raise CannotCompile("it writes into its inputs")
             tolerance = 0.05 if rounds_coarsely(inputs) else 1e-4
-            if not agree(kernel([*self._weights, *before]), expected, tolerance):
+            if not agree(compiled([*self._weights, *before]), expected, tolerance):
                 raise CannotCompile("its kernel gives another result")
         except Exception as error:
             raise_if_grave(error)
             # NaN from one sample says nothing about the kernel.
             if all(tensor.isfinite().all() for tensor in tensors(expected)):
-                route.requested = None
+                state.requested = None
                 self._compiler.give_up(error)
         else:
             parts, tree = pytree.tree_flatten(expected)
-            route.result = [torch.Tensor if torch.is_tensor(p) else p for p in parts], tree
-            route.kernel = kernel
+            state.result = [torch.Tensor if torch.is_tensor(p) else p for p in parts], tree
+            state.compiled = compiled
         return expected
 
 

@@ -12,10 +12,10 @@ from torch.export import Dim, ExportedProgram
 from stages.errors import one_line
 from stages.features.compiling.cache import CompiledCache
 from stages.features.compiling.convolutions import build_library, conv2d
-from stages.features.compiling.requests import CompileRequest, named_weights
+from stages.features.compiling.requests import CompileRequest
 from stages.runtime.private import inductor, one_dnn_linear
 from stages.runtime.process import collect_seldom, die_with_parent
-from stages.runtime.tensors import tensors
+from stages.runtime.tensors import named_weights, tensors
 
 _ON_A_PROCESSOR = {
     # A worker's threads follow the load.
@@ -47,9 +47,8 @@ def build(cache: CompiledCache, request: CompileRequest) -> None:
     if on_processor and request.outlines[0].dtype == torch.float32:
         aten = torch.ops.aten
         _let_one_dnn_take_any_weights()
-        program = program.run_decompositions(
-            {aten.linear.default: _linear, aten.gelu.default: _gelu, aten.conv2d.default: conv2d}
-        )
+        ours = {aten.linear.default: _linear, aten.gelu.default: _gelu, aten.conv2d.default: conv2d}
+        program = program.run_decompositions(ours)
         if program.graph.find_nodes(op="call_function", target=torch.ops.triptych.winograd.default):
             build_library(cache.convolutions)
     inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
@@ -62,21 +61,20 @@ def build(cache: CompiledCache, request: CompileRequest) -> None:
     # Blocks that differ only in what they never read, like their own index, share a kernel.
     layouts = [(value.shape, value.stride(), value.dtype) for value in inputs]
     graph = f"{program.graph_module.code} {layouts} {guards()} {program.constants and request.kind}"
-    kernel = hashlib.sha256(graph.encode()).hexdigest()[:32]
+    name = hashlib.sha256(graph.encode()).hexdigest()[:32]
     # The same graph's code may have come out right only for other lengths than these.
-    while cache.files(kernel)[0].exists() and not cache.suits(kernel, request):
-        kernel = hashlib.sha256(kernel.encode()).hexdigest()[:32]
-    code, guards_file = cache.files(kernel)
+    while cache.files(name)[0].exists() and not cache.suits(name, request):
+        name = hashlib.sha256(name.encode()).hexdigest()[:32]
+    code, guards_file = cache.files(name)
     if not code.exists():
         partial = code.with_suffix(".part.pt2")
-        settings = _ON_A_PROCESSOR if on_processor else {}
-        inductor().aoti_compile_and_package(
-            program, package_path=str(partial), inductor_configs={**settings}
-        )
+        configs = dict(_ON_A_PROCESSOR) if on_processor else {}
+        compile_to_file = inductor().aoti_compile_and_package
+        compile_to_file(program, package_path=str(partial), inductor_configs=configs)
         # Only now, since generating the code can assume more of the lengths.
         guards_file.write_text(guards())
         partial.replace(code)
-    cache.enter(request, kernel)
+    cache.enter(request, name)
 
 
 def _export(request: CompileRequest) -> ExportedProgram:
@@ -92,9 +90,8 @@ def _export(request: CompileRequest) -> ExportedProgram:
     # A whole model does arithmetic on its sizes that would take long to compile as symbols.
     free = 1 if request.skeleton.whole else None
     lengths = [{d: Dim.AUTO for d, n in enumerate(t.shape[:free]) if n > 1} for t in given]
-    return torch.export.export(
-        Flat(), ([*weights.values()], given), dynamic_shapes=([None] * len(weights), lengths)
-    )
+    examples, shapes = ([*weights.values()], given), ([None] * len(weights), lengths)
+    return torch.export.export(Flat(), examples, dynamic_shapes=shapes)
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:

@@ -73,7 +73,7 @@ class Builder:
             untried = (request for request, _ in waiting if request.kind not in self._failures)
             if missing := [request for request in untried if not self._cache.find(request)]:
                 reason = self._run_compiler(missing)
-                self._failures |= {o.kind: reason for o in missing if not self._cache.find(o)}
+                self._failures |= {r.kind: reason for r in missing if not self._cache.find(r)}
 
     def _run_compiler(self, requests: list[CompileRequest]) -> str:
         """Give the reason why an order that is still missing would be."""

@@ -33,20 +33,20 @@ class CompiledCache:
         return cls((root or users).expanduser().absolute() / _toolchain(device))
 
     def find(self, request: CompileRequest) -> Path | None:
-        kernels = (entry.name for entry in sorted(self.folder.glob(f"{request.kind}/*")))
-        return next((self.files(name)[0] for name in kernels if self.suits(name, request)), None)
+        names = (entry.name for entry in sorted(self.folder.glob(f"{request.kind}/*")))
+        return next((self.files(name)[0] for name in names if self.suits(name, request)), None)
 
-    def suits(self, kernel: str, request: CompileRequest) -> bool:
-        code, guards = self.files(kernel)
+    def suits(self, name: str, request: CompileRequest) -> bool:
+        code, guards = self.files(name)
         examples = [torch.empty(o.shape, dtype=o.dtype, device="meta") for o in request.outlines]
         return code.exists() and ShapeEnv().evaluate_guards_expression(guards.read_text(), examples)
 
-    def files(self, kernel: str) -> tuple[Path, Path]:
-        return self.folder / f"{kernel}.pt2", self.folder / f"{kernel}.guards"
+    def files(self, name: str) -> tuple[Path, Path]:
+        return self.folder / f"{name}.pt2", self.folder / f"{name}.guards"
 
-    def enter(self, request: CompileRequest, kernel: str) -> None:
+    def enter(self, request: CompileRequest, name: str) -> None:
         (self.folder / request.kind).mkdir(exist_ok=True)
-        (self.folder / request.kind / kernel).touch()
+        (self.folder / request.kind / name).touch()
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -14,15 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from diffusers.configuration_utils import FrozenDict
 
-from stages.runtime.private import (
-    FORWARD_HOOKS,
-    FORWARD_PRE_HOOKS,
-    HOOK_REGISTRY,
-    forward_hooks_of,
-    pytree,
-)
+from stages.runtime.private import WRAPPERS, forward_hooks_of, pytree
 from stages.runtime.progress import ProgressCounter
 from stages.runtime.subclassing import stock_class
+from stages.runtime.tensors import named_weights
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -47,13 +42,6 @@ def outline(leaf: Any) -> Any:
     raise CannotCompile(f"it is called with a {type(leaf).__name__}")
 
 
-def named_weights(block: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {
-        **dict(block.named_parameters(remove_duplicate=False)),
-        **dict(block.named_buffers(remove_duplicate=False)),
-    }
-
-
 @dataclass(frozen=True)
 class Skeleton:
     """A block without its weights. Equal for blocks that compute the same from theirs."""
@@ -71,7 +59,7 @@ class Skeleton:
             raise CannotCompile("its layers have hooks")
         weights = {id(weight) for weight in named_weights(block).values()}
         # What wraps the block from outside keeps running around its kernel.
-        wrapping = {id(vars(block)[name]) for name in _WRAPPING if name in vars(block)}
+        wrapping = {id(vars(block)[name]) for name in WRAPPERS if name in vars(block)}
         wrapping |= {id(forward_hooks_of(layer)) for layer in layers}
 
         class Stripper(pickle.Pickler):
@@ -115,13 +103,10 @@ class Skeleton:
         return block
 
 
-_WRAPPING = ("forward", HOOK_REGISTRY, FORWARD_HOOKS, FORWARD_PRE_HOOKS)
-
-
 def _is_hooked(layer: torch.nn.Module) -> bool:
     """A progress counter's hooks change nothing, so a kernel can do without them."""
     hooks = (getattr(hook, "__self__", None) for hook in forward_hooks_of(layer).values())
-    others = (vars(layer).get(name) for name in _WRAPPING if name != FORWARD_HOOKS)
+    others = (vars(layer).get(name) for name in WRAPPERS)
     return any(others) or not all(isinstance(owner, ProgressCounter) for owner in hooks)
 
 
