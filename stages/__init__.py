@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 __all__ = ["CannotSplit", "Decoder", "Denoiser", "Encoder", "Work"]
 
-# Here, because every process that loads a model imports this package first.
+# This is called here because every process that loads a model imports this package first.
 set_library_defaults()
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that the serving process does without torch.
+    # The stages are imported on first use, so that the serving process needs no torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from stages import standalone

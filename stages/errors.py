@@ -10,7 +10,7 @@ class CannotSplit(Exception):
 
 
 class BadRequest(Exception):
-    """A field that only the model can show to be wrong."""
+    """A field of the request is wrong, in a way that only the loaded model can detect."""
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(field, problem)

@@ -12,33 +12,33 @@ from stages.runtime.process import has_gpu
 DECODE_TOKENS = 2048
 """Samples are decoded together up to this many denoiser tokens. A larger one fills a device."""
 QUANTIZATIONS = {"int8": "Int8WeightOnlyConfig", "float8": "Float8WeightOnlyConfig"}
-"""By their names in torchao. Each takes one byte a weight."""
+"""The values are torchao's names for these methods. Each stores a weight in one byte."""
 STEP_CACHES = {"first_block": 0.05, "taylorseer": 5}
-"""With diffusers' defaults for the threshold and for the interval."""
+"""The values are diffusers' defaults: a threshold for the first, and an interval for the second."""
 
 
 @dataclass(frozen=True)
 class Options:
     device: str = "auto"
     dtype: str = "auto"
-    """A name, with exceptions by component if needed: `bfloat16,vae=float32`."""
+    """This is a dtype's name, with optional exceptions by component: `bfloat16,vae=float32`."""
     max_batch_size: int = 8
     batch_tokens: int | None = None
-    """The most tokens in one forward pass. None measures how many the device gains from."""
+    """This limits the tokens in one forward pass. With None, the best limit is measured."""
     prompt_cache_bytes: int = 512 * 2**20
     lora_cache_bytes: int = 2 * 2**30
     controlnets: tuple[tuple[str, str], ...] = ()
-    """Each with its name, and its folder or hub id."""
+    """Each pair holds a ControlNet's name, and its folder or hub id."""
     compile: bool = False
     compile_dir: Path | None = None
     attention_backend: str | None = None
     quantize: str | None = None
     step_cache: str | None = None
-    """A name, with its threshold or interval if needed: `first_block:0.1`."""
+    """This is a cache's name, with an optional threshold or interval: `first_block:0.1`."""
     variant: str | None = None
     allow_pickle: bool = False
     best_dtype: str | None = None
-    """That of the denoisers' device, for a stage that may run on another kind."""
+    """This is the best dtype of the denoisers' device. Another stage may run on another kind."""
 
     def __post_init__(self) -> None:
         parse_dtype(self.dtype)
@@ -48,13 +48,13 @@ class Options:
             parse_step_cache(self.step_cache)
 
     def file_choice(self, gpus: bool | None = None) -> FileChoice:
-        """`gpus` says whether there are any, if that is not for this machine to tell."""
+        """`gpus` says whether the model will have GPUs. With None, this machine is checked."""
         offered = has_gpu() if gpus is None else gpus
         on_gpu = offered if self.device == "auto" else self.device != "cpu"
         return FileChoice(self.variant, self.allow_pickle, self.dtype, on_gpu)
 
     def weight_bytes(self, name: str, component: Component, dtype: str) -> int:
-        """What the component takes in memory, when it computes in `dtype`."""
+        """Give the bytes that the component takes in memory when it computes in `dtype`."""
         quantized = self.quantize and stage_of(name) == DENOISER
         bytes_each = 1 if quantized else DTYPE_BYTES[dtype]
         return component.quantized_bytes or component.parameters * bytes_each

@@ -10,16 +10,16 @@ class Lora:
     name: str
     path: Path
     digest: str
-    """Of the file. It is all that tells adapters apart, so a name can be given to another."""
+    """This is the file's digest. Only it identifies an adapter, so a name can be reused."""
     scale: float = 1.0
     target: str | None = None
-    """The one component to put it on. None leaves that to the pipeline."""
+    """This names the only component to apply it to. With None, the pipeline decides."""
 
 
 @dataclass(frozen=True)
 class Recipe:
     pipeline: str | None = None
-    """Another class of diffusers, to be made from the same components."""
+    """This names another pipeline class of diffusers, to be built from the same components."""
     scheduler: str | None = None
     scheduler_options: tuple[tuple[str, object], ...] = ()
     controlnets: tuple[str, ...] = ()
@@ -28,7 +28,7 @@ class Recipe:
 
     @property
     def adapters(self) -> str | None:
-        """Names its LoRAs as a worker holds them: together, and at any scale."""
+        """Give the key under which a worker holds these LoRAs together. Scales are not in it."""
         return " ".join(f"{lora.digest[:32]}:{lora.target}" for lora in self.loras) or None
 
 

@@ -40,7 +40,7 @@ class _Stage:
 
     @property
     def weights(self) -> dict[str, int]:
-        """Bytes held, by component."""
+        """Give the bytes of weights in memory, by component."""
         return self.runner.model.weights
 
 
@@ -56,7 +56,7 @@ class Encoder(_Stage):
 class Denoiser(_Stage):
     name = DENOISER
     abilities: Capabilities | None = None
-    """Known after the first `denoise`, which tries the cut on a small version of its work."""
+    """The first `denoise` sets this, by probing the cut with a small version of its work."""
 
     def denoise(self, works: Sequence[Work], steps: int | None = None) -> list[Work]:
         """Denoise in batches: to the end, or at most `steps` steps further."""
@@ -67,7 +67,7 @@ class Denoiser(_Stage):
         runner = self.runner
         if self.abilities is None:
             self.abilities, self._small = probe_capabilities(runner, works[0])
-            # A GPU's kernels are tuned for the size that they are first compiled at.
+            # On a GPU, compiled blocks are tuned for the size that they are first compiled at.
             on_cpu = runner.model.device.type == "cpu"
             start_compiling(runner, self._small if on_cpu else works[0], self.abilities)
         if len(works) > 1 and runner.batcher.batch_tokens is None:
@@ -91,7 +91,7 @@ class Decoder(_Stage):
     name = DECODER
 
     def decode(self, work: Work) -> np.ndarray:
-        """What stock `pipeline(..., output_type="np")[0]` gives."""
+        """Give the same pixels as stock `pipeline(..., output_type="np")[0]`."""
         if not work.finished:
             raise ValueError(f"this work is only at step {work.step}; denoise it to the end first")
         return rendering.pixels(self.runner.complete([work])[0].result)

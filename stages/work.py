@@ -29,16 +29,16 @@ class Record:
     result: Packed
     warnings: tuple[str, ...] = ()
     outline: tuple[Any, ...] = ()
-    """The sizes of the call's inputs."""
+    """These are the sizes of the call's inputs."""
     seed: int | None = None
-    """The seed that it was made with, if that could matter."""
+    """This is the seed that the record was made with, or None if the seed cannot matter."""
     glimpse: Packed | None = None
-    """Part of the call's inputs. Another seed can use the record if it comes to the same ones."""
+    """This is an excerpt of the inputs. Another seed may use the record if its inputs match."""
 
 
 @dataclass(frozen=True, eq=False)
 class Cursor:
-    """Everything needed to continue after so many steps."""
+    """Everything that a run needs in order to continue a sample after `step` steps."""
 
     step: int
     finished: bool
@@ -47,17 +47,17 @@ class Cursor:
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """One sample on its way. It can be pickled, and continued in another process."""
+    """One sample between stages. It can be pickled, and continued in another process."""
 
     arguments: Mapping[str, Any]
     seed: int
     records: tuple[Record, ...] = ()
     cursor: Cursor | None = None
     memory_kills: int = 0
-    """How many decoders were killed for lack of memory under it. Each makes its tiles smaller."""
+    """This counts the decoders that ran out of memory and were killed. Each shrinks the tiles."""
     recipe: Recipe = field(default_factory=Recipe)
     preview: bool = False
-    """Whether one frame of a video is enough."""
+    """If this is set, only one frame of a video is decoded."""
 
     @property
     def step(self) -> int:
@@ -70,5 +70,5 @@ class Work:
 
     @property
     def finished(self) -> bool:
-        """Whether only decoding is left."""
+        """Say whether only decoding is left."""
         return self.cursor is not None and self.cursor.finished

@@ -2,15 +2,15 @@
 
 FIRST_PATIENCE = 256
 MOST_PATIENCE = 8192
-"""Passes until a lowered limit is doubled. Each time that memory runs out, it takes longer."""
+"""A lowered limit is doubled after this many passes. The wait grows each time memory runs out."""
 
 
 class BatchLimit:
-    """Memory may have run out only because a neighbour on the card was at its peak."""
+    """A lowered limit rises again, as memory may have run out only at another process's peak."""
 
     def __init__(self, most: int | None) -> None:
         self.most = most
-        """What pays, whatever the memory. None is no limit."""
+        """This is the limit while there is enough memory. None means no limit."""
         self._lowered: int | None = None
         self._patience, self._passes = FIRST_PATIENCE // 2, 0
 
@@ -19,7 +19,7 @@ class BatchLimit:
         return min(filter(None, (self.most, self._lowered)), default=None)
 
     def lower(self, tokens: int) -> bool:
-        """False if it is that low already."""
+        """Lower the limit. Give False if it is that low already."""
         if self.tokens is not None and self.tokens <= tokens:
             return False
         self._lowered, self._passes = tokens, 0

@@ -35,24 +35,30 @@ CLEAR_GAIN = 1.1
 
 
 class Batcher:
+    """Chooses which waiting calls of one model to join, and runs them as one forward pass.
+
+    It owns each stage's batch limit, and the join plans that it has verified. It runs on the thread
+    that runs the model; other threads only read its counters.
+    """
+
     def __init__(self, model: Model) -> None:
         self.batch_sizes: Counter[int] = Counter()
-        """How many forward passes served each number of samples."""
+        """This counts the denoiser's forward passes by the number of samples in them."""
         self.joined: Counter[str] = Counter()
-        """How many calls of each module ran in company."""
+        """This counts, by module, the calls that ran joined with others."""
         self.in_model = Stopwatch()
         most = {ENCODER: None, DENOISER: model.options.batch_tokens, DECODER: DECODE_TOKENS}
         self._limits = {stage: BatchLimit(tokens) for stage, tokens in most.items()}
         self._model = model
         self._plans: dict[Hashable, JoinPlan | None] = {}
-        """By call structure, and None where joining was found to be wrong."""
+        """These are the plans by call structure, with None where joining was found to be wrong."""
         self._paddings: dict[str, Padding] = {}
         self._padded: dict[Hashable, JoinPlan | None] = {}
-        """The same, for calls whose prompts differ in length."""
+        """These are the plans for calls whose prompts differ in length."""
 
     @property
     def batch_tokens(self) -> int | None:
-        """The most in a denoiser's pass. Lack of memory may keep it below what was set."""
+        """Give the most tokens in a denoiser's pass. Lack of memory may lower what was set."""
         return self._limits[DENOISER].tokens
 
     @batch_tokens.setter
@@ -61,11 +67,11 @@ class Batcher:
 
     @property
     def single(self) -> bool:
-        """Whether no two calls will ever be joined."""
+        """Say whether every call will run alone."""
         return self._model.options.max_batch_size == 1 or bool(self._model.options.step_cache)
 
     def choose(self, waiting: Sequence[Call]) -> list[int]:
-        """The indices of the first call, and of those that should run with it."""
+        """Give the indices of the first call, and of those that should run with it."""
         oldest = waiting[0]
         limit = self._model.options.max_batch_size
         self._limits[oldest.stage].note_pass()
@@ -89,7 +95,7 @@ class Batcher:
         return alike[:limit]
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
-        """Each call's output, or the exception that it raises when run alone.
+        """Give each call's output, or the exception that it raises when run alone.
 
         A batch that raises is run in halves. An error that poisons the device is raised.
         """
@@ -111,19 +117,19 @@ class Batcher:
             return outputs
         half = (len(calls) + 1) // 2
         outputs = [*self.run(calls[:half]), *self.run(calls[half:])]
-        # If a call fails alone too, it was that call and not the size of the batch.
+        # If a call also fails alone, the cause was that call and not the size of the batch.
         if too_large and not any(isinstance(output, Exception) for output in outputs):
             self._limit_to(calls[0], half)
         return outputs
 
     def measure(self, call: Call) -> int:
-        """How many tokens the device gains from: double a batch until that stops paying."""
+        """Find how many tokens a pass should hold, by doubling a batch until that stops paying."""
         if not self._plan(call):
             return call.tokens
         count, alone = 1, min(self._seconds_each(call, 1) for _ in range(3))
         while count < 256:
             each = min(self._seconds_each(call, count) for _ in range(2))
-            # A larger batch only spreads a pass's fixed cost thinner, so any more gain is noise.
+            # A larger batch only spreads a pass's fixed cost, so a gain beyond that would be noise.
             fixed = alone if count == 1 else (alone - each) * count / (count - 1)
             # Two doublings may show a gain that one leaves within the noise.
             sizes = [n for n in (2 * count, 4 * count) if fixed / n >= (WORTHWHILE_GAIN - 1) * each]
@@ -173,7 +179,7 @@ class Batcher:
     def _try_once(
         self, known: dict[Hashable, T | None], call: Call, attempt: Callable[[], T], problem: str
     ) -> T | None:
-        """What `attempt` finds out about calls of this structure, or None if it raises."""
+        """Run `attempt` once for each call structure. Give its result, or None if it raised."""
         if call.structure not in known:
             try:
                 known[call.structure] = attempt()
@@ -221,7 +227,7 @@ class Batcher:
         return cloned(output)
 
     def _gain(self, call: Call, smaller: int, larger: int) -> float:
-        """Timed in pairs, because a machine's speed drifts by more than the gain in question."""
+        """Time the two sizes in pairs, because a machine's speed drifts by more than the gain."""
         gains: list[float] = []
         try:
             while len(gains) < 2 or (len(gains) < 5 and min(gains) < CLEAR_GAIN):

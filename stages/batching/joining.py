@@ -14,7 +14,7 @@ from stages.runtime.private import pytree
 from stages.runtime.tensors import agree, cloned, distance, is_transparent, rounds_coarsely, tensors
 
 Forward = Callable[[Call, tuple[Any, dict[str, Any]]], Any]
-"""Runs that call's module, in that call's state, on these inputs."""
+"""Such a function runs the call's module, in the call's state, on the given inputs."""
 
 MOST_GUESSES = 40
 NUDGED_EVERY = 61
@@ -26,16 +26,16 @@ ROUNDING_MARGIN = 2
 class JoinPlan:
     splitter: Splitter
     once: frozenset[int]
-    """Leaves that look like rows, but which the module takes for its whole batch."""
+    """These leaves look like rows, but the module takes them once for its whole batch."""
     equal: frozenset[int]
-    """Those, and others in which joined calls must not differ."""
+    """Joined calls must be equal in these leaves, which include those in `once`."""
 
     def run(self, forward: Forward, calls: Sequence[Call]) -> list[Any]:
         return self.splitter.split(forward(calls[0], join(calls, self.once)), len(calls))
 
 
 def find_plan(forward: Forward, call: Call) -> JoinPlan:
-    """Raises the reason why such calls cannot be joined."""
+    """Find and verify a plan for calls like this one, or raise the reason why there is none."""
     if call.carriers:
         raise ValueError("it is given an object in which it may keep a sample's state")
     a, alone = call, _alone(forward, call)
@@ -47,7 +47,7 @@ def find_plan(forward: Forward, call: Call) -> JoinPlan:
     plan, twice = _first_that_works(forward, a, alone, loose)
 
     def beside(b: Call) -> list[Any] | None:
-        """What the two give together, if that is what they give alone."""
+        """Give the outputs of `a` and `b` joined, or None if they differ from those alone."""
         try:
             joined, expected = plan.run(forward, [a, b]), [alone, forward(b, b.inputs)]
         except Exception as error:
@@ -64,9 +64,9 @@ def find_plan(forward: Forward, call: Call) -> JoinPlan:
         joined = beside(b := a.perturbed(plan.equal))
     if not joined:
         raise ValueError("a joined call gives another result")
-    # Half precision leaves room for a wrong batch above. But batches of one size use the same
-    # kernels, in which a sample's place changes at most the order of a sum, and its neighbour
-    # changes nothing.
+    # In half precision, the loose tolerance above could let a wrong batch pass. But batches of one
+    # size use the same kernels. There a sample's place changes at most the order of a sum, and its
+    # neighbour changes nothing, so the tests below can be tight.
     tight = 2e-3 if coarse else 1e-5
     if not agree(joined, plan.run(forward, [b, a])[::-1], max(tight, rounding)):
         raise ValueError("a joined call's result depends on its order")
@@ -76,7 +76,7 @@ def find_plan(forward: Forward, call: Call) -> JoinPlan:
 
 
 def check_padding(forward: Forward, plan: JoinPlan, padding: Padding, call: Call) -> None:
-    """Raises unless a short prompt and a long one give together what each gives alone."""
+    """Raise unless a short prompt and a long one give together what each gives alone."""
     pair = [call, padding.at_another_length(call.perturbed(plan.equal))]
     alone = [_alone(forward, one) for one in pair]
     joined = plan.run(forward, padding.level(pair))
@@ -90,9 +90,10 @@ def check_padding(forward: Forward, plan: JoinPlan, padding: Padding, call: Call
 
 
 def _rounding(forward: Forward, call: Call, alone: Any) -> float:
-    """How far the result moves when a few of the inputs are rounded the other way.
+    """Measure how far the result moves when a few of the inputs are rounded the other way.
 
-    A sum in another order does as much inside, and the deeper the model, the more it makes of it.
+    Summing in another order causes errors of that size inside, and a deeper model amplifies them
+    more.
     """
 
     def nudged(tensor: torch.Tensor) -> torch.Tensor:
@@ -106,14 +107,14 @@ def _rounding(forward: Forward, call: Call, alone: Any) -> float:
 
 
 def _as_if_repeated(result: Any, expected: Any, repeat: Callable[[], Any], tight: float) -> bool:
-    """Whether the two differ no more than two runs of the very same call, as some kernels do."""
+    """Say whether the two differ no more than repeats of one call, as some kernels' repeats do."""
     if agree(result, expected, tight):
         return True
     return agree(result, expected, ROUNDING_MARGIN * distance(repeat(), expected))
 
 
 def _alone(forward: Forward, call: Call) -> Any:
-    """On a copy, since the sample has yet to make this call."""
+    """Run the call on a copy of its inputs, since the sample has yet to make this call itself."""
     inputs = cloned(call.inputs)
     given = tensors(inputs)
     output = forward(call, inputs)
@@ -128,9 +129,10 @@ def _alone(forward: Forward, call: Call) -> Any:
 def _first_that_works(
     forward: Forward, call: Call, alone: Any, tolerance: float
 ) -> tuple[JoinPlan, list[Any]]:
-    """A plan by which the call can be joined with itself, and what that gives.
+    """Find a plan by which the call can be joined with itself. Also give the joined outputs.
 
-    In a batch of one, everything has one row. So one or two arguments are passed once, if need be.
+    In a batch of one, every tensor seems to hold rows. So if joining them all fails, this tries
+    passing one or two of the arguments only once.
     """
     folded = frozenset(index for index, role in enumerate(call.roles) if role is Role.FOLDED)
     doubtful = call.arguments_with_rows()[:0:-1]
@@ -149,13 +151,14 @@ def _first_that_works(
         if agree(twice, [alone, alone], tolerance):
             return plan, twice
         reason = "a joined call gives another result"
-        # A guess that raises does so early, but each one that does not costs a whole pass.
+        # A guess that raises is cheap, as it raises early. Any other wrong guess costs a whole
+        # pass.
         if not once or once != folded:
             break
     raise ValueError(reason)
 
 
 def _is_timestep(call: Call, indices: set[int]) -> bool:
-    """Or as good as one. Samples that had to be equal in those would hardly ever meet."""
+    """Say whether these leaves look like a timestep, in which two samples are hardly ever equal."""
     values = tensors([call.leaves[index] for index in indices])
     return any(value.ndim <= 1 and value.is_floating_point() for value in values)

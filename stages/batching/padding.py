@@ -1,7 +1,8 @@
 """Bringing prompts of different lengths into one batch.
 
-A denoiser takes its prompts as a tensor with a mask, which is then padded, or as a list with a
-tensor for each row, which it pads by itself. `stages.batching.joining` checks that this changes nothing.
+A denoiser takes its prompts in one of two forms. A tensor with a mask is padded here. A list with a
+tensor for each row is padded by the denoiser itself. `stages.batching.joining` checks that padding
+does not change the result.
 """
 
 import inspect
@@ -15,11 +16,11 @@ from stages.cut.calls import Call
 
 _PROMPT = "encoder_hidden_states"
 _MASKS = ("encoder_hidden_states_mask", "encoder_attention_mask", "encoder_mask", "attention_mask")
-"""Diffusers' names, in every family."""
+"""These are the names that diffusers gives a prompt's mask, across all model families."""
 
 
 class Padding:
-    """For the calls of one module."""
+    """Pads the prompts in the calls of one module."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         taken = inspect.signature(module.forward).parameters
@@ -29,7 +30,7 @@ class Padding:
         return self._is_masked(call) or any(map(_is_prompt_list, call.leaves))
 
     def signature(self, call: Call) -> Hashable:
-        """Equal for calls that differ only in the lengths of their prompts."""
+        """Give a value that is equal for calls that differ only in the lengths of their prompts."""
         if call.without_prompt is None:
             call.without_prompt = self._changed(call, lambda prompt, _: prompt[:, :0]).signature
         return call.without_prompt
@@ -46,7 +47,7 @@ class Padding:
         return [self._changed(call, padded) for call in calls]
 
     def at_another_length(self, call: Call) -> Call:
-        """Far enough off that a model which rounds lengths up cannot make the two equal."""
+        """Change the prompt's length by so much that a model cannot round the two to one length."""
 
         def resized(tensor: torch.Tensor, _: bool) -> torch.Tensor:
             length = tensor.shape[1]
@@ -61,7 +62,7 @@ class Padding:
         return mask is None or (isinstance(mask, torch.Tensor) and mask.shape == prompt.shape[:2])
 
     def _changed(self, call: Call, change: Callable[[torch.Tensor, bool], torch.Tensor]) -> Call:
-        """`change` gets tensors of (rows, length, ...), and whether it is the mask."""
+        """`change` gets each tensor of (rows, length, ...), and whether that is the mask."""
         if not self._is_masked(call):
             return call.with_leaves(
                 [change(row[None], False)[0] for row in leaf] if _is_prompt_list(leaf) else leaf

@@ -16,13 +16,13 @@ from stages.runtime.stacks import under_root
 from stages.work import Work
 
 FAIR_TURN = 8
-"""One pass in this many ignores the ranks, so that every sample keeps moving."""
+"""One pass in this many ignores the pass order, so that every sample keeps moving."""
 
 
 class Runner:
-    """Takes samples through the stages that its model holds. Use it from one thread at a time.
+    """Takes samples through the stages that its model holds. It owns their runs and the batcher.
 
-    Whoever calls `start` and `advance` should do so within one `under_root`.
+    Use it from one thread at a time, and call `start` and `advance` within one `under_root`.
     """
 
     def __init__(self, model: Model, whole: bool = False) -> None:
@@ -30,9 +30,9 @@ class Runner:
         self.whole = whole
         self.batcher = Batcher(model)
         self.waiting: list[Run] = []
-        """Runs that are paused at a call, the oldest call first."""
+        """These runs are paused at a call. The oldest call comes first."""
         self.current: list[Run] = []
-        """Those that the model is working for at this moment."""
+        """These are the runs that the model is working for right now."""
         self._passes = 0
 
     # Grad mode belongs to the thread. Entered here, it is also what each pipeline's own `no_grad`
@@ -59,7 +59,8 @@ class Runner:
         queue = sorted(self.waiting, key=lambda run: run.pass_order) if in_order else self.waiting
         calls = [run.call for run in queue if run.call]
         if len(calls) > 1:
-            # Choosing may try the model, which is not to draw from any sample's noise.
+            # Choosing may run the model to verify a plan, which must not draw from any sample's
+            # noise.
             Randomness.give_back()
         chosen = self.batcher.choose(calls) if joining and not self.whole else [0]
         runs = [queue[index] for index in chosen]

@@ -25,7 +25,7 @@ print(*components_taken(getattr(diffusers, sys.argv[1])))
 
 
 def stage_of(component: str) -> str:
-    """The stage that holds a component, by the names that diffusers gives them in every family."""
+    """Name the stage that holds a component, by the names that diffusers uses in every family."""
     if re.search(r"transformer|unet|controlnet", component):
         return DENOISER
     if re.search(r"vae|movq|vqgan|vocoder|safety_checker", component):
@@ -35,17 +35,22 @@ def stage_of(component: str) -> str:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Describes a model's files on this machine: its pipeline class and its components.
+
+    It holds no weights and never changes, so any thread may use it, and it can be sent to workers.
+    """
+
     folder: Path
     pipeline: str
     pipeline_module: str | None
-    """The checkpoint's own Python file that defines the pipeline, if diffusers does not."""
+    """This names the checkpoint's own Python file that defines the pipeline, if it has one."""
     components: Mapping[str, Component]
     trust_remote_code: bool
     hub_id: str | None = None
     modular: bool = False
-    """Whether `pipeline` is a `ModularPipeline`, for want of a standard one."""
+    """This says whether `pipeline` is a `ModularPipeline`. A standard one is preferred."""
     single_file: SingleFile | None = None
-    """What `folder` was converted from."""
+    """This is the file that `folder` was converted from, if any."""
 
     @classmethod
     def find(
@@ -97,7 +102,7 @@ class Checkpoint:
         return cls(folder, pipeline, module, components, trust_remote_code, hub_id, modular, file)
 
     def on_this_machine(self) -> "Checkpoint":
-        """The same model, on a machine that may be another than the one that found it."""
+        """Find the same model here, which may not be the machine that first found it."""
         trusted, file = self.trust_remote_code, self.single_file
         chosen = {name: part.weights for name, part in self.components.items()}
         pickled = any(weights and weights.pickled for weights in chosen.values())
@@ -126,10 +131,11 @@ class Checkpoint:
         return found
 
     def usual_dtype(self, best: str) -> str:
-        """What a careful user would compute in, on a device whose `best` dtype is this one.
+        """Choose the dtype that a careful user would, on a device whose best dtype is `best`.
 
-        UNets were made in float16, which is more exact than bfloat16, and transformers overflow in
-        it. A UNet that works on pixels is kept in float32 unless it is published in less.
+        UNets were trained for float16, which is more exact than bfloat16, while transformers
+        overflow in float16. A UNet that works on pixels stays in float32 unless it is published in
+        half precision.
         """
         stored = {self.components[n].stored_dtype for n in self.weighted(DENOISER) if "unet" in n}
         if best == "float32" or not stored or "bfloat16" in stored:
@@ -137,12 +143,12 @@ class Checkpoint:
         return "float16" if self.weighted(DECODER) or "float16" in stored else "float32"
 
     def weighted(self, stage: str) -> list[str]:
-        """The components with weights that belong to a stage."""
+        """Name the components with weights that belong to a stage."""
         components = self.components.items()
         return [name for name, part in components if part.parameters and stage_of(name) == stage]
 
     def why_not_split(self) -> str | None:
-        """A reason that shows in the list of components alone. Others show only in a trial."""
+        """Give a reason that the list of components shows. Only a probe finds other reasons."""
         if not self.weighted(DENOISER):
             return "it has no transformer or unet"
         if "scheduler" not in self.components:
@@ -162,9 +168,9 @@ def _place(entry: IndexEntry, root: Place) -> Place:
 
 
 def _never_loaded(index: Index, parts: Parts, folder: Path) -> dict[str, Component]:
-    """The listed components that have no files, and that the pipeline makes itself or ignores.
+    """Find the listed components that have no files, and that the pipeline does not load.
 
-    Only the pipeline's class can tell, so another process is asked, which keeps torch out of this.
+    Only the pipeline's class can tell. Another process asks it, so that this one imports no torch.
     """
     absent = {name: entry for name, (entry, place) in parts.items() if not place.names()}
     if not absent or index.modular or index.module:

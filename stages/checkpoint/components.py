@@ -30,7 +30,7 @@ _WEIGHTLESS = {
     "Processor|FeatureExtractor": ("preprocessor_config.json", "processor_config.json"),
     "Guidance": ("guider_config.json",),
 }
-"""The kinds of component that have no weights, by their classes' names, each with its configs."""
+"""These patterns match the classes that have no weights. The values name their config files."""
 _BESIDE_THE_INDEX = re.compile(r".*\.(json|jinja|txt|model)")
 
 
@@ -39,15 +39,15 @@ class Component:
     library: str
     class_name: str
     folder: Path = field(compare=False)
-    """Where its config and weights are. A modular pipeline's can be in another repository."""
+    """This holds its config and weights. In a modular pipeline it can be in another repository."""
     weights: WeightSet | None = None
     files: tuple[str, ...] = ()
-    """The names of the files that hold its tensors."""
+    """These are the names of the files that hold its tensors."""
     parameters: int = 0
-    """0 for a component without weights, such as a scheduler or a tokenizer."""
+    """This is 0 for a component without weights, such as a scheduler or a tokenizer."""
     stored_dtype: str | None = None
     quantized_bytes: int | None = None
-    """The size of weights that are stored quantized, which they also have in memory."""
+    """This is the size of weights that are stored quantized, which is also their size in memory."""
 
     @property
     def variant(self) -> str | None:
@@ -59,7 +59,7 @@ class Component:
 
     @property
     def file_options(self) -> dict[str, object]:
-        """The keywords with which `from_pretrained` loads these very files."""
+        """Give the keywords with which `from_pretrained` loads exactly these files."""
         pickled = bool(self.weights and self.weights.pickled)
         return {"variant": self.variant, "use_safetensors": not pickled}
 
@@ -73,7 +73,7 @@ class FileChoice:
     dtype: str = "auto"
     on_gpu: bool = False
     exactly: Mapping[str, WeightSet | None] | None = None
-    """By component, for a machine that must load what another one has chosen."""
+    """This fixes the set for each component, on a machine that must load what another chose."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Place:
         return self.root / self.subfolder
 
     def names(self) -> set[str]:
-        """The paths of its files, relative to it. Those of the root leave out the subfolders."""
+        """Give the relative paths of its files. For the root, files in subfolders are left out."""
         pattern = "**/*" if self.subfolder else "*"
         found = (path for path in self.folder.glob(pattern) if path.is_file())
         names = {path.relative_to(self.folder).as_posix() for path in found}
@@ -113,7 +113,7 @@ _Chosen = dict[str, WeightSet | None]
 
 
 def find_components(parts: Parts, choice: FileChoice) -> dict[str, Component]:
-    """If the hub does not give the best files, any whole set that the cache has will do."""
+    """Choose and fetch the components' files. If the hub fails, any whole cached set will do."""
     try:
         return _fetch_and_read(parts, _choose(parts, choice))
     except DownloadError as failure:
@@ -144,7 +144,7 @@ def _choose(parts: Parts, choice: FileChoice, only_whole: bool = False) -> _Chos
     if choice.variant and variants and choice.variant not in variants:
         there = ", ".join(sorted(variants))
         raise CheckpointError(f"--variant: the model has no {choice.variant!r} files, only {there}")
-    # As in `Checkpoint.usual_dtype`, which has yet to see the files.
+    # This follows `Checkpoint.usual_dtype`, which cannot be used before the files are chosen.
     half = {s.variant for name, sets in offers.items() if "unet" in name for s in sets}
     automatic = "float32" if not choice.on_gpu else "float16" if "fp16" in half else "bfloat16"
 
@@ -163,7 +163,7 @@ def _choose(parts: Parts, choice: FileChoice, only_whole: bool = False) -> _Chos
 def _best(
     sets: list[WeightSet], order: Sequence[str | None], asked: int, allow_pickle: bool, place: Place
 ) -> WeightSet:
-    """The first `asked` variants of `order` were named by someone, and may be pickles."""
+    """The first `asked` variants of `order` were requested, so they win even as pickles."""
     named = next((same for v in order[:asked] if (same := [s for s in sets if s.variant == v])), [])
     sets = named or sets
     safe = [s for s in sets if not s.pickled]
@@ -203,7 +203,7 @@ def _fetch_and_read(parts: Parts, chosen: _Chosen) -> dict[str, Component]:
 
 
 def _small_files(entry: IndexEntry, place: Place, weights: WeightSet | None) -> set[str]:
-    """No more than diffusers downloads, so that a cache which it has filled is complete."""
+    """Name no more files than diffusers downloads, so that a cache which it filled is complete."""
     names = place.names()
     if weights:
         wanted = {"config.json", *[weights.entry] * weights.sharded}
@@ -216,7 +216,7 @@ def _small_files(entry: IndexEntry, place: Place, weights: WeightSet | None) -> 
 
 
 def _fetch(wanted: Iterable[tuple[Place, Iterable[str]]]) -> None:
-    """With one call for each repository, within which the hub's client downloads side by side."""
+    """Fetch with one call for each repository, within which the hub's client works in parallel."""
     paths: defaultdict[Snapshot, list[str]] = defaultdict(list)
     for place, names in wanted:
         if place.snapshot:

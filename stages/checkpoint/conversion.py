@@ -102,7 +102,7 @@ def _snapshot(base: str) -> hub.Snapshot:
 
 
 def _extract(tensors: Tensors, name: str, entry: IndexEntry, configs: Path) -> Any:
-    """What `from_single_file` makes of this component, or None if the file does not have it."""
+    """Load the component as `from_single_file` does, or give None if the file does not have it."""
     if not (configs / name / "config.json").exists():
         return None
     stored = _sizes_by_dtype(tensors)
@@ -126,7 +126,7 @@ def _extract(tensors: Tensors, name: str, entry: IndexEntry, configs: Path) -> A
     except single_file_utils.SingleFileComponentError:
         return None
     except NotImplementedError as error:
-        # Diffusers finds that out when it tries to move a weight that it never filled in.
+        # Diffusers raises this when it tries to move a weight that it never filled in.
         raise ValueError("the file lacks some of its weights") from error
     if hasattr(module, "tie_weights"):
         module.tie_weights()

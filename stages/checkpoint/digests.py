@@ -34,7 +34,7 @@ _ABOUT_THE_SAVING = {
 class _Seen:
     component: Component
     settings: str
-    """A digest of everything but its tensors."""
+    """This is a digest of everything in the component but its tensors."""
     identities: tuple[str, ...]
     key: str
 
@@ -51,7 +51,7 @@ class ComponentKeys:
         self._lock = threading.Lock()
 
     def of(self, checkpoint: Checkpoint, stages: Collection[str]) -> dict[str, str]:
-        """By component. Schedulers and guiders are left out: every model keeps its own."""
+        """Give a key for each component but schedulers and guiders, which are never shared."""
         with self._lock:
             return {
                 name: self._key(part)
@@ -83,7 +83,7 @@ def _has_equal_tensors(seen: _Seen, component: Component) -> bool:
 
 
 def _settings_digest(component: Component) -> str:
-    """Where it was saved, by which version and in how many shards makes no difference."""
+    """Digest the settings, but not where it was saved, by which version or in how many shards."""
     parts: dict[str, object] = {"": (component.library, component.class_name, component.parameters)}
     for file in component.folder.glob("[!.]*"):
         if file.is_file() and file.suffix not in WEIGHTS and ".index." not in file.name:
@@ -106,7 +106,7 @@ def _tensors(component: Component) -> dict[str, str]:
 
 
 def _tensor_digests(file: Path) -> dict[str, str]:
-    """Read as bytes, since safetensors cannot give bfloat16 without torch."""
+    """Digest each tensor's raw bytes, since safetensors cannot give bfloat16 without torch."""
     if file.suffix in PICKLES:
         return {file.name: digest_of(file)}
     content = np.memmap(file, mode="r")

@@ -4,7 +4,7 @@ DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 def parse_dtype(text: str) -> dict[str, str]:
-    """Dtype names by component, under "" for all the others."""
+    """Give dtype names by component. The key "" stands for all the other components."""
     chosen = {}
     for part in text.split(","):
         component, _, name = (word.strip() for word in part.rpartition("="))
@@ -15,7 +15,7 @@ def parse_dtype(text: str) -> dict[str, str]:
 
 
 def dtype_in(text: str, component: str, automatic: str) -> str:
-    """The dtype that the text gives a component, or `automatic` if it leaves the choice open."""
+    """Give the component's dtype in the text, or `automatic` if the text leaves the choice open."""
     chosen = parse_dtype(text)
     name = chosen.get(component, chosen.get("", "auto"))
     return automatic if name == "auto" else name

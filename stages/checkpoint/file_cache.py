@@ -14,13 +14,13 @@ T = TypeVar("T")
 
 
 def identity(file: Path) -> str:
-    """It changes whenever the file does. The hub's links to one blob have the same."""
+    """Give a text that changes whenever the file does. It is equal for all links to one file."""
     status = file.stat()
     return f"{file.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def remembered(file: Path, what: str, compute: Callable[[Path], T]) -> T:
-    """`compute(file)`, which must be a value of JSON. Without a cache folder it is only slower."""
+    """Give `compute(file)`, cached on disk as JSON. An unusable cache only makes this slower."""
     name = hashlib.sha256(os.fsencode(identity(file))).hexdigest()[:32]
     note = user_cache_path("triptych") / "digests" / f"{name}.{what}.json"
     value: T

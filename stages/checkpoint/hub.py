@@ -28,7 +28,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def parse_file(name: str) -> tuple[str, str, str | None] | None:
-    """The repository, path and revision in `owner/name/file.safetensors`, or in its address."""
+    """Give the repository, path and revision in `owner/name/file.safetensors`, or in its URL."""
     for pattern in _FILE_NAMES:
         if match := re.fullmatch(pattern, unquote(name)):
             return match["repo"], match["file"], match.groupdict().get("revision")
@@ -46,11 +46,11 @@ class Snapshot:
     repo: str
     folder: Path
     files: frozenset[str] = field(compare=False, repr=False)
-    """The paths in the repository. There are none offline, if the cache has no listing."""
+    """These are the paths in the repository. Offline there are none, unless a listing is cached."""
 
     @classmethod
     def of(cls, repo: str, revision: str | None = None, first: str = STANDARD) -> "Snapshot":
-        """With the file `first` downloaded, if the repository has it."""
+        """Open the repository, and download the file `first` if the repository has it."""
         folder = _download(repo, _resolved(repo, revision), [first])
         try:
             tree = huggingface_hub.get_cached_repo_tree(repo, revision=folder.name)
@@ -80,7 +80,7 @@ class Snapshot:
 
 
 def _resolved(repo: str, revision: str | None) -> str | None:
-    """As in diffusers. A download would ask for `main`, which may not be the default branch."""
+    """Resolve it as diffusers does. A download asks for `main`, which may not be the default."""
     try:
         offline = huggingface_hub.is_offline_mode()
         return huggingface_hub.resolve_revision(repo, revision=revision, local_files_only=offline)

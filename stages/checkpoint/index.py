@@ -19,7 +19,7 @@ class IndexEntry:
     class_name: str
     subfolder: str
     elsewhere: str | None = None
-    """The folder or hub id that has the subfolder, if it is not beside the index."""
+    """This is the folder or hub id that has the subfolder, if it is not beside the index."""
     revision: str | None = None
     variant: str | None = None
 
@@ -31,7 +31,7 @@ class Index:
     entries: Mapping[str, IndexEntry]
     modular: bool
     ignored_files: tuple[str, ...] = ()
-    """Paths in the repository that diffusers does not download."""
+    """These are the paths in the repository that diffusers does not download."""
 
     @classmethod
     def read(cls, folder: Path, on_hub: Iterable[str] = ()) -> "Index":
@@ -65,7 +65,7 @@ def has_standard_pipeline(folder: Path) -> bool:
 
 
 def _is_modular(folder: Path) -> bool:
-    """Many checkpoints have both forms, and their standard pipeline is the one that people know."""
+    """If a checkpoint has both forms, the standard one wins, because people know that pipeline."""
     return (folder / MODULAR).is_file() and not has_standard_pipeline(folder)
 
 
@@ -82,7 +82,7 @@ def _modular_entries(lists: _Lists, folder: Path, remote: set[str]) -> dict[str,
         named = lists[key][:2] if _is_class(lists[key][:2]) else spec.get("type_hint") or []
         if not (sources[key] and _is_class(named)):
             continue
-        # An index names the place that it was saved to, which a copy has left behind.
+        # An index names the place that it was saved to, which is out of date once it is copied.
         subfolder = spec.get("subfolder") or ""
         beside = subfolder or key
         exists = beside in remote or (folder / beside).is_dir()

@@ -27,13 +27,13 @@ _QUANTIZED = ("scale_weight", "weight_scale", "absmax")
 
 @dataclass(frozen=True)
 class SingleFile:
-    """Enough to find the same file from another machine."""
+    """A single-file checkpoint, described well enough to find it again from another machine."""
 
     name: str
-    """An absolute path, or `owner/name/path` on the hub."""
+    """This is an absolute path, or `owner/name/path` on the hub."""
     revision: str | None
     base: str | None
-    """The folder or hub id that gives configs and missing parts. None lets diffusers infer it."""
+    """This folder or hub id gives configs and missing parts. With None, diffusers infers it."""
     allow_pickle: bool = field(default=False, compare=False)
 
     @classmethod
@@ -117,7 +117,7 @@ def _converted(file: Path, base: str | None, allow_pickle: bool) -> Path:
 
 
 def _convert_apart(file: Path, folder: Path, base: str | None, allow_pickle: bool) -> None:
-    """In a process of its own, which takes torch and the weights with it when it ends."""
+    """Convert in another process, so that torch and the weights leave memory when it ends."""
     print(f"converting {file.name} into {folder.parent}, this time only", file=sys.stderr)
     arguments = [str(file), str(folder), base or "", *(["--allow-pickle"] if allow_pickle else [])]
     command = [sys.executable, "-m", "stages.checkpoint.conversion", *arguments]

@@ -34,7 +34,7 @@ class WeightSet:
     """All the weights of one component, in one file or in the shards that an index lists."""
 
     entry: str
-    """The name of that file, or of the index."""
+    """This is the name of the one file, or of the index."""
     variant: str | None
     pickled: bool
 
@@ -43,7 +43,7 @@ class WeightSet:
         return self.entry.endswith(".json")
 
     def files(self, folder: Path) -> list[str]:
-        """The names of the files that hold tensors. A sharded set's index must be in `folder`."""
+        """Name the files that hold tensors. A sharded set's index must be in `folder`."""
         if not self.sharded:
             return [self.entry]
         index = folder / self.entry
@@ -58,7 +58,7 @@ class WeightSet:
 
 
 def weight_sets(names: Iterable[str], library: str) -> list[WeightSet]:
-    """The sets among a folder's file names that the library would load, one for each variant.
+    """Find the sets among a folder's file names that the library would load, one per variant.
 
     Where a variant is there both whole and in shards, diffusers takes the shards, and
     transformers takes the whole file.
@@ -86,7 +86,7 @@ def contents_of(files: Iterable[Path]) -> tuple[int, str | None]:
 
 
 def tensors_in(file: Path) -> dict[str, tuple[str, list[int]]]:
-    """The dtype and shape of each tensor in a safetensors file, from its header."""
+    """Read the dtype and shape of each tensor from a safetensors file's header."""
     try:
         _refuse_pointer(file)
         with safe_open(file, "numpy") as weights:
@@ -99,7 +99,7 @@ def tensors_in(file: Path) -> dict[str, tuple[str, list[int]]]:
 
 
 def _count_pickled(file: Path) -> Counter[str | None]:
-    """An estimate that unpickles nothing. Torch names the storage classes before any data."""
+    """Estimate the count without unpickling. Torch names the storage classes before any data."""
     _refuse_pointer(file)
     with file.open("rb") as opened:
         half = re.search(rb"(Half|BFloat16)Storage", opened.read(2**20))

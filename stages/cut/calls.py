@@ -26,38 +26,40 @@ _digests = WeakIdKeyDictionary()
 
 class Role(Enum):
     ROWS = auto()
-    """A tensor with one row per batch entry."""
+    """The leaf is a tensor with one row per batch entry."""
     FOLDED = auto()
-    """A tensor with several rows per batch entry, such as one for each frame."""
+    """The leaf is a tensor with several rows per batch entry, such as one for each frame."""
     SCALAR = auto()
-    """One number for all rows, like a UNet's timestep. It is repeated into rows."""
+    """The leaf is one number for all rows, like a UNet's timestep. Joining repeats it into rows."""
     LIST = auto()
-    """A list with one item per row."""
+    """The leaf is a list with one item per row."""
     SHARED = auto()
-    """Anything else, like position ids. Calls are joined only where it is equal."""
+    """The leaf is anything else, like position ids. Calls are joined only if it is equal."""
 
 
 class Call:
+    """One sample's call of a module, with the model state that it must run in."""
+
     without_prompt: Hashable = None
-    """Kept here for `stages.batching.padding`."""
+    """`stages.batching.padding` caches here the call's signature without its prompt's length."""
 
     def __init__(self, module: str, inputs: tuple[Any, dict[str, Any]], state: ModelState) -> None:
         self.module = module
-        """A component, with the method if it is not `__call__`: `vae.decode`."""
+        """This names a component, and the method if it is not `__call__`: `vae.decode`."""
         self.stage = stage_of(module)
         self.inputs = inputs
         self.state = state
         values = (*inputs[0], *inputs[1].values())
         self.rows = next((len(value) for value in values if _has_rows(value)), 0)
         self.carriers: list[Any] = []
-        """Objects in which the module may keep things from one call to the next."""
+        """These are the arguments in which the module may keep state between calls."""
         shapes: list[tuple[int, ...]] = []
         self._look_through(values, shapes)
         self.shapes: tuple[str, Hashable] = module, tuple(shapes)
-        """What decides the shape of the answer. Equal in every process."""
+        """This decides the shape of the answer, and is equal in every process."""
 
     def _look_through(self, values: Iterable[Any], shapes: list[tuple[int, ...]]) -> None:
-        """All that a lone call needs, in a fraction of the time that flattening it takes."""
+        """Collect shapes and carriers. A lone call needs no more, and flattening is far slower."""
         for value in values:
             if isinstance(value, torch.Tensor):
                 shapes.append(tuple(value.shape))
@@ -102,7 +104,7 @@ class Call:
 
     @cached_property
     def structure(self) -> Hashable:
-        """What decides whether joining is right: everything but lengths and numbers."""
+        """Give what decides whether joining is right: everything but lengths and numbers."""
         kinds = tuple(_kind(leaf) for leaf in self.leaves)
         state = self.state._replace(adapters=None), bool(self.state.adapters)
         return self.module, state, self.rows, self._tree, tuple(self.roles), kinds
@@ -116,7 +118,7 @@ class Call:
 
     @cached_property
     def tokens(self) -> int:
-        """The call's size: positions in its sequences (rows, length, width) and its images."""
+        """Count the positions in the call's sequences (rows, length, width) and in its images."""
         total = 0
         for leaf, role in zip(self.leaves, self.roles, strict=True):
             if role in (Role.ROWS, Role.LIST):
@@ -130,7 +132,7 @@ class Call:
         return tuple(_outline(self.leaves[index], True) for index in indices)
 
     def arguments_with_rows(self) -> list[set[int]]:
-        """For each argument that has any, the indices of its leaves that seem to hold rows."""
+        """Give the indices of the leaves that seem to hold rows, in one set for each argument."""
         found, start = [], 0
         for argument in (tree for group in self._tree.children() for tree in group.children()):
             own = range(start, start := start + argument.num_leaves)
@@ -141,7 +143,7 @@ class Call:
         return Call(self.module, pytree.tree_unflatten(list(leaves), self._tree), self.state)
 
     def perturbed(self, kept: Collection[int] = ()) -> "Call":
-        """A call of the same signature with another prompt, latents, mask and timestep."""
+        """Give a call of the same signature with another prompt, latents, mask and timestep."""
         return self.with_leaves(
             leaf
             if role is Role.SHARED or index in kept
@@ -151,7 +153,7 @@ class Call:
 
 
 def join(calls: Sequence[Call], once: Collection[int] = ()) -> tuple[Any, dict[str, Any]]:
-    """The inputs of one call that stands for all of these, which share a signature.
+    """Give the inputs of one call that stands for all of these, which share a signature.
 
     They must also be equal in the leaves that are passed `once`.
     """
@@ -180,7 +182,7 @@ def join(calls: Sequence[Call], once: Collection[int] = ()) -> tuple[Any, dict[s
 class Splitter:
     """Takes the output of joined calls apart.
 
-    Where the rows are is learnt from what grew between a lone call and a joined pair. Lengths
+    It learns where the rows are from what grew between a lone call and a joined pair. Lengths alone
     would mislead at some batch size: 16 rows of 16 channels look like 16 residuals of 16 rows.
     """
 
@@ -219,7 +221,7 @@ def _has_rows(value: Any) -> bool:
 
 
 def _is_row_list(value: Any, rows: int) -> bool:
-    """A list of that length, unless its items have rows themselves, as residuals do."""
+    """Say whether it is a list of one item per row. Residuals, which have rows inside, are not."""
     if not isinstance(value, list) or len(value) != rows:
         return False
     return not all(isinstance(v, torch.Tensor) and v.shape[:1] == (rows,) for v in value)
@@ -240,7 +242,7 @@ def _outline(value: Any, with_contents: bool) -> Hashable:
 
 
 def _digest(tensor: torch.Tensor) -> bytes:
-    """Kept until the tensor changes, since reading it makes the host wait for the device."""
+    """Cache the digest until the tensor changes, as reading makes the host wait for a GPU."""
     version = None if tensor.is_inference() else version_of(tensor)
     known: tuple[int | None, bytes] | None = _digests.get(tensor)
     if known is None or version is None or known[0] != version:
@@ -251,7 +253,7 @@ def _digest(tensor: torch.Tensor) -> bytes:
 
 
 def _disturb(tensor: torch.Tensor) -> torch.Tensor:
-    """Other values that are as valid as these: smaller timesteps, and shorter masks."""
+    """Give other values that are just as valid, such as smaller timesteps and shorter masks."""
     if tensor.ndim > 1:
         if tensor.is_floating_point() or tensor.is_complex():
             return tensor.flip(-1) * 0.9

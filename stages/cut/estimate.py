@@ -14,7 +14,7 @@ from stages.runtime.private import pytree
 
 
 def as_if_last(step: InterceptedCall, output: Any) -> Any:
-    """The output of a `scheduler.step` that has just run, with the estimate for its latents."""
+    """Give the output of a finished `scheduler.step`, with the estimate in place of its latents."""
     given = step.by_name()
     leaves, tree = pytree.tree_flatten(output)
     if given.keys() >= {"model_output", "timestep", "sample"}:
@@ -24,10 +24,10 @@ def as_if_last(step: InterceptedCall, output: Any) -> Any:
 
 
 def decode_one_frame(decode: InterceptedCall, starts_from_picture: bool) -> Any:
-    """What a call of `vae.decode` gives for one frame of its latents.
+    """Make a call of `vae.decode` for only one frame of its latents.
 
-    Only the first latent frame of a video decodes exactly by itself. But where that is the user's
-    own picture, a rough middle one shows more.
+    Only the first latent frame of a video decodes exactly by itself. But if that frame is the
+    user's own picture, a rough frame from the middle shows more.
     """
     latents, *others = decode.args or [None]
     if not isinstance(latents, torch.Tensor) or latents.ndim < 4:
@@ -56,7 +56,7 @@ def _clean(scheduler: Any, predicted: torch.Tensor, timestep: Any, noisy: torch.
         sigma = float((1 - kept) / kept) ** 0.5
     spread = (1 + sigma**2) ** 0.5
     if scheduler.init_noise_sigma == 1:
-        # From latents of unit variance, to those that are the image plus sigma times the noise.
+        # This scales latents of unit variance to the form: image plus sigma times noise.
         noisy = noisy * spread
     if kind == "v_prediction":
         return noisy / spread**2 - predicted * sigma / spread

@@ -20,7 +20,7 @@ from stages.work import Record, Work
 
 CUT_SHORT = "the prompt was cut short"
 EXCERPT_VALUES = 4096
-"""So many values of an input tell whether another seed's noise has got into it."""
+"""This many values of an input are compared to tell whether the seed has affected it."""
 
 
 class StaleRecord(CannotSplit):
@@ -28,7 +28,10 @@ class StaleRecord(CannotSplit):
 
 
 class Recorder:
-    """Answers one sample's encoding calls, in the order in which the pipeline makes them."""
+    """Owns one sample's records, and answers its encoding calls in the order in which they come.
+
+    It runs in that sample's greenlet, on the thread that runs the model.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,8 @@ class Recorder:
     def answer(self, call: InterceptedCall, may_encode: bool) -> Any:
         leaves = pytree.tree_leaves(call.inputs)
         pending = self._position < len(self.records)
-        # Inside a method that samples, the modules' results are still the same for every seed.
+        # A method that draws noise is not recorded whole. Its calls of modules are recorded
+        # instead, because their results are the same for every seed.
         samples = any(leaf is self._randomness.generator for leaf in leaves)
         if not isinstance(call.owner, torch.nn.Module) and (samples or not (pending or may_encode)):
             return call.proceed()
@@ -97,10 +101,10 @@ class Recorder:
         return None
 
     def _record(self, call: InterceptedCall, leaves: list[Any]) -> Record:
-        # Numbers that were drawn earlier may or may not have found their way into this call.
+        # Noise that was drawn earlier may have affected this call's inputs.
         drawn = self._randomness.has_drawn()
         excerpt = pack(_excerpt(leaves), self._model.device) if drawn else None
-        # Pictures seldom come twice, are slow to digest, and would crowd the prompts out.
+        # Pictures are not cached: they seldom repeat, are slow to digest, and would evict prompts.
         if isinstance(call.owner, torch.nn.Module) and stage_of(call.source) == DECODER:
             record = self._encode(call, leaves)
         else:
@@ -157,7 +161,7 @@ class Recorder:
 
 
 def _outline(leaves: list[Any]) -> tuple[Any, ...]:
-    """The sizes among a call's inputs, which may also be given as numbers."""
+    """Give the sizes among a call's inputs. Integers are included, as they may be sizes too."""
     return tuple(
         leaf.size if isinstance(leaf, Image) else tuple(getattr(leaf, "shape", (leaf,)))
         for leaf in leaves

@@ -1,10 +1,10 @@
-"""What a sample's steps leave behind, and fast-forwarding along it. See `stages.cut.run`.
+"""The state that a sample's steps leave, and fast-forwarding to it. See `stages.cut.run`.
 
-A *step* is some denoiser calls and the `scheduler.step` calls that follow them. A *leg* is what
-one scheduler does from one `set_timesteps` to the next. Most pipelines have one leg. One that
-makes sound beside video, or gives each frame a scheduler, has several side by side, and one that
-makes a video piece by piece has them in a row. A scheduler that is called twice in a step has
-two. Only a leg's last output is kept.
+A *step* is some denoiser calls and the `scheduler.step` calls that follow them. A *scheduler pass*
+is what one scheduler does from one `set_timesteps` to the next. Most pipelines have one pass. A
+pipeline that makes sound beside video, or gives each frame a scheduler, has several side by side,
+and one that makes a video piece by piece has them in a row. A scheduler that is called twice in a
+step has two. Only the last output of each pass is kept.
 """
 
 import copy
@@ -50,9 +50,9 @@ class _Snapshot:
     passes: dict[int, _SchedulerPass] = field(default_factory=dict)
     answers: dict[tuple[str, Hashable], Any] = field(default_factory=dict)
     components: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Of those that are not schedulers, such as a guider."""
+    """These are the attributes of the components that are not schedulers, such as a guider."""
     carried: list[dict[str, Any]] = field(default_factory=list)
-    """Of the objects that denoisers were given to keep things in, such as a key-value cache."""
+    """This is the state of the objects that denoisers write into, like a key-value cache."""
     step_cache: list[dict[str, Any]] | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -68,6 +68,11 @@ _FORMER_NAMES = {
 
 
 class ResumeState:
+    """Owns the snapshot of one sample's last step, makes cursors of it, and fast-forwards to one.
+
+    It belongs to one `Run`, and is used only on the thread that runs the model.
+    """
+
     def __init__(
         self,
         stateful: Mapping[str, Any],
@@ -77,14 +82,14 @@ class ResumeState:
     ) -> None:
         self.step = 0
         self.behind = 0
-        """How many calls of `scheduler.step` are still to be skipped."""
+        """This many calls of `scheduler.step` are still to be skipped."""
         self._components = {name: part for name, part in stateful.items() if not is_scheduler(part)}
         self._randomness = randomness
         self._cache = cache
         self._device = device
         self._snapshot = _Snapshot()
         self._pass_of: dict[tuple[Any, int], int] = {}
-        """By scheduler, and by how often it has been called in this step."""
+        """This gives a pass's index, by its scheduler and that one's earlier calls in this step."""
         self._called: list[Any] = []
         self._lengths: list[int] = []
         self._last_calls: dict[int, InterceptedCall] = {}
@@ -95,7 +100,7 @@ class ResumeState:
         self.behind = sum(saved.length for saved in self._snapshot.passes.values())
 
     def cursor(self, finished: bool) -> Cursor | None:
-        """None before the first step, and while fast-forwarding."""
+        """Give a cursor at the last step, or None before the first and while fast-forwarding."""
         if self.behind or not self._snapshot.passes:
             return None
         snapshot = self._snapshot
@@ -105,7 +110,7 @@ class ResumeState:
         return Cursor(self.step, finished, pack(snapshot, self._device))
 
     def estimate(self) -> Cursor | None:
-        """A cursor past every step, whose latents are the picture that the last one aimed at."""
+        """Give a cursor past every step, with the clean latents that the last step aimed at."""
         if not self._last_calls:
             return None
         snapshot, end = self._snapshot, sys.maxsize
@@ -132,7 +137,8 @@ class ResumeState:
     def blank_answer(self, call: Call) -> Any:
         answers, shapes = self._snapshot.answers, call.shapes
         if shapes not in answers:
-            # An estimate can run into a denoiser whose turn had not come. Its twin's answer serves.
+            # An estimate can reach a second denoiser that has not run yet. The answer of another
+            # denoiser to inputs of the same shapes serves in its place.
             alike = [known for known in answers if known[1] == shapes[1]]
             if not alike:
                 raise CannotSplit(f"it calls {call.module} in a way that no earlier step did")
@@ -159,7 +165,7 @@ class ResumeState:
     def _note(self, intercepted: InterceptedCall, index: int, output: Any) -> None:
         snapshot, state = self._snapshot, _copy_containers(vars(intercepted.owner))
         self._last_calls[index] = intercepted
-        # A clone, because some pipelines write into the latents that a step gave them.
+        # The output is cloned, because some pipelines write into the latents that a step gave them.
         output, randomness = cloned(output), self._randomness.state()
         snapshot.passes[index] = _SchedulerPass(self._lengths[index], output, state, randomness)
         for name, part in self._components.items():
@@ -191,7 +197,7 @@ class ResumeState:
 
 
 def _copy_containers(state: dict[str, Any]) -> dict[str, Any]:
-    """Schedulers replace their tensors, but change their lists in place. Configs never change."""
+    """Copy the containers, which schedulers change in place. Tensors and configs need no copy."""
     return {
         name: copy.copy(value) if isinstance(value, list | dict | set) else value
         for name, value in state.items()
@@ -200,7 +206,7 @@ def _copy_containers(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _copy_objects(state: Any) -> Any:
-    """A deep copy that shares its tensors."""
+    """Make a deep copy that shares its tensors with the original."""
 
     def clone(carrier: Any) -> Any:
         other = copy.copy(carrier)

@@ -1,8 +1,9 @@
 """The cut: one sample's way through the pipeline's own `__call__`.
 
-Nothing is ported. Every stage calls the stock pipeline from its first line, in a greenlet, and
-the calls that need weights are diverted here (see `stages.model.interceptors`). A run skips what earlier stages
-did, does what its own stages do, and stops at the first call that belongs to a later one:
+Nothing is ported. Every stage calls the stock pipeline from its first line, in a greenlet, and the
+calls that need weights are intercepted and answered here (see `stages.model.interceptors`). A run
+skips what earlier stages did, does what its own stages do, and stops at the first call that belongs
+to a later one:
 
                       encoding calls   denoiser calls       scheduler.step     vae.decode
     encoder           run, recorded    stop
@@ -17,9 +18,9 @@ generator are put back. Only the pipeline's glue runs again, so its local variab
 they were. Decoding is a fast-forward to the last step, after which the stock tail runs.
 
 The encoding calls are `encode_prompt` and its like, any other call of an encoder, and `vae.encode`.
-`stages.cut.records` keeps their results, and `stages.cut.resume_state` keeps the cursor, also for several
-schedulers and for a key-value cache. A pipeline that keeps state between steps anywhere else breaks
-this, and `stages.probe.capabilities` finds that out.
+`stages.cut.records` keeps their results. `stages.cut.resume_state` keeps the cursor, also for
+several schedulers and for a key-value cache. A pipeline that keeps state between steps anywhere
+else cannot be resumed this way, and `stages.probe.capabilities` finds that out.
 """
 
 import functools
@@ -53,10 +54,13 @@ UNSHARED = object()
 
 
 class Run:
-    """Call `resume` until `ended`, each time with the output of the call in `call`.
+    """Owns one sample's copy of the pipeline, and the greenlet in which that copy is called.
 
-    That is a denoiser's. With `sharing` it can also be a text encoder's or the VAE's, so that those
-    run in batches too. The output can be `UNSHARED`, and the run then makes the call itself.
+    Only the thread that runs the model may use it. Call `resume` until `ended`, each time with the
+    output of the call that waits in `call`.
+
+    That call is normally a denoiser's. With `sharing` it can also be a text encoder's or the VAE's,
+    so that those run in batches too. If the output is `UNSHARED`, the run makes the call itself.
 
     With `whole`, nothing is recorded or noted: the pipeline runs as it is, and only pauses before
     each denoiser call. That is right for any pipeline, as long as it has the model to itself.
@@ -75,14 +79,14 @@ class Run:
         self.ended = False
         self.error: Exception | None = None
         self.result: Any = None
-        """The pipeline's output, or the arguments of the call at which the run stopped."""
+        """This is the pipeline's output, or the arguments of the call at which the run stopped."""
         self.tokens: int | None = None
-        """The size of the first denoiser call, and None while the run has not come that far."""
+        """This is the size of the first denoiser call, or None until the run reaches it."""
         self.pass_order: tuple[float, ...] = ()
-        """Of the runs that wait together, the lowest goes first."""
+        """Among the waiting runs, the one with the lowest value goes first."""
         self.whole = whole
         self.cancelled = cancelled
-        """Set by another thread once nobody wants the result."""
+        """Another thread sets this once nobody wants the result."""
         self.randomness = Randomness(work.seed, work.recipe.generator_device, model.device)
         self.notices = Notices(work.arguments)
         self._sharing = sharing and not whole
@@ -105,7 +109,7 @@ class Run:
 
     @property
     def steps(self) -> int:
-        """How many steps the pipeline means to take."""
+        """Give the number of steps that the pipeline plans to take."""
         if stated := vars(self._pipeline).get(STEP_COUNT):
             return int(stated)
         scheduler = self._stateful.get("scheduler")
@@ -118,7 +122,7 @@ class Run:
         of_loras = adapted.stack.warnings if adapted else []
         told = [*self._recorder.warnings, *self.notices, *[tiling.WARNING] * self._tiled]
         told += (f"lora: {loras[index].name!r}: {text}" for index, text in of_loras)
-        # The libraries say these too, in words that are meant for programmers.
+        # The libraries also warn of these things, but in words that are meant for programmers.
         cut = any(text.startswith(CUT_SHORT) for text in told)
         said = r"Potential NSFW" + r"|was truncated|Token indices sequence length" * cut
         return [text for text in dict.fromkeys(told) if not re.search(said, text)]
@@ -146,12 +150,12 @@ class Run:
             self.resume(GreenletExit())
 
     def work(self) -> Work:
-        """The sample as of its last step, for another run to continue."""
+        """Give the sample as of its last step, for another run to continue."""
         cursor = self._resume_state.cursor(self._finished) or self._work.cursor
         return replace(self._work, records=tuple(self._recorder.records), cursor=cursor)
 
     def estimate(self) -> Cursor | None:
-        """A cursor past every step, whose latents are the picture that the last one aimed at."""
+        """Give a cursor past every step, with the clean latents that the last step aimed at."""
         return self._resume_state.estimate()
 
     def _main(self) -> None:
@@ -209,7 +213,7 @@ class Run:
         return intercepted.proceed()
 
     def _decode(self, intercepted: InterceptedCall) -> Any:
-        # Tiling is a setting of the VAE, which no other sample must meet.
+        # Tiling is a setting of the shared VAE, so this run must not pause while it is on.
         if getattr(intercepted.owner, "use_tiling", False) or not self.tokens:
             return intercepted.proceed()
         return self._share(intercepted, self.tokens)
@@ -218,7 +222,7 @@ class Run:
         alone = functools.partial(with_second_try, self._model.device, intercepted.proceed)
         if not self._sharing:
             return alone()
-        # A step cache is the denoiser's, and need not keep these calls apart.
+        # A step cache concerns only the denoiser, so it need not keep these calls from joining.
         state = self._model.states.read()._replace(cache=self._model.states.initial.cache)
         self.call = Call(intercepted.source, intercepted.inputs, state)
         self.call.tokens = tokens or self.call.tokens

@@ -67,7 +67,7 @@ def recognise(image: Image.Image) -> Scene | None:
 
 
 def _overlap(mask: np.ndarray, shape: str) -> float:
-    """Intersection over union with the ideal shape that has the mask's area and centre."""
+    """Give the intersection over union with the ideal shape of the mask's area and centre."""
     share_of_box = {"circle": np.pi / 4, "square": 1.0, "triangle": 0.5}[shape]
     rows, columns = np.nonzero(mask)
     extent = 4 * np.sqrt(rows.size / share_of_box)

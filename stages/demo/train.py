@@ -28,12 +28,12 @@ PHRASINGS = (
 
 
 def word_tokenizer(words: Iterable[str], max_length: int) -> Any:
-    """A CLIP tokenizer that spells out any text and knows each of `words` as one token."""
+    """Make a CLIP tokenizer that spells out any text and knows each of `words` as one token."""
     letters = sorted(ByteLevel.alphabet())
     tokens = [*letters, *(letter + "</w>" for letter in letters)]
     merges = []
     for word in words:
-        # Merged from the end, so that words with a common beginning do not get in each other's way.
+        # Letters are merged from the end, so that words with a common beginning do not conflict.
         tail = word[-1] + "</w>"
         for letter in reversed(word[:-1]):
             if letter + tail not in tokens:

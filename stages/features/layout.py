@@ -20,7 +20,7 @@ class OneDnnLinear(torch.nn.Linear):
 
 
 def lay_out_for_processor(module: torch.nn.Module) -> None:
-    """It changes rounding, so it is not for half precision, where a lone sample must be exact."""
+    """This changes rounding, so it is not for half precision, where a lone sample must be exact."""
     layers = list(module.modules())
     looked_up = {id(layer.weight) for layer in layers if isinstance(layer, torch.nn.Embedding)}
     # Other convolutional models may `view` their activations in ways that need channels first.
@@ -43,7 +43,7 @@ def linear_for_processor(input: torch.Tensor, weight: torch.Tensor) -> torch.Ten
 
 @functools.cache
 def one_dnn_is_faster() -> bool:
-    """It is not timed, because workers that chose differently could not share their kernels."""
+    """This goes by the CPU and not by timing, as workers must agree to share compiled blocks."""
     wide = torch.backends.mkldnn.is_available() and "512" in torch.backends.cpu.get_cpu_capability()
     return wide and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 

@@ -1,9 +1,10 @@
 """LoRAs that are on the model only while their own sample runs.
 
 The pipeline's `load_lora_weights` reads every format, and has PEFT wrap the layers. It is given a
-*twin* of the model, with the same tensors in other modules, so the model itself is never changed,
-and loading needs no pause in denoising. The wrappers are then kept aside, and `stages.model.model_state`
-puts them in their layers' places for one sample's calls. Other samples never meet them.
+*clone* of the model, with the same tensors in other modules, so the model itself is never changed,
+and loading needs no pause in denoising. The wrappers are then kept aside, and
+`stages.model.model_state` puts them in their layers' places for one sample's calls. Other samples
+never run through them.
 """
 
 import copy
@@ -33,7 +34,7 @@ from stages.runtime.private import MODULE_TABLES, buffers_of, children_of, param
 from stages.runtime.process import BUILDING_MODULES
 
 SMALLEST_BYTES = 2**16
-"""What a stack counts for at least, so that those with no layers here are bounded too."""
+"""A stack counts as at least this large, which also limits those with no layers on this stage."""
 _FILE = "lora.safetensors"
 
 
@@ -52,7 +53,7 @@ class Stack:
     nbytes: int
     changes_prompts: bool
     warnings: list[tuple[int, str]]
-    """Each with the index of its LoRA, whose name may differ from one request to the next."""
+    """Each warning has the index of its LoRA, whose name may differ between requests."""
     scales: tuple[float, ...] = ()
 
 
@@ -73,14 +74,18 @@ class Adapted(NamedTuple):
 
 
 class Adapters:
-    """Any thread may use it. The least recently used stack goes first, once no sample needs it."""
+    """Owns one model's loaded LoRA stacks. Any thread may use it.
+
+    Over its size limit it evicts the least recently used stack, which is freed once no sample needs
+    it.
+    """
 
     def __init__(self, pipeline: Any, modules: Mapping[str, Any], max_bytes: int) -> None:
         names = sorted(modules) if hasattr(pipeline, "load_lora_weights") else []
         self.targets = tuple(name for name in names if stage_of(name) != DECODER)
         self._pipeline = pipeline
         self._max_bytes = max_bytes
-        # Both taken now, because later the model may be wearing another sample's wrappers.
+        # Both are taken now, because later another sample's wrappers may be on the model.
         self._bare = {name: _clone(modules[name]) for name in self.targets}
         self._layers = {name: dict(modules[name].named_modules()) for name in self.targets}
         self._recent: OrderedDict[str, Stack] = OrderedDict()
@@ -89,7 +94,7 @@ class Adapters:
 
     @property
     def held(self) -> dict[str, int]:
-        """Bytes by `Recipe.adapters`."""
+        """Give the bytes of each cached stack, by `Recipe.adapters`."""
         with self._filing:
             return {key: stack.nbytes for key, stack in self._recent.items()}
 
@@ -107,7 +112,7 @@ class Adapters:
         return Adapted(stack, tuple(lora.scale for lora in recipe.loras)) if stack.places else None
 
     def try_out(self, lora: Lora) -> list[str]:
-        """Give its warnings, and keep nothing. Raises `BadRequest` if it does not suit."""
+        """Load the LoRA only to give its warnings. Raise `BadRequest` if it does not fit."""
         if all(map(_is_meta, self._bare.values())):
             return []
         with BUILDING_MODULES:
@@ -145,11 +150,11 @@ class Adapters:
         return Stack(key, places, max(size, SMALLEST_BYTES), ENCODER in stages, warnings)
 
     def _load_into(self, clones: Mapping[str, Any], lora: Lora, adapter: str) -> list[str]:
-        """Say what was left out, which diffusers often does not."""
+        """Load one LoRA into the clones. Say what was left out, as diffusers often does not."""
         pipeline = copy.copy(self._pipeline)
         given = dict(clones)
         if lora.target and stage_of(lora.target) == DENOISER:
-            # The keys are for the first denoiser, whichever they are to go on.
+            # A file's keys name the first denoiser, whichever denoiser they are meant for.
             given[next(n for n in clones if stage_of(n) == DENOISER)] = clones[lora.target]
         vars(pipeline).update(given)
         wanted = [clones[lora.target]] if lora.target else list(clones.values())
@@ -163,7 +168,7 @@ class Adapters:
             prefixes = tuple(f"{name}." for name, other in given.items() if other is clone)
             own = {key for key in keys if key.startswith(prefixes)}
             offered.update(keys)
-            # Diffusers takes a component's keys for those of one kind of adapter.
+            # Diffusers assumes that all the keys of a component belong to one kind of adapter.
             taken.update({key for key in own if LOKR in kinds_in([key])} or own)
             if clone in wanted and own:
                 addressed.append(clone)
@@ -174,8 +179,8 @@ class Adapters:
             if name.startswith("load_lora_into_"):
                 vars(pipeline)[name] = functools.partial(load_part, getattr(pipeline, name))
         with tempfile.TemporaryDirectory() as folder:
-            # A copy, because the weights stay mapped from it, and users overwrite their files.
-            # Diffusers would also take one with its suffix in capitals for a pickle.
+            # The file is copied, because the weights stay mapped from it and users overwrite their
+            # files. Diffusers would also mistake a file with its suffix in capitals for a pickle.
             if digest_of(file := shutil.copyfile(lora.path, Path(folder, _FILE))) != lora.digest:
                 raise ValueError("its file has changed since the job was accepted")
             stored = tensors_in(file)
@@ -192,12 +197,12 @@ class Adapters:
 
 
 def _widen(file: Path) -> None:
-    """Torch cannot compute with eight-bit floats."""
+    """Rewrite the file's eight-bit floats as float32, because torch cannot compute with them."""
     with safe_open(file, "pt") as opened:
         metadata = opened.metadata()
     stored = load_file(file).items()
     wide = {k: t.float() if t.is_floating_point() and t.itemsize == 1 else t for k, t in stored}
-    # Beside it first, since the other tensors are still mapped from it.
+    # It is written beside the file first, since the other tensors are still mapped from that.
     save_file(wide, wider := file.with_suffix(".wide"), metadata)
     wider.replace(file)
 
@@ -223,7 +228,7 @@ def _clone(module: torch.nn.Module) -> Any:
     own = {name for name, _ in clone.named_parameters()}
 
     def load_state_dict(state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        # That would write into the tensors that the twin shares with the model.
+        # Loading these would write into the tensors that the clone shares with the model.
         if clash := own & state.keys():
             raise ValueError(f"it replaces the model's own weights, such as {min(clash)}")
         return type(module).load_state_dict(clone, state, *args, **kwargs)

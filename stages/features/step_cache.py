@@ -1,4 +1,4 @@
-"""Diffusers' step caches, which keep their state on the model, with that state for each sample."""
+"""Giving each sample its own state of diffusers' step caches, which keep it on the model."""
 
 import copy
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from stages.runtime.private import CACHE_CONTEXT, CACHE_STATES, HOOK_REGISTRY
 
 @dataclass(eq=False)
 class CacheState:
-    """One sample's. Never equal to another's, so their calls are never joined."""
+    """One sample's cache state. It never equals another's, so their calls are never joined."""
 
     contents: list[dict[str, Any]]
     contexts: list[Any]
@@ -30,6 +30,8 @@ class CacheState:
 
 
 class StepCache:
+    """Enables a step cache on the denoisers, and swaps its state on the model's thread."""
+
     def __init__(self, denoisers: Mapping[str, Any], kind: str, amount: float) -> None:
         managers: dict[StateManager, None] = {}
         for name, module in denoisers.items():

@@ -14,7 +14,7 @@ _TILE_SIDE = re.compile(r"tile_\w+_(size|height|width)")
 def decode_within_memory(vae: Any, decode: Callable[[], Any], skip: int) -> tuple[Any, bool]:
     """Decode whole, else in the VAE's own tiles, else in smaller ones. Also say if it was tiled.
 
-    The first `skip` of these ways are known to take too much.
+    The first `skip` of these ways are left out, because they are known to need too much memory.
     """
     if getattr(vae, "use_tiling", None) is not False:
         return decode(), False

@@ -16,7 +16,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from stages.media.uploads import Upload
 
-# Only videos import PyAV, so that a card can be tried on a machine without it.
+# Only videos import PyAV, so that a GPU can be tested on a machine without it.
 if TYPE_CHECKING:
     from av import VideoFrame
 
@@ -31,7 +31,7 @@ _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
 _H264_OPTIONS = {
     "crf": "17",
     "preset": "veryfast",
-    # The matrix that PyAV converts with. Players otherwise guess one from the size.
+    # PyAV converts with this matrix. Players would otherwise guess one from the size.
     "colorspace": "smpte170m",
     "color_primaries": "bt709",
     "color_trc": "bt709",
@@ -49,13 +49,13 @@ class OutputSpec:
     frames: int | None = None
     fps: float = 16
     settings: Mapping[str, Any] | None = None
-    """For a PNG to carry, as JSON in the text chunk `triptych`."""
+    """A PNG carries these as JSON in the text chunk `triptych`."""
     stretch: bool = False
-    """It is scaled to its size and not cropped, because that is how its upload was fitted."""
+    """If this is set, the output is scaled and not cropped, because its upload was scaled too."""
     unmasked: tuple[Upload, Upload] | None = None
-    """A picture, and the mask outside of which it is pasted back."""
+    """These are a picture and a mask. The picture is pasted back outside the mask."""
     planned: tuple[int, int] | None = None
-    """The size that the pipeline was given. Some make another, and a crop would lose its edges."""
+    """The pipeline was given this size. Any other is scaled, as a crop would lose the edges."""
 
     def with_seed(self, seed: int) -> "OutputSpec":
         return replace(self, settings=self.settings and {**self.settings, "seed": seed})
@@ -82,7 +82,7 @@ class Media:
 
 
 def pixels(output: Any) -> np.ndarray:
-    """The array that a stock pipeline's output holds first, with values from 0 to 1."""
+    """Give the first array in a stock pipeline's output, with values from 0 to 1."""
     array = np.asarray(output[0])
     if array.dtype == np.uint8:
         array = array / np.float32(255)
@@ -99,7 +99,7 @@ def warnings(output: Any) -> list[str]:
 def render(array: np.ndarray, spec: OutputSpec) -> Media:
     """Encode an array of shape ([frames,] height, width, channels).
 
-    A video is cut at its end, and in an image format is shown by its middle frame.
+    Surplus frames are dropped from a video's end. In an image format, its middle frame is used.
     """
     frames = (array if array.ndim == 4 else array[None])[: spec.frames]
     if spec.format != "mp4":
@@ -129,7 +129,7 @@ def render(array: np.ndarray, spec: OutputSpec) -> Media:
 
 
 def thumbnail(video: os.PathLike[str]) -> bytes:
-    """The first frame, as WebP."""
+    """Give the video's first frame as WebP."""
     import av
 
     with av.open(os.fspath(video)) as container:
@@ -137,7 +137,7 @@ def thumbnail(video: os.PathLike[str]) -> bytes:
 
 
 def levels_of(frame: "VideoFrame") -> np.ndarray:
-    """The frame's own conversion keeps threads, on which a later fork hangs, such as Ray's."""
+    """Convert it to RGB. The frame's own method keeps threads that hang a later fork by Ray."""
     from av.video.reformatter import VideoReformatter
 
     return VideoReformatter().reformat(frame, format="rgb24", threads=1).to_ndarray()

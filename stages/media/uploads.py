@@ -11,12 +11,15 @@ from PIL import Image, ImageCms, ImageOps
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
-"""Pillow knows dozens more, and for some of them starts other programs."""
+"""Only these are opened. Pillow knows dozens more, and starts other programs for some of them."""
 
 
 @dataclass(frozen=True)
 class Upload:
-    """A picture as it was sent, which is far smaller than its pixels. The size is upright."""
+    """A picture as the file that was sent. Its width and height are those after EXIF rotation.
+
+    The file is kept because it is far smaller than the pixels.
+    """
 
     data: bytes = field(repr=False)
     width: int
@@ -29,7 +32,7 @@ class Upload:
         return cls(data, *_decode(data, is_mask).size, is_mask)
 
     def open(self) -> Image.Image:
-        """Upright sRGB, or for a mask mode L in which white is repainted."""
+        """Give it upright in sRGB, or for a mask in mode L, where white is repainted."""
         return _decode(self.data, self.is_mask)
 
 
@@ -46,7 +49,7 @@ class Input:
 
 
 def measure(data: bytes) -> int:
-    """The number of pixels, from the header alone."""
+    """Give the number of pixels, from the header alone."""
     with Image.open(io.BytesIO(data), formats=FORMATS) as image:
         return image.width * image.height
 
@@ -54,18 +57,18 @@ def measure(data: bytes) -> int:
 def _decode(data: bytes, is_mask: bool) -> Image.Image:
     image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
     image.load()
-    # Editors leave broken EXIF behind, of which Pillow turns the picture before it complains.
+    # Editors leave broken EXIF behind. Pillow has already turned the picture when it raises.
     with contextlib.suppress(Exception):
         ImageOps.exif_transpose(image, in_place=True)
     profile = image.info.get("icc_profile")
     image, alpha = _split(_eight_bits(image))
     image = _as_mask(image, alpha) if is_mask else _as_rgb(image, alpha, profile)
-    image.info = {}  # or a pipeline could apply the orientation once more
+    image.info = {}  # A pipeline could otherwise apply the orientation once more.
     return image
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep greys, which turns nearly all of them white."""
+    """Reduce deep greys to 8 bits. Pillow would clip them, which turns nearly all of them white."""
     if not image.mode.startswith(("I", "F")):
         return image
     levels = np.asarray(image, np.float32) * (255 if image.mode == "F" else 1 / 257)
@@ -73,7 +76,7 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 
 
 def _split(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
-    """The colours as L, RGB or CMYK, and the alpha if there is any."""
+    """Give the colours as L, RGB or CMYK, and the alpha if there is any."""
     mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
     if not image.has_transparency_data:
         return image.convert(mode), None
@@ -95,7 +98,7 @@ def _as_rgb(image: Image.Image, alpha: Image.Image | None, profile: bytes | None
 
 
 def _as_mask(image: Image.Image, alpha: Image.Image | None) -> Image.Image:
-    """Transparent parts are repainted, as at OpenAI. In a mask without any, the white ones are."""
+    """Mark the transparent parts for repainting, as OpenAI does, or else the white parts."""
     if alpha is not None and np.asarray(alpha).min() < 128:
         return ImageOps.invert(alpha)
     return image.convert("L")

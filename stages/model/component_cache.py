@@ -1,4 +1,4 @@
-"""What the models in one process have in common."""
+"""The components that the models in one process share."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -8,7 +8,11 @@ from stages.model.prompt_cache import PromptCache
 
 
 class ComponentCache:
-    """Each model is a pipeline of its own, made from modules that may be another's too."""
+    """Lets the pipelines of several models share equal modules and one prompt cache's memory.
+
+    It refers to modules weakly, so a module is freed with the last model that uses it. Only the
+    thread that loads and runs the models may use it.
+    """
 
     def __init__(self) -> None:
         self._modules: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
@@ -20,6 +24,6 @@ class ComponentCache:
         return module
 
     def prompt_cache(self, max_bytes: int) -> PromptCache:
-        """The first model's size is for all of them together."""
+        """Give a cache for one more model. The size that the first asked for limits them all."""
         self._prompts = self._prompts.sibling() if self._prompts else PromptCache(max_bytes)
         return self._prompts

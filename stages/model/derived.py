@@ -1,4 +1,4 @@
-"""Other pipelines made from the loaded components: for another task, or with another scheduler."""
+"""Derived pipelines, which use the loaded components for another task or with another scheduler."""
 
 import copy
 import inspect
@@ -17,11 +17,11 @@ _WORDS = {
     "image": "Img2Img|ImageToVideo|Image2Video",
     "mask": "Inpainting|Inpaint",
 }
-"""What diffusers puts into the name of a pipeline's class for each kind of task."""
+"""Diffusers puts these words into the name of a pipeline's class for each kind of task."""
 
 
 def class_for(own: str, task: str) -> str | None:
-    """The name of the class that differs from `own` only in being for this task."""
+    """Name the pipeline class of the same family as `own` that is for this task."""
     wanted = _take_apart(own)[0], set(task.split("+")) - {"text"}
     names = (name for name in dir(diffusers) if name.endswith("Pipeline"))
     return next((name for name in names if _take_apart(name) == wanted), None)
@@ -33,7 +33,7 @@ def _take_apart(name: str) -> tuple[str, set[str]]:
 
 
 def build(pipeline: Any, recipe: Recipe, controlnets: Mapping[str, Any]) -> Any:
-    """Not with `from_pipe`, which converts the components that it shares."""
+    """Build the recipe's pipeline. `from_pipe` is avoided, as it converts shared components."""
     if recipe.pipeline:
         cls, nets = getattr(diffusers, recipe.pipeline), map(controlnets.get, recipe.controlnets)
         offered = {**pipeline.config, **pipeline.components}
@@ -57,8 +57,8 @@ def build(pipeline: Any, recipe: Recipe, controlnets: Mapping[str, Any]) -> Any:
 def plan_from_the_start(plan: InterceptedCall) -> Any:
     """Make the call of `set_timesteps`, for a pipeline that takes all the steps.
 
-    Karras sigmas can round the first two timesteps to the same. A scheduler then takes the second
-    for its start, and runs past its end.
+    Karras sigmas can round the first two timesteps to the same value. A scheduler then takes the
+    second for its start, and runs past its end.
     """
     result, scheduler = plan.proceed(), plan.owner
     first = scheduler.timesteps[:2].tolist() if hasattr(scheduler, "set_begin_index") else []

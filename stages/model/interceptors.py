@@ -1,7 +1,7 @@
-"""Where a pipeline is cut: the calls that are diverted, and how one sample's copy is made.
+"""Where a pipeline is cut: the calls that are intercepted, and how a sample's copy is made.
 
-This is the only module that knows how a `DiffusionPipeline` is put together. `stages.model.modular` says
-what differs in a `ModularPipeline`.
+This is the only module that knows how a `DiffusionPipeline` is put together. `stages.model.modular`
+says what differs in a `ModularPipeline`.
 """
 
 import contextlib
@@ -24,7 +24,10 @@ from stages.runtime.private import EXECUTION_DEVICE, GET_EXECUTION_DEVICE, INNER
 from stages.runtime.subclassing import is_scheduler, subclass
 
 _ENCODING = re.compile(r"_?encode_(?!\w*vae)\w*(prompt|text|image)\w*")
-"""Methods that are recorded as a whole. Any other is entered, and its modules' calls recorded."""
+"""A pipeline's methods with these names are recorded as a whole.
+
+Any other method runs on every stage, and its calls of encoder modules are recorded instead.
+"""
 
 
 class CallKind(Enum):
@@ -38,7 +41,7 @@ class CallKind(Enum):
 
 @dataclass(frozen=True)
 class InterceptedCall:
-    """A diverted call. `proceed` makes it after all."""
+    """A call that was intercepted before it ran. `proceed` makes the original call."""
 
     kind: CallKind
     source: str
@@ -60,7 +63,7 @@ class InterceptedCall:
 
 
 call_handler: ContextVar[Callable[[InterceptedCall], Any]] = ContextVar("call_handler")
-"""Answers diverted calls. Each greenlet has its own; where none is set, calls run as usual."""
+"""This answers intercepted calls. Each greenlet has its own, and without one calls run as usual."""
 
 
 class _Seen(Exception):
@@ -68,7 +71,11 @@ class _Seen(Exception):
 
 
 class Interceptors:
-    """A pipeline whose calls at the seams go to `call_handler`."""
+    """Owns a pipeline whose encoding, denoising, scheduler and VAE calls go to `call_handler`.
+
+    That pipeline is only a template: each sample runs on a copy from `copy_for_sample`, on the
+    thread that runs the model. Any thread may derive another pipeline with `of`.
+    """
 
     def __init__(self, pipeline: Any, device: torch.device) -> None:
         # Pipelines move tensors to wherever a component says that it is, so none may say "meta".
@@ -92,7 +99,7 @@ class Interceptors:
             # Transformers 5 took this level out of CLIP, and `clip_skip` still goes through it.
             if hasattr(module, "final_layer_norm") and not hasattr(module, "text_model"):
                 subclass(module, text_model=property(_itself_within_a_sample))
-            # Some move an encoder to the device before they use it, which takes its weights.
+            # Some pipelines move an encoder to the device before use, which fails without weights.
             if any(weight.is_meta for weight in module.parameters()):
                 subclass(module, to=lambda self, *_, **__: self)
         elif stage_of(name) == DENOISER:
@@ -104,7 +111,7 @@ class Interceptors:
         self.modules[name] = module
 
     def of(self, pipeline: Any) -> "Interceptors":
-        """For another pipeline that has these modules, and maybe another scheduler."""
+        """Intercept a derived pipeline, which has the same modules and maybe another scheduler."""
         interceptors = copy.copy(self)
         interceptors._take(pipeline)
         return interceptors
@@ -121,7 +128,8 @@ class Interceptors:
         self._stateful = []
         for name, part in self.parts.items():
             if isinstance(part, torch.nn.Module):
-                # One that is not diverted yet only wraps others, as several ControlNets are.
+                # A module that is not intercepted by now only wraps others, such as several
+                # ControlNets.
                 subclass(part, device=self._fixed)
             elif isinstance(part, ConfigMixin):
                 self._stateful.append(name)
@@ -136,7 +144,7 @@ class Interceptors:
         _intercept(self.pipeline, "pipeline", dict.fromkeys(names, CallKind.ENCODE))
 
     def copy_for_sample(self) -> tuple[Any, dict[str, Any]]:
-        """A pipeline that shares only weights with any other, and its own stateful components."""
+        """Give a copy of the pipeline that shares only weights, and its stateful components."""
         pipeline = copy.copy(self.pipeline)
         stateful = {name: copy.deepcopy(self.parts[name]) for name in self._stateful}
         vars(pipeline).update(stateful)
@@ -157,7 +165,7 @@ class Interceptors:
         return {"generator": generator, "output_type": output_type}
 
     def _keywords(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """A copy, because pipelines write into what they are given, with the tuples JSON lacks."""
+        """Copy the arguments, as pipelines write into them, and restore tuples that JSON lost."""
         keywords = copy.deepcopy(dict(arguments))
         for name, value in keywords.items():
             if isinstance(value, list) and (parameter := self.parameters.get(name)):
@@ -167,7 +175,7 @@ class Interceptors:
         return keywords
 
     def default_size(self, arguments: Mapping[str, Any]) -> tuple[int, int] | None:
-        """The width and height that the pipeline has filled in by the time it checks its inputs."""
+        """Give the width and height that the pipeline has chosen when it checks its inputs."""
         pipeline, _ = self.copy_for_sample()
         if not hasattr(pipeline, "check_inputs"):
             return None
@@ -184,7 +192,7 @@ class Interceptors:
         return (seen["width"], seen["height"]) if seen.get("width") and seen.get("height") else None
 
     def settings(self, pipeline: Any) -> dict[str, Any]:
-        """The attributes that a sample's call has so far set on its copy, such as its guidance."""
+        """Give the attributes that a sample has so far set on its copy, such as its guidance."""
         template, copied = vars(self.pipeline), (*self._stateful, *self._inner)
         return {
             name: value
@@ -194,14 +202,14 @@ class Interceptors:
 
 
 def _itself_within_a_sample(module: torch.nn.Module) -> torch.nn.Module:
-    """Elsewhere it must stay absent, since LoRA loaders name the layers by it."""
+    """Outside a sample `text_model` must stay absent, since LoRA loaders name layers by it."""
     if call_handler.get(None) is None:
         raise AttributeError("text_model")
     return module
 
 
 def _extras(module: torch.nn.Module) -> list[str]:
-    """What its class offers besides `forward`, such as `get_text_features`."""
+    """Name the methods that the class adds besides `forward`, such as `get_text_features`."""
     names = (name for name in vars(type(module)) if not name.startswith("_"))
     return [n for n in names if not hasattr(PreTrainedModel, n) and not hasattr(ModelMixin, n)]
 

@@ -34,10 +34,10 @@ _FLOAT32_VAE = re.compile(r'subfolder="vae",\s*(torch_)?dtype=torch\.float32')
 
 @packages.explained()
 def choose_dtypes(checkpoint: Checkpoint, options: Options, device: torch.device) -> dict[str, str]:
-    """By component, and under `controlnet` for those that are added.
+    """Choose a dtype for each component, and under `controlnet` one for added ControlNets.
 
-    A VAE stays in float32 where diffusers' own example for the pipeline loads it so. Nothing else
-    says that it needs to, or that the pipeline converts the latents for it.
+    A VAE stays in float32 if diffusers' own example for the pipeline loads it that way. The example
+    is the only sign that the VAE needs it, and that the pipeline converts the latents for it.
     """
     usual = checkpoint.usual_dtype(options.best_dtype or best_dtype(device))
     example = "" if checkpoint.modular else _pipeline_class(checkpoint).__call__.__doc__
@@ -55,7 +55,7 @@ def load_pipeline(
     component_cache: ComponentCache,
     keys: Mapping[str, str],
 ) -> Any:
-    """The stock pipeline, in which other stages' components are there but weigh nothing."""
+    """Load the stock pipeline, with meta modules for the components of other stages."""
     dtypes = choose_dtypes(checkpoint, options, device)
 
     def module(name: str) -> Any:
@@ -76,13 +76,13 @@ def load_pipeline(
 
 
 def assemble(checkpoint: Checkpoint, module: Callable[[str], Any]) -> Any:
-    """The stock pipeline, with `module(name)` for each of its components that has weights."""
+    """Build the stock pipeline, with `module(name)` for each component that has weights."""
     weighted = [name for name, part in checkpoint.components.items() if part.parameters]
     if checkpoint.modular:
         return _modular_pipeline(checkpoint, {name: module(name) for name in weighted})
-    # Through its own class: `DiffusionPipeline` would load an optional component anew.
+    # The pipeline's own class loads it, as `DiffusionPipeline` would reload an optional component.
     cls = _pipeline_class(checkpoint)
-    # It may be only a placeholder, whose `from_pretrained` names the package that is missing.
+    # The class may be a placeholder, whose `from_pretrained` names the package that is missing.
     taken = components_taken(cls) if issubclass(cls, DiffusionPipeline) else ()
     modules = {name: module(name) for name in weighted if name in taken}
     keywords = {"use_safetensors": True, "trust_remote_code": checkpoint.trust_remote_code}
@@ -93,7 +93,7 @@ def assemble(checkpoint: Checkpoint, module: Callable[[str], Any]) -> Any:
 
 
 def import_classes(checkpoint: Checkpoint) -> None:
-    """Diffusers and transformers import each model's code only when it is first named."""
+    """Import the model's classes now. The libraries import each one only when it is first named."""
     if not checkpoint.trust_remote_code:
         for name in checkpoint.components:
             class_of(checkpoint, name)
@@ -101,7 +101,7 @@ def import_classes(checkpoint: Checkpoint) -> None:
 
 
 def _modular_pipeline(checkpoint: Checkpoint, modules: dict[str, Any]) -> Any:
-    """Not with `load_components`, which follows stale paths and carries on after a failure."""
+    """This avoids `load_components`, which follows stale paths and continues after a failure."""
     folder, trusted = str(checkpoint.folder), checkpoint.trust_remote_code
     with _remote_code_lock(checkpoint):
         pipeline = diffusers.ModularPipeline.from_pretrained(folder, trust_remote_code=trusted)
@@ -136,7 +136,7 @@ def _quantization(name: str) -> dict[str, Any]:
 
 
 def empty_module(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
-    """The component as its config describes it, with its parameters on the meta device."""
+    """Build the component from its config, with its parameters on the meta device."""
     cls, folder = class_of(checkpoint, name), checkpoint.components[name].folder
     with init_empty_weights(include_buffers=False):
         if issubclass(cls, ModelMixin) and not issubclass(cls, ConfigMixin):
@@ -151,11 +151,11 @@ def empty_module(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
 def _meta_module(
     checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device
 ) -> Any:
-    """The component without weights, where its class, config and dtype still answer."""
+    """Build the component without weights. A pipeline can still read its config and dtype."""
     module = empty_module(checkpoint, name, dtype)
     if stage_of(name) == DENOISER:
         return drop_weights(name, torch.nn.Module.to(module, device="meta"))
-    # The others keep their few buffers: pipelines read a VAE's latent statistics, for one.
+    # Other components keep their few buffers, since pipelines read a VAE's latent statistics.
     buffers = dict(module.named_buffers())
     unread = buffers.keys() & module.state_dict().keys()
     for file in checkpoint.components[name].paths if unread else ():
@@ -165,7 +165,8 @@ def _meta_module(
             buffers[key].copy_(weights[key])
             unread.remove(key)
     for key, buffer in buffers.items():
-        # One that is saved under another name must not pass for loaded.
+        # An encoder's buffer that is saved under another name was not read, and must not look
+        # loaded.
         lost = key in unread and stage_of(name) == ENCODER
         layer, _, own = key.rpartition(".")
         buffers_of(module.get_submodule(layer))[own] = buffer.to("meta" if lost else device)
@@ -184,14 +185,17 @@ def _members(folder: Path) -> list[Any]:
 
 
 def encoding_half(name: str, autoencoder: Any) -> Any:
-    """Every autoencoder in diffusers calls its other half `decoder`. One that does not is kept."""
+    """Drop the weights of the `decoder`. An autoencoder without that attribute is kept whole.
+
+    Every autoencoder in diffusers uses that name.
+    """
     if isinstance(decoder := getattr(autoencoder, "decoder", None), torch.nn.Module):
         drop_weights(f"{name}.decoder", decoder)
     return autoencoder
 
 
 def drop_weights(name: str, module: torch.nn.Module) -> Any:
-    """Drop the weights, and make each layer say so: given none, some return unset memory."""
+    """Drop the weights, and make each layer raise if called. Some would return unset memory."""
 
     def refuse(*_: Any) -> None:
         raise CannotSplit(f"it uses another stage's weights: those of {name}")
@@ -224,7 +228,10 @@ def _pipeline_class(checkpoint: Checkpoint) -> Any:
 
 @contextmanager
 def _remote_code_lock(checkpoint: Checkpoint) -> Iterator[None]:
-    """Diffusers copies a model's code into a folder that all processes share, at every import.
+    """Let only one process at a time import a model's own code.
+
+    At every import, diffusers copies that code into a folder that all processes share. A worker
+    could otherwise read half a file, or another model's file of the same name.
 
     A worker could so read half a file, or another model's of the same name.
     """
@@ -234,7 +241,7 @@ def _remote_code_lock(checkpoint: Checkpoint) -> Iterator[None]:
     Path(HF_MODULES_CACHE).mkdir(parents=True, exist_ok=True)
     with Path(HF_MODULES_CACHE, "triptych.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        # Python takes files of one size that were written in the same second for the same.
+        # Python's bytecode cache confuses files of one size that were written in the same second.
         shutil.rmtree(Path(HF_MODULES_CACHE, "diffusers_modules/local/__pycache__"), True)
         yield
 
@@ -261,7 +268,7 @@ def class_of(checkpoint: Checkpoint, name: str) -> Any:
 
 
 def load_controlnet(source: str, dtype: str, device: torch.device | None, pickle: bool) -> Any:
-    """From a folder or a hub id. Without a device it has no weights, as on other stages."""
+    """Load it from a folder or hub id. Without a device, as on other stages, it has no weights."""
     torch_dtype = getattr(torch, dtype)
     try:
         place = Place(Path(source))

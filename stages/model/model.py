@@ -66,7 +66,8 @@ class Model:
         modules = {n: m for n, m in pipeline.components.items() if isinstance(m, torch.nn.Module)}
         denoisers = {n: m for n, m in modules.items() if stage_of(n) == DENOISER in stages}
 
-        # 2. Choose kernels. This goes by the layers' exact classes, which the next step changes.
+        # 2. Choose layouts and attention. This goes by the layers' exact classes, which step 3
+        # changes.
         nets = [("controlnet", net) for net in self.controlnets.values()]
         for name, module in (*modules.items(), *nets):
             if self.device.type == "cpu" and self.dtypes.get(name) == "float32":
@@ -94,7 +95,7 @@ class Model:
         # 7. Intercept the added ControlNets. They get none of steps 4 to 6.
         for index, net in enumerate(self.controlnets.values()):
             self.interceptors.add_module(f"controlnet_{index}", net)
-        # 8. Count the blocks that run, for the worker's heartbeat.
+        # 8. Count the blocks that run, for the worker's progress counter.
         if progress:
             progress.listen(self.interceptors.modules.values())
         self._derived = functools.lru_cache(64)(self._derive)
@@ -104,7 +105,7 @@ class Model:
         return self.interceptors.of(pipeline)
 
     def interceptors_for(self, recipe: Recipe) -> Interceptors:
-        """Any thread may ask."""
+        """Give the interceptors of the recipe's pipeline. Any thread may call this."""
         if not (recipe.pipeline or recipe.scheduler):
             return self.interceptors
         return self._derived(replace(recipe, loras=()))
@@ -115,7 +116,7 @@ class Model:
 
 
 def weights_of(models: Iterable[Model]) -> dict[str, int]:
-    """Bytes of parameters really in memory, by component."""
+    """Give the bytes of the parameters that are really in memory, by component."""
     sizes: Counter[str] = Counter()
     for name, module in {pair for model in models for pair in model.interceptors.modules.items()}:
         sizes[name] += sum(_bytes(weight) for weight in module.parameters() if not weight.is_meta)
@@ -123,14 +124,14 @@ def weights_of(models: Iterable[Model]) -> dict[str, int]:
 
 
 def _bytes(weight: torch.Tensor) -> int:
-    """A quantized weight reports the size of what it stands for, and holds other tensors."""
+    """A quantized weight reports its unquantized size, so the tensors inside it are counted."""
     if not hasattr(weight, "__tensor_flatten__"):
         return weight.nbytes
     return sum(_bytes(getattr(weight, name)) for name in weight.__tensor_flatten__()[0])
 
 
 def _set_attention_backend(module: Any, name: str, backend: str | None) -> None:
-    # Diffusers passes over processors that cannot take one, and says nothing.
+    # Diffusers silently skips the processors that cannot take a backend.
     processors = (getattr(layer, "processor", None) for layer in module.modules())
     if not any(hasattr(processor, ATTENTION_BACKEND) for processor in processors):
         raise CheckpointError(f"--attention-backend: diffusers has no choice for this {name}")

@@ -13,7 +13,7 @@ from stages.features.step_cache import CacheState, StepCache
 
 class ModelState(NamedTuple):
     processors: tuple[Any, ...]
-    """Attention processors. PAG swaps them, and swaps back only if it runs to its end."""
+    """These are the attention processors. PAG swaps them, and swaps back only if it finishes."""
     decoder_dtypes: tuple[torch.dtype, ...]
     """A float16 VAE is upcast for `decode`, and would stay so if that raised."""
     autocast: bool
@@ -23,7 +23,10 @@ class ModelState(NamedTuple):
 
 
 class ModelStates:
-    """Puts one sample's state in place for as long as that sample runs."""
+    """Owns the state that is in place on the shared modules, and swaps each sample's in and out.
+
+    Only the thread that runs the model may use it, because autocast is a setting of that thread.
+    """
 
     def __init__(
         self, modules: Mapping[str, Any], device: torch.device, step_cache: StepCache | None = None
@@ -61,11 +64,11 @@ class ModelStates:
         )
 
     def enter(self, state: ModelState) -> None:
-        """`leave` must follow, whatever happens in between."""
+        """Put a sample's state in place. `leave` must follow, whatever happens in between."""
         self._change(self.initial, state)
 
     def leave(self) -> ModelState:
-        """Put the initial state back, and give the one that the sample has come to."""
+        """Put the initial state back, and give the state that the sample has left."""
         state = self.read()
         self._change(state, self.initial)
         return state

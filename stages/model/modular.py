@@ -1,4 +1,4 @@
-"""The seams of a `ModularPipeline`, which runs blocks over one state instead of calling methods.
+"""Intercepting a `ModularPipeline`, which runs blocks over one state instead of calling methods.
 
 Its blocks call the denoiser, the scheduler and the VAE as any pipeline does. What differs is that
 a block stands in for `encode_prompt`, that the inputs are declared, and that guidance is a setting

@@ -20,7 +20,11 @@ class _Store:
 
 
 class PromptCache:
-    """Least recently used first out. It belongs to one loaded model, so weights need no key."""
+    """Owns one model's recent prompt encodings, and evicts the least recently used first.
+
+    It belongs to one loaded model, so its keys need not name the weights. Only the thread that runs
+    the model may change it.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -29,13 +33,13 @@ class PromptCache:
         self._store = _Store()
 
     def sibling(self) -> "PromptCache":
-        """For another model. The two share their room, and nothing that is in it."""
+        """Give a cache for another model. The two share one size limit, but no entries."""
         sibling = copy.copy(self)
         sibling.hits, sibling.misses, sibling._salt = 0, 0, secrets.token_bytes(16)
         return sibling
 
     def key(self, inputs: Any) -> bytes:
-        """A digest of every value in `inputs`, tensors and images included."""
+        """Give a digest of every value in `inputs`, tensors and images included."""
         packed = pack(inputs, torch.device("cpu"))
         digest = hashlib.sha256(self._salt + packed.pickled)
         for buffer in packed.buffers:

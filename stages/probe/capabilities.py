@@ -1,4 +1,4 @@
-"""Trying the cut on a small request, so that no pipeline is ever cut silently wrong."""
+"""Probing the cut with a small request, so that no pipeline is ever cut wrongly in silence."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,11 +20,14 @@ from stages.runtime.tensors import agree, tensors
 from stages.work import Work
 
 STEPS = 12
-"""Some state acts only late in the loop, and multistep samplers change order near both ends."""
+"""A probe takes this many steps, because some state acts only late in the loop.
+
+Multistep samplers also change their order near both ends.
+"""
 
 
 def shrink(runner: Runner, work: Work, stages: frozenset[str] | None = None) -> tuple[Work, Run]:
-    """The cheapest version of `work` that the pipeline accepts, and its completed run."""
+    """Give the cheapest version of `work` that the pipeline accepts, and its completed run."""
     interceptors = runner.model.interceptors_for(work.recipe)
     short, side = {"num_inference_steps": STEPS}, small_side(interceptors)
     limits = {**size_arguments(interceptors.parameters, side, side), "num_frames": 9}
@@ -80,7 +83,7 @@ def probe_capabilities(runner: Runner, work: Work) -> tuple[Capabilities, Work]:
 
 
 def why_not_share(runner: Runner, work: Work) -> str | None:
-    """Why samples with other seeds cannot use this encoding, as when it comes from a prior."""
+    """Say why other seeds cannot use this encoding, as when it comes from a prior, or give None."""
     try:
         runner.complete([replace(work, seed=work.seed + 1, cursor=None)], {DENOISER}, steps=0)
     except StaleRecord as error:
@@ -100,9 +103,9 @@ def measure_batch_tokens(runner: Runner, work: Work) -> int:
 
 @torch.no_grad()
 def start_compiling(runner: Runner, work: Work, capabilities: Capabilities) -> None:
-    """Show the compiler a lone call and a joined one, whose kernels serve most later calls.
+    """Start the compiler on a lone call and a joined one, whose code serves most later calls.
 
-    Kernels are tuned for the size of `work`.
+    The compiled blocks are tuned for the size of `work`.
     """
     if not (compiler := runner.model.compiler):
         return
@@ -123,6 +126,6 @@ def _unless_refused() -> Iterator[None]:
 
 
 def _handed_on(run: Run) -> list[torch.Tensor]:
-    """The VAE's input, or the pictures of a pipeline that has no VAE."""
+    """Give the VAE's input, or the pictures of a pipeline that has no VAE."""
     leaves = pytree.tree_leaves(run.result)
     return tensors(pytree.tree_map_only(np.ndarray, torch.from_numpy, leaves))

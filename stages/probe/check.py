@@ -31,7 +31,7 @@ from stages.work import Work
 
 RESUME_AFTER = 7
 HEAD_START = 2
-"""How many steps apart the two samples of a batch are."""
+"""The two samples of a batch are this many steps apart."""
 PROMPTS = (
     "a red circle on a blue background",
     "a photo of a green square on a red background, with a cat",
@@ -44,29 +44,32 @@ PROMPTS = (
 class CheckReport:
     pipeline: str
     denoisers: list[str]
-    """Their class names."""
+    """These are the denoisers' class names."""
     weights: dict[str, dict[str, int]]
-    """Bytes by stage and component. A pipeline that runs whole has them all in the denoiser."""
+    """These are bytes by stage and component. A whole pipeline counts as the denoiser."""
     why_not_split: str | None = None
     why_not_resume: str | None = None
     why_not_batch: str | None = None
     batches_any_prompts: bool = False
-    """Otherwise only prompts with the same number of tokens run together."""
+    """If this is False, only prompts with the same number of tokens run together."""
     makes: str = ""
     errors: dict[str, float] = field(default_factory=dict)
-    """The largest difference from stock, of 255, by how it ran: whole, split, resumed, batched."""
+    """This is the largest difference from stock, out of 255, for each way of running.
+
+    The ways are whole, split, resumed and batched.
+    """
     wrong: list[str] = field(default_factory=list)
-    """The ways of running whose error is more than is promised."""
+    """These are the ways of running whose error is larger than promised."""
 
 
 _Results = list[tuple[str, Work]]
-"""Each sample, with the way in which it ran."""
+"""Each pair holds a way of running, and a sample that ran that way."""
 
 
 def check(
     checkpoint: Checkpoint, options: Options, arguments: Mapping[str, Any] | None = None
 ) -> CheckReport:
-    """`arguments` go to the pipeline, in place of those of the small request that it is given."""
+    """Check the model with a small request. `arguments` override that request's own."""
     with packages.explained():
         try:
             if reason := checkpoint.why_not_split():
@@ -129,14 +132,14 @@ def _load(checkpoint: Checkpoint, stage: str, options: Options, report: CheckRep
 
 
 def _release() -> None:
-    """A pipeline is full of cycles, so its weights would stay until the next collection."""
+    """Free the last stage. A pipeline has reference cycles, so its weights need a collection."""
     gc.collect()
     torch.cuda.empty_cache()
 
 
 def _encode(encoder: Runner, arguments: Mapping[str, Any]) -> list[Work]:
     request = dict(first_work(encoder).arguments)
-    # The usual length, since a short one could cut all the prompts down to the same.
+    # The default length is used, since a short one could cut all the prompts to the same text.
     request.pop("max_sequence_length", None)
     subjects = (conditions(encoder.model.interceptors, prompt) for prompt in PROMPTS)
     works = (Work({**request, **arguments, **one}, seed) for seed, one in enumerate(subjects))
@@ -168,7 +171,7 @@ def _denoise(
 
 
 def _staggered(denoiser: Runner, first: Work, second: Work) -> tuple[list[Work], float]:
-    """Have one sample join another that is under way. Also give the share of calls in company."""
+    """Have one sample join another that is under way. Also give the share of joined calls."""
     sizes = denoiser.batcher.batch_sizes
     sizes.clear()
     runs = [denoiser.start(first)]
@@ -189,7 +192,7 @@ def _with(work: Work, arguments: Mapping[str, Any]) -> Work:
 
 
 def _sent(run: Run) -> Work:
-    """The run's work, as another process would get it."""
+    """Give the run's work as another process would get it."""
     work: Work = pickle.loads(pickle.dumps(run.work()))
     return work
 

@@ -19,12 +19,12 @@ from stages.runtime.tensors import tensors
 aten = torch.ops.aten
 META, CPU = torch.device("meta"), torch.device("cpu")
 MOST_REAL_VALUES = 2**24
-"""A new tensor that is larger is a picture or a video, whose values decide nothing."""
+"""A new tensor with more values than this is a picture or a video, and needs no real values."""
 _INDEXING = (aten.index.Tensor, aten.index_put_.default, private.INDEX_PUT)
 
 
 class DryRun(TorchDispatchMode):
-    """Within it, `live` counts the bytes of the tensors that were made, and `peak` their most."""
+    """In its `with` block, `live` counts the bytes of new tensors, and `peak` is their maximum."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class DryRun(TorchDispatchMode):
 
 
 class _Functions(TorchFunctionMode):
-    """For what torch does before it comes to operators."""
+    """Handles the functions that must be replaced before torch turns them into operators."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

@@ -24,7 +24,7 @@ class _Done(BaseException):
 
 
 def find_footprint(checkpoint: Checkpoint, options: Options, size: DefaultSize) -> Footprint:
-    """For one sample at the default size. `options.best_dtype` stands for the device."""
+    """Estimate it for one sample of the default size. `options.best_dtype` stands for the GPU."""
     dtypes = choose_dtypes(checkpoint, options, CPU)
     dtype, pickle = dtypes["controlnet"], options.allow_pickle
     nets = (load_controlnet(source, dtype, None, pickle) for _, source in options.controlnets)

@@ -44,12 +44,12 @@ _FRAME_FACTORS = (
 
 
 def first_work(runner: Runner) -> Work:
-    """The plainest request that the checkpoint's own pipeline takes, encoded unless it is whole."""
+    """Give the plainest request of the model's own pipeline, encoded unless it runs whole."""
     return _own_task(runner)[1]
 
 
 def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
-    """Also give a small request for each task. The later stages have yet to try them."""
+    """Give the interface, and a small request for each task, which later stages must probe."""
     model = runner.model
     interceptors, own_class = model.interceptors, type(model.interceptors.pipeline).__name__
     own, work = _own_task(runner)
@@ -116,7 +116,7 @@ def _require_servable(interceptors: Interceptors) -> None:
 
 
 def _classes(interceptors: Interceptors) -> int | None:
-    """The length of the table in which the denoiser looks a class label up."""
+    """Give the length of the table in which the denoiser looks up a class label."""
     if "class_labels" not in interceptors.parameters:
         return None
     tables = (
@@ -129,7 +129,7 @@ def _classes(interceptors: Interceptors) -> int | None:
 
 
 def conditions(interceptors: Interceptors, prompt: str = _PROMPT) -> dict[str, Any]:
-    """What the pipeline needs in order to know what to draw, apart from pictures."""
+    """Give the arguments, apart from pictures, that tell the pipeline what to draw."""
     arguments: dict[str, Any] = {"prompt": prompt} if "prompt" in interceptors.parameters else {}
     if classes := _classes(interceptors):
         arguments["class_labels"] = [len(prompt) % classes]
@@ -163,7 +163,7 @@ def default_request(
     size_multiple: int = 16,
     frame_multiple: int = 4,
 ) -> dict[str, Any]:
-    """The arguments of a request that leaves its size to the defaults."""
+    """Give the arguments of a request that leaves its size to the defaults."""
     parameters, wanted = interceptors.parameters, conditions(interceptors)
     # Where the size follows the picture there is no default, and a modest one stands in.
     width = height = small_side(interceptors) * (4 if "width" in parameters else 2)
@@ -222,7 +222,7 @@ def _describe(runner: Runner, task: str, work: Work) -> Task:
 
 
 def _strength_rounding(runner: Runner, work: Work) -> str | None:
-    """None if it takes steps whatever the strength."""
+    """Say how strength times steps is rounded, or give None if any strength takes steps."""
 
     def takes_a_step(strength: float) -> bool:
         arguments = {**work.arguments, "num_inference_steps": 4, "strength": strength}
@@ -239,7 +239,7 @@ def _plain(parameters: Mapping[str, Parameter]) -> dict[str, tuple[type, ...]]:
 
 
 def _plain_types(parameter: Parameter) -> tuple[type, ...]:
-    """Read from the annotation's text, which also works where that is only a string."""
+    """Read the JSON types from the annotation's text, which also works if that is only a string."""
     text = f"{parameter.annotation} {type(parameter.default).__name__}".lower()
     if parameter.kind is parameter.VAR_KEYWORD or re.search(r"tensor|image|call|generator", text):
         return ()
@@ -256,7 +256,7 @@ def _flow_shift(scheduler: Any) -> float | None:
 
 
 def _size_multiple(runner: Runner, work: Work) -> int:
-    """The smallest change of size that the pipeline neither refuses nor rounds away."""
+    """Find the smallest change of size that the pipeline neither refuses nor rounds away."""
     interceptors = runner.model.interceptors
     if "width" not in interceptors.parameters:
         return small_side(interceptors) // 16

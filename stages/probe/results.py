@@ -1,11 +1,11 @@
-"""What the trials at load time find out about a model."""
+"""What the probes find out about a model when it is loaded."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 Parameters = Mapping[str, tuple[type, ...]]
-"""The keywords that take plain values, each with the Python types of JSON that it accepts."""
+"""It maps each keyword that takes plain values to the JSON types that it accepts."""
 
 TASK_INPUTS = {
     "text": (),
@@ -23,19 +23,19 @@ class Task:
     pipeline: str
     parameters: Parameters
     keywords: Mapping[str, str]
-    """What the pipeline calls each of the task's pictures."""
+    """This gives the pipeline's keyword for each of the task's pictures."""
     needs_controlnet: bool = False
     default_size: tuple[int, int] | None = None
-    """Width and height. None if it follows the picture, or could not be seen."""
+    """This is width and height, or None if the size follows the picture or was not found."""
     default_steps: int | None = None
     default_frames: int | None = None
     default_strength: float | None = None
     classes: int | None = None
-    """How many class labels there are, if a request must give one."""
+    """This is the number of class labels, if a request must give one."""
     enlarges: int = 1
-    """By how much an upscaler multiplies the sides of its picture."""
+    """An upscaler multiplies the sides of its picture by this."""
     strength_rounding: str | None = None
-    """Whether `strength` times the steps is rounded "down" or "up" to those that it takes."""
+    """This says whether `strength` times the steps is rounded "down" or "up" to whole steps."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Interface:
     """What the model can be asked for."""
 
     tasks: Mapping[str, Task]
-    """The first is the plainest one of the checkpoint's own pipeline."""
+    """The first task is the plainest one of the checkpoint's own pipeline."""
     size_multiple: int = 1
     frame_multiple: int = 1
     """A video has one frame more than a multiple of this."""
@@ -52,11 +52,11 @@ class Interface:
     schedulers: Mapping[str, Parameters] = field(default_factory=dict)
     lora_targets: tuple[str, ...] = ()
     why_not: Mapping[str, str] = field(default_factory=dict)
-    """For the tasks that were tried, and failed."""
+    """This gives the reason for each task that failed its probe."""
     flow_shift: float | None = None
-    """That of its own scheduler, if it is a flow-matching model."""
+    """This is the shift of the model's own scheduler, if it is a flow-matching model."""
     lacking: Mapping[str, str] = field(default_factory=dict)
-    """Schedulers that are not there, each with the package that it needs."""
+    """This gives the missing package for each scheduler that is not available."""
 
     @property
     def own(self) -> Task:
@@ -89,7 +89,7 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class ProbeResults:
-    """Each part is there once a worker that holds the stage to find it has warmed up."""
+    """What the probes have found so far. Each part is set once its stage has warmed up."""
 
     interface: Interface | None = None
     capabilities: Capabilities | None = None
@@ -111,9 +111,9 @@ class Footprint:
     dtypes: Mapping[str, str]
     controlnet_bytes: int
     activations: Mapping[str, int]
-    """The most bytes of tensors that each stage holds for one sample of the default size."""
+    """This is the peak in bytes of each stage's tensors, for one sample of the default size."""
     why_unknown: str | None = None
-    """Why there are no activations."""
+    """This says why `activations` is empty, if it is."""
 
 
 def size_arguments(parameters: Collection[str], width: int, height: int) -> dict[str, Any]:

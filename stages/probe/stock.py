@@ -38,7 +38,7 @@ class Stock:
 
 def _standard(checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype]) -> Any:
     trust = {"trust_remote_code": checkpoint.trust_remote_code}
-    # One by one, since a pipeline's `variant` would also replace the plain weights of the others.
+    # These are loaded singly, as a pipeline's `variant` would also apply to the other components.
     unusual = {
         name: class_of(checkpoint, name).from_pretrained(
             str(part.folder), dtype=dtypes[name], **part.file_options

@@ -21,16 +21,16 @@ log = logging.getLogger(__name__)
 Works = Mapping[str, Work]
 
 FULL_SIZE = "full size"
-"""Among the works of the tasks, the key of the one that has the default size."""
+"""The work of the default size has this key, beside the works of the tasks."""
 
 
 def warm_up(
     runner: Runner, works: Works, known: ProbeResults, first: bool, size: DefaultSize | None = None
 ) -> tuple[Works, ProbeResults]:
-    """`works` is what the stage before gave back. Only a stage's `first` worker tries them all.
+    """Probe the `works` that the stage before gave. Only a stage's `first` worker probes them all.
 
-    A task that fails is struck off, unless it is the model's own, which is always the first.
-    With a `size`, a request of the default size is rehearsed too.
+    A task that fails is removed from the interface. The first task is the model's own, and its
+    failure is raised. With a `size`, a request of the default size is probed too.
     """
     full, works = works.get(FULL_SIZE), {t: work for t, work in works.items() if t != FULL_SIZE}
     interface, capabilities = known.interface, known.capabilities
@@ -60,7 +60,7 @@ def warm_up(
 def _take_through(
     runner: Runner, work: Work, capabilities: Capabilities | None
 ) -> tuple[Work, Capabilities | None, tuple[int, ...]]:
-    """Also give the shape of the pixels, if this stage makes them."""
+    """Run the work through this worker's stages. Also give its pixels' shape, if it is decoded."""
     stages = runner.model.stages
     if runner.whole:
         work, run = shrink(runner, work)
@@ -81,7 +81,7 @@ def _take_through(
 
 
 def _with_output(interface: Interface, work: Work, shape: tuple[int, ...]) -> Interface:
-    """Only its output tells the size of a pipeline that takes none."""
+    """Add what only the output shows, such as the size of a pipeline that takes no size."""
     name, own = next(iter(interface.tasks.items()))
     if not size_arguments(own.parameters, 0, 0):
         if not own.keywords:
@@ -92,7 +92,7 @@ def _with_output(interface: Interface, work: Work, shape: tuple[int, ...]) -> In
 
 
 def _require_no_less(found: Capabilities, promised: Capabilities) -> None:
-    """A denoiser's slots, and whether it pauses samples, are the same for every task."""
+    """Refuse a task with fewer capabilities: a denoiser batches and pauses all tasks alike."""
     for name, reason in vars(found).items():
         if reason and not vars(promised)[name]:
             raise CannotSplit(reason)
@@ -101,7 +101,11 @@ def _require_no_less(found: Capabilities, promised: Capabilities) -> None:
 def _probe_full_size(
     runner: Runner, work: Work | None, interface: Interface, size: DefaultSize
 ) -> Work | None:
-    """`work` is what the stage before gave back. None says that it could not be rehearsed."""
+    """Take one step and decode once at the default size, so that too small a GPU is never ready.
+
+    `work` is what the stage before gave back. None, there or as the result, means that the probe
+    could not be made.
+    """
     if ENCODER in runner.model.stages:
         multiples = interface.size_multiple, interface.frame_multiple
         task, steps = next(iter(interface.tasks)), 2 if runner.whole else None

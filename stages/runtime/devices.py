@@ -16,14 +16,17 @@ from stages.runtime.process import GPU, has_gpu
 T = TypeVar("T")
 
 NEIGHBOUR_BYTES = 1e9
-"""If more than this is in use outside our allocator, it is more than our own context."""
+"""If more memory than this is in use outside our allocator, another process is using it.
+
+Our own CUDA context takes less.
+"""
 ROOM_SECONDS = 3.0
-"""How long a neighbour gets to pass its peak."""
+"""Another process on the same GPU gets this long to pass its peak of memory."""
 _DRIVER = Path("/proc/driver/nvidia/version")
 
 
 def choose_device(name: str) -> torch.device:
-    """With its index, as tensors report it. A GPU that torch cannot use is an error."""
+    """Give the device with its index, as tensors report it. An unusable GPU is an error."""
     if name in ("auto", GPU, "cuda"):
         found = torch.accelerator.current_accelerator(check_available=True)
         if found and name in ("auto", GPU, found.type):
@@ -53,7 +56,7 @@ def best_dtype(device: torch.device) -> str:
 
 
 def runtime(device: torch.device) -> Any:
-    """`torch.cuda`, or its like for another accelerator."""
+    """Give `torch.cuda`, or the corresponding module for another kind of device."""
     return torch.get_device_module(device)
 
 
@@ -62,13 +65,13 @@ def synchronize(device: torch.device) -> None:
 
 
 def release_memory(device: torch.device) -> None:
-    """Torch keeps what it has once used, and no other process on the card can have that."""
+    """Free torch's cached memory, which no other process on the GPU could otherwise use."""
     if device.type != "cpu":
         runtime(device).empty_cache()
 
 
 def is_shared(device: torch.device) -> bool:
-    """Whether another process has memory on this card."""
+    """Say whether another process holds memory on this GPU."""
     if device.type == "cpu":
         return False
     free, total = runtime(device).mem_get_info(device)
@@ -76,9 +79,9 @@ def is_shared(device: torch.device) -> bool:
 
 
 def with_second_try(device: torch.device, attempt: Callable[[], T]) -> T:
-    """If a GPU's memory runs out, give back our cache, let a neighbour finish, and try again.
+    """If the GPU's memory runs out, free our cache, wait for other processes, and try again.
 
-    The first attempt must leave nothing behind that the second would meet.
+    A failed attempt must leave no state behind that would affect the second one.
     """
     try:
         return attempt()

@@ -19,13 +19,13 @@ OF_NO_REQUEST = re.compile(
     r"kept in float32: \[\]|CPU Autocast only supports|does not support `output_attentions"
     r"|found a `peft_config`"
 )
-"""Some pipelines say these at every call, or with every second LoRA, and nothing is amiss."""
+"""Some pipelines warn of these at every call or at every second LoRA, though nothing is wrong."""
 
 _listener: ContextVar["Notices | None"] = ContextVar("notices", default=None)
 
 
 class Notices(list[str]):
-    """Gets what is said within its `with` block, on that thread or greenlet."""
+    """Collects the warnings given within its `with` block, on that thread or greenlet only."""
 
     def __init__(self, arguments: Collection[str] = ()) -> None:
         self._arguments = arguments
@@ -49,7 +49,8 @@ class Notices(list[str]):
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (notices := _listener.get()) is not None:
-            # Transformers gives some calls a category that the message has no place for.
+            # Transformers sometimes passes a category as an argument that the message cannot
+            # format.
             text = record.getMessage() if "%" in str(record.msg) else str(record.msg)
             notices.add(one_line(Warning(text)))
         elif record.levelno >= logging.ERROR and logging.lastResort:
@@ -60,14 +61,17 @@ _HANDLER = _Handler(logging.WARNING)
 
 
 def divert_warnings() -> None:
-    """For a process that is ours."""
+    """Send the libraries' warnings to `Notices`.
+
+    This changes logging for the whole process, so call it only in one that Triptych started.
+    """
     if _HANDLER in logging.getLogger("peft").handlers:
         return
     for logger in map(logging.getLogger, _LIBRARIES):
         logger.setLevel(logging.WARNING)
         logger.addHandler(_HANDLER)
         logger.propagate = False
-    # What was said for one request is as true of the next.
+    # A warning that applied to one request must also reach the next, so none is given only once.
     logging.Logger.warning_once = logging.Logger.warning  # type: ignore[attr-defined]
     warnings.filterwarnings("always", module=rf"({'|'.join(_LIBRARIES)}|stages)\b")
     show = warnings.showwarning
@@ -78,7 +82,7 @@ def divert_warnings() -> None:
             if not re.search(rf"/({'|'.join(_LIBRARIES)}|stages)/", file):
                 show(message, category, file, *more, **rest)
             return
-        # Most deprecations are of one library's use of another, which no request can change.
+        # Most deprecations concern one library's use of another, which no request can change.
         deprecation = issubclass(category, DeprecationWarning | FutureWarning | ResourceWarning)
         if not deprecation or notices.concerns_an_argument(text):
             notices.add(text)

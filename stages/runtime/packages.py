@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from stages.errors import CheckpointError
 
 _OPTIONAL = ("sentencepiece", "ftfy", "torchvision", "tiktoken", "cosmos_guardrail")
-"""Libraries report the lack of these in all sorts of errors, and in words of their own."""
+"""When one of these is missing, libraries raise many kinds of error with their own wording."""
 _ON_PYPI = {"bs4": "beautifulsoup4", "cv2": "opencv-python", "opencv": "opencv-python"}
 
 
@@ -29,7 +29,7 @@ def _missing(error: BaseException) -> str | None:
     names = [name for name in _OPTIONAL if re.search(rf"\b{name}\b", text)]
     if isinstance(error, ImportError):
         names += re.findall(r"(?:no module named '|requires the )(\w+)(?:'| library)", text)
-    # Diffusers imports this from torchvision if it can, and then uses it regardless.
+    # Diffusers imports this name only if torchvision is installed, but uses it in any case.
     if isinstance(error, NameError) and error.name == "transforms":
         names.append("torchvision")
     for name in names:

@@ -24,7 +24,7 @@ def pack(value: Any, device: torch.device) -> Packed:
 
     class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, item: Any) -> Any:
-            # Its other tensors follow from this one, and are twice the size.
+            # The distribution's other tensors follow from this one, and are twice the size.
             if type(item) is DiagonalGaussianDistribution:
                 return type(item), (item.parameters, item.deterministic)
             # Only functions are copied by value. A class that was made at run time is refused.
@@ -41,7 +41,7 @@ def pack(value: Any, device: torch.device) -> Packed:
             if id(item) in seen:
                 return seen[id(item)][1]
             host = torch.empty(item.shape, dtype=item.dtype).copy_(item)
-            # Bytes, because NumPy has no bfloat16.
+            # The buffer holds raw bytes, because NumPy has no bfloat16.
             buffers.append(host.view(-1).view(torch.uint8).numpy())
             # The layout decides which kernels run, and so how half precision rounds.
             strides = torch.empty_like(item, device="meta").stride()
@@ -54,7 +54,7 @@ def pack(value: Any, device: torch.device) -> Packed:
         Packer(file, pickle.HIGHEST_PROTOCOL).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
         raise CannotSplit(f"it keeps something that cannot be sent: {one_line(error)}") from None
-    # The class above is garbage that only the collector frees, and it must hold no tensors.
+    # Only the garbage collector frees the class above, so it must not keep tensors alive.
     seen.clear()
     return Packed(file.getvalue(), tuple(buffers))
 
@@ -93,7 +93,7 @@ def _function(
 
 
 def _is_dict_with_attributes(item: Any) -> bool:
-    """And with no way of its own to be pickled."""
+    """Say whether it is a dict that has attributes and defines no pickling of its own."""
     if not isinstance(item, dict) or not getattr(item, "__dict__", None):
         return False
     hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")

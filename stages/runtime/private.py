@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode", "pytree"]
 
-# A module's own tables. Writing to them bypasses `Module.__setattr__` and its checks.
+# These give a module's own tables. A write to them bypasses `Module.__setattr__` and its checks.
 children_of, forward_hooks_of = attrgetter("_modules"), attrgetter("_forward_hooks")
 parameters_of, buffers_of = attrgetter("_parameters"), attrgetter("_buffers")
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
@@ -29,7 +29,7 @@ UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 INDEX_PUT = torch.ops.aten._index_put_impl_.default
 DYNAMO_COMPILER = "torch._dynamo.convert_frame"
 
-# Attributes of diffusers' pipelines, models, schedulers, guiders and step caches.
+# These are attributes of diffusers' pipelines, models, schedulers, guiders and step caches.
 EXECUTION_DEVICE, GET_EXECUTION_DEVICE = "_execution_device", "_get_execution_device"
 STEP_COUNT, AUTO_RESIZE, CONFIG = "_num_timesteps", "_auto_resize", "_internal_dict"
 BLOCK_LISTS, INNER_ENCODE = ("_repeated_blocks", "_no_split_modules"), "_encode"

@@ -1,4 +1,4 @@
-"""Signs that a model is getting on, which another thread can read."""
+"""Signs that a model is making progress, which another thread can read."""
 
 import sys
 import threading
@@ -11,12 +11,15 @@ from stages.runtime.private import DYNAMO_COMPILER, forward_hooks_of
 
 
 class ProgressCounter:
-    """Counts the blocks that have run, so that a long step does not look like a hang."""
+    """Counts the blocks that have run, so that a long step does not look like a hang.
+
+    The model's thread writes the count, and any thread may read it.
+    """
 
     def __init__(self) -> None:
         self.count = 0
         self.between_blocks: Callable[[], None] | None = None
-        """It may raise, to end the pass."""
+        """This is called after each block. It may raise in order to end the forward pass."""
 
     def beat(self) -> None:
         self.count += 1

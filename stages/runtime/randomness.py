@@ -1,8 +1,8 @@
-"""All that one sample draws its noise from.
+"""The random number generators that one sample draws its noise from.
 
 A pipeline is given a generator, but does not always pass it on: FLUX's scheduler draws from the
-process's own. So that is lent to one sample at a time, as if `torch.manual_seed(seed)` had been
-called just before a pipeline that runs alone.
+process's global generator. So the global generators are lent to one sample at a time. The sample
+sees them as if it ran alone, just after `torch.manual_seed(seed)`.
 """
 
 from typing import ClassVar
@@ -12,10 +12,15 @@ import torch
 from stages.runtime.devices import runtime
 
 State = torch.Tensor | tuple[torch.Tensor, ...]
-"""The sample's generator's, and after it the process's if the sample has drawn from those."""
+"""The state of the sample's generator, followed by the global states if it drew from those."""
 
 
 class Randomness:
+    """Owns one sample's generator, and that sample's state of the global generators.
+
+    Only the thread that runs the model may use it, because the global generators are shared.
+    """
+
     _borrower: ClassVar["Randomness | None"] = None
 
     def __init__(self, seed: int, generator_device: str, device: torch.device) -> None:
@@ -27,7 +32,7 @@ class Randomness:
         self._displaced: list[torch.Tensor] = []
 
     def borrow(self) -> None:
-        """Until another sample borrows the process's generators, or they are given back."""
+        """Lend the global generators to this sample, until the next `borrow` or `give_back`."""
         before = Randomness._borrower
         if before is self:
             return
@@ -45,13 +50,13 @@ class Randomness:
 
     @classmethod
     def give_back(cls) -> None:
-        """Before anything else in the process may draw."""
+        """Restore the global generators. Call this before code outside a sample draws from them."""
         if borrower := cls._borrower:
             borrower._own, cls._borrower = borrower._read(), None
             borrower._write(borrower._displaced)
 
     def state(self) -> State:
-        """This and `restore` are for while it borrows."""
+        """Call this, and `restore`, only while this sample has borrowed the global generators."""
         own, process = self.generator.get_state(), self._read()
         return own if all(map(torch.equal, process, self._fresh)) else (own, *process)
 

@@ -18,7 +18,7 @@ _root: ContextVar[greenlet | None] = ContextVar("root", default=None)
 
 
 def under_root(drive: Callable[[], T]) -> T:
-    """Call `drive`, within which `launch` is safe."""
+    """Call `drive` in a greenlet under the root, where it is safe to use `launch`."""
     if _root.get() is not None:
         return drive()
     root = getcurrent()

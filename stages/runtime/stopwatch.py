@@ -5,7 +5,7 @@ import time
 
 class Stopwatch:
     def __init__(self) -> None:
-        # One value, so that a reader never sees half of a change.
+        # The total and the start time are one value, so that a reader never sees half a change.
         self._state: tuple[float, float | None] = 0.0, None
 
     @property

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class _Equal(type):
-    """For a subclass that equals its base, since some pipelines compare their scheduler's type."""
+    """This metaclass makes a subclass equal its base, as some pipelines compare scheduler types."""
 
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is cls.__base__
@@ -28,5 +28,5 @@ def subclass(owner: Any, **overrides: Any) -> None:
 
 
 def stock_class(cls: type) -> type:
-    """The class as it was before any `subclass`."""
+    """Give the class as it was before any `subclass`."""
     return next(base for base in cls.__mro__ if "_overridden" not in vars(base))

@@ -2,9 +2,9 @@
 
 `torch.compile` stops the caller for each new shape. Here a block runs eagerly instead, while
 another process compiles it ahead of time (`build`) into a folder that all workers share (`cache`).
-The weights are inputs of the compiled code and its lengths are symbols, so one *kernel* serves
-every block of a kind at nearly every size. `blocks` switches over once a kernel has been seen to
-agree with the block.
+The weights are inputs of the compiled code and its lengths are symbols, so one *compiled block*
+serves every block of a kind at nearly every size. `blocks` switches over once a compiled block has
+been seen to agree with the eager one.
 
 A denoiser that names no repeated blocks is compiled as one block, for each size that it is given.
 """

@@ -1,4 +1,4 @@
-"""Running each repeated block through its kernel, once there is one that agrees with it."""
+"""Running each repeated block as compiled code, once that code is seen to agree with it."""
 
 import functools
 import logging
@@ -28,17 +28,21 @@ class _ShapeState:
     requested: Future[CompiledBlock] | None
     compiled: CompiledBlock | None = None
     result: tuple[list[Any], pytree.TreeSpec] | None = None
-    """The block's own result, with `torch.Tensor` in place of each tensor."""
+    """This is the block's eager result, with `torch.Tensor` in place of each tensor."""
 
 
 class Compiler:
-    """Blocks run as they are until `start`, so that no kernel arrives in the middle of a trial."""
+    """Owns the wrappers around a model's repeated blocks, and the builder of their compiled code.
+
+    It runs on the model's thread, except that the builder's thread calls `give_up`. Blocks run
+    eagerly until `start`, so that no compiled block arrives in the middle of a probe.
+    """
 
     def __init__(
         self, modules: Iterable[torch.nn.Module], device: torch.device, folder: Path | None
     ) -> None:
         self.error: str | None = None
-        """The last reason why some calls stay uncompiled."""
+        """This is the latest reason why some calls stay uncompiled."""
         self.compiled_calls = 0
         self._builder = Builder(CompiledCache.for_device(device, folder))
         self._states: dict[Skeleton, dict[Hashable, _ShapeState]] = {}
@@ -62,7 +66,7 @@ class Compiler:
                 block.states = self._states.setdefault(block.skeleton, {})
 
     def wait(self) -> None:
-        """Until all that was called so far is compiled, or cannot be."""
+        """Wait until every call so far is compiled, or has failed to compile."""
         self._builder.wait()
 
     def request(self, request: CompileRequest) -> _ShapeState:
@@ -97,8 +101,8 @@ class _Block:
         vars(module)["forward"] = functools.wraps(self._eager)(functools.partial(self._forward))
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        # A kernel knows nothing of what a pipeline has changed on the model, as PAG does, or
-        # of a LoRA's layers.
+        # A compiled block knows nothing of a LoRA's layers, or of processors that a pipeline has
+        # swapped, as PAG does.
         changed = any(layer.processor is not processor for layer, processor in self._processors)
         changed = changed or any(now != before for now, before in self._layers)
         if not self.skeleton or changed or torch.is_autocast_enabled(self._weights[0].device.type):
@@ -124,7 +128,7 @@ class _Block:
         return self._eager(*args, **kwargs)
 
     def _try(self, state: _ShapeState, compiled: CompiledBlock, args: Any, kwargs: Any) -> Any:
-        """Give the block's own result, and keep the kernel if that gives the same."""
+        """Give the eager result, and keep the compiled block if it gives the same."""
         inputs = tensors((args, kwargs))
         before = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
         expected = self._eager(*args, **kwargs)
@@ -136,7 +140,7 @@ class _Block:
                 raise CannotCompile("its kernel gives another result")
         except Exception as error:
             raise_if_grave(error)
-            # NaN from one sample says nothing about the kernel.
+            # NaN from one sample says nothing about the compiled block.
             if all(tensor.isfinite().all() for tensor in tensors(expected)):
                 state.requested = None
                 self._compiler.give_up(error)
@@ -148,7 +152,7 @@ class _Block:
 
 
 def _repeated_blocks(module: Any) -> list[torch.nn.Module]:
-    """Where a model does not name them, the blocks that it keeps on one device are the same."""
+    """Find the repeated blocks. If a model names none, its no-split modules are the same ones."""
     names = next(filter(None, (getattr(module, name, None) for name in BLOCK_LISTS)), ())
     named = {layer for layer in module.modules() if type(layer).__name__ in names}
     return [

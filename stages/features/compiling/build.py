@@ -1,4 +1,4 @@
-"""The process that compiles. It reads a pickled cache and its orders, and needs no weights."""
+"""The process that compiles. It reads a pickled cache and its requests, and needs no weights."""
 
 import hashlib
 import math
@@ -18,15 +18,15 @@ from stages.runtime.process import collect_seldom, die_with_parent
 from stages.runtime.tensors import named_weights, tensors
 
 _ON_A_PROCESSOR = {
-    # A worker's threads follow the load.
+    # The number of a worker's threads changes with the load.
     "cpp.dynamic_threads": True,
-    # It would put `_linear`'s two halves together again.
+    # The pattern matcher would fuse the two halves of `_linear` again.
     "pattern_matcher": False,
 }
 
 
 def main() -> None:
-    """Print why, for each order that fails."""
+    """Build each compile request, and print the reason for each one that fails."""
     die_with_parent()
     collect_seldom()
     cache, requests = pickle.load(sys.stdin.buffer)
@@ -58,11 +58,11 @@ def build(cache: CompiledCache, request: CompileRequest) -> None:
         shapes = calls_own[0].fake_mode.shape_env
         return shapes.produce_guards_expression(calls_own, ignore_static=False) or "True"
 
-    # Blocks that differ only in what they never read, like their own index, share a kernel.
+    # Blocks that differ only in what they never read, like their own index, share their code.
     layouts = [(value.shape, value.stride(), value.dtype) for value in inputs]
     graph = f"{program.graph_module.code} {layouts} {guards()} {program.constants and request.kind}"
     name = hashlib.sha256(graph.encode()).hexdigest()[:32]
-    # The same graph's code may have come out right only for other lengths than these.
+    # Code for the same graph may exist that is right only for other lengths.
     while cache.files(name)[0].exists() and not cache.suits(name, request):
         name = hashlib.sha256(name.encode()).hexdigest()[:32]
     code, guards_file = cache.files(name)
@@ -71,7 +71,7 @@ def build(cache: CompiledCache, request: CompileRequest) -> None:
         configs = dict(_ON_A_PROCESSOR) if on_processor else {}
         compile_to_file = inductor().aoti_compile_and_package
         compile_to_file(program, package_path=str(partial), inductor_configs=configs)
-        # Only now, since generating the code can assume more of the lengths.
+        # The guards are read only now, since generating the code can add assumptions about lengths.
         guards_file.write_text(guards())
         partial.replace(code)
     cache.enter(request, name)
@@ -95,7 +95,10 @@ def _export(request: CompileRequest) -> ExportedProgram:
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
-    """The library would first fill its output with the bias. This way it joins the next loop."""
+    """Add the bias separately, so that it is fused into the next loop.
+
+    The matrix library would first fill its output with the bias.
+    """
     product = x @ weight.t()
     return product if bias is None else product + bias
 
@@ -108,7 +111,7 @@ def _let_one_dnn_take_any_weights() -> None:
 
 
 def _gelu(x: torch.Tensor, approximate: str = "none") -> Any:
-    """As (1 + tanh u) / 2 = sigmoid 2u, of which the second is far quicker to compute."""
+    """This uses (1 + tanh u) / 2 = sigmoid 2u, because the sigmoid is far quicker to compute."""
     if approximate != "tanh":
         return NotImplemented
     return x * torch.sigmoid(2 * math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))

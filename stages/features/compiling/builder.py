@@ -1,4 +1,4 @@
-"""Fetching kernels on a thread of its own: from the cache, or else from a compiling process."""
+"""Fetching compiled blocks in the background: from the cache, or else from a compiling process."""
 
 import os
 import pickle
@@ -19,7 +19,7 @@ from stages.features.compiling.requests import CannotCompile, CompileRequest
 from stages.runtime.private import load_compiled
 
 CompiledBlock = Callable[[list[torch.Tensor]], list[torch.Tensor]]
-"""From a block's weights and then a call's tensors, to the tensors of its result."""
+"""It takes a block's weights and then a call's tensors, and gives the tensors of the result."""
 
 NICENESS = 2
 MAX_BUILDS = 32
@@ -27,6 +27,11 @@ MAX_BUILDS = 32
 
 
 class Builder:
+    """Owns the queue of compile requests, the compiling process and the loaded compiled blocks.
+
+    The model's thread makes requests. The builder's own thread serves them and sets their futures.
+    """
+
     def __init__(self, cache: CompiledCache) -> None:
         self._cache = cache
         self._requests: queue.Queue[tuple[CompileRequest, Future[CompiledBlock]]] = queue.Queue()
@@ -66,7 +71,7 @@ class Builder:
                 self._requests.task_done()
 
     def _build_missing(self, waiting: list[tuple[CompileRequest, Future[CompiledBlock]]]) -> None:
-        """Also for the orders that come meanwhile, since the process takes long to start."""
+        """Build what is missing. New requests join in, as the process is slow to start."""
         with self._cache.locked():
             while not self._requests.empty():
                 waiting.append(self._requests.get())
@@ -76,7 +81,7 @@ class Builder:
                 self._failures |= {r.kind: reason for r in missing if not self._cache.find(r)}
 
     def _run_compiler(self, requests: list[CompileRequest]) -> str:
-        """Give the reason why an order that is still missing would be."""
+        """Run the compiling process, and give the reason for any request that it leaves unbuilt."""
         self._builds += 1
         if self._builds > MAX_BUILDS:
             return "it was compiled for too many kinds of call already"
@@ -88,7 +93,8 @@ class Builder:
             # A model's own code is found through the path, too.
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
         ) as process:
-            # A little below the workers. With only idle time, a busy server would never be done.
+            # It runs a little below the workers. At idle priority, it would never finish on a busy
+            # server.
             os.setpriority(os.PRIO_PROCESS, process.pid, min(os.nice(0) + NICENESS, 19))
             printed = process.communicate(pickle.dumps((self._cache, requests)))[0]
         lines = printed.decode(errors="replace").splitlines()

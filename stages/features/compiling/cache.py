@@ -1,4 +1,4 @@
-"""Kernels on disk. They are machine code, so the folder must be as trusted as the program."""
+"""Compiled blocks on disk. They are machine code, so the folder must be a trusted one."""
 
 import fcntl
 import hashlib
@@ -18,9 +18,9 @@ _RECIPE = ("build.py", "convolutions.py", "winograd.cpp")
 
 
 class CompiledCache:
-    """`KERNEL.pt2` is the code and `KERNEL.guards` the lengths that it is right for.
+    """`NAME.pt2` holds a compiled block, and `NAME.guards` the lengths that it is right for.
 
-    An empty `KIND/KERNEL` says that it serves that kind of order, and is written last.
+    An empty file `KIND/NAME` says that it serves that kind of compile request, and is written last.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -50,7 +50,7 @@ class CompiledCache:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Workers that start together need the same kernels, and only one is to build them."""
+        """Lock the folder, so that workers that start together build each block only once."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         with (self.folder / "lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -58,7 +58,7 @@ class CompiledCache:
 
 
 def _toolchain(device: torch.device) -> str:
-    """Names all that a kernel depends on besides its block."""
+    """Give a digest of everything that compiled code depends on besides its block."""
     instructions = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     recipe = [Path(__file__).with_name(f).read_text() for f in _RECIPE]

@@ -1,9 +1,9 @@
-"""Convolutions with less arithmetic, for a processor, where arithmetic is what they wait for.
+"""Convolutions that need less arithmetic, for CPUs, where arithmetic limits their speed.
 
-Winograd's F(4x4, 3x3) makes a tile of 4x4 outputs from 6x6 inputs with 36 products for each pair
-of channels, where the plain way takes 144. Its relative error in float32 is about 3e-6. It only
-pays while the transformed tiles stay in the cache, which Inductor cannot arrange, so kernels call
-`winograd.cpp` as an operator.
+Winograd's F(4x4, 3x3) makes a tile of 4x4 outputs from 6x6 inputs with 36 products for each pair of
+channels, where the plain way takes 144. Its relative error in float32 is about 3e-6. It only pays
+while the transformed tiles stay in the cache, which Inductor cannot arrange, so compiled blocks
+call `winograd.cpp` as an operator.
 """
 
 import ctypes
@@ -49,11 +49,11 @@ def conv2d(
     dilation: Sequence[int] = (1, 1),
     groups: int = 1,
 ) -> Any:
-    """A decomposition of `aten.conv2d`, which leaves alone what it cannot make faster."""
+    """Decompose `aten.conv2d`, but leave alone the cases that this cannot make faster."""
     if x.ndim != 4 or groups != 1 or {*stride, *dilation} != {1}:
         return NotImplemented
     pixels, channels_last = x.shape[2] * x.shape[3], x.permute(0, 2, 3, 1)
-    # Asking about a size that is still a symbol would tie the kernel to the answer.
+    # Comparing a size that is still a symbol would tie the compiled block to the answer.
     suits = type(pixels) is int and pixels >= FEWEST_PIXELS
     suits = suits and not (weight.shape[0] % 32 or weight.shape[1] % 32)
     if weight.shape[2:] == (1, 1) and {*padding} == {0}:

@@ -27,7 +27,7 @@ class CannotCompile(Exception):
 
 
 class Outline(NamedTuple):
-    """Of a contiguous tensor."""
+    """The description of a contiguous tensor, without its values."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -44,13 +44,13 @@ def outline(leaf: Any) -> Any:
 
 @dataclass(frozen=True)
 class Skeleton:
-    """A block without its weights. Equal for blocks that compute the same from theirs."""
+    """A block without its weights. Blocks that compute the same function have equal skeletons."""
 
     pickled: bytes
     sources: tuple[str, ...]
-    """The files that define its layers."""
+    """These are the source files that define its layers."""
     whole: bool = False
-    """Whether it is an entire denoiser, whose kernels each serve one size at any batch size."""
+    """This is set for an entire denoiser, whose compiled code serves one size at any batch size."""
 
     @classmethod
     def of(cls, block: torch.nn.Module, whole: bool = False) -> "Skeleton":
@@ -58,7 +58,7 @@ class Skeleton:
         if any(_is_hooked(layer) for layer in layers[1:]):
             raise CannotCompile("its layers have hooks")
         weights = {id(weight) for weight in named_weights(block).values()}
-        # What wraps the block from outside keeps running around its kernel.
+        # Hooks around the block are left out, because they keep running around the compiled code.
         wrapping = {id(vars(block)[name]) for name in WRAPPERS if name in vars(block)}
         wrapping |= {id(forward_hooks_of(layer)) for layer in layers}
 
@@ -89,7 +89,7 @@ class Skeleton:
         return cls(file.getvalue(), sources, whole)
 
     def build(self) -> torch.nn.Module:
-        """The block, with weights that were never written to."""
+        """Rebuild the block, with uninitialised weights."""
 
         class Builder(pickle.Unpickler):
             def persistent_load(self, reference: Any) -> Any:
@@ -104,7 +104,7 @@ class Skeleton:
 
 
 def _is_hooked(layer: torch.nn.Module) -> bool:
-    """A progress counter's hooks change nothing, so a kernel can do without them."""
+    """Say whether the layer has hooks, except a progress counter's, which change no result."""
     hooks = (getattr(hook, "__self__", None) for hook in forward_hooks_of(layer).values())
     others = (vars(layer).get(name) for name in WRAPPERS)
     return any(others) or not all(isinstance(owner, ProgressCounter) for owner in hooks)
@@ -115,7 +115,7 @@ class CompileRequest:
     skeleton: Skeleton
     tree: pytree.TreeSpec
     leaves: tuple[Any, ...]
-    """The call's plain values, and an `Outline` for each of its tensors."""
+    """These are the call's plain values, and an `Outline` for each of its tensors."""
 
     @property
     def outlines(self) -> list[Outline]:
@@ -123,7 +123,7 @@ class CompileRequest:
 
     @cached_property
     def kind(self) -> str:
-        """Names everything but the lengths, which a kernel's guards judge."""
+        """Give a digest of everything but the lengths, which a compiled block's guards check."""
         leaves = [(len(x.shape), x.dtype) if isinstance(x, Outline) else x for x in self.leaves]
         digest = hashlib.sha256(self.skeleton.pickled + f"{self.tree} {leaves}".encode())
         for source in self.skeleton.sources:
