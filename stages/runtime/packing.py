@@ -5,7 +5,7 @@ import io
 import marshal
 import pickle
 from collections.abc import Mapping
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -27,8 +27,9 @@ def pack(value: Any, device: torch.device) -> Packed:
             # The distribution's other tensors follow from this one, and are twice the size.
             if type(item) is DiagonalGaussianDistribution:
                 return type(item), (item.parameters, item.deterministic)
-            # Only functions are copied by value. A class that was made at run time is refused.
-            if isinstance(item, FunctionType):
+            # Only functions are copied by value, for which cloudpickle must also name the type of
+            # their code. A class that was made at run time is refused.
+            if isinstance(item, FunctionType) or item is CodeType:
                 return super().reducer_override(item)
             # Pickle would add its items through a `__setitem__` whose attributes are not yet set.
             if _is_dict_with_attributes(item):
