@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
@@ -30,7 +30,7 @@ _WEIGHTLESS = {
     "Processor|FeatureExtractor": ("preprocessor_config.json", "processor_config.json"),
     "Guidance": ("guider_config.json",),
 }
-"""The kinds of component that have no weights, by their classes' names, each with its configs."""
+"""These patterns match the classes that have no weights. The values name their config files."""
 _BESIDE_THE_INDEX = re.compile(r".*\.(json|jinja|txt|model)")
 
 
@@ -39,15 +39,15 @@ class Component:
     library: str
     class_name: str
     folder: Path = field(compare=False)
-    """Where its config and weights are. A modular pipeline's can be in another repository."""
+    """This holds its config and weights. In a modular pipeline it can be in another repository."""
     weights: WeightSet | None = None
     files: tuple[str, ...] = ()
-    """The names of the files that hold its tensors."""
+    """These are the names of the files that hold its tensors."""
     parameters: int = 0
-    """0 for a component without weights, such as a scheduler or a tokenizer."""
+    """This is 0 for a component without weights, such as a scheduler or a tokenizer."""
     stored_dtype: str | None = None
     quantized_bytes: int | None = None
-    """The size of weights that are stored quantized, which they also have in memory."""
+    """This is the size of weights that are stored quantized, which is also their size in memory."""
 
     @property
     def variant(self) -> str | None:
@@ -59,7 +59,7 @@ class Component:
 
     @property
     def file_options(self) -> dict[str, object]:
-        """The keywords with which `from_pretrained` loads these very files."""
+        """Give the keywords with which `from_pretrained` loads exactly these files."""
         pickled = bool(self.weights and self.weights.pickled)
         return {"variant": self.variant, "use_safetensors": not pickled}
 
@@ -73,7 +73,7 @@ class FileChoice:
     dtype: str = "auto"
     on_gpu: bool = False
     exactly: Mapping[str, WeightSet | None] | None = None
-    """By component, for a machine that must load what another one has chosen."""
+    """This fixes the set for each component, on a machine that must load what another chose."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Place:
         return self.root / self.subfolder
 
     def names(self) -> set[str]:
-        """The paths of its files, relative to it. Those of the root leave out the subfolders."""
+        """Give the relative paths of its files. For the root, files in subfolders are left out."""
         pattern = "**/*" if self.subfolder else "*"
         found = (path for path in self.folder.glob(pattern) if path.is_file())
         names = {path.relative_to(self.folder).as_posix() for path in found}
@@ -98,19 +98,22 @@ class Place:
             names |= {str(file.relative_to(self.subfolder))} if inside else set()
         return names
 
+    def holds(self, entry: IndexEntry) -> bool:
+        """Say whether this folder, which several components share, has the files of that one."""
+        names = self.names()
+        if configs := _configs_if_weightless(entry):
+            return not names.isdisjoint(configs)
+        return "config.json" in names and bool(weight_sets(names, entry.library))
 
-def lies_in(place: Place, entry: IndexEntry) -> bool:
-    """Whether a folder that several components share has the files of this one."""
-    names = place.names()
-    if configs := _configs_if_weightless(entry):
-        return not names.isdisjoint(configs)
-    return "config.json" in names and bool(weight_sets(names, entry.library))
+
+Parts = Mapping[str, tuple[IndexEntry, Place]]
+"""It maps each component to its entry in the index and to the folder that holds its files."""
+
+_Chosen = dict[str, WeightSet | None]
 
 
-def find_components(
-    parts: Mapping[str, tuple[IndexEntry, Place]], choice: FileChoice
-) -> dict[str, Component]:
-    """If the hub does not give the best files, any whole set that the cache has will do."""
+def find_components(parts: Parts, choice: FileChoice) -> dict[str, Component]:
+    """Choose and fetch the components' files. If the hub fails, any whole cached set will do."""
     try:
         return _fetch_and_read(parts, _choose(parts, choice))
     except DownloadError as failure:
@@ -129,9 +132,7 @@ def _configs_if_weightless(entry: IndexEntry) -> tuple[str, ...]:
     return next((files for kind, files in kinds if re.search(kind, entry.class_name)), ())
 
 
-def _choose(
-    parts: Mapping[str, tuple[IndexEntry, Place]], choice: FileChoice, only_whole: bool = False
-) -> dict[str, WeightSet | None]:
+def _choose(parts: Parts, choice: FileChoice, only_whole: bool = False) -> _Chosen:
     offers = {}
     for name, (entry, place) in parts.items():
         if not place.names():
@@ -143,11 +144,11 @@ def _choose(
     if choice.variant and variants and choice.variant not in variants:
         there = ", ".join(sorted(variants))
         raise CheckpointError(f"--variant: the model has no {choice.variant!r} files, only {there}")
-    # As in `Checkpoint.usual_dtype`, which has yet to see the files.
+    # This follows `Checkpoint.usual_dtype`, which cannot be used before the files are chosen.
     half = {s.variant for name, sets in offers.items() if "unet" in name for s in sets}
     automatic = "float32" if not choice.on_gpu else "float16" if "fp16" in half else "bfloat16"
 
-    chosen: dict[str, WeightSet | None] = dict.fromkeys(parts)
+    chosen: _Chosen = dict.fromkeys(parts)
     for name, sets in offers.items():
         entry, place = parts[name]
         if choice.exactly is not None:
@@ -160,13 +161,9 @@ def _choose(
 
 
 def _best(
-    sets: list[WeightSet],
-    order: tuple[str | None, ...],
-    asked: int,
-    allow_pickle: bool,
-    place: Place,
+    sets: list[WeightSet], order: Sequence[str | None], asked: int, allow_pickle: bool, place: Place
 ) -> WeightSet:
-    """The first `asked` variants of `order` were named by someone, and may be pickles."""
+    """The first `asked` variants of `order` were requested, so they win even as pickles."""
     named = next((same for v in order[:asked] if (same := [s for s in sets if s.variant == v])), [])
     sets = named or sets
     safe = [s for s in sets if not s.pickled]
@@ -199,16 +196,14 @@ def _is_whole(weights: WeightSet, folder: Path) -> bool:
     return all((folder / name).is_file() for name in weights.files(folder))
 
 
-def _fetch_and_read(
-    parts: Mapping[str, tuple[IndexEntry, Place]], chosen: Mapping[str, WeightSet | None]
-) -> dict[str, Component]:
+def _fetch_and_read(parts: Parts, chosen: _Chosen) -> dict[str, Component]:
     _fetch((place, _small_files(e, place, chosen[name])) for name, (e, place) in parts.items())
     _fetch((parts[n][1], w.files(parts[n][1].folder)) for n, w in chosen.items() if w)
     return {name: _read(entry, place, chosen[name]) for name, (entry, place) in parts.items()}
 
 
 def _small_files(entry: IndexEntry, place: Place, weights: WeightSet | None) -> set[str]:
-    """No more than diffusers downloads, so that a cache which it has filled is complete."""
+    """Name no more files than diffusers downloads, so that a cache which it filled is complete."""
     names = place.names()
     if weights:
         wanted = {"config.json", *[weights.entry] * weights.sharded}
@@ -221,7 +216,7 @@ def _small_files(entry: IndexEntry, place: Place, weights: WeightSet | None) -> 
 
 
 def _fetch(wanted: Iterable[tuple[Place, Iterable[str]]]) -> None:
-    """With one call for each repository, within which the hub's client downloads side by side."""
+    """Fetch with one call for each repository, within which the hub's client works in parallel."""
     paths: defaultdict[Snapshot, list[str]] = defaultdict(list)
     for place, names in wanted:
         if place.snapshot:
@@ -231,15 +226,15 @@ def _fetch(wanted: Iterable[tuple[Place, Iterable[str]]]) -> None:
 
 
 def _read(entry: IndexEntry, place: Place, weights: WeightSet | None) -> Component:
-    bare, folder = Component(entry.library, entry.class_name, place.folder), place.folder
+    folder = place.folder
     if not weights:
-        return bare
+        return Component(entry.library, entry.class_name, folder)
     files = [folder / name for name in weights.files(folder)]
     try:
         for file in (*files, folder / "config.json"):
             if not file.is_file():
                 raise CheckpointError(f"{file} is missing; download it again")
-        parameters, dtype = contents_of(files)
+        count, dtype = contents_of(files)
     except CheckpointError as error:
         sets = weight_sets(place.names(), entry.library)
         others = sorted({s.variant or PLAIN for s in sets} - {weights.variant or PLAIN})
@@ -247,14 +242,7 @@ def _read(entry: IndexEntry, place: Place, weights: WeightSet | None) -> Compone
         raise CheckpointError(f"{error}{hint}") from None
     size = sum(file.stat().st_size for file in files) if _is_quantized(folder) else None
     names = tuple(file.name for file in files)
-    return replace(
-        bare,
-        weights=weights,
-        files=names,
-        parameters=parameters,
-        stored_dtype=dtype,
-        quantized_bytes=size,
-    )
+    return Component(entry.library, entry.class_name, folder, weights, names, count, dtype, size)
 
 
 def _is_quantized(folder: Path) -> bool:

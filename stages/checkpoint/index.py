@@ -10,6 +10,8 @@ from stages.errors import CheckpointError
 
 STANDARD, MODULAR = "model_index.json", "modular_model_index.json"
 
+_Lists = Mapping[str, list[Any]]
+
 
 @dataclass(frozen=True)
 class IndexEntry:
@@ -17,7 +19,7 @@ class IndexEntry:
     class_name: str
     subfolder: str
     elsewhere: str | None = None
-    """The folder or hub id that has the subfolder, if it is not beside the index."""
+    """This is the folder or hub id that has the subfolder, if it is not beside the index."""
     revision: str | None = None
     variant: str | None = None
 
@@ -29,7 +31,7 @@ class Index:
     entries: Mapping[str, IndexEntry]
     modular: bool
     ignored_files: tuple[str, ...] = ()
-    """Paths in the repository that diffusers does not download."""
+    """These are the paths in the repository that diffusers does not download."""
 
     @classmethod
     def read(cls, folder: Path, on_hub: Iterable[str] = ()) -> "Index":
@@ -63,19 +65,15 @@ def has_standard_pipeline(folder: Path) -> bool:
 
 
 def _is_modular(folder: Path) -> bool:
-    """Many checkpoints have both forms, and their standard pipeline is the one that people know."""
+    """If a checkpoint has both forms, the standard one wins, because people know that pipeline."""
     return (folder / MODULAR).is_file() and not has_standard_pipeline(folder)
 
 
-def _standard_entries(lists: Mapping[str, list[Any]]) -> dict[str, IndexEntry]:
-    return {
-        key: IndexEntry(value[0], value[1], key) for key, value in lists.items() if _is_class(value)
-    }
+def _standard_entries(lists: _Lists) -> dict[str, IndexEntry]:
+    return {name: IndexEntry(v[0], v[1], name) for name, v in lists.items() if _is_class(v)}
 
 
-def _modular_entries(
-    lists: Mapping[str, list[Any]], folder: Path, remote: set[str]
-) -> dict[str, IndexEntry]:
+def _modular_entries(lists: _Lists, folder: Path, remote: set[str]) -> dict[str, IndexEntry]:
     specs = {k: v[2] for k, v in lists.items() if len(v) == 3 and isinstance(v[2], dict)}
     sources = {k: s.get("pretrained_model_name_or_path") or s.get("repo") for k, s in specs.items()}
     entries = {}
@@ -84,7 +82,7 @@ def _modular_entries(
         named = lists[key][:2] if _is_class(lists[key][:2]) else spec.get("type_hint") or []
         if not (sources[key] and _is_class(named)):
             continue
-        # An index names the place that it was saved to, which a copy has left behind.
+        # An index names the place that it was saved to, which is out of date once it is copied.
         subfolder = spec.get("subfolder") or ""
         beside = subfolder or key
         exists = beside in remote or (folder / beside).is_dir()

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -35,7 +34,7 @@ class WeightSet:
     """All the weights of one component, in one file or in the shards that an index lists."""
 
     entry: str
-    """The name of that file, or of the index."""
+    """This is the name of the one file, or of the index."""
     variant: str | None
     pickled: bool
 
@@ -44,7 +43,7 @@ class WeightSet:
         return self.entry.endswith(".json")
 
     def files(self, folder: Path) -> list[str]:
-        """The names of the files that hold tensors. A sharded set's index must be in `folder`."""
+        """Name the files that hold tensors. A sharded set's index must be in `folder`."""
         if not self.sharded:
             return [self.entry]
         index = folder / self.entry
@@ -59,7 +58,7 @@ class WeightSet:
 
 
 def weight_sets(names: Iterable[str], library: str) -> list[WeightSet]:
-    """The sets among a folder's file names that the library would load, one for each variant.
+    """Find the sets among a folder's file names that the library would load, one per variant.
 
     Where a variant is there both whole and in shards, diffusers takes the shards, and
     transformers takes the whole file.
@@ -74,13 +73,8 @@ def weight_sets(names: Iterable[str], library: str) -> list[WeightSet]:
     return [*{(s.variant, s.pickled): s for _, _, s in sorted(ranked)}.values()]
 
 
-class Contents(NamedTuple):
-    parameters: int
-    dtype: str | None
-    """That of most parameters, or None if it is not one to compute with."""
-
-
-def contents_of(files: Iterable[Path]) -> Contents:
+def contents_of(files: Iterable[Path]) -> tuple[int, str | None]:
+    """Count the parameters, and name the dtype of most, unless it is not one to compute with."""
     counts: Counter[str | None] = Counter()
     for file in files:
         if file.suffix in PICKLES:
@@ -88,11 +82,11 @@ def contents_of(files: Iterable[Path]) -> Contents:
         else:
             for dtype, shape in tensors_in(file).values():
                 counts[_DTYPES.get(dtype)] += math.prod(shape)
-    return Contents(counts.total(), max(counts, key=counts.__getitem__, default=None))
+    return counts.total(), max(counts, key=counts.__getitem__, default=None)
 
 
 def tensors_in(file: Path) -> dict[str, tuple[str, list[int]]]:
-    """The dtype and shape of each tensor in a safetensors file, from its header."""
+    """Read the dtype and shape of each tensor from a safetensors file's header."""
     try:
         _refuse_pointer(file)
         with safe_open(file, "numpy") as weights:
@@ -100,13 +94,12 @@ def tensors_in(file: Path) -> dict[str, tuple[str, list[int]]]:
             slices = {name: weights.get_slice(name) for name in names}
             return {name: (part.get_dtype(), part.get_shape()) for name, part in slices.items()}
     except (SafetensorError, OSError) as error:
-        raise CheckpointError(
-            f"{file} is damaged or incomplete ({error}); download it again"
-        ) from None
+        problem = f"{file} is damaged or incomplete ({error})"
+        raise CheckpointError(f"{problem}; download it again") from None
 
 
 def _count_pickled(file: Path) -> Counter[str | None]:
-    """An estimate that unpickles nothing. Torch names the storage classes before any data."""
+    """Estimate the count without unpickling. Torch names the storage classes before any data."""
     _refuse_pointer(file)
     with file.open("rb") as opened:
         half = re.search(rb"(Half|BFloat16)Storage", opened.read(2**20))

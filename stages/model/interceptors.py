@@ -1,7 +1,7 @@
-"""Where a pipeline is cut: the calls that are diverted, and how one sample's copy is made.
+"""Where a pipeline is cut: the calls that are intercepted, and how a sample's copy is made.
 
-This is the only module that knows how a `DiffusionPipeline` is put together. `stages.model.modular` says
-what differs in a `ModularPipeline`.
+This is the only module that knows how a `DiffusionPipeline` is put together. `stages.model.modular`
+says what differs in a `ModularPipeline`.
 """
 
 import contextlib
@@ -24,7 +24,10 @@ from stages.runtime.private import EXECUTION_DEVICE, GET_EXECUTION_DEVICE, INNER
 from stages.runtime.subclassing import is_scheduler, subclass
 
 _ENCODING = re.compile(r"_?encode_(?!\w*vae)\w*(prompt|text|image)\w*")
-"""Methods that are recorded as a whole. Any other is entered, and its modules' calls recorded."""
+"""A pipeline's methods with these names are recorded as a whole.
+
+Any other method runs on every stage, and its calls of encoder modules are recorded instead.
+"""
 
 
 class CallKind(Enum):
@@ -38,7 +41,7 @@ class CallKind(Enum):
 
 @dataclass(frozen=True)
 class InterceptedCall:
-    """A diverted call. `proceed` makes it after all."""
+    """A call that was intercepted before it ran. `proceed` makes the original call."""
 
     kind: CallKind
     source: str
@@ -47,12 +50,20 @@ class InterceptedCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    @property
+    def inputs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self.args, self.kwargs
+
+    def by_name(self) -> dict[str, Any]:
+        """Give the arguments by the names of the method's parameters."""
+        return inspect.signature(self.method).bind(self.owner, *self.args, **self.kwargs).arguments
+
     def proceed(self) -> Any:
         return self.method(self.owner, *self.args, **self.kwargs)
 
 
-call_handler: ContextVar[Callable[[InterceptedCall], Any]] = ContextVar("on_crossing")
-"""Answers diverted calls. Each greenlet has its own; where none is set, calls run as usual."""
+call_handler: ContextVar[Callable[[InterceptedCall], Any]] = ContextVar("call_handler")
+"""This answers intercepted calls. Each greenlet has its own, and without one calls run as usual."""
 
 
 class _Seen(Exception):
@@ -60,7 +71,11 @@ class _Seen(Exception):
 
 
 class Interceptors:
-    """A pipeline whose calls at the seams go to `call_handler`."""
+    """Owns a pipeline whose encoding, denoising, scheduler and VAE calls go to `call_handler`.
+
+    That pipeline is only a template: each sample runs on a copy from `copy_for_sample`, on the
+    thread that runs the model. Any thread may derive another pipeline with `of`.
+    """
 
     def __init__(self, pipeline: Any, device: torch.device) -> None:
         # Pipelines move tensors to wherever a component says that it is, so none may say "meta".
@@ -72,21 +87,19 @@ class Interceptors:
                 self.add_module(name, part)
         self.tokenizers = {n: p for n, p in parts.items() if isinstance(p, PreTrainedTokenizerBase)}
         for name, tokenizer in self.tokenizers.items():
-            _divert(tokenizer, name, {"__call__": CallKind.TOKENIZE})
+            _intercept(tokenizer, name, {"__call__": CallKind.TOKENIZE})
         self._take(pipeline)
 
     def add_module(self, name: str, module: torch.nn.Module) -> None:
         if stage_of(name) == ENCODER:
-            methods = dict.fromkeys(
-                ("__call__", "generate", *_own_methods(module)), CallKind.ENCODE
-            )
+            methods = dict.fromkeys(["__call__", "generate", *_extras(module)], CallKind.ENCODE)
             # Some pipelines call a part of an encoder, such as its vision tower.
             for own, part in module.named_children():
-                _divert(part, f"{name}.{own}", {"__call__": CallKind.ENCODE})
+                _intercept(part, f"{name}.{own}", {"__call__": CallKind.ENCODE})
             # Transformers 5 took this level out of CLIP, and `clip_skip` still goes through it.
             if hasattr(module, "final_layer_norm") and not hasattr(module, "text_model"):
                 subclass(module, text_model=property(_itself_within_a_sample))
-            # Some move an encoder to the device before they use it, which takes its weights.
+            # Some pipelines move an encoder to the device before use, which fails without weights.
             if any(weight.is_meta for weight in module.parameters()):
                 subclass(module, to=lambda self, *_, **__: self)
         elif stage_of(name) == DENOISER:
@@ -94,11 +107,11 @@ class Interceptors:
         else:
             methods = dict.fromkeys(("__call__", "decode"), CallKind.DECODE)
             methods |= dict.fromkeys(("encode", INNER_ENCODE), CallKind.ENCODE)
-        _divert(module, name, methods, device=self._fixed)
+        _intercept(module, name, methods, device=self._fixed)
         self.modules[name] = module
 
     def of(self, pipeline: Any) -> "Interceptors":
-        """For another pipeline that has these modules, and maybe another scheduler."""
+        """Intercept a derived pipeline, which has the same modules and maybe another scheduler."""
         interceptors = copy.copy(self)
         interceptors._take(pipeline)
         return interceptors
@@ -107,7 +120,7 @@ class Interceptors:
         self.pipeline = pipeline
         self.parts = {name: part for name, part in pipeline.components.items() if part is not None}
         self.parameters = self._find_parameters()
-        self._divert_encoding()
+        self._intercept_encoding()
         subclass(pipeline, device=self._fixed, **{EXECUTION_DEVICE: self._fixed})
         if hasattr(pipeline, GET_EXECUTION_DEVICE):
             subclass(pipeline, **{GET_EXECUTION_DEVICE: self._fixed.fget})
@@ -115,24 +128,23 @@ class Interceptors:
         self._stateful = []
         for name, part in self.parts.items():
             if isinstance(part, torch.nn.Module):
-                # One that is not diverted yet only wraps others, as several ControlNets are.
+                # A module that is not intercepted by now only wraps others, such as several
+                # ControlNets.
                 subclass(part, device=self._fixed)
             elif isinstance(part, ConfigMixin):
                 self._stateful.append(name)
                 if is_scheduler(part):
-                    _divert(part, name, {"set_timesteps": CallKind.PLAN, "step": CallKind.STEP})
+                    _intercept(part, name, {"set_timesteps": CallKind.PLAN, "step": CallKind.STEP})
 
     def _find_parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.pipeline.__call__).parameters
 
-    def _divert_encoding(self) -> None:
-        methods = dict.fromkeys(
-            filter(_ENCODING.fullmatch, dir(type(self.pipeline))), CallKind.ENCODE
-        )
-        _divert(self.pipeline, "pipeline", methods)
+    def _intercept_encoding(self) -> None:
+        names = filter(_ENCODING.fullmatch, dir(type(self.pipeline)))
+        _intercept(self.pipeline, "pipeline", dict.fromkeys(names, CallKind.ENCODE))
 
     def copy_for_sample(self) -> tuple[Any, dict[str, Any]]:
-        """A pipeline that shares only weights with any other, and its own stateful components."""
+        """Give a copy of the pipeline that shares only weights, and its stateful components."""
         pipeline = copy.copy(self.pipeline)
         stateful = {name: copy.deepcopy(self.parts[name]) for name in self._stateful}
         vars(pipeline).update(stateful)
@@ -144,11 +156,16 @@ class Interceptors:
         return pipeline, stateful
 
     def call(self, pipeline: Any, arguments: Mapping[str, Any], generator: torch.Generator) -> Any:
-        own = {"generator": generator, "output_type": output_type_for(arguments)}
-        return pipeline(**self._keywords(arguments) | own)
+        return pipeline(**self._keywords(arguments) | self._imposed(arguments, generator))
+
+    def _imposed(self, arguments: Mapping[str, Any], generator: torch.Generator) -> dict[str, Any]:
+        """Give the keywords that a request cannot choose."""
+        # A pipeline can paste the part that it has cropped back in only with PIL images.
+        output_type = "np" if arguments.get("padding_mask_crop") is None else "pil"
+        return {"generator": generator, "output_type": output_type}
 
     def _keywords(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """A copy, because pipelines write into what they are given, with the tuples JSON lacks."""
+        """Copy the arguments, as pipelines write into them, and restore tuples that JSON lost."""
         keywords = copy.deepcopy(dict(arguments))
         for name, value in keywords.items():
             if isinstance(value, list) and (parameter := self.parameters.get(name)):
@@ -158,7 +175,7 @@ class Interceptors:
         return keywords
 
     def default_size(self, arguments: Mapping[str, Any]) -> tuple[int, int] | None:
-        """The width and height that the pipeline has filled in by the time it checks its inputs."""
+        """Give the width and height that the pipeline has chosen when it checks its inputs."""
         pipeline, _ = self.copy_for_sample()
         if not hasattr(pipeline, "check_inputs"):
             return None
@@ -175,7 +192,7 @@ class Interceptors:
         return (seen["width"], seen["height"]) if seen.get("width") and seen.get("height") else None
 
     def settings(self, pipeline: Any) -> dict[str, Any]:
-        """The attributes that a sample's call has so far set on its copy, such as its guidance."""
+        """Give the attributes that a sample has so far set on its copy, such as its guidance."""
         template, copied = vars(self.pipeline), (*self._stateful, *self._inner)
         return {
             name: value
@@ -185,27 +202,22 @@ class Interceptors:
 
 
 def _itself_within_a_sample(module: torch.nn.Module) -> torch.nn.Module:
-    """Elsewhere it must stay absent, since LoRA loaders name the layers by it."""
+    """Outside a sample `text_model` must stay absent, since LoRA loaders name layers by it."""
     if call_handler.get(None) is None:
         raise AttributeError("text_model")
     return module
 
 
-def output_type_for(arguments: Mapping[str, Any]) -> str:
-    """Only as PIL images can a pipeline paste the part that it has cropped back in."""
-    return "np" if arguments.get("padding_mask_crop") is None else "pil"
-
-
-def _own_methods(module: torch.nn.Module) -> list[str]:
-    """What its class offers besides `forward`, such as `get_text_features`."""
+def _extras(module: torch.nn.Module) -> list[str]:
+    """Name the methods that the class adds besides `forward`, such as `get_text_features`."""
     names = (name for name in vars(type(module)) if not name.startswith("_"))
     return [n for n in names if not hasattr(PreTrainedModel, n) and not hasattr(ModelMixin, n)]
 
 
-def _divert(owner: Any, name: str, methods: Mapping[str, CallKind], **overrides: Any) -> None:
+def _intercept(owner: Any, name: str, methods: Mapping[str, CallKind], **overrides: Any) -> None:
     cls = type(owner)
 
-    def diverted(method_name: str, kind: CallKind) -> Callable[..., Any]:
+    def interceptor(method_name: str, kind: CallKind) -> Callable[..., Any]:
         method = getattr(cls, method_name)
         source = name if method_name == "__call__" else f"{name}.{method_name}"
 
@@ -220,5 +232,5 @@ def _divert(owner: Any, name: str, methods: Mapping[str, CallKind], **overrides:
 
     for method_name, kind in methods.items():
         if inspect.isfunction(inspect.getattr_static(cls, method_name, None)):
-            overrides[method_name] = diverted(method_name, kind)
+            overrides[method_name] = interceptor(method_name, kind)
     subclass(owner, **overrides)

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from inspect import Parameter
 from typing import Any
@@ -17,20 +17,15 @@ from stages.checkpoint import DENOISER, ENCODER, stage_of
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.model import derived
 from stages.model.interceptors import Interceptors
-from stages.probe.results import (
-    TASK_INPUTS,
-    DefaultSize,
-    Interface,
-    Parameters,
-    Task,
-    size_arguments,
-)
+from stages.probe.results import TASK_INPUTS, DefaultSize, Interface, Task, size_arguments
 from stages.recipe import Recipe
 from stages.runtime.private import AUTO_RESIZE, missing_packages_of
 from stages.work import Work
 
 NOT_PICTURES = "it makes neither images nor videos, which are all that is served"
 
+_PROMPT = "a red circle on a blue background"
+_SCHEDULERS = "diffusers.schedulers."
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "bool": (bool,),
     "int": (int,),
@@ -49,12 +44,12 @@ _FRAME_FACTORS = (
 
 
 def first_work(runner: Runner) -> Work:
-    """The plainest request that the checkpoint's own pipeline takes, encoded unless it is whole."""
+    """Give the plainest request of the model's own pipeline, encoded unless it runs whole."""
     return _own_task(runner)[1]
 
 
 def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
-    """Also give a small request for each task. The later stages have yet to try them."""
+    """Give the interface, and a small request for each task, which later stages must probe."""
     model = runner.model
     interceptors, own_class = model.interceptors, type(model.interceptors.pipeline).__name__
     own, work = _own_task(runner)
@@ -62,9 +57,8 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
     for task, inputs in TASK_INPUTS.items():
         recipe = Recipe()
         if "control" in task and model.controlnets:
-            recipe = Recipe(
-                derived.class_for(own_class, task), controlnets=(*model.controlnets,)[:1]
-            )
+            first_net = next(iter(model.controlnets))
+            recipe = Recipe(derived.class_for(own_class, task), controlnets=(first_net,))
         elif not (interceptors.parameters.keys() >= set(inputs) >= set(TASK_INPUTS[own])):
             recipe = Recipe(derived.class_for(own_class, task) if "control" not in task else None)
         elif task not in works:
@@ -78,17 +72,21 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
             why_not[task] = one_line(error)
 
     scheduler = getattr(interceptors.pipeline, "scheduler", None)
+    classes = [getattr(diffusers, name) for name in dir(diffusers) if name.endswith("Scheduler")]
+    # A scheduler that needs a package which is not installed is only a placeholder.
+    placeholders = [cls for cls in classes if ".dummy_" in cls.__module__]
+    usable = [cls for cls in classes if scheduler and cls.__module__.startswith(_SCHEDULERS)]
     factors = (getattr(interceptors.pipeline, name, None) for name in _FRAME_FACTORS)
     interface = Interface(
         tasks={task: _describe(runner, task, w) for task, w in works.items()},
         size_multiple=_size_multiple(runner, work),
         frame_multiple=next(filter(None, factors), 1),
         scheduler=scheduler and type(scheduler).__name__,
-        schedulers=_schedulers() if scheduler else {},
+        schedulers={cls.__name__: _plain(inspect.signature(cls).parameters) for cls in usable},
         lora_targets=model.adapters.targets,
         why_not=why_not,
         flow_shift=scheduler and _flow_shift(scheduler),
-        lacking=_lacking_schedulers(),
+        lacking={cls.__name__: missing_packages_of(cls)[-1] for cls in placeholders},
     )
     return interface, works
 
@@ -118,7 +116,7 @@ def _require_servable(interceptors: Interceptors) -> None:
 
 
 def _classes(interceptors: Interceptors) -> int | None:
-    """The length of the table in which the denoiser looks a class label up."""
+    """Give the length of the table in which the denoiser looks up a class label."""
     if "class_labels" not in interceptors.parameters:
         return None
     tables = (
@@ -130,10 +128,8 @@ def _classes(interceptors: Interceptors) -> int | None:
     return min(tables, default=None)
 
 
-def conditions(
-    interceptors: Interceptors, prompt: str = "a red circle on a blue background"
-) -> dict[str, Any]:
-    """What the pipeline needs in order to know what to draw, apart from pictures."""
+def conditions(interceptors: Interceptors, prompt: str = _PROMPT) -> dict[str, Any]:
+    """Give the arguments, apart from pictures, that tell the pipeline what to draw."""
     arguments: dict[str, Any] = {"prompt": prompt} if "prompt" in interceptors.parameters else {}
     if classes := _classes(interceptors):
         arguments["class_labels"] = [len(prompt) % classes]
@@ -167,7 +163,7 @@ def default_request(
     size_multiple: int = 16,
     frame_multiple: int = 4,
 ) -> dict[str, Any]:
-    """The arguments of a request that leaves its size to the defaults."""
+    """Give the arguments of a request that leaves its size to the defaults."""
     parameters, wanted = interceptors.parameters, conditions(interceptors)
     # Where the size follows the picture there is no default, and a modest one stands in.
     width = height = small_side(interceptors) * (4 if "width" in parameters else 2)
@@ -183,9 +179,7 @@ def default_request(
     return taken | _pictures(parameters, task, (width, height))
 
 
-def _pictures(
-    parameters: Mapping[str, Parameter], task: str, size: tuple[int, int]
-) -> dict[str, Image.Image]:
+def _pictures(parameters: Collection[str], task: str, size: tuple[int, int]) -> dict[str, Any]:
     noise = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
     picture, mask = Image.fromarray(noise), Image.linear_gradient("L").resize(size)
     keywords = _keywords(parameters, task).items()
@@ -197,7 +191,7 @@ def small_side(interceptors: Interceptors) -> int:
     return 16 * int(scale or getattr(interceptors.pipeline, "vae_scale_factor", 8))
 
 
-def _keywords(parameters: Mapping[str, Parameter], task: str) -> dict[str, str]:
+def _keywords(parameters: Collection[str], task: str) -> dict[str, str]:
     """A pipeline whose only picture is for its ControlNet may call that `image`."""
     return {field: field if field in parameters else "image" for field in TASK_INPUTS[task]}
 
@@ -228,7 +222,7 @@ def _describe(runner: Runner, task: str, work: Work) -> Task:
 
 
 def _strength_rounding(runner: Runner, work: Work) -> str | None:
-    """None if it takes steps whatever the strength."""
+    """Say how strength times steps is rounded, or give None if any strength takes steps."""
 
     def takes_a_step(strength: float) -> bool:
         arguments = {**work.arguments, "num_inference_steps": 4, "strength": strength}
@@ -240,34 +234,18 @@ def _strength_rounding(runner: Runner, work: Work) -> str | None:
     return "up" if takes_a_step(0.2) else "down"
 
 
-def _plain(parameters: Mapping[str, Parameter]) -> Parameters:
+def _plain(parameters: Mapping[str, Parameter]) -> dict[str, tuple[type, ...]]:
     return {name: types for name, p in parameters.items() if (types := _plain_types(p))}
 
 
 def _plain_types(parameter: Parameter) -> tuple[type, ...]:
-    """Read from the annotation's text, which also works where that is only a string."""
+    """Read the JSON types from the annotation's text, which also works if that is only a string."""
     text = f"{parameter.annotation} {type(parameter.default).__name__}".lower()
     if parameter.kind is parameter.VAR_KEYWORD or re.search(r"tensor|image|call|generator", text):
         return ()
     # What a container holds is for the pipeline to judge.
     text = re.sub(r"(list|tuple|dict)\[[^|]*\]", r"\1", text).replace("literal", "str")
     return tuple(t for word, types in _JSON_TYPES.items() if word in text for t in types)
-
-
-def _schedulers() -> dict[str, Parameters]:
-    """Those that need a package which is not installed are there only as placeholders."""
-    classes = (getattr(diffusers, name) for name in dir(diffusers) if name.endswith("Scheduler"))
-    return {
-        cls.__name__: _plain(inspect.signature(cls).parameters)
-        for cls in classes
-        if cls.__module__.startswith("diffusers.schedulers.")
-    }
-
-
-def _lacking_schedulers() -> dict[str, str]:
-    classes = (getattr(diffusers, name) for name in dir(diffusers) if name.endswith("Scheduler"))
-    placeholders = (cls for cls in classes if ".dummy_" in cls.__module__)
-    return {cls.__name__: missing_packages_of(cls)[-1] for cls in placeholders}
 
 
 def _flow_shift(scheduler: Any) -> float | None:
@@ -278,7 +256,7 @@ def _flow_shift(scheduler: Any) -> float | None:
 
 
 def _size_multiple(runner: Runner, work: Work) -> int:
-    """The smallest change of size that the pipeline neither refuses nor rounds away."""
+    """Find the smallest change of size that the pipeline neither refuses nor rounds away."""
     interceptors = runner.model.interceptors
     if "width" not in interceptors.parameters:
         return small_side(interceptors) // 16

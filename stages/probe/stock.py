@@ -32,14 +32,13 @@ class Stock:
         generator = torch.Generator("cpu").manual_seed(seed)
         torch.manual_seed(seed)
         output = self._pipeline(**copy.deepcopy(arguments), generator=generator, output_type="np")
-        return np.asarray(
-            output.get("images", output.get("videos")) if self._modular else output[0]
-        )
+        pixels = output.get("images", output.get("videos")) if self._modular else output[0]
+        return np.asarray(pixels)
 
 
 def _standard(checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype]) -> Any:
     trust = {"trust_remote_code": checkpoint.trust_remote_code}
-    # One by one, since a pipeline's `variant` would also replace the plain weights of the others.
+    # These are loaded singly, as a pipeline's `variant` would also apply to the other components.
     unusual = {
         name: class_of(checkpoint, name).from_pretrained(
             str(part.folder), dtype=dtypes[name], **part.file_options

@@ -1,4 +1,4 @@
-"""Running each repeated block through its kernel, once there is one that agrees with it."""
+"""Running each repeated block as compiled code, once that code is seen to agree with it."""
 
 import functools
 import logging
@@ -13,16 +13,10 @@ import torch
 from stages.errors import one_line
 from stages.features.compiling.builder import Builder, CompiledBlock
 from stages.features.compiling.cache import CompiledCache
-from stages.features.compiling.requests import (
-    CannotCompile,
-    CompileRequest,
-    Skeleton,
-    named_weights,
-    outline,
-)
+from stages.features.compiling.requests import CannotCompile, CompileRequest, Skeleton, outline
 from stages.runtime.faults import raise_if_grave
 from stages.runtime.private import BLOCK_LISTS, children_of, pytree
-from stages.runtime.tensors import agree, rounds_coarsely, tensors
+from stages.runtime.tensors import agree, named_weights, rounds_coarsely, tensors
 
 log = logging.getLogger(__name__)
 
@@ -32,22 +26,26 @@ class _ShapeState:
     """How the calls of one exact shape run, for all blocks with one skeleton."""
 
     requested: Future[CompiledBlock] | None
-    kernel: CompiledBlock | None = None
+    compiled: CompiledBlock | None = None
     result: tuple[list[Any], pytree.TreeSpec] | None = None
-    """The block's own result, with `torch.Tensor` in place of each tensor."""
+    """This is the block's eager result, with `torch.Tensor` in place of each tensor."""
 
 
 class Compiler:
-    """Blocks run as they are until `start`, so that no kernel arrives in the middle of a trial."""
+    """Owns the wrappers around a model's repeated blocks, and the builder of their compiled code.
+
+    It runs on the model's thread, except that the builder's thread calls `give_up`. Blocks run
+    eagerly until `start`, so that no compiled block arrives in the middle of a probe.
+    """
 
     def __init__(
         self, modules: Iterable[torch.nn.Module], device: torch.device, folder: Path | None
     ) -> None:
         self.error: str | None = None
-        """The last reason why some calls stay uncompiled."""
+        """This is the latest reason why some calls stay uncompiled."""
         self.compiled_calls = 0
         self._builder = Builder(CompiledCache.for_device(device, folder))
-        self._routes: dict[Skeleton, dict[Hashable, _ShapeState]] = {}
+        self._states: dict[Skeleton, dict[Hashable, _ShapeState]] = {}
         self._blocks = [
             _Block(block, self, whole=block is module)
             for module in modules
@@ -65,10 +63,10 @@ class Compiler:
             except Exception as error:
                 self.give_up(error)
             else:
-                block.routes = self._routes.setdefault(block.skeleton, {})
+                block.states = self._states.setdefault(block.skeleton, {})
 
     def wait(self) -> None:
-        """Until all that was called so far is compiled, or cannot be."""
+        """Wait until every call so far is compiled, or has failed to compile."""
         self._builder.wait()
 
     def request(self, request: CompileRequest) -> _ShapeState:
@@ -93,7 +91,7 @@ class _Block:
         self.module = module
         self.whole = whole
         self.skeleton: Skeleton | None = None
-        self.routes: dict[Hashable, _ShapeState] = {}
+        self.states: dict[Hashable, _ShapeState] = {}
         self._compiler = compiler
         self._eager = module.forward
         self._weights = [weight.detach() for weight in named_weights(module).values()]
@@ -103,8 +101,8 @@ class _Block:
         vars(module)["forward"] = functools.wraps(self._eager)(functools.partial(self._forward))
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        # A kernel knows nothing of what a pipeline has changed on the model, as PAG does, or
-        # of a LoRA's layers.
+        # A compiled block knows nothing of a LoRA's layers, or of processors that a pipeline has
+        # swapped, as PAG does.
         changed = any(layer.processor is not processor for layer, processor in self._processors)
         changed = changed or any(now != before for now, before in self._layers)
         if not self.skeleton or changed or torch.is_autocast_enabled(self._weights[0].device.type):
@@ -115,25 +113,22 @@ class _Block:
         except CannotCompile as error:
             self._compiler.give_up(error)
             return self._eager(*args, **kwargs)
-        if not (route := self.routes.get((tree, shape))):
-            route = self.routes[tree, shape] = self._compiler.request(
-                CompileRequest(self.skeleton, tree, shape)
-            )
-        if route.kernel and route.result:
+        if not (state := self.states.get((tree, shape))):
+            request = CompileRequest(self.skeleton, tree, shape)
+            state = self.states[tree, shape] = self._compiler.request(request)
+        if state.compiled and state.result:
             self._compiler.compiled_calls += 1
             given = [leaf.contiguous() for leaf in leaves if isinstance(leaf, torch.Tensor)]
-            outputs = iter(route.kernel([*self._weights, *given]))
-            parts, result_tree = route.result
+            outputs = iter(state.compiled([*self._weights, *given]))
+            parts, result_tree = state.result
             filled = [next(outputs) if part is torch.Tensor else part for part in parts]
             return pytree.tree_unflatten(filled, result_tree)
-        if route.requested and route.requested.done() and not route.requested.exception():
-            return self._try(route, route.requested.result(), args, kwargs)
+        if state.requested and state.requested.done() and not state.requested.exception():
+            return self._try(state, state.requested.result(), args, kwargs)
         return self._eager(*args, **kwargs)
 
-    def _try(
-        self, route: _ShapeState, kernel: CompiledBlock, args: Any, kwargs: dict[str, Any]
-    ) -> Any:
-        """Give the block's own result, and keep the kernel if that gives the same."""
+    def _try(self, state: _ShapeState, compiled: CompiledBlock, args: Any, kwargs: Any) -> Any:
+        """Give the eager result, and keep the compiled block if it gives the same."""
         inputs = tensors((args, kwargs))
         before = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
         expected = self._eager(*args, **kwargs)
@@ -141,23 +136,23 @@ class _Block:
             if not all(map(torch.equal, inputs, before)):
                 raise CannotCompile("it writes into its inputs")
             tolerance = 0.05 if rounds_coarsely(inputs) else 1e-4
-            if not agree(kernel([*self._weights, *before]), expected, tolerance):
+            if not agree(compiled([*self._weights, *before]), expected, tolerance):
                 raise CannotCompile("its kernel gives another result")
         except Exception as error:
             raise_if_grave(error)
-            # NaN from one sample says nothing about the kernel.
+            # NaN from one sample says nothing about the compiled block.
             if all(tensor.isfinite().all() for tensor in tensors(expected)):
-                route.requested = None
+                state.requested = None
                 self._compiler.give_up(error)
         else:
             parts, tree = pytree.tree_flatten(expected)
-            route.result = [torch.Tensor if torch.is_tensor(p) else p for p in parts], tree
-            route.kernel = kernel
+            state.result = [torch.Tensor if torch.is_tensor(p) else p for p in parts], tree
+            state.compiled = compiled
         return expected
 
 
 def _repeated_blocks(module: Any) -> list[torch.nn.Module]:
-    """Where a model does not name them, the blocks that it keeps on one device are the same."""
+    """Find the repeated blocks. If a model names none, its no-split modules are the same ones."""
     names = next(filter(None, (getattr(module, name, None) for name in BLOCK_LISTS)), ())
     named = {layer for layer in module.modules() if type(layer).__name__ in names}
     return [

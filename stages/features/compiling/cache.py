@@ -1,4 +1,4 @@
-"""Kernels on disk. They are machine code, so the folder must be as trusted as the program."""
+"""Compiled blocks on disk. They are machine code, so the folder must be a trusted one."""
 
 import fcntl
 import hashlib
@@ -18,9 +18,9 @@ _RECIPE = ("build.py", "convolutions.py", "winograd.cpp")
 
 
 class CompiledCache:
-    """`KERNEL.pt2` is the code and `KERNEL.guards` the lengths that it is right for.
+    """`NAME.pt2` holds a compiled block, and `NAME.guards` the lengths that it is right for.
 
-    An empty `KIND/KERNEL` says that it serves that kind of order, and is written last.
+    An empty file `KIND/NAME` says that it serves that kind of compile request, and is written last.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -33,24 +33,24 @@ class CompiledCache:
         return cls((root or users).expanduser().absolute() / _toolchain(device))
 
     def find(self, request: CompileRequest) -> Path | None:
-        kernels = (entry.name for entry in sorted(self.folder.glob(f"{request.kind}/*")))
-        return next((self.files(name)[0] for name in kernels if self.suits(name, request)), None)
+        names = (entry.name for entry in sorted(self.folder.glob(f"{request.kind}/*")))
+        return next((self.files(name)[0] for name in names if self.suits(name, request)), None)
 
-    def suits(self, kernel: str, request: CompileRequest) -> bool:
-        code, guards = self.files(kernel)
+    def suits(self, name: str, request: CompileRequest) -> bool:
+        code, guards = self.files(name)
         examples = [torch.empty(o.shape, dtype=o.dtype, device="meta") for o in request.outlines]
         return code.exists() and ShapeEnv().evaluate_guards_expression(guards.read_text(), examples)
 
-    def files(self, kernel: str) -> tuple[Path, Path]:
-        return self.folder / f"{kernel}.pt2", self.folder / f"{kernel}.guards"
+    def files(self, name: str) -> tuple[Path, Path]:
+        return self.folder / f"{name}.pt2", self.folder / f"{name}.guards"
 
-    def enter(self, request: CompileRequest, kernel: str) -> None:
+    def enter(self, request: CompileRequest, name: str) -> None:
         (self.folder / request.kind).mkdir(exist_ok=True)
-        (self.folder / request.kind / kernel).touch()
+        (self.folder / request.kind / name).touch()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Workers that start together need the same kernels, and only one is to build them."""
+        """Lock the folder, so that workers that start together build each block only once."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         with (self.folder / "lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -58,7 +58,7 @@ class CompiledCache:
 
 
 def _toolchain(device: torch.device) -> str:
-    """Names all that a kernel depends on besides its block."""
+    """Give a digest of everything that compiled code depends on besides its block."""
     instructions = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     recipe = [Path(__file__).with_name(f).read_text() for f in _RECIPE]
