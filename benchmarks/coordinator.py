@@ -1,7 +1,7 @@
 """How many samples a second the coordinator moves through three stages that do nothing.
 
-The real `Coordinator`, supervisor and scheduler run, without HTTP and the store. The workers are Ray
-actors, or else objects in this process, of which there can be hundreds.
+The real `Coordinator`, supervisor and scheduler run, without HTTP and the store. The workers are
+Ray actors, or else objects in this process, of which there can be hundreds.
 """
 
 import argparse

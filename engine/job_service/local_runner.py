@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 class LocalRunner:
-    """Submits live jobs to the coordinator, and passes its updates on. It runs on the event loop."""
+    """Submits live jobs to the coordinator and passes its updates on, on the event loop."""
 
     may_resend = False
 

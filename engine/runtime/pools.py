@@ -1,4 +1,4 @@
-"""Which pools the models need. The scaler decides their workers, and this tells it what there is."""
+"""Which pools the models need. This tells the scaler, which decides their workers."""
 
 import itertools
 import logging

@@ -1,4 +1,4 @@
-"""Every private name of Ray that Triptych relies on. `tests/engine/executors` has a test of each."""
+"""Every private name of Ray that Triptych relies on. Each has a test in `test_private.py`."""
 
 from contextlib import AbstractContextManager
 from unittest import mock

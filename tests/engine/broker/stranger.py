@@ -1,4 +1,4 @@
-"""A program that talks to the broker by `docs/reference/broker-messages.md` alone, without our code."""
+"""A program that talks to the broker by `broker-messages.md` alone, without our code."""
 
 import asyncio
 import hashlib

@@ -1,4 +1,4 @@
-"""Ray still has the private names that `engine.executors.ray.private` uses, and they mean the same."""
+"""Ray still has the private names that the executor uses, and they mean the same."""
 
 import psutil
 import pytest

@@ -5,7 +5,7 @@ import torch
 
 from benchmarks.harness.models import thin_flux
 from stages import Decoder, Denoiser, Encoder
-from stages import batcher as batcher_module
+from stages.batching import batcher as batcher_module
 from stages.batching.joining import find_plan
 from stages.cut import calls
 from stages.probe.results import Capabilities
