@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: serve test lint install published
+.PHONY: serve test thorough lint install published
 
 serve: install
 	$(BIN)/python -m launch.serve $(ARGS)
 
 test: install published
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+thorough:
+	$(MAKE) test ARGS='-m thorough $(ARGS)'
 
 lint: install
 	$(BIN)/ruff check .

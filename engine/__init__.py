@@ -1,4 +1,4 @@
-"""Carries out the scheduler's decisions on pools of Ray actors, and serves them over HTTP."""
+"""Carries out the scheduler's decisions on pools of workers, and serves them over HTTP."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -81,10 +81,8 @@ class EngineCore(Service):
             traces = stack.enter_context(open_traces(config.otlp_endpoint))
             self._after_the_loop = stack.enter_context(ExitStack())
             stack.enter_context(self._event_loop())
-            self._catalog, self._executor = (
-                LocalCatalog(config, self.folder.path),
-                _executor(config),
-            )
+            self._catalog = LocalCatalog(config, self.folder.path)
+            self._executor = _executor(config)
             admission = Admission(config.max_queue, config.max_wait, config.order)
             self.live = LiveJobs(admission, config.max_upload_mb)
             self.coordinator = Coordinator(config, self._executor, self.timeline, self._crash)

@@ -61,7 +61,7 @@ class Service(ABC):
 
     @abstractmethod
     async def spans(self, seconds: float) -> list[tuple[str | None, Span]]:
-        """Those of the last seconds, each with its engine's id if there is a broker."""
+        """Give the spans of the last seconds, each with its engine's id if there is a broker."""
 
     @abstractmethod
     async def administer(self, command: Command, upload: LoraFile | None = None) -> dict[str, Any]:
@@ -110,7 +110,7 @@ class Service(ABC):
         on_progress: OnProgress | None = None,
         warnings: Sequence[str] = (),
     ) -> Job:
-        """`generate`, for code on the engine's loop."""
+        """Run a job to its end, as `Engine.generate` does, from code on the engine's loop."""
         live = await self.job_service.submit(request, tenant or Tenant(), base_url, False, warnings)
         try:
             async with aclosing(follow(live)) as updates:

@@ -81,11 +81,11 @@ class Bench:
     @property
     def folder(self) -> Path:
         """The model's checkpoint, which takes the place of the one before."""
-        component_cache = self.settings.scratch / "models"
-        if not (folder := component_cache / str(self._model)).exists():
-            shutil.rmtree(component_cache, ignore_errors=True)
-            self._save(component_cache / "unfinished")
-            (component_cache / "unfinished").rename(folder)
+        models_folder = self.settings.scratch / "models"
+        if not (folder := models_folder / str(self._model)).exists():
+            shutil.rmtree(models_folder, ignore_errors=True)
+            self._save(models_folder / "unfinished")
+            (models_folder / "unfinished").rename(folder)
             self.unload()
         return folder
 

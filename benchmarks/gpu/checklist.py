@@ -39,6 +39,7 @@ CHECKLIST = [
     _check("hub_kernels", "card"),
     *_for_each_model("sdxl"),
     _check("sharing", "memory", "sdxl"),
+    _check("engine", "serving", "sdxl", 240),
     *_for_each_model("flux.1"),
     *_for_each_model("wan-2.2"),
     _check("preview", "memory", "wan-2.2"),

@@ -53,13 +53,17 @@ def parity(bench: Bench) -> None:
 
 def _stock_figures(bench: Bench) -> tuple[np.ndarray, float, float]:
     pipeline, seeds = bench.stock(), range(bench.settings.batch)
-    expected = np.concatenate([_stock(pipeline, bench.arguments(), [seed]) for seed in seeds])
-    batch_error = levels(_stock(pipeline, bench.arguments(), list(seeds)), expected)
-    step_ms = bench.step_ms(lambda count: _stock(pipeline, bench.arguments(count), [0], "latent"))
+    expected = np.concatenate([stock_pixels(pipeline, bench.arguments(), [seed]) for seed in seeds])
+    batch_error = levels(stock_pixels(pipeline, bench.arguments(), list(seeds)), expected)
+    step_ms = bench.step_ms(
+        lambda count: stock_pixels(pipeline, bench.arguments(count), [0], "latent")
+    )
     return expected, batch_error, step_ms
 
 
-def _stock(pipeline: Any, arguments: dict[str, Any], seeds: list[int], kind: str = "np") -> Any:
+def stock_pixels(
+    pipeline: Any, arguments: dict[str, Any], seeds: list[int], kind: str = "np"
+) -> Any:
     generators = [torch.Generator("cpu").manual_seed(seed) for seed in seeds]
     prompts = [arguments["prompt"]] * len(seeds)
     return pipeline(**arguments | {"prompt": prompts}, generator=generators, output_type=kind)[0]
@@ -84,9 +88,9 @@ def nf4(bench: Bench) -> None:
     del transformer
 
     pipeline = bench.stock(folder)
-    bare = _stock(pipeline, bench.arguments(), [0])
+    bare = stock_pixels(pipeline, bench.arguments(), [0])
     pipeline.load_lora_weights(file.parent, weight_name=file.name)
-    expected = _stock(pipeline, bench.arguments(), [0])
+    expected = stock_pixels(pipeline, bench.arguments(), [0])
     del pipeline
     encoder, denoiser, decoder = bench.load(folder)
     recipe = Recipe(loras=(Lora("a", file, digest_of(file), 1.0),))

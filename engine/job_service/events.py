@@ -17,15 +17,15 @@ HEARTBEAT_SECONDS = 2.0
 POSITION_SECONDS = 0.5
 """Every start moves every waiting job, so positions are looked up at this pace instead."""
 FEW_LISTENERS = 8
-"""Up to so many of one job are told of every step."""
+"""While a job has at most this many listeners, each is told of every step."""
 EVENTS_PER_SECOND = 150
-"""More are told only of the latest, at this pace for all together, but at every heartbeat."""
+"""More listeners share this rate, and get only the latest step. Each still gets every heartbeat."""
 
 
 async def follow(live: LiveJob | Job) -> AsyncGenerator[Job | SamplePreview | None]:
-    """The job now, then at each new position, each step, each preview and its end.
+    """Yield the job now, and then at each new position, each step, each preview and its end.
 
-    None is a heartbeat. It stops short of the end if the job is shelved.
+    None is a heartbeat. The stream stops early if the job is kept for the server's next start.
     """
     if isinstance(live, Job):
         yield live

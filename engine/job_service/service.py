@@ -129,10 +129,8 @@ class JobService:
     async def _check(self, request: Request, tenant: Tenant, size: int) -> tuple[Spec, list[str]]:
         """`size` is that of its pictures. Give the job as it will run, and its warnings."""
         self.live.require_accepting()
-        model, job_id = (
-            self.catalog.find(request.model),
-            JobId(tenant.name, str(request.request_id)),
-        )
+        model = self.catalog.find(request.model)
+        job_id = JobId(tenant.name, str(request.request_id))
         check_model(model, tenant)
         model.require_ready()
         if request.webhook_url is not None:
@@ -147,10 +145,10 @@ class JobService:
             spec = await prepare_spec(request, job_id, model)
         model.require_ready()
         self.live.require_room(spec.demand, tenant)
-        unseen = "there are no previews, as the decoders have no pool of their own"
-        return spec, spec.output_spec.warnings + [unseen] * (
-            request.previews > 0 and not model.has_previews
-        )
+        warnings = list(spec.output_spec.warnings)
+        if request.previews and not model.has_previews:
+            warnings.append("there are no previews, as the decoders have no pool of their own")
+        return spec, warnings
 
     async def _accept(self, job: LiveJob, spec: Spec) -> LiveJob:
         """The storing goes on in the background, even if the client hangs up meanwhile."""

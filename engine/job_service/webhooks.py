@@ -46,7 +46,7 @@ class Webhooks:
         self._connections = asyncio.Semaphore(64)
 
     def check(self, text: str) -> None:
-        """Parsed by the library that will send it, so that the two cannot disagree on the host."""
+        """The library that sends the webhook parses it, so the two cannot disagree on the host."""
         try:
             url = httpx.URL(text)
             if url.scheme not in ("http", "https") or url.userinfo or (url.port or 0) > 65535:
@@ -63,7 +63,7 @@ class Webhooks:
         """Return once the receiver has answered 2xx or 410, or has had all its chances."""
         url = row.entry.request["webhook_url"]
         body = json.dumps(row.job.as_json(row.entry.base_url)).encode()
-        # The same for every try, also after a restart, so that a receiver can drop repeats.
+        # The id is the same for every try, also after a restart, so a receiver can drop repeats.
         message_id = "msg_" + hashlib.sha256(repr(row.entry).encode()).hexdigest()[:32]
         # After a restart, the schedule goes on from where it had come to.
         age, due = time.time() - (row.ended_at or time.time()), itertools.accumulate(RETRY_SECONDS)
@@ -93,14 +93,14 @@ class Webhooks:
             "webhook-timestamp": timestamp,
             "webhook-signature": f"v1,{base64.b64encode(digest).decode()}",
         }
-        # A client each, so that no cookie passes between tenants. The answer's body is not read.
+        # Each post has its own client, so no cookie passes between tenants. No body is read.
         client = httpx.AsyncClient(verify=self._tls, timeout=None, trust_env=False)
         async with client, client.stream("POST", url, content=body, headers=headers) as answer:
             return answer
 
 
 def _seconds_in(retry_after: str) -> float:
-    """It is a number of seconds or a date."""
+    """The header holds a number of seconds or a date."""
     try:
         if retry_after.isdecimal():
             return float(retry_after)

@@ -35,7 +35,7 @@ def advise(model: Deployment, placement: Placement) -> str:
 
 
 def _that_fit(model: Deployment, placement: Placement) -> Iterator[Changes]:
-    """Those that keep the pixels come first. None is given that adds to a simpler one in vain."""
+    """Changes that keep the pixels come first. A later one must fit more denoisers to count."""
     config, asked = model.config, max(model.config.pool_sizes[Stage.DENOISER].least, 1)
     sizes = {f"{stage}s": size for stage, size in config.pool_sizes.items()}
     single = {name: 1 for name, size in sizes.items() if name != "denoisers" and size.least > 1}

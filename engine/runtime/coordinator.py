@@ -205,10 +205,8 @@ class Coordinator:
                 self._changing(job).started = True
             case m.End(job, ending) as end, _ if ending is not m.Ending.CANCELLED:
                 self.updates.put_nowait(execution := self._executions.pop(job))
-                execution.end, execution.error = (
-                    end,
-                    header.error if isinstance(header, Failure) else None,
-                )
+                execution.end = end
+                execution.error = header.error if isinstance(header, Failure) else None
             case m.Ping(name), _:
                 worker(name).spawn(self._ping)
             case m.Suspect(name), _:
@@ -242,11 +240,9 @@ class Coordinator:
 
     async def _run(self, worker: WorkerHandle, hand_out: m.HandOut, execution: Execution) -> None:
         attempt, sample = hand_out.attempt, execution.samples[hand_out.samples[0]]
-        own: dict[str, Any] = {
-            "pass_order": hand_out.pass_order,
-            "memory_kills": hand_out.memory_kills,
-        }
-        assignment = replace(execution.assignment(attempt, hand_out.samples[0], worker), **own)
+        plain = execution.assignment(attempt, hand_out.samples[0], worker)
+        order, kills = hand_out.pass_order, hand_out.memory_kills
+        assignment = replace(plain, pass_order=order, memory_kills=kills)
         last_stage, payload = Stage.DECODER in execution.model.stages[worker.id.stage], None
         try:
             source = [sample.payload, sample.cursor]
@@ -313,16 +309,12 @@ class Coordinator:
         with contextlib.suppress(WorkerError):
             work, taken = await denoiser.client.request(Worker.estimate, preview.hand_out.attempt)
             if taken and self._is_wanted(execution):
-                assignment = execution.assignment(preview.attempt, index, decoder).as_preview(
-                    taken.size
-                )
+                plain = execution.assignment(preview.attempt, index, decoder)
+                assignment = plain.as_preview(taken.size)
                 media, header = await decoder.client.request(Worker.run, assignment, [work, None])
                 if isinstance(header, Receipt):
-                    execution.previews[index] = (
-                        taken.step,
-                        taken.steps,
-                        await decoder.client.fetch(media),
-                    )
+                    file = await decoder.client.fetch(media)
+                    execution.previews[index] = taken.step, taken.steps, file
                     self.updates.put_nowait(execution)
         self._tell(m.Previewed(preview.decoder))
 

@@ -1,4 +1,4 @@
-"""One model in the pools, and what its trials have found out."""
+"""One model in the pools, and what its probes have found out."""
 
 import asyncio
 import secrets
@@ -21,30 +21,32 @@ from stages.work import Work
 
 @dataclass(eq=False)
 class Deployment:
+    """`Startup` fills in what is learned about the model. It is used on the engine's event loop."""
+
     config: ModelConfig
     checkpoint: Checkpoint
     keys: Mapping[str, str] = field(default_factory=dict)
-    """Of the components that it could share. Another model's is equal if its content is."""
+    """A digest of each component that could be shared. Equal content gives an equal key."""
     why_whole: str | None = None
-    """None for a pipeline that is to be cut."""
+    """Why the pipeline is served whole. It is None for one that is cut into stages."""
 
     id: str = field(default_factory=lambda: secrets.token_hex(8))
-    """What workers know it by, since its name can go to another model."""
+    """Workers know the model by this, since its name can later go to another model."""
     route: dict[Stage, PoolId] = field(default_factory=dict)
     probe_results: ProbeResults = field(default_factory=ProbeResults)
     best_dtype: str | None = None
-    """That of its denoisers' device, once one of them has seen it."""
+    """The best dtype of its denoisers' device, once a denoiser has reported it."""
     footprint: Footprint | None = None
-    """Known along with `best_dtype`, if that device is a GPU."""
+    """It is set together with `best_dtype`, if that device is a GPU."""
     sizing: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """Held by the denoiser that finds the footprint."""
+    """The denoiser that computes the footprint holds this lock."""
     probe_work: dict[Stage, Mapping[str, Work]] = field(default_factory=dict)
-    """For each stage that was tried, and the next. Held by value, to outlast every node."""
+    """The input of each stage's probe. It is held here by value, so that it outlasts any node."""
     probed: set[Stage] = field(default_factory=set)
     batch_tokens: dict[tuple[str, bool], int] = field(default_factory=dict)
-    """As measured on a node, with a GPU or without."""
+    """The measured batch size, by the node and by whether the worker has a GPU."""
     opened: asyncio.Future[None] = field(default_factory=asyncio.Future)
-    """Done once it has served, or never will."""
+    """It is done once the model serves, or is known never to."""
 
     @property
     def name(self) -> str:
@@ -76,7 +78,7 @@ class Deployment:
         return DefaultSize(told.width, told.height, told.num_frames)
 
     def refuse(self, error: BaseException) -> None:
-        """It is too late once the model has served."""
+        """Fail the model's start. This does nothing once the model has served."""
         if not self.opened.done():
             self.opened.set_exception(error)
 
@@ -97,10 +99,10 @@ class Deployment:
         )
 
     def weight_bytes(self, stage: Stage, best_dtype: str) -> dict[Hashable, float]:
-        """On one worker of the stage, under keys that are equal for what models have in common."""
+        """Give the weights on one worker of the stage. Shared components have equal keys."""
         shares, options = dict.fromkeys(self.stages[stage], 1.0), self.config.options
         if ENCODER in shares:
-            # The VAE's encoding half.
+            # An encoder also holds the VAE's encoding half.
             shares.setdefault(Stage(DECODER), 0.5)
         usual = self.checkpoint.usual_dtype(self.best_dtype or best_dtype)
         sizes: dict[Hashable, float] = {}

@@ -36,7 +36,7 @@ class Pool:
 
     @property
     def staying(self) -> list[WorkerHandle]:
-        return [worker for worker in self.workers.values() if not worker.dismissed]
+        return [worker for worker in self.workers.values() if not worker.why_removed]
 
 
 class Pools(dict[PoolId, Pool]):

@@ -19,7 +19,7 @@ class _Spare:
 
 
 class Standby:
-    """A process belongs to its seat, because Ray fixes which GPU it sees when it starts."""
+    """A process belongs to its device, because Ray fixes which GPU it sees when it starts."""
 
     def __init__(self, executor: Executor, most: int) -> None:
         self._executor = executor
@@ -35,7 +35,7 @@ class Standby:
         return sum(spare.ready for spare in self._spares)
 
     async def add(self, device: DeviceId, checkpoints: Collection[Checkpoint]) -> None:
-        """The oldest makes way if there are too many."""
+        """Start a spare process, and end the oldest one if there are then too many."""
         if not self._most:
             return
         spare = _Spare(device, asyncio.ensure_future(self._executor.spawn(device)))
@@ -47,7 +47,7 @@ class Standby:
             spare.ready = True
 
     async def take(self, device: DeviceId) -> WorkerClient:
-        """A process on this seat, which is a new one if no spare there is alive."""
+        """Give a spare process on this device, or a new one if no spare there is alive."""
         while spare := next((spare for spare in self._spares if spare.device == device), None):
             self._spares.remove(spare)
             client = await spare.client

@@ -118,15 +118,15 @@ class Supervisor:
             self._changes.announce()
 
     def retire(self, loss: m.WorkerLost, delay: float) -> None:
-        """End the worker, and start another after `delay` unless it was dismissed."""
+        """End the worker, and start another after `delay` unless the scaler has removed it."""
         worker, device = self.pools.worker(loss.worker), self._placement.devices.get(loss.worker)
         story, drained, now = str(loss), loss.cause is m.Cause.DRAINED, time.monotonic()
         if device and not drained:
             self._placement.note_loss(loss, {w.id for w in self.pools.workers if w.ready}, now)
             story += f" (on {self._address(device)})" if self.pools.on_cluster else ""
-        story += f": {worker.dismissed}" if drained and worker.dismissed else ""
+        story += f": {worker.why_removed}" if drained and worker.why_removed else ""
         log.log(logging.INFO if drained else logging.ERROR, "%s", story)
-        if worker.dismissed:
+        if worker.why_removed:
             return self._remove(worker)
         starts, pool = worker.restarts + 1, self.pools[worker.id.pool]
         if not (drained or worker.ready) and cannot_start(self._placement, loss, starts):
@@ -143,7 +143,7 @@ class Supervisor:
                 self._launch(decision.worker)
                 continue
             worker = self.pools.worker(decision.worker)
-            worker.dismissed = decision.reason
+            worker.why_removed = decision.reason
             if worker.state < WorkerState.STARTING:
                 self._remove(worker)
                 continue

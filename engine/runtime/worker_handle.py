@@ -70,7 +70,7 @@ class WorkerHandle:
     """Until it is ready, this says why the one before it ended, or what it is waiting for."""
     restarts: int = 0
     state: WorkerState = WorkerState.NEW
-    dismissed: str | None = None
+    why_removed: str | None = None
     """Why it is to end without a replacement."""
     client: WorkerClient = field(init=False, repr=False)
     """It is there from `STARTING` on."""

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Inbox(queue.SimpleQueue[Callable[[], None]]):
-    """For a daemon thread. An executor's would keep the process from exiting if a call hangs."""
+    """A daemon thread reads it. A `ThreadPoolExecutor` would block the exit if a call hung."""
 
     def call(self, function: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()

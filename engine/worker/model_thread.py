@@ -108,7 +108,7 @@ class ModelThread:
 
     @property
     def runner(self) -> Runner:
-        """A denoiser's only one."""
+        """The runner of a denoiser, which always has exactly one model."""
         [runner] = self.runners.values()
         return runner
 
@@ -123,7 +123,7 @@ class ModelThread:
                 model = Model(*parts, self._component_cache, load_spec.keys, self._progress)
         finally:
             self._loading = False
-        # A new table, since probes read it from another thread.
+        # The table is replaced and not changed, since heartbeats read it from another thread.
         self.runners = {**self.runners, load_spec.id: Runner(model, load_spec.whole)}
 
     def forget(self, model: str) -> None:
@@ -151,7 +151,7 @@ class ModelThread:
         share = round((in_model - before) / (now - then), 3)
         held, compiler = self._adapters(), next((r.model.compiler for r in runners), None)
         compiling = (compiler.busy, compiler.compiled_calls, compiler.error) if compiler else ()
-        # Copied in one move, since the model's thread adds to them.
+        # Each counter is copied in one operation, since the model's thread adds to it.
         batches = sum((Counter(dict(r.batcher.batch_sizes)) for r in runners), Counter[int]())
         return replace(
             WorkerStats(share, *compiling),
@@ -193,7 +193,7 @@ class ModelThread:
         return None, None
 
     def abort(self, attempt: int) -> None:
-        """A pass that is for nobody else ends at its next block."""
+        """Drop the sample. A pass that serves no other sample ends at its next block."""
         if sample := self._unanswered.get(attempt):
             sample.cancelled.set()
             self._progress.between_blocks = self._leave_if_unwanted
@@ -203,7 +203,7 @@ class ModelThread:
         return attempt in self._unanswered
 
     def wasted_beat(self) -> int | None:
-        """The count of beats, if all that the model may be working for is cancelled."""
+        """Give the progress count, but only if every sample in the running pass is cancelled."""
         runs = [run for r in self.runners.values() for run in r.current or list(r.waiting)]
         return self._progress.count if _all_cancelled(runs) and not self._loading else None
 
@@ -232,9 +232,8 @@ class ModelThread:
                 )
                 with self._turn:
                     action()
-                del (
-                    action
-                )  # It may hold a sample's tensors, and the next one may be long in coming.
+                # It may hold a sample's tensors, and the next action may be long in coming.
+                del action
         except BaseException as error:
             # The worker is then replaced. Without this thread it would never finish its work.
             if poisons_device(error):
@@ -319,10 +318,8 @@ class ModelThread:
                 raise run.error
             payload: Any
             if DECODER in sample.runner.model.stages and not paused:
-                (payload, *others), warnings = (
-                    rendering.pixels(run.result),
-                    rendering.warnings(run.result),
-                )
+                payload, *others = rendering.pixels(run.result)
+                warnings = rendering.warnings(run.result)
                 if others and isinstance(sample.work.arguments.get("image"), list):
                     raise BadRequest("image", "this model takes only one")
             else:

@@ -24,7 +24,7 @@ class Identity:
     memory: int
     best_dtype: str
     free: int | None = None
-    """Of a GPU's memory."""
+    """The free memory, if the device is a GPU."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Assignment:
     attempt: int
     model: str
     load_spec: LoadSpec | None
-    """For a worker of a shared pool that may not have met the model yet."""
+    """It is sent to a worker of a shared pool, which may not have loaded the model yet."""
     arguments: Mapping[str, Any]
     recipe: Recipe
     seed: int
@@ -55,7 +55,7 @@ class Assignment:
     """How much there is to fetch first."""
     pass_order: tuple[float, ...] = ()
     threads: int | None
-    """For the worker from now on. None leaves them as they are."""
+    """How many threads the worker is to use from now on. None means no change."""
     memory_kills: int = 0
     previews: int = 0
     sharing: bool = True
@@ -72,10 +72,10 @@ class Assignment:
 
 @dataclass(frozen=True)
 class WorkerStats:
-    """What `/status` shows of a worker's last probe."""
+    """What `/status` shows of a worker's last heartbeat."""
 
     model_share: float = 0.0
-    """Of the time since the probe before, how much was spent in denoiser calls."""
+    """The share of the time since the last heartbeat that was spent in denoiser calls."""
     compiling: bool = False
     compiled_calls: int = 0
     compile_error: str | None = None

@@ -41,7 +41,7 @@ REPORTS_PER_STREAM = 10_000
 """Ray keeps a little for every item of a stream, until the stream ends."""
 FETCH_SECONDS = 10
 SLOWEST_LINK = 5e6
-"""Bytes a second. Ray would wait for minutes for an object on a node that is cut off."""
+"""In bytes a second. It limits a fetch, as Ray waits for minutes on a node that is cut off."""
 
 
 class Worker:
@@ -95,7 +95,7 @@ class Worker:
             self._thread = ModelThread(report, self._turn)
             return _identify(device_name)
 
-        # Importing takes long, and probes must be answered meanwhile.
+        # Importing takes long, and pings must be answered meanwhile.
         async with self._importing:
             return await asyncio.to_thread(look_around)
 
@@ -146,7 +146,7 @@ class Worker:
         return works, found
 
     async def try_lora(self, model: str, lora: Lora) -> list[str] | JobError:
-        """Its warnings, or why it does not suit the model."""
+        """Give the LoRA's warnings, or an error that says why it does not suit the model."""
         try:
             return await asyncio.to_thread(self._thread.runners[model].model.adapters.try_out, lora)
         except BadRequest as error:
@@ -234,7 +234,7 @@ class Worker:
         return (arguments, None) if plain else await asyncio.to_thread(prepare)
 
     async def abort(self, attempt: int, patience: float) -> bool:
-        """False if one operation of a cancelled sample has gone on for `patience` seconds."""
+        """Give False if one operation of a cancelled sample has gone on for `patience` seconds."""
         self._aborted.append(attempt)
         self._thread.abort(attempt)
         beat, since = None, time.monotonic()
@@ -251,16 +251,16 @@ class Worker:
         self._thread.pause(attempt)
 
     async def save(self, attempt: int) -> tuple[Cursor | None, Receipt | None]:
-        """Nothing, if the sample has left."""
+        """Give the sample's cursor, or None if the sample has left this worker."""
         cursor = await self._on_model_thread(lambda: self._thread.cursor(attempt))
         return cursor, Receipt(step=cursor.step, size=cursor.state.nbytes) if cursor else None
 
     async def estimate(self, attempt: int) -> tuple[Work | None, Receipt | None]:
-        """Work that decodes to a preview. Nothing, if the sample has left."""
+        """Give work that decodes to a preview, or None if the sample has left this worker."""
         return await self._on_model_thread(lambda: self._thread.estimate(attempt))
 
     async def progress(self) -> AsyncIterator[list[Stepped]]:
-        """Its caller is always waiting on it, and so learns at once when this process dies."""
+        """The engine always waits on this stream, and so learns at once when this process dies."""
         self._serving = True
         for _ in range(REPORTS_PER_STREAM):
             if not isinstance(news := await self._news.get(), list):

@@ -44,7 +44,7 @@ def test_every_check_runs_or_says_that_it_needs_a_gpu(tmp_path, monkeypatch):
     rows = json.loads((tmp_path / "gpu.json").read_text())
     assert [(row["check"], row["model"]) for row in rows] == [(c.name, c.model) for c in untimed]
     passed = {row["check"] for row in rows if row["outcome"] == "passed"}
-    assert passed == {"driver", "hub_kernels", "parity", "preview"}
+    assert passed == {"driver", "hub_kernels", "parity", "engine", "preview"}
 
 
 @pytest.mark.thorough

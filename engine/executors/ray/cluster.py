@@ -85,7 +85,7 @@ def node_environment() -> dict[str, str]:
 
 @contextmanager
 def _connected(connect: Callable[[], None]) -> Iterator[None]:
-    """Uses nest, and a Ray that the program itself connected to is left to it."""
+    """This may be nested. A Ray that the program itself connected to is never shut down."""
     global _users
     with _lock:
         ours = _users > 0 or not ray.is_initialized()
@@ -169,7 +169,7 @@ def _join(address: str) -> None:
 
 @functools.cache
 def _private_home() -> Path:
-    """One for the life of the process, because Ray reads its token only once."""
+    """There is one for the life of the process, because Ray reads its token only once."""
     home = Path(tempfile.mkdtemp(prefix="triptych-ray-")).resolve()
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     # Without this file, a head asks cloud metadata addresses which cloud it is on.

@@ -17,7 +17,7 @@ for descriptor in sys.argv[1:]:
 
 @contextlib.contextmanager
 def reaped(pids: Iterable[int]) -> Iterator[None]:
-    """They are held by descriptors, so a number that another process has got is never struck."""
+    """Descriptors name the processes, so another process that reuses an id is never killed."""
     descriptors = []
     for pid in pids:
         with contextlib.suppress(OSError):

@@ -41,9 +41,9 @@ def write(family, folder, seed=1):
     """A file, and a diffusers folder of the same model."""
     torch.manual_seed(seed)
     pipeline, tensors = getattr(single_files, family)()
-    pipeline.save_pretrained(folder / "twin")
+    pipeline.save_pretrained(folder / "as_folder")
     save_file(tensors, folder / "model.safetensors")
-    return folder / "model.safetensors", folder / "twin"
+    return folder / "model.safetensors", folder / "as_folder"
 
 
 def through_stages(folder, request):
@@ -62,8 +62,10 @@ def stored_dtypes(found):
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
 def test_a_file_matches_stock_and_takes_no_weights_from_its_base(family, tmp_path):
-    file, twin = write(family, tmp_path)
-    base = shutil.copytree(twin, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
+    file, as_folder = write(family, tmp_path)
+    base = shutil.copytree(
+        as_folder, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors")
+    )
     request = arguments(family)
 
     found = Checkpoint.find(file, base=base)
@@ -72,12 +74,12 @@ def test_a_file_matches_stock_and_takes_no_weights_from_its_base(family, tmp_pat
     pipeline = getattr(diffusers, found.pipeline).from_single_file(str(file), config=str(base))
     generator = torch.Generator().manual_seed(3)
     assert_matches(array, pipeline(**request, generator=generator, output_type="np")[0])
-    assert_matches(array, stock(twin, request, 3))
+    assert_matches(array, stock(as_folder, request, 3))
 
 
 def test_a_lone_flux_transformer_is_completed_from_the_inferred_base(tmp_path, hub, monkeypatch):
-    file, twin = write("flux", tmp_path)
-    hub.publish("black-forest-labs/FLUX.1-dev", twin)
+    file, as_folder = write("flux", tmp_path)
+    hub.publish("black-forest-labs/FLUX.1-dev", as_folder)
     hub.gated.add("black-forest-labs/FLUX.1-dev")
     # Diffusers cuts a fused matrix at the real model's width, whatever the config says.
     monkeypatch.setattr(torch, "split", lambda fused, _, dim: fused.split([32, 32, 32, 128], dim))
@@ -89,36 +91,36 @@ def test_a_lone_flux_transformer_is_completed_from_the_inferred_base(tmp_path, h
 
     assert not [name for name in hub.downloads if "transformer/diffusion" in name]
     request = arguments("flux")
-    assert_matches(through_stages(found.folder, request), stock(twin, request, 3))
+    assert_matches(through_stages(found.folder, request), stock(as_folder, request, 3))
 
 
 def test_a_file_on_the_hub_is_converted_by_a_process_without_torch(tmp_path, hub, conversions):
     (tmp_path / "repo").mkdir()
-    file, twin = write("sd", tmp_path)
+    file, as_folder = write("sd", tmp_path)
     file.rename(tmp_path / "repo" / "my [v2].safetensors")
     hub.publish("owner/name", tmp_path / "repo")
-    hub.publish("stable-diffusion-v1-5/stable-diffusion-v1-5", twin)
+    hub.publish("stable-diffusion-v1-5/stable-diffusion-v1-5", as_folder)
     address = "https://huggingface.co/owner/name/resolve/main/my%20[v2].safetensors?download=true"
 
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH, address], text=True)
 
     found = Checkpoint.find("owner/name/my [v2].safetensors")
     assert found.folder == Path(printed.strip()) and not conversions.called
-    assert_matches(stock(found.folder, arguments("sd"), 3), stock(twin, arguments("sd"), 3))
+    assert_matches(stock(found.folder, arguments("sd"), 3), stock(as_folder, arguments("sd"), 3))
 
     for cache in (constants.HF_HUB_CACHE, tmp_path / "cache"):
         shutil.rmtree(cache)
-    hub.publish("owner/name", twin)
+    hub.publish("owner/name", as_folder)
     assert found.on_this_machine() == found
 
 
 def test_each_component_keeps_the_dtype_that_it_is_stored_in(tmp_path):
-    file, twin = write("sd", tmp_path)
+    file, as_folder = write("sd", tmp_path)
     dtypes = {"model": torch.bfloat16, "cond_stage_model": torch.float16}
     tensors = load_file(file).items()
     save_file({k: t.to(dtypes.get(k.partition(".")[0], t.dtype)) for k, t in tensors}, file)
 
-    assert stored_dtypes(Checkpoint.find(file, base=twin)) == {
+    assert stored_dtypes(Checkpoint.find(file, base=as_folder)) == {
         "unet": {torch.bfloat16},
         "text_encoder": {torch.float16},
         "vae": {torch.float32},
@@ -126,28 +128,28 @@ def test_each_component_keeps_the_dtype_that_it_is_stored_in(tmp_path):
 
 
 def test_a_ckpt_file_is_converted_when_allowed_unless_it_holds_more_than_tensors(tmp_path):
-    file, twin = write("sd", tmp_path)
+    file, as_folder = write("sd", tmp_path)
     allowed, ckpt = FileChoice(allow_pickle=True), tmp_path / "model.ckpt"
     torch.save({"state_dict": load_file(file), "global_step": 7}, ckpt)
 
-    found = Checkpoint.find(ckpt, base=twin, files=allowed)
+    found = Checkpoint.find(ckpt, base=as_folder, files=allowed)
 
-    assert_matches(stock(found.folder, arguments("sd"), 3), stock(twin, arguments("sd"), 3))
+    assert_matches(stock(found.folder, arguments("sd"), 3), stock(as_folder, arguments("sd"), 3))
     torch.save({"state_dict": load_file(file), "callbacks": Path()}, ckpt)
     with pytest.raises(CheckpointError, match=r"holds more than tensors, such as pathlib"):
-        Checkpoint.find(ckpt, base=twin, files=allowed)
+        Checkpoint.find(ckpt, base=as_folder, files=allowed)
 
 
 def test_a_file_is_known_by_its_content(tmp_path, conversions):
-    file, twin = write("sd", tmp_path)
-    first = Checkpoint.find(file, base=twin)
+    file, as_folder = write("sd", tmp_path)
+    first = Checkpoint.find(file, base=as_folder)
     copy = shutil.copy(file, tmp_path / "copy.safetensors")
-    assert Checkpoint.find(copy, base=twin).folder == first.folder
+    assert Checkpoint.find(copy, base=as_folder).folder == first.folder
     assert conversions.call_count == 1
 
     write("sd", tmp_path, seed=2)
 
-    assert Checkpoint.find(file, base=twin).folder != first.folder
+    assert Checkpoint.find(file, base=as_folder).folder != first.folder
     shutil.rmtree(first.folder)
     with pytest.raises(CheckpointError, match=r"another model at \S+/model.safetensors"):
         first.on_this_machine()
@@ -169,11 +171,11 @@ def test_a_wrong_base_is_named_and_leaves_nothing_behind(tmp_path, checkpoint):
     ("component", "weight"), [("unet", "out.2.bias"), ("text_encoder", "final_layer_norm.bias")]
 )
 def test_a_file_that_lacks_a_weight_is_refused(tmp_path, component, weight):
-    file, twin = write("sd", tmp_path)
+    file, as_folder = write("sd", tmp_path)
     save_file({k: t.clone() for k, t in load_file(file).items() if not k.endswith(weight)}, file)
 
     with pytest.raises(CheckpointError, match=f"{component}: the file lacks"):
-        Checkpoint.find(file, base=twin)
+        Checkpoint.find(file, base=as_folder)
 
 
 @pytest.mark.parametrize(

@@ -231,11 +231,11 @@ def test_packing_keeps_a_dict_that_needs_its_attributes_to_take_an_item():
     cpu, logged = torch.device("cpu"), Logged()
     logged["noise"], logged["owner"] = torch.ones(2), logged
 
-    twin = unpack(pack(logged, cpu), cpu)
+    clone = unpack(pack(logged, cpu), cpu)
 
-    assert twin.written == ["noise", "owner"]
-    assert twin["owner"] is twin
-    assert torch.equal(twin["noise"], torch.ones(2))
+    assert clone.written == ["noise", "owner"]
+    assert clone["owner"] is clone
+    assert torch.equal(clone["noise"], torch.ones(2))
 
 
 @pytest.mark.parametrize(

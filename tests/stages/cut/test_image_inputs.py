@@ -20,7 +20,7 @@ MASK = Image.linear_gradient("L").resize((32, 32))
 INPAINTING = Recipe("StableDiffusionXLInpaintPipeline")
 
 
-def kin(folder, recipe, request, seed, dtype=torch.float32, **parts):
+def stock_derived(folder, recipe, request, seed, dtype=torch.float32, **parts):
     components = {**stock_pipeline(folder, dtype).components, **parts}
     pipeline = getattr(diffusers, recipe.pipeline)(**components)
     pipeline.set_progress_bar_config(disable=True)
@@ -60,7 +60,7 @@ def test_samples_that_share_an_encoding_draw_their_own_latents_from_it(checkpoin
     arrays, _ = finish(folder, [work, replace(work, seed=1)])
 
     for seed, array in enumerate(arrays):
-        assert_matches(array, kin(folder, INPAINTING, request, seed))
+        assert_matches(array, stock_derived(folder, INPAINTING, request, seed))
 
 
 def test_a_float16_vae_is_upcast_for_encoding_as_in_stock(checkpoint):
@@ -70,7 +70,7 @@ def test_a_float16_vae_is_upcast_for_encoding_as_in_stock(checkpoint):
 
     [run] = Denoiser(folder, **options).runner.complete([encoder.encode(request, 0, INPAINTING)])
 
-    expected = kin(folder, INPAINTING, request, 0, torch.float16)
+    expected = stock_derived(folder, INPAINTING, request, 0, torch.float16)
     np.testing.assert_array_equal(Decoder(folder, **options).decode(run.work()), expected)
     assert encoder.runner.model.interceptors.modules["vae"].dtype == torch.float16
 
@@ -127,7 +127,7 @@ def test_controlnets_and_their_residuals_are_batched(
     assert len(joined) == count + 1
     for seed, array in enumerate(arrays):
         own = nets if count > 1 else nets[0]
-        assert_matches(array, kin(folder, recipe, requests[seed], seed, controlnet=own))
+        assert_matches(array, stock_derived(folder, recipe, requests[seed], seed, controlnet=own))
 
 
 def test_a_checkpoint_that_was_saved_with_several_controlnets_splits(checkpoint, tmp_path):
