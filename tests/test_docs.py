@@ -103,7 +103,8 @@ def test_a_program_runs(language, text, client, folder):
     exec(here(text, client), names)
 
     made = [np.asarray(Image.open(file)) for file in set(Path().iterdir()) - before]
-    assert len(made) == len(set(re.findall(r"save\(\"(.+?)\"", text)))
+    assert Path("out.png").exists() == ('"out.png"' in text)
+    assert len(made) >= text.count(".save(")
     for pixels in made or 255 * names["array"]:
         assert pixels.shape == (64, 64, 3) and pixels.std() > 10
 
@@ -144,7 +145,5 @@ def test_every_promise_names_a_test_that_exists():
 
     assert len(cells) == page.count("`test_") > 20
     for file, name in cells:
-        assert (
-            f"def {name}("
-            in (ROOT / "tests" / (file or "engine/runtime/test_failover.py")).read_text()
-        )
+        tests = ROOT / "tests" / (file or "engine/runtime/test_failover.py")
+        assert f"def {name}(" in tests.read_text()

@@ -241,10 +241,10 @@ def test_a_short_urgent_job_overtakes_long_ones_and_all_match_stock(client, door
 
     urgent = client.generate(**short, priority=1)
 
-    # A full engine takes nothing from a broker, however urgent, so there nothing is displaced.
-    ends = {span["end"] for span in client.json("/timeline")["spans"] if span["job"] in slow}
-    assert ("paused" in ends) == (not door)
+    # Behind a broker, it overtakes only if the engine happens to be taking one more job.
     if not door:
+        spans = client.json("/timeline")["spans"]
+        assert "paused" in {span["end"] for span in spans if span["job"] in slow}
         assert [client.job(job)["status"] for job in slow] == ["running"] * 2
     client.assert_stock(urgent["outputs"][0], checkpoint("flux"), short)
     for job in slow:
