@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: serve test thorough lint install published
+.PHONY: serve test slow thorough lint install published
 
 serve: install
 	$(BIN)/python -m launch.serve $(ARGS)
 
 test: install published
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+slow:
+	$(MAKE) test ARGS='-m "slow and not thorough" $(ARGS)'
 
 thorough:
 	$(MAKE) test ARGS='-m thorough $(ARGS)'

@@ -117,6 +117,7 @@ def test_tensors_pass_by_reference_and_the_coordinator_never_loads_them(engine, 
     assert isinstance(encoded, Work) and (encoded.step, denoised.step) == (0, 12)
 
 
+@pytest.mark.slow
 def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine, client):
     # An encoding of 512 tokens with its negative is too large for Ray to pass inline.
     fields = {**REQUEST, "num_inference_steps": 5000, "max_sequence_length": 512}

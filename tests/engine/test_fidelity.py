@@ -17,12 +17,12 @@ POOLS = {
 }
 
 
-LIKE_ANOTHER = ("sd", "sdxl", "qwen_image", "sd3", "pixart", "z_image", "pag")
+MARKS = dict.fromkeys(("sd", "sd3", "pixart", "z_image", "pag"), pytest.mark.thorough)
+MARKS |= dict.fromkeys(("sdxl", "qwen_image"), pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
-    "family",
-    [pytest.param(f, marks=[pytest.mark.thorough] * (f in LIKE_ANOTHER)) for f in IMAGE_FAMILIES],
+    "family", [pytest.param(f, marks=MARKS.get(f, ())) for f in IMAGE_FAMILIES]
 )
 def test_32_concurrent_mixed_requests_each_match_stock(checkpoint, family):
     folder, rng = checkpoint(family), random.Random(family)

@@ -17,6 +17,8 @@ from benchmarks.harness.workloads import PUBLISHED
 from tests.launch.commands import launch
 from tests.serving import serving, until
 
+pytestmark = pytest.mark.slow
+
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 

@@ -120,12 +120,11 @@ MODELS = {
 """With enough steps for all of a model's cases to be under way together for seconds."""
 
 
-LIKE_ANOTHER = ("flux_kontext", "qwen_image_edit", "wan_ti2v", "anima")
+MARKS = dict.fromkeys(MODELS.keys() - {"sdxl"}, pytest.mark.slow)
+MARKS |= dict.fromkeys(("flux_kontext", "qwen_image_edit", "wan_ti2v"), pytest.mark.thorough)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.thorough] * (n in LIKE_ANOTHER)) for n in MODELS]
-)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in MODELS])
 def test_each_matches_stock_beside_the_others_and_after_a_kill(checkpoint, tmp_path, name):
     folder, (make_cases, steps) = checkpoint(name), MODELS[name]
     cases, flags = make_cases(folder, tmp_path)

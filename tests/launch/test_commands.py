@@ -160,6 +160,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     assert [key.get_secret_value() for key in config.api_key] == ["k"]
 
 
+@pytest.mark.slow
 def test_generate_without_a_server_makes_the_stock_images(tmp_path, forked, monkeypatch):
     monkeypatch.delenv("RAY_OVERRIDE_RESOURCES")  # so that it has every core, as users' does
     request = {"prompt": "a red circle on a blue background", "num_inference_steps": 5}
@@ -178,7 +179,7 @@ def kill_through_another_thread(pid, number):
     os.kill(min(thread.id for thread in psutil.Process(pid).threads() if thread.id != pid), number)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_two_servers_run_side_by_side_and_either_signal_leaves_no_process(tmp_path):
     log = tmp_path / "log"
     options = {"env": {"XDG_STATE_HOME": str(tmp_path)}, "process_group": 0, "forked": False}
@@ -223,6 +224,7 @@ def test_a_signal_during_the_start_leaves_no_process(moment):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.slow
 def test_the_server_listens_on_loopback_only_and_connects_to_nothing_else(tmp_path):
     trace = tmp_path / "trace"
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"

@@ -30,6 +30,7 @@ def test_a_published_profile_gives_a_command_that_serve_takes_and_a_plot(tmp_pat
     assert Image.open(tmp_path / "plot.png").format == "PNG"
 
 
+@pytest.mark.slow
 def test_a_model_is_timed_here_and_its_profile_can_be_used_again(checkpoint, tmp_path, capsys):
     file, plot = tmp_path / "profile.json", ["--plot", str(tmp_path / "plot.svg")]
     flags = ["--rate", "0.1", "--p95", "0.0001", "--steps", "3", *plot]

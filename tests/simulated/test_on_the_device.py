@@ -16,7 +16,11 @@ def run_cases(*options, root=ROOT):
 
 
 @pytest.mark.parametrize(
-    "marks", ["not thorough", pytest.param("thorough", marks=pytest.mark.thorough)]
+    "marks",
+    [
+        pytest.param("not thorough", marks=pytest.mark.slow),
+        pytest.param("thorough", marks=pytest.mark.thorough),
+    ],
 )
 def test_the_stages_work_on_a_second_device(marks):
     done = run_cases("-m", marks)

@@ -127,6 +127,7 @@ def completed(client):
     return sum(worker["completed"] for worker in client.workers())
 
 
+@pytest.mark.slow
 def test_a_front_end_has_neither_torch_nor_ray(fleet):
     client = fleet.front_end(2, forked=False)
     until(lambda: client.get("/health").is_success)
@@ -298,6 +299,7 @@ def test_a_bad_message_is_set_aside_with_the_reason(fleet, outsider, body, heade
     assert fleet.a.generate(**REQUEST)["status"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_job_that_keeps_killing_engines_runs_alone_and_then_fails(fleet, hold, outsider):
     def lose_an_engine(strikes):
         """A consumer takes the job and drops it, which is all that a broker sees of a death."""
@@ -324,6 +326,7 @@ def test_a_job_that_keeps_killing_engines_runs_alone_and_then_fails(fleet, hold,
     assert fleet.a.ended(later)["status"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_job_that_the_broker_has_lost_is_sent_again(fleet, hold, outsider, assert_stock):
     holders, job = hold(2), fleet.a.submit(**REQUEST)
     outsider.take(outsider.queue("jobs.flux"))
@@ -353,6 +356,7 @@ def test_a_result_outlasts_the_database_and_every_front_end(
     assert fleet.a.ended(holder)["status"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_200_jobs_end_once_while_an_engine_a_front_end_and_the_broker_are_killed(
     fleet, second, rabbit, hold, assert_stock
 ):
@@ -403,7 +407,7 @@ def test_200_jobs_end_once_while_an_engine_a_front_end_and_the_broker_are_killed
         assert len(files) == 1
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_job_that_outlasts_the_acknowledgement_timeout_is_run_once(fleet, second, hold, rabbit):
     second()
     rabbit.kill()

@@ -11,7 +11,10 @@ import pytest
 from benchmarks.harness import cluster as namespaces
 from tests.serving import FUSED, serving, survivors, until
 
-pytestmark = pytest.mark.skipif(not namespaces.possible(), reason="network namespaces need root")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not namespaces.possible(), reason="network namespaces need root"),
+]
 
 REQUEST = {"prompt": "a cat", "num_inference_steps": 12, "width": 32, "height": 32}
 FIRST, SECOND = (namespaces.Cluster.address(node) for node in (1, 2))
@@ -82,7 +85,6 @@ def test_a_node_that_lacks_the_model_says_so_and_is_used_once_it_has_it(
     assert not any(node["error"] for node in client.json("/status")["nodes"])
 
 
-@pytest.mark.thorough
 def test_a_cut_link_loses_nothing_and_the_node_is_used_again(
     cluster, client, arm, assert_stock, assert_both_nodes_work
 ):

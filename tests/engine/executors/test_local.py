@@ -115,6 +115,7 @@ def test_an_engine_leaves_no_thread_no_model_and_the_programs_own_noise(checkpoi
     threads, before = set(threading.enumerate()), models()
 
     with Engine(folder, executor="local", denoisers=2) as engine:
+        until(lambda: all(worker["state"] == "ready" for worker in engine.status()["workers"]))
         torch.manual_seed(5)
         noise = torch.get_rng_state()
         with ThreadPoolExecutor() as callers:

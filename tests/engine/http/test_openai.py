@@ -256,6 +256,7 @@ def test_an_image_model_has_no_videos(client):
     assert client.json("/v1/videos")["data"] == []
 
 
+@pytest.mark.slow
 def test_no_request_of_the_schema_gets_a_500_or_an_answer_outside_it(client):
     paths = "^/(generate|jobs|files|health|live|status|metrics|timeline|v1/(images|chat|model))"
     statuses = fuzz(client, paths, examples=10, prompt=PROMPT, num_inference_steps=2)

@@ -79,6 +79,7 @@ def test_50_accepted_jobs_survive_sigkill_and_no_worker_does(flags, checkpoint, 
             )
 
 
+@pytest.mark.slow
 def test_sigterm_lets_running_jobs_finish_and_keeps_the_rest(flags, checkpoint):
     flags += [*FUSED, "--max-batch-size", 2, "--batch-tokens", 10**6]
     long = arguments("flux", num_inference_steps=800)

@@ -196,6 +196,7 @@ def test_a_bad_addition_names_its_field_and_changes_nothing(client, name, body, 
     assert models(client) == before
 
 
+@pytest.mark.slow
 def test_a_removed_model_takes_no_new_job_and_goes_once_its_jobs_have_ended(client, wordy):
     job = client.submit(**{**REQUEST, "num_inference_steps": 900}, model="wordy")
     own = [psutil.Process(w["pid"]) for w in client.workers() if w["models"] == ["wordy"]]
