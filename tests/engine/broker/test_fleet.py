@@ -65,6 +65,9 @@ def started(rabbit, postgres, checkpoint, tmp_path_factory):
         fleet.a, fleet.b = fleet.front_end(0), fleet.front_end(1)
         assert_error(fleet.a.get("/health"), 503, "unavailable")
         fleet.first = fleet.engine()
+        # The queue exists for certain only once a job has gone through it.
+        until(lambda: fleet.a.get("/health").is_success)
+        fleet.a.generate(**REQUEST)
         yield fleet
 
 

@@ -34,6 +34,7 @@ def flags(checkpoint, tmp_path):
     return ["--model", checkpoint("flux"), "--state-dir", tmp_path, "--max-steps", ENDLESS_STEPS]
 
 
+@pytest.mark.slow
 def test_50_accepted_jobs_survive_sigkill_and_no_worker_does(flags, checkpoint, tmp_path):
     port, hook_port = free_port(), free_port()
     flags += ["--webhook-host", f"127.0.0.1:{hook_port}"]

@@ -44,6 +44,7 @@ class TestEveryPoolElastic:
         assert_stock(done := client.ended(job), REQUEST)
         assert done["outputs"][0]["workers"] == ["encoder-0", "denoiser-0", "decoder-0"]
 
+    @pytest.mark.slow
     def test_a_backlog_adds_a_denoiser_and_the_decoder_waits_for_it_past_its_timeout(self, client):
         job = client.submit(**{**REQUEST, "num_inference_steps": ENDLESS_STEPS}, n=3)
         [decoder] = until(lambda: [w for w in client.workers("decoder") if w["state"] == "ready"])
@@ -89,6 +90,7 @@ def test_with_a_reserve_of_one_and_two_models_exactly_one_worker_outlives_the_ti
         assert (kept["stage"], kept["model"], kept["state"]) == ("denoiser", "b", "ready")
 
 
+@pytest.mark.slow
 def test_models_take_turns_within_the_budget_and_an_added_one_is_back_after_a_restart(
     tunes, tmp_path
 ):

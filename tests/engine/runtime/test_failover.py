@@ -136,6 +136,7 @@ def test_a_cursor_that_cannot_be_saved_costs_no_worker(client, arm, assert_stock
     assert "could not save a cursor" in log.read_text() and pids(client) == before
 
 
+@pytest.mark.slow
 def test_a_job_that_kills_its_workers_fails_and_its_batch_mates_do_not(client, assert_stock):
     mates = client.submit(**LONG, n=2)
     client.reached(mates, "running")

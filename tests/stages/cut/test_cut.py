@@ -273,6 +273,7 @@ def test_on_a_gpu_a_resumed_sample_is_exactly_stock(checkpoint, family):
     np.testing.assert_array_equal(Decoder(folder, **options).decode(work), expected)
 
 
+@pytest.mark.slow
 def test_the_stages_do_without_ray_and_the_serving_process_without_torch():
     for statement, absent in [
         ("from stages import Encoder", "ray"),

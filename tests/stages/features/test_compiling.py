@@ -69,6 +69,7 @@ def test_a_block_whose_attention_the_pipeline_swapped_runs_as_it_is(checkpoint, 
     assert compiler.compiled_calls and compiler.error is None
 
 
+@pytest.mark.slow
 def test_a_lora_gives_the_stock_image_and_compiles_nothing(
     checkpoint, kernels, tmp_path, monkeypatch
 ):
