@@ -11,21 +11,21 @@ from diffusers import DiffusionPipeline
 
 from benchmarks.harness.workloads import Request, pipeline_arguments
 from benchmarks.load import Response
+from stages.features.layout import lay_out_for_processor
 
 MAX_BATCH = 8
 
 
 def load(folder: str, tuned: bool = False, compiled: bool = False) -> Any:
-    """`tuned` and `compiled` follow diffusers' own advice on speed."""
+    """`tuned` gives it our matrix library and layouts. `compiled` follows diffusers' advice."""
     pipeline = DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
     pipeline.set_progress_bar_config(disable=True)
-    unet = getattr(pipeline, "unet", None)
-    if tuned:
-        for module in filter(None, (unet, getattr(pipeline, "vae", None))):
-            module.to(memory_format=torch.channels_last)
+    for component in pipeline.components.values() if tuned else ():
+        if isinstance(component, torch.nn.Module):
+            lay_out_for_processor(component)
     if compiled:
         torch._dynamo.config.recompile_limit = 64
-        _compile(unet or pipeline.transformer)
+        _compile(getattr(pipeline, "unet", None) or pipeline.transformer)
     return pipeline
 
 
