@@ -125,9 +125,12 @@ class Overload:
             return sum(worker["completed"] for worker in workers if worker["stage"] == "decoder")
 
         await asyncio.sleep(seconds / 10)
-        first = await decoded()
+        first, began = await decoded(), time.monotonic()
         await asyncio.sleep(seconds * 0.9)
-        return (await decoded() - first) / (seconds * 0.9)
+        # On a busy machine, a short window may see no image at all.
+        while (last := await decoded()) == first:
+            await asyncio.sleep(0.1)
+        return (last - first) / (time.monotonic() - began)
 
     def _request(self) -> dict[str, Any]:
         settings = {

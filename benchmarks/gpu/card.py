@@ -17,7 +17,7 @@ from stages.errors import CheckpointError, one_line
 from stages.runtime.devices import best_dtype, release_memory, runtime
 from stages.runtime.faults import is_out_of_memory, poisons_device
 
-_CHOOSE_A_GPU = "from stages.devices import choose_device; choose_device('gpu')"
+_CHOOSE_A_GPU = "from stages.runtime.devices import choose_device; choose_device('gpu')"
 
 
 def driver(bench: Bench) -> None:

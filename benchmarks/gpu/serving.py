@@ -19,7 +19,10 @@ def engine(bench: Bench) -> None:
     pipeline = None
     bench.unload()
 
-    served = Engine(bench.folder, executor="local", device=bench.settings.device)
+    # The parity check has already spent the time to measure a batch size.
+    served = Engine(
+        bench.folder, executor="local", device=bench.settings.device, batch_tokens=2**30
+    )
     with served, ThreadPoolExecutor(len(seeds)) as clients:
 
         def generate(seed: int) -> np.ndarray:

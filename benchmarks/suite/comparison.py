@@ -166,7 +166,7 @@ def _saturated(arena: Arena, workload: Workload, setting: Setting) -> dict[str, 
                 denoisers = [w for w in contender.workers() if w["stage"] == "denoiser"]
                 readings.append((time.time(), [w["model_share"] for w in denoisers]))
         answers = running.result()
-        # A reading covers up to two heartbeats back. After the last request is sent, the queue drains.
+        # A reading covers up to two pings back. After the last request is sent, the queue drains.
         began, last_sent = min(a.due for a in answers), max(a.due for a in answers)
         full = [
             s for at, each in readings if began + 2 * PING_SECONDS < at < last_sent for s in each

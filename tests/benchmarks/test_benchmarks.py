@@ -31,8 +31,8 @@ def test_the_overload_benchmark_gets_refusals(capfd, forked):
 
 @pytest.mark.thorough
 def test_the_chaos_benchmark_strikes_and_checks_every_job(capfd, monkeypatch, forked):
-    judged, problems = [], chaos.Load.problems
-    monkeypatch.setattr(chaos.Load, "problems", lambda *a: judged.extend(a) or problems(*a))
+    judged, problems = [], chaos.Traffic.problems
+    monkeypatch.setattr(chaos.Traffic, "problems", lambda *a: judged.extend(a) or problems(*a))
     monkeypatch.setattr(chaos, "alone", lambda *_: None)
 
     chaos.main(["--requests", "8", "--faults", "1", "--clients", "2"])
