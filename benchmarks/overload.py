@@ -126,10 +126,11 @@ class Overload:
 
         await asyncio.sleep(seconds / 10)
         first, began = await decoded(), time.monotonic()
-        await asyncio.sleep(seconds * 0.9)
+        last = first
         # On a busy machine, a short window may see no image at all.
-        while (last := await decoded()) == first:
-            await asyncio.sleep(0.1)
+        while last == first:
+            await asyncio.sleep(seconds * 0.9)
+            last = await decoded()
         return (last - first) / (time.monotonic() - began)
 
     def _request(self) -> dict[str, Any]:
