@@ -27,7 +27,8 @@ def engine(bench: Bench) -> None:
 
         def generate(seed: int) -> np.ndarray:
             [output] = served.generate(**arguments, seed=seed).outputs
-            return np.asarray(output.image) / 255
+            pixels: np.ndarray = np.asarray(output.image) / 255
+            return pixels
 
         alone = levels(generate(0), expected[0])
         together = levels(np.stack(list(clients.map(generate, seeds))), expected)
