@@ -50,15 +50,15 @@ LONGEST = [
 """A file runs in one process. These start first, so that none is left running alone at the end."""
 
 
-ALWAYS_THROUGH_A_BROKER = ("test_jobs.py", "test_access.py")
+THROUGH_A_BROKER_IN_CI = ("test_jobs.py", "test_access.py")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
         door = hasattr(item, "callspec") and item.callspec.params.get("door")
-        if door == "broker" and item.path.name not in ALWAYS_THROUGH_A_BROKER:
-            item.add_marker(pytest.mark.thorough)
+        if door == "broker":
+            item.add_marker("slow" if item.path.name in THROUGH_A_BROKER_IN_CI else "thorough")
     if config.getoption("random_order_enabled"):
         return
     places = {Path(__file__).parent / file: place for place, file in enumerate(LONGEST)}

@@ -16,7 +16,7 @@ from playwright.sync_api import expect
 
 from stages.demo import CHECKPOINT
 from tests.families import assert_image_is_stock
-from tests.serving import ENDLESS_STEPS, FUSED, serving, until
+from tests.serving import ENDLESS_STEPS, FUSED, Client, serving, until
 
 PROMPT = "a red circle on a blue background"
 KEY, OTHER_KEY, ADMIN_KEY = "painter", "stranger", "admin"
@@ -168,7 +168,15 @@ def test_a_killed_workers_sample_moves_on_the_timeline(killable, visit):
     assert job not in stranger.content()
 
 
-def test_resizing_and_draining_ask_for_the_admin_key(page, client):
+@pytest.fixture
+def pools_restored(client):
+    yield
+    with Client(client.server, ADMIN_KEY) as admin:
+        admin.patch("/pools", json={"denoisers": 2}).raise_for_status()
+    until(lambda: len(client.workers("denoiser")) == 2 and client.all_ready())
+
+
+def test_resizing_and_draining_ask_for_the_admin_key(page, client, pools_restored):
     until(client.all_ready)
     page.get_by_role("link", name="Operate").click()
     expect(page.get_by_role("region", name="Encoders")).to_contain_text("fused into the denoisers")

@@ -111,6 +111,7 @@ def test_a_poisoned_device_ends_the_server_and_its_job_runs_after_a_restart(
 
 def test_an_engine_leaves_no_thread_no_model_and_the_programs_own_noise(checkpoint):
     def models():
+        gc.collect()
         return sum(type(thing) is Model for thing in gc.get_objects())
 
     folder, request = checkpoint("flux"), arguments("flux")

@@ -63,6 +63,7 @@ def test_without_a_valid_key_only_probes_files_and_the_reference_answer(client, 
 
 def test_a_key_sees_and_cancels_only_its_own_jobs(client, using, hold):
     [job], other = hold(1), using("second-secret")
+    other.delete("/jobs").raise_for_status()
 
     for method, path in [("GET", ""), ("GET", "/events"), ("POST", "/keepalive"), ("DELETE", "")]:
         assert_error(other.request(method, f"/jobs/{job}{path}"), 404, "not_found")
@@ -98,6 +99,7 @@ def test_a_tenant_is_held_to_its_priority_quota_and_models(using, hold):
     for _ in range(2):
         ada.submit(**REQUEST)
     assert "this key" in assert_error(ada.post("/jobs", json=REQUEST), 429, "queue_full")
+    ada.delete("/jobs").raise_for_status()
 
 
 def test_a_rotated_key_keeps_its_jobs_and_a_broken_file_changes_nothing(using, folder):

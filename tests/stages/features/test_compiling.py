@@ -60,6 +60,7 @@ def test_one_kernel_from_disk_serves_new_sizes_and_batches(checkpoint, kernels, 
     assert len(list(kernels.glob("*/*.pt2"))) == 1
 
 
+@pytest.mark.slow
 def test_a_block_whose_attention_the_pipeline_swapped_runs_as_it_is(checkpoint, kernels):
     folder, requests = checkpoint("pag"), [arguments("pag", pag_scale=5.0), PLAIN]
     denoiser, compiler = compiling(folder, kernels)
@@ -88,6 +89,7 @@ def test_a_lora_gives_the_stock_image_and_compiles_nothing(
     assert compiler.compiled_calls and compiler.error is None and not compiler.busy
 
 
+@pytest.mark.slow
 def test_a_kernel_that_is_slightly_wrong_is_never_used(checkpoint, kernels, monkeypatch):
     load = Builder._load
 
@@ -123,6 +125,7 @@ def test_a_block_with_a_tensor_that_is_no_weight_is_not_compiled():
         Skeleton.of(block)
 
 
+@pytest.mark.slow
 def test_a_server_shows_its_compiled_calls_and_logs_its_hand_outs(checkpoint, kernels, tmp_path):
     folder, timeline = checkpoint("pag"), tmp_path / "timeline.jsonl"
     flags = ["--compile", "--compile-dir", kernels, "--dispatch-policy", "least-work"]
