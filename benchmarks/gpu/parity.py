@@ -51,10 +51,16 @@ def parity(bench: Bench) -> None:
     bench.note(steps_to_stock=round(stock_ms / each_ms, 2) if each_ms > 0 else None)
 
 
+def stock_reference(bench: Bench, pipeline: Any) -> tuple[np.ndarray, float]:
+    """Give stock's picture for each seed alone, and how far stock's own batch is from those."""
+    arguments, seeds = bench.arguments(), list(range(bench.settings.batch))
+    expected = np.concatenate([stock_pixels(pipeline, arguments, [seed]) for seed in seeds])
+    return expected, levels(stock_pixels(pipeline, arguments, seeds), expected)
+
+
 def _stock_figures(bench: Bench) -> tuple[np.ndarray, float, float]:
-    pipeline, seeds = bench.stock(), range(bench.settings.batch)
-    expected = np.concatenate([stock_pixels(pipeline, bench.arguments(), [seed]) for seed in seeds])
-    batch_error = levels(stock_pixels(pipeline, bench.arguments(), list(seeds)), expected)
+    pipeline = bench.stock()
+    expected, batch_error = stock_reference(bench, pipeline)
     step_ms = bench.step_ms(
         lambda count: stock_pixels(pipeline, bench.arguments(count), [0], "latent")
     )

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks.gpu.bench import Bench, levels
-from benchmarks.gpu.parity import stock_pixels
+from benchmarks.gpu.parity import stock_pixels, stock_reference
 from engine import Engine
 
 
@@ -13,8 +13,7 @@ def engine(bench: Bench) -> None:
     """Requests pass admission, the store, the scheduler and three pools, alone and together."""
     arguments, seeds = bench.arguments(), list(range(bench.settings.batch))
     pipeline = bench.stock()
-    expected = np.concatenate([stock_pixels(pipeline, arguments, [seed]) for seed in seeds])
-    stock_batch_error = levels(stock_pixels(pipeline, arguments, seeds), expected)
+    expected, stock_batch_error = stock_reference(bench, pipeline)
     stock_seconds = bench.seconds(lambda: [stock_pixels(pipeline, arguments, [s]) for s in seeds])
     pipeline = None
     bench.unload()
