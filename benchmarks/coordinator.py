@@ -6,6 +6,7 @@ Ray actors, or else objects in this process, of which there can be hundreds.
 
 import argparse
 import asyncio
+import inspect
 import itertools
 import json
 import statistics
@@ -14,13 +15,12 @@ from collections.abc import AsyncIterator
 from contextlib import nullcontext
 from typing import Any
 
-import ray
-
 from dispatch.cluster.placement import DeviceId, Node
 from dispatch.messages import Ending, Heartbeat, JobId, Submitted, WorkerId
 from engine.config import Config
 from engine.executors.executor import Executor, Method, T, Ts, WorkerClient
 from engine.executors.ray.executor import RayExecutor
+from engine.executors.ray.relay import Relay
 from engine.requests.spec import Spec
 from engine.runtime.coordinator import Coordinator
 from engine.runtime.deployment import Deployment
@@ -65,13 +65,16 @@ class IdleWorker:
         return Heartbeat(worker), None
 
     async def run(self, _: Assignment, source: list[Any]) -> tuple[Any, Receipt]:
-        for reference in source:
-            if isinstance(reference, ray.ObjectRef):
-                await reference
+        for reference in filter(inspect.isawaitable, source):
+            await reference
         return self._result, Receipt(tokens=128)
 
     async def progress(self) -> AsyncIterator[Any]:
         yield await asyncio.Future()
+
+
+class IdleActor(Relay, IdleWorker):
+    pass
 
 
 class DirectClient(WorkerClient):
@@ -204,7 +207,7 @@ def main(argv: list[str] | None = None) -> None:
         policy: asyncio.run(simulated(options.workers, options.samples, policy))
         for policy in ("max_free_slots", "least_work")
     }
-    executor = RayExecutor(worker_class=IdleWorker)
+    executor = RayExecutor(worker_class=IdleActor)
     with executor.connected():
         rates = asyncio.run(on_ray(executor, options.samples // 2))
     print(json.dumps({"simulated": figures, "samples_per_second_on_ray": rates}))

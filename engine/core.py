@@ -135,4 +135,4 @@ def _executor(config: Config) -> Executor:
         return LocalExecutor()
     from engine.executors.ray.executor import RayExecutor
 
-    return RayExecutor(config.ray_address)
+    return RayExecutor(config.ray_address, fork=not config.no_fork)

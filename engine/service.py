@@ -15,6 +15,7 @@ from dispatch.admission.admission import Tenant
 from engine.errors import ExecutorLost, StartError, cancelled
 from engine.job_service import refusals
 from engine.job_service.events import follow
+from engine.job_service.live_job import LiveJob
 from engine.job_service.service import JobService
 from engine.jobs import Job, Status
 from engine.models.commands import Command, LoraFile
@@ -113,11 +114,9 @@ class Service(ABC):
         """Run a job to its end, as `Engine.generate` does, from code on the engine's loop."""
         live = await self.job_service.submit(request, tenant or Tenant(), base_url, False, warnings)
         try:
-            async with aclosing(follow(live)) as updates:
-                async for update in updates:
-                    stepped = update if isinstance(update, Job) else None
-                    if on_progress and stepped and stepped.status is Status.RUNNING:
-                        on_progress(stepped.step, stepped.steps or stepped.step)
+            if on_progress:
+                await _report_steps(live, on_progress)
+            await live.changes.until(lambda: live.status.final or live.shelved)
         finally:
             self.job_service.hang_up(live)
         job: Job = live.snapshot()
@@ -161,3 +160,10 @@ class Service(ABC):
             coroutine.close()
             raise refusals.closed()
         return asyncio.run_coroutine_threadsafe(coroutine, loop)
+
+
+async def _report_steps(live: LiveJob, on_progress: OnProgress) -> None:
+    async with aclosing(follow(live)) as updates:
+        async for update in updates:
+            if isinstance(update, Job) and update.status is Status.RUNNING:
+                on_progress(update.step, update.steps or update.step)

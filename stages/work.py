@@ -44,6 +44,10 @@ class Cursor:
     finished: bool
     state: Packed
 
+    @property
+    def nbytes(self) -> int:
+        return self.state.nbytes
+
 
 @dataclass(frozen=True, eq=False)
 class Work:
@@ -66,7 +70,7 @@ class Work:
     @property
     def nbytes(self) -> int:
         records = sum(record.result.nbytes for record in self.records)
-        return records + (self.cursor.state.nbytes if self.cursor else 0)
+        return records + (self.cursor.nbytes if self.cursor else 0)
 
     @property
     def finished(self) -> bool:

@@ -50,6 +50,7 @@ class Config(JobSettings, ModelSettings):
     ray_address: str | None = Field(
         None, description="HOST:PORT of a Ray head, or auto; without it, a private Ray is started"
     )
+    no_fork: bool = Field(False, description="let each worker of a private Ray do its own imports")
     ping_interval: float = Field(
         PING_SECONDS, ge=0.1, description="seconds between a worker's heartbeats; it may miss two"
     )

@@ -51,6 +51,7 @@ class WorkerClient(ABC):
         """Call a method that gives a payload and a header. Only a reference to the payload comes.
 
         The reference outlives the worker. Another worker can await it, and `fetch` loads it here.
+        A payload has `nbytes`, or is None. `progress` must be followed meanwhile.
         """
 
     @abstractmethod

@@ -59,7 +59,7 @@ class Finalizer:
             else:
                 self.live.forget(job)
         self.live.publish(job)
-        if not self.store.shared:
+        if self.store.is_over_its_size:
             await self._prune()
 
     async def _record(self, job: LiveJob, awaited: bool) -> None:

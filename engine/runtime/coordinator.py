@@ -268,14 +268,12 @@ class Coordinator:
             self._wake(execution.model)
 
     async def _follow_steps(self, worker: WorkerHandle) -> None:
-        while True:
-            async for reports in worker.client.progress():
-                for report in reports:
-                    if hand_out := self.scheduler.wanted(report.attempt):
-                        self._changing(hand_out.job).advance(
-                            hand_out.samples[0], report.step, report.steps
-                        )
-                        self._tell(report)
+        async for reports in worker.client.progress():
+            for report in reports:
+                if hand_out := self.scheduler.wanted(report.attempt):
+                    execution = self._changing(hand_out.job)
+                    execution.advance(hand_out.samples[0], report.step, report.steps)
+                    self._tell(report)
 
     async def _abort(self, worker: WorkerHandle, attempt: int) -> None:
         """One operation cannot be interrupted. Waiting for it must not cost more than a restart."""

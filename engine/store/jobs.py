@@ -6,8 +6,9 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -17,6 +18,7 @@ from engine.errors import StartError
 from engine.jobs import Job, Status
 from engine.store.database import Database
 from engine.store.folder import StateFolder
+from engine.store.group_commit import GroupCommit
 from engine.store.outputs import FILE_NAME, Bucket, Folder, Outputs
 from engine.store.rows import Entry, Row, decode, encode_result
 from engine.store.sqlite import Sqlite
@@ -65,6 +67,7 @@ class JobStore:
         self._keep_seconds, self._keep_bytes = keep_seconds, keep_bytes
         self._thread = ThreadPoolExecutor(1, "store")
         self._db, self._outputs = shared or (Sqlite(folder.path), Folder(folder.outputs))
+        self._commits = GroupCommit(self._db, self._thread)
         self.remote = isinstance(self._outputs, Bucket)
         self._pruning = self._prune_again = False
         try:
@@ -85,26 +88,14 @@ class JobStore:
         self._require_room()
         self._db.execute("SELECT id FROM identity")
 
-    @_off_the_loop
-    def add(self, entry: Entry, keep_pictures: bool = True) -> int | None:
+    @property
+    def is_over_its_size(self) -> bool:
+        """Say whether `prune` should not wait for its time. A shared store's size is not known."""
+        return not self.shared and self._bytes > self._keep_bytes
+
+    async def add(self, entry: Entry, keep_pictures: bool = True) -> int | None:
         """Store a new job and give its serial, or None if its id is taken."""
-        self._require_room()
-        request, pictures = json.dumps(entry.without_pictures().request), entry.pictures
-        with self._db.transaction():
-            added = self._db.change(
-                "INSERT INTO jobs (tenant, id, model, request, output_format, detached, base_url,"
-                " created_at, status) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'queued')"
-                " ON CONFLICT DO NOTHING",
-                *(*entry.id, entry.model, request, entry.request.get("output_format")),
-                *(int(entry.detached), entry.base_url, entry.created_at),
-            )
-            if not added:
-                return None
-            query = "SELECT serial FROM jobs WHERE tenant = ? AND id = ?"
-            serial: int = self._db.execute(query, *entry.id)[0]["serial"]
-            if keep_pictures and pictures:
-                self._db.execute("INSERT INTO pictures VALUES (?, ?)", serial, json.dumps(pictures))
-        return serial
+        return await self._commit(functools.partial(self._insert, entry, keep_pictures))
 
     async def finish(self, serial: int, entry: Entry, job: Job) -> bool:
         """Store the job's end. Give False if a different end was stored first, since that one
@@ -112,7 +103,16 @@ class JobStore:
         """
         if job.outputs:
             await self._on_files(self._write_outputs, job)
-        return await self._finish(serial, entry, job)
+        size = await self._commit(functools.partial(self._note_end, serial, entry, job))
+        if size is not None:
+            self._bytes += size
+            return True
+        # A call that seemed to fail may have been committed all the same.
+        query = "SELECT 1 FROM jobs WHERE serial = ? AND result = ?"
+        if await self._execute(query, serial, encode_result(job)):
+            return True
+        await self._remove({output.file for output in job.outputs})
+        return False
 
     async def file(self, name: str) -> os.PathLike[str] | None:
         valid = FILE_NAME.fullmatch(name)
@@ -243,17 +243,13 @@ class JobStore:
         while rows := await self._next_to_delete("ended_at < ?", time.time() - self._keep_seconds):
             await self._delete(rows)
         if self.shared:
-            await self._recount()
+            self._bytes = await self._run_on(self._thread, self._count_bytes)
         oldest = "ended_at < (SELECT max(ended_at) FROM jobs) ORDER BY ended_at"
         while self._bytes > self._keep_bytes and (rows := await self._next_to_delete(oldest)):
             before = itertools.accumulate((row["bytes"] for row in rows), initial=0)
             excess = self._bytes - self._keep_bytes
             needed = [row for row, freed in zip(rows, before, strict=False) if freed < excess]
             await self._delete(needed)
-
-    @_off_the_loop
-    def _recount(self) -> None:
-        self._bytes = self._count_bytes()
 
     async def _next_to_delete(self, condition: str, *values: object) -> list[Any]:
         query = f"SELECT serial, result, bytes FROM jobs WHERE {condition} LIMIT {DELETED_AT_ONCE}"
@@ -264,6 +260,7 @@ class JobStore:
         began, files = time.monotonic(), _files_in(rows)
         await self._remove(files)
         gone = await self._delete_rows([row["serial"] for row in rows])
+        self._bytes -= sum(row["bytes"] for row in gone)
         # A job may have ended meanwhile, and written new files.
         await self._remove(_files_in(gone) - files)
         if len(rows) == DELETED_AT_ONCE:
@@ -279,7 +276,6 @@ class JobStore:
     def _delete_rows(self, serials: list[int]) -> list[Any]:
         rows = self._db.execute(f"SELECT result, bytes FROM jobs WHERE {_among(serials)}")
         self._db.delete(f"DELETE FROM jobs WHERE {_among(serials)}")
-        self._bytes -= sum(row["bytes"] for row in rows)
         return rows
 
     def _require_room(self) -> None:
@@ -294,29 +290,42 @@ class JobStore:
             self._outputs.remove(output.file for output in job.outputs)
             raise
 
-    @_off_the_loop
-    def _finish(self, serial: int, entry: Entry, job: Job) -> bool:
+    def _insert(self, entry: Entry, keep_pictures: bool) -> int | None:
+        self._require_room()
+        request, pictures = json.dumps(entry.without_pictures().request), entry.pictures
+        added = self._db.change(
+            "INSERT INTO jobs (tenant, id, model, request, output_format, detached, base_url,"
+            " created_at, status) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'queued') ON CONFLICT DO NOTHING",
+            *(*entry.id, entry.model, request, entry.request.get("output_format")),
+            *(int(entry.detached), entry.base_url, entry.created_at),
+        )
+        if not added:
+            return None
+        query = "SELECT serial FROM jobs WHERE tenant = ? AND id = ?"
+        serial: int = self._db.execute(query, *entry.id)[0]["serial"]
+        if keep_pictures and pictures:
+            self._db.execute("INSERT INTO pictures VALUES (?, ?)", serial, json.dumps(pictures))
+        return serial
+
+    def _note_end(self, serial: int, entry: Entry, job: Job) -> int | None:
+        """Give the bytes that the job takes, or None if it has an end already."""
         result = encode_result(job)
         request = json.dumps(entry.without_pictures().request)
         block = self._outputs.block
         blocks = sum(-(-len(output.data) // block) for output in job.outputs)
         size = len(request) + len(result) + blocks * block
-        with self._db.transaction():
-            first = self._db.change(
-                "UPDATE jobs SET status = ?, result = ?, ended_at = ?, bytes = ?, webhook_due = ?"
-                " WHERE serial = ? AND ended_at IS NULL",
-                *(str(job.status), result, time.time(), size),
-                *(int("webhook_url" in entry.request), serial),
-            )
-            self._db.execute("DELETE FROM pictures WHERE serial = ?", serial)
-        if first:
-            self._bytes += size
-            return True
-        # A call that seemed to fail may have been committed all the same.
-        if self._db.execute("SELECT 1 FROM jobs WHERE serial = ? AND result = ?", serial, result):
-            return True
-        self._outputs.remove(output.file for output in job.outputs)
-        return False
+        first = self._db.change(
+            "UPDATE jobs SET status = ?, result = ?, ended_at = ?, bytes = ?, webhook_due = ?"
+            " WHERE serial = ? AND ended_at IS NULL",
+            *(str(job.status), result, time.time(), size),
+            *(int("webhook_url" in entry.request), serial),
+        )
+        self._db.execute("DELETE FROM pictures WHERE serial = ?", serial)
+        return size if first else None
+
+    async def _commit(self, write: Callable[[], T]) -> T:
+        with self._as_store_error():
+            return await self._commits.commit(write)
 
     @_off_the_loop
     def _execute(self, sql: str, *values: object) -> list[Any]:
@@ -327,8 +336,13 @@ class JobStore:
         return await self._run_on(None, functools.partial(call, *args))
 
     async def _run_on(self, thread: ThreadPoolExecutor | None, work: Callable[[], T]) -> T:
-        try:
+        with self._as_store_error():
             return await asyncio.get_running_loop().run_in_executor(thread, work)
+
+    @contextmanager
+    def _as_store_error(self) -> Iterator[None]:
+        try:
+            yield
         except (OSError, self._db.error) as error:
             raise StoreError(getattr(error, "strerror", None) or one_line(error)) from error
 

@@ -37,8 +37,6 @@ from stages.work import Cursor, Work
 
 T = TypeVar("T")
 
-REPORTS_PER_STREAM = 10_000
-"""Ray keeps a little for every item of a stream, until the stream ends."""
 FETCH_SECONDS = 10
 SLOWEST_LINK = 5e6
 """In bytes a second. It limits a fetch, as Ray waits for minutes on a node that is cut off."""
@@ -253,7 +251,7 @@ class Worker:
     async def save(self, attempt: int) -> tuple[Cursor | None, Receipt | None]:
         """Give the sample's cursor, or None if the sample has left this worker."""
         cursor = await self._on_model_thread(lambda: self._thread.cursor(attempt))
-        return cursor, Receipt(step=cursor.step, size=cursor.state.nbytes) if cursor else None
+        return cursor, Receipt(step=cursor.step, size=cursor.nbytes) if cursor else None
 
     async def estimate(self, attempt: int) -> tuple[Work | None, Receipt | None]:
         """Give work that decodes to a preview, or None if the sample has left this worker."""
@@ -262,7 +260,7 @@ class Worker:
     async def progress(self) -> AsyncIterator[list[Stepped]]:
         """The engine always waits on this stream, and so learns at once when this process dies."""
         self._serving = True
-        for _ in range(REPORTS_PER_STREAM):
+        while True:
             if not isinstance(news := await self._news.get(), list):
                 raise news
             yield news

@@ -80,6 +80,10 @@ class Media:
     width: int
     height: int
 
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
 
 def pixels(output: Any) -> np.ndarray:
     """Give the first array in a stock pipeline's output, with values from 0 to 1."""

@@ -1,11 +1,14 @@
 """Ray's nodes: which there are, and getting a process on one of them."""
 
 import asyncio
+import functools
 import logging
+import os
+import shlex
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -21,9 +24,12 @@ from ray.util.scheduling_strategies import (
 from dispatch.cluster.placement import DeviceId, Node
 from engine.errors import ExecutorLost
 from engine.executors.executor import PATIENCE_SECONDS, Executor
-from engine.executors.ray.actor import ActorClient, ActorWorker
+from engine.executors.ray.actor import ActorWorker
 from engine.executors.ray.cluster import joined_ray, private_ray
+from engine.executors.ray.fork_server import ADDRESS, STAND_IN, fork_server
+from engine.executors.ray.preload import preload
 from engine.executors.ray.private import available_resources_per_node
+from engine.executors.ray.relay import ActorClient
 from engine.worker.inbox import Inbox
 from stages.errors import one_line
 
@@ -40,9 +46,13 @@ class RayExecutor(Executor):
     Every call waits for Ray's head, so they are made in order on a thread of their own.
     """
 
-    def __init__(self, address: str | None = None, worker_class: type = ActorWorker) -> None:
-        """Without the `address` of a cluster, it starts a private Ray."""
-        self._address = address
+    def __init__(
+        self, address: str | None = None, worker_class: type = ActorWorker, fork: bool = False
+    ) -> None:
+        """Without the `address` of a cluster, it starts a private Ray, whose workers can `fork`."""
+        self._address, self._fork = address, fork and not address
+        self._runtime_envs: dict[str, dict[str, Any]] = {}
+        """How workers are started, for each node where that is not Ray's usual way."""
         self._actor: Any = ray.remote(num_cpus=0)(worker_class)
         self._inbox = Inbox()
         self._gpus: dict[DeviceId, PlacementGroup] = {}
@@ -52,7 +62,13 @@ class RayExecutor(Executor):
     @contextmanager
     def connected(self) -> Iterator[None]:
         log.info(f"joining Ray at {self._address}" if self._address else "starting Ray")
-        with joined_ray(self._address) if self._address else private_ray():
+        with ExitStack() as stack:
+            # It comes first, and does its imports while Ray starts. One that is running is shared.
+            forks = self._fork and (os.getenv(ADDRESS) or stack.enter_context(fork_server(preload)))
+            stack.enter_context(joined_ray(self._address) if self._address else private_ray())
+            if forks:
+                stand_in = {"py_executable": shlex.join(STAND_IN), "env_vars": {ADDRESS: forks}}
+                self._runtime_envs = {ray.get_runtime_context().get_node_id(): stand_in}
             threading.Thread(target=self._serve, name="nodes", daemon=True).start()
             try:
                 yield
@@ -109,15 +125,18 @@ class RayExecutor(Executor):
         return {key: replace(node, gpus=min(node.gpus, free[key])) for key, node in nodes.items()}
 
     def _spawn(self, device: DeviceId) -> Any:
+        options = functools.partial(
+            self._actor.options, runtime_env=self._runtime_envs.get(device.node)
+        )
         if device.gpu is None:
             node = NodeAffinitySchedulingStrategy(device.node, soft=False)
-            return self._actor.options(scheduling_strategy=node).remote()
+            return options(scheduling_strategy=node).remote()
         if device not in self._gpus:
             # A bundle for each GPU. Given bare fractions, Ray would choose who shares with whom.
             selector = {"ray.io/node-id": device.node}
             self._gpus[device] = placement_group([{"GPU": 1}], bundle_label_selector=[selector])
         bundle = PlacementGroupSchedulingStrategy(self._gpus[device], 0)
-        return self._actor.options(num_gpus=0.001, scheduling_strategy=bundle).remote()
+        return options(num_gpus=0.001, scheduling_strategy=bundle).remote()
 
 
 def _describe(node: dict[str, Any]) -> Node:

@@ -1,0 +1,209 @@
+"""Calls that travel to an actor in batches, and answers that come back in batches.
+
+A Ray call costs its two processes more than a small sample's scheduling does. So all the calls of
+one turn of the engine's loop make one Ray call, and their answers share the worker's one stream
+with its progress. The reader of a stream owns its items, so a payload outlives its worker.
+"""
+
+import asyncio
+import itertools
+import pickle
+from collections.abc import AsyncIterator, Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+from ray import exceptions
+
+from dispatch.messages import Cause, Stepped
+from engine.executors.executor import (
+    Method,
+    PayloadLost,
+    T,
+    Ts,
+    WorkerClient,
+    WorkerError,
+    WorkerRaised,
+)
+from engine.tasks import Tasks
+from engine.worker.worker import Worker
+from stages.errors import one_line
+
+INLINE_BYTES = 2**18
+"""A payload up to this size travels inside the batches. A larger one is a Ray object."""
+BATCHES_PER_STREAM = 10_000
+"""Ray keeps a little for every item of a stream, until the stream ends."""
+
+
+@dataclass(frozen=True)
+class Inline:
+    """Stands in for a reference to a small payload. Only whoever awaits it unpickles it."""
+
+    pickled: bytes
+
+    def __await__(self) -> Generator[None, None, Any]:
+        yield from ()
+        return pickle.loads(self.pickled)
+
+
+class _Call(NamedTuple):
+    number: int | None
+    """It is None if no answer is wanted."""
+    method: str
+    args: tuple[Any, ...]
+
+
+class _Answer(NamedTuple):
+    number: int
+    payload: Inline | None
+    """It is None if the payload follows the batch, as an item of its own."""
+    header: Any
+    error: str | None = None
+
+
+class Relay:
+    """The actor's end. It is a base of the worker's class, and runs on the actor's event loop."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._outbox: asyncio.Queue[tuple[Stepped | _Answer | BaseException, Any]] = asyncio.Queue()
+        self._relaying = Tasks(lambda error: self._outbox.put_nowait((error, None)))
+        self._forwarding = False
+
+    async def deliver(self, calls: list[_Call]) -> None:
+        for call in calls:
+            self._relaying.spawn(self._answer(call))
+
+    async def stream(self) -> AsyncIterator[Any]:
+        """Yield batches of steps and answers. Each is followed by its large payloads."""
+        if not self._forwarding:
+            self._forwarding = True
+            self._relaying.spawn(self._forward_progress())
+        for _ in range(BATCHES_PER_STREAM):
+            waiting = [await self._outbox.get()]
+            waiting += (self._outbox.get_nowait() for _ in range(self._outbox.qsize()))
+            news = [(item, large) for item, large in waiting if not isinstance(item, BaseException)]
+            yield pickle.dumps([item for item, _ in news])
+            for index in (index for index, (_, large) in enumerate(news) if large is not None):
+                yield news[index][1]
+            if errors := [item for item, _ in waiting if isinstance(item, BaseException)]:
+                raise errors[0]
+            del waiting, news  # The next batch may be long in coming.
+
+    async def _forward_progress(self) -> None:
+        async for reports in cast(Worker, self).progress():
+            for report in reports:
+                self._outbox.put_nowait((report, None))
+
+    async def _answer(self, call: _Call) -> None:
+        try:
+            result = await getattr(self, call.method)(*call.args)
+        except Exception as error:
+            if call.number is not None:
+                answer = _Answer(call.number, _inline(None), None, one_line(error))
+                self._outbox.put_nowait((answer, None))
+        else:
+            if call.number is not None:
+                payload, header = result
+                small = payload is None or payload.nbytes <= INLINE_BYTES
+                answer = _Answer(call.number, _inline(payload) if small else None, header)
+                self._outbox.put_nowait((answer, None if small else payload))
+
+
+class ActorClient(WorkerClient):
+    """The engine's end. A `request` is answered only while `progress` is being followed."""
+
+    def __init__(self, actor: Any) -> None:
+        self.actor = actor
+        self._numbers = itertools.count()
+        self._unsent: list[_Call] = []
+        self._waiting: dict[int, asyncio.Future[tuple[Any, Any]]] = {}
+        self._sending = Tasks(self._lose)
+        self._lost: BaseException | None = None
+
+    async def call(self, method: Method[*Ts, T], *args: *Ts) -> T:
+        self._send_all()
+        result: T = await self.fetch(getattr(self.actor, method.__name__).remote(*args))
+        return result
+
+    def send(self, method: Method[*Ts, None], *args: *Ts) -> None:
+        self._queue(_Call(None, method.__name__, args))
+
+    async def request(self, method: Method[*Ts, tuple[Any, T]], *args: *Ts) -> tuple[Any, T]:
+        if self._lost:
+            raise self._lost
+        answer = self._waiting[number := next(self._numbers)] = asyncio.Future()
+        self._queue(_Call(number, method.__name__, args))
+        try:
+            return await answer
+        finally:
+            del self._waiting[number]
+
+    async def fetch(self, reference: Any) -> Any:
+        with _as_worker_error():
+            return await reference
+
+    async def progress(self) -> AsyncIterator[list[Stepped]]:
+        lost = WorkerError(Cause.DIED, "it has been ended")
+        try:
+            with _as_worker_error():
+                while True:
+                    async for batch in (stream := self.actor.stream.remote()):
+                        news = pickle.loads(await batch)
+                        if reports := [item for item in news if isinstance(item, Stepped)]:
+                            yield reports
+                        await self._take([n for n in news if isinstance(n, _Answer)], stream)
+        except WorkerError as error:
+            lost = WorkerError(error.cause, error.detail)
+            raise
+        finally:
+            self._lose(lost)
+
+    async def _take(self, answers: list[_Answer], stream: Any) -> None:
+        for number, inline, header, error in answers:
+            payload = inline or await anext(stream)
+            if (answer := self._waiting.get(number)) and not answer.done():
+                if error:
+                    answer.set_exception(WorkerRaised(RuntimeError(error)))
+                else:
+                    answer.set_result((payload, header))
+
+    def _queue(self, call: _Call) -> None:
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._send_all)
+        self._unsent.append(call)
+
+    def _send_all(self) -> None:
+        if calls := self._unsent:
+            self._unsent = []
+            self._sending.spawn(self.fetch(self.actor.deliver.remote(calls)))
+
+    def _lose(self, error: BaseException) -> None:
+        """Fail every request, now and from now on, since nobody can say which of them arrived."""
+        self._lost = self._lost or error
+        for answer in self._waiting.values():
+            if not answer.done():
+                answer.set_exception(self._lost)
+
+
+def _inline(payload: Any) -> Inline:
+    return Inline(pickle.dumps(payload, pickle.HIGHEST_PROTOCOL))
+
+
+@contextmanager
+def _as_worker_error() -> Iterator[None]:
+    try:
+        yield
+    except exceptions.RayTaskError as error:
+        raise WorkerRaised(error.cause) from None
+    except exceptions.ActorUnavailableError:
+        raise WorkerError(Cause.SILENT, "its connection broke") from None
+    except exceptions.OutOfMemoryError:
+        raise WorkerError(Cause.OUT_OF_MEMORY) from None
+    except exceptions.RayError as error:
+        # Ray says why in its last line.
+        why = str(error).strip().rpartition("\n")[2]
+        if "connection error code" in why:
+            why = "it crashed, or was killed by a person or for lack of memory"
+        kind = PayloadLost if isinstance(error, exceptions.ObjectLostError) else WorkerError
+        raise kind(Cause.DIED, why[:300]) from None
