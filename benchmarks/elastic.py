@@ -17,7 +17,7 @@ import httpx
 from benchmarks import load
 from benchmarks.harness.faults import until
 from benchmarks.harness.server import running_server
-from benchmarks.suite.arena import all_good
+from benchmarks.load import all_good
 from benchmarks.suite.setting import Setting
 from dispatch.cluster.sizing import Size
 from dispatch.messages import Stage

@@ -1,7 +1,7 @@
 """How many jobs a second pass through HTTP, the store and Ray, with workers that do nothing.
 
 It is a real server of the demo model, with one worker for each stage. They answer every hand-out at
-once, with work and a file of the sizes that the suite's small workload has.
+once: with nothing, and then with work and a file of the sizes that the suite's small workload has.
 """
 
 import argparse
@@ -26,16 +26,18 @@ from stages.checkpoint import DECODER
 from stages.media.rendering import Media
 from stages.work import Packed, Record, Work
 
-WORK_BYTES, FILE_BYTES = 66_000, 40_000
+PAYLOADS = {"empty": (0, 0), "small": (66_000, 40_000)}
+"""The bytes of a job's work and of its file, by its prompt."""
 
 
 class IdleServingWorker(ActorWorker):
     async def run(self, assignment: Assignment, source: list[Any]) -> tuple[Any, Header]:
         for reference in filter(None, source):
             await reference
+        work_bytes, file_bytes = PAYLOADS[assignment.arguments["prompt"]]
         if DECODER in self._thread.runner.model.stages:
-            return Media(bytes(FILE_BYTES), "image/png", 128, 128), Receipt()
-        work = Work({}, 0, (Record("", Packed(b"", (np.zeros(WORK_BYTES, np.uint8),))),))
+            return Media(bytes(file_bytes), "image/png", 128, 128), Receipt()
+        work = Work({}, 0, (Record("", Packed(b"", (np.zeros(work_bytes, np.uint8),))),))
         return work, Receipt(tokens=128, size=work.nbytes)
 
 
@@ -46,13 +48,14 @@ def measure(jobs: int, rounds: int, clients: int) -> dict[str, Any]:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         with running(command, {}, **pipes) as process:
             target = load.Target([announced(process, r"reference is at (http://\S+)/docs").url])
-            rates = []
-            for _ in range(rounds + 1):
-                answers = load.closed_loop(target, [{"prompt": "a cat"}] * jobs, clients)
-                if error := next(filter(None, (answer.error for answer in answers)), None):
-                    raise RuntimeError(f"a request failed: {error}")
-                rates.append(round(load.images_per_second(answers)))
-    return {"jobs_per_second": statistics.median(rates[1:]), "rounds": rates[1:]}
+            rates: dict[str, list[int]] = {prompt: [] for prompt in PAYLOADS}
+            for prompt in [*PAYLOADS] * (rounds + 1):
+                answers = load.all_good(
+                    load.closed_loop(target, [{"prompt": prompt}] * jobs, clients)
+                )
+                rates[prompt].append(round(load.images_per_second(answers)))
+    # The first round warms up.
+    return {p: {"median": statistics.median(r[1:]), "rounds": r[1:]} for p, r in rates.items()}
 
 
 def serve_idly() -> None:

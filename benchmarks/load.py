@@ -89,6 +89,12 @@ def open_loop(
     return asyncio.run(run())
 
 
+def all_good(answers: list[Response]) -> list[Response]:
+    if error := next(filter(None, (answer.error for answer in answers)), None):
+        raise RuntimeError(f"a request failed: {error}")
+    return answers
+
+
 def images_per_second(answers: Sequence[Response]) -> float:
     seconds = max(a.ended for a in answers) - min(a.due for a in answers)
     return sum(len(answer.images) for answer in answers) / seconds

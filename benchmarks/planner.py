@@ -15,7 +15,8 @@ import numpy as np
 from benchmarks import load
 from benchmarks.harness.server import processor_seconds
 from benchmarks.harness.workloads import WORKLOADS, Request, pipeline_arguments
-from benchmarks.suite.arena import CLIENTS, Arena, all_good, ratio
+from benchmarks.load import all_good
+from benchmarks.suite.arena import CLIENTS, Arena, ratio
 from benchmarks.suite.setting import Setting
 from dispatch.messages import Stage
 from dispatch.planning.profiles import Profile

@@ -1,5 +1,6 @@
 """What every command that runs an engine does for its process: logging and signals."""
 
+import gc
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ from pythonjsonlogger.json import JsonFormatter
 from engine.errors import StartError
 from engine.service import SIGNAL_SECONDS, Service
 from launch.flags import fail
+from stages.runtime.process import collect_seldom
 
 EXIT_SECONDS = 10
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -59,6 +61,9 @@ def failing_in_one_line() -> Iterator[None]:
 
 def stay(*services: Service) -> None:
     """Block until a signal arrives or one of the services crashes."""
+    # A collection stops the event loop, and need not look at what the start has made.
+    gc.freeze()
+    collect_seldom()
     while not (crashed := next((s for s in services if s.crashed.is_set()), None)):
         services[0].crashed.wait(SIGNAL_SECONDS)
     # Stopping Ray waits for processes that may be frozen, so a timer ends this process, and they

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks import load
 from benchmarks.harness.workloads import work
-from benchmarks.suite.arena import Arena, all_good, ratio, spread
+from benchmarks.suite.arena import Arena, ratio, spread
 from benchmarks.suite.setting import Setting
 from dispatch.policies import POLICIES
 
@@ -77,7 +77,7 @@ def order(setting: Setting) -> dict[str, Any]:
                 requests, times = workload.requests(count, seed), load.poisson(rate, count, seed)
                 with arena.turn(name) as contender:
                     assert contender.target
-                    answers = all_good(load.open_loop(contender.target, requests, times))
+                    answers = load.all_good(load.open_loop(contender.target, requests, times))
                 quartile = np.percentile([work(request) for request in requests], 25)
                 short = [answer for answer in answers if work(answer.request) <= quartile]
                 rounds[-1][name] = {"all": load.summarize(answers), "short": load.summarize(short)}

@@ -17,7 +17,7 @@ from benchmarks.baselines import stock
 from benchmarks.harness.faults import until
 from benchmarks.harness.server import Server, running_server
 from benchmarks.harness.workloads import Request, Workload
-from benchmarks.load import Response, Target
+from benchmarks.load import Response, Target, all_good
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +60,6 @@ class Contender:
             until(lambda: not any(worker["compiling"] for worker in self.workers()), 3600)
             if error := next(filter(None, (w["compile_error"] for w in self.workers())), None):
                 raise RuntimeError(f"a block was not compiled: {error}")
-
-
-def all_good(answers: list[Response]) -> list[Response]:
-    if error := next(filter(None, (answer.error for answer in answers)), None):
-        raise RuntimeError(f"a request failed: {error}")
-    return answers
 
 
 class Arena(ExitStack):

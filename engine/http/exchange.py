@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Query, Request
@@ -11,7 +11,8 @@ from fastapi.responses import JSONResponse
 from dispatch.messages import JobId
 from engine.config.front_end import FrontEndConfig
 from engine.errors import JobError
-from engine.http.bodies import parse_json, read_body
+from engine.http.bodies import SMALL_BYTES, parse_json, read_body
+from engine.jobs import Job
 from engine.requests.request import JOB_ID, MAX_TRACEPARENT
 
 T = TypeVar("T")
@@ -22,6 +23,13 @@ class Json(JSONResponse):
 
     def render(self, content: Any) -> bytes:
         return json.dumps(content).encode()
+
+
+async def with_outputs(job: Job, content: Callable[[], Any]) -> Json:
+    """Make an answer that holds the job's files. Only large ones are worth a thread."""
+    if sum(len(output.data) for output in job.outputs) <= SMALL_BYTES:
+        return Json(content())
+    return await asyncio.to_thread(lambda: Json(content()))
 
 
 def error_response(error: JobError) -> Json:

@@ -1,6 +1,5 @@
 """The routes that make, read and remove jobs."""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -55,7 +54,7 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
 
         job = await while_connected(request, service.run(asked, tenant, url))
         if not first.startswith(_MEDIA):
-            return await asyncio.to_thread(lambda: Json(job.as_json(url, inline=True)))
+            return await exchange.with_outputs(job, lambda: job.as_json(url, inline=True))
         output = job.outputs[0]
         headers = {"X-Job-Id": job.id, "X-Seed": str(output.seed)}
         return Response(output.data, 200, headers, output.content_type)

@@ -8,14 +8,16 @@ import shutil
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from engine.errors import StartError
 from engine.store.folder import write_durably
 from stages.errors import one_line
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.[a-z0-9]+")
 
@@ -50,7 +52,7 @@ class Folder(Outputs):
         self.block = os.statvfs(path).f_frsize
 
     def write(self, name: str, data: bytes) -> None:
-        write_durably(self._made() / name, data)
+        self._within(lambda path: write_durably(path / name, data))
 
     def fetch(self, name: str) -> Path | None:
         return self._path / name if (self._path / name).is_file() else None
@@ -61,7 +63,7 @@ class Folder(Outputs):
 
     @property
     def full(self) -> bool:
-        return shutil.disk_usage(self._made()).free < RESERVE_BYTES
+        return self._within(shutil.disk_usage).free < RESERVE_BYTES
 
     def sweep(self, kept: Collection[str]) -> None:
         """Remove half-written files. Whole ones may be all that is left of a lost database."""
@@ -74,10 +76,13 @@ class Folder(Outputs):
                 *(self._path, len(orphans), min(orphans)),
             )
 
-    def _made(self) -> Path:
-        """Give the folder, and create it again if somebody has removed it to make room."""
-        self._path.mkdir(0o700, exist_ok=True)
-        return self._path
+    def _within(self, use: Callable[[Path], T]) -> T:
+        """Use the folder, and create it again if somebody has removed it to make room."""
+        try:
+            return use(self._path)
+        except FileNotFoundError:
+            self._path.mkdir(0o700, exist_ok=True)
+            return use(self._path)
 
 
 class Bucket(Outputs):

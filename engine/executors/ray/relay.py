@@ -1,11 +1,13 @@
 """Calls that travel to an actor in batches, and answers that come back in batches.
 
-A Ray call costs its two processes more than a small sample's scheduling does. So all the calls of
-one turn of the engine's loop make one Ray call, and their answers share the worker's one stream
+A Ray call costs its two processes more than a small sample's scheduling does. So the calls that
+wait for a worker make one Ray call, and their answers share the worker's one stream
 with its progress. The reader of a stream owns its items, so a payload outlives its worker.
 """
 
 import asyncio
+import copyreg
+import io
 import itertools
 import pickle
 from collections.abc import AsyncIterator, Generator, Iterator
@@ -13,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
-from ray import exceptions
+from ray import ObjectRef, exceptions
 
 from dispatch.messages import Cause, Stepped
 from engine.executors.executor import (
@@ -70,8 +72,8 @@ class Relay:
         self._relaying = Tasks(lambda error: self._outbox.put_nowait((error, None)))
         self._forwarding = False
 
-    async def deliver(self, calls: list[_Call]) -> None:
-        for call in calls:
+    async def deliver(self, pickled: bytes, references: list[ObjectRef]) -> None:
+        for call in _Unpacker(pickled, references).load():
             self._relaying.spawn(self._answer(call))
 
     async def stream(self) -> AsyncIterator[Any]:
@@ -118,11 +120,12 @@ class ActorClient(WorkerClient):
         self._numbers = itertools.count()
         self._unsent: list[_Call] = []
         self._waiting: dict[int, asyncio.Future[tuple[Any, Any]]] = {}
-        self._sending = Tasks(self._lose)
+        self._sending, self._busy = Tasks(self._lose), False
         self._lost: BaseException | None = None
 
     async def call(self, method: Method[*Ts, T], *args: *Ts) -> T:
-        self._send_all()
+        if self._unsent:  # Calls keep their order.
+            self._sending.spawn(self.fetch(self._send_all()))
         result: T = await self.fetch(getattr(self.actor, method.__name__).remote(*args))
         return result
 
@@ -169,14 +172,22 @@ class ActorClient(WorkerClient):
                     answer.set_result((payload, header))
 
     def _queue(self, call: _Call) -> None:
-        if not self._unsent:
-            asyncio.get_running_loop().call_soon(self._send_all)
         self._unsent.append(call)
+        if not self._busy:
+            self._busy = True
+            self._sending.spawn(self._keep_sending())
 
-    def _send_all(self) -> None:
-        if calls := self._unsent:
-            self._unsent = []
-            self._sending.spawn(self.fetch(self.actor.deliver.remote(calls)))
+    async def _keep_sending(self) -> None:
+        """The calls that come while a batch is on its way make the next batch."""
+        try:
+            while self._unsent:
+                await self.fetch(self._send_all())
+        finally:
+            self._busy = False
+
+    def _send_all(self) -> Any:
+        calls, self._unsent = self._unsent, []
+        return self.actor.deliver.remote(*_pack(calls))
 
     def _lose(self, error: BaseException) -> None:
         """Fail every request, now and from now on, since nobody can say which of them arrived."""
@@ -184,6 +195,34 @@ class ActorClient(WorkerClient):
         for answer in self._waiting.values():
             if not answer.done():
                 answer.set_exception(self._lost)
+
+
+def _pack(calls: list[_Call]) -> tuple[bytes, list[ObjectRef]]:
+    """Ray's pickler is several times as slow as Python's, but must see every reference."""
+    references: list[ObjectRef] = []
+
+    def set_aside(reference: ObjectRef) -> Any:
+        references.append(reference)
+        return _reference, (len(references) - 1,)
+
+    pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, ObjectRef: set_aside}
+    pickler.dump(calls)
+    return file.getvalue(), references
+
+
+def _reference(index: int) -> None:
+    """This name marks a reference's place in a pickle."""
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, pickled: bytes, references: list[ObjectRef]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._references = references
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._references.__getitem__ if found is _reference else found
 
 
 def _inline(payload: Any) -> Inline:

@@ -1,6 +1,5 @@
 """Images asked for as a chat message, which is how vLLM-Omni's clients ask by default."""
 
-import asyncio
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -9,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from engine.config.front_end import FrontEndConfig
 from engine.errors import invalid
 from engine.http import reference
-from engine.http.exchange import Json, base_url, while_connected
+from engine.http.exchange import base_url, while_connected, with_outputs
 from engine.http.v1.images import parse_for_images
 from engine.http.v1.translation import SCHEMAS, Translation
 from engine.jobs import Job
@@ -76,7 +75,7 @@ def chat_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         with sent.in_clients_words():
             run = service.run(asked, tenant, url, warnings=sent.warnings)
             job = await while_connected(request, run)
-        return await asyncio.to_thread(lambda: Json(_completion(job)))
+        return await with_outputs(job, lambda: _completion(job))
 
     return router
 

@@ -1,6 +1,5 @@
 """Making and editing images."""
 
-import asyncio
 import base64
 import time
 from typing import Any, Literal
@@ -11,7 +10,7 @@ from pydantic import BaseModel, Field
 from engine.config.front_end import FrontEndConfig
 from engine.errors import cancelled, invalid
 from engine.http import reference
-from engine.http.exchange import Json, base_url, while_connected
+from engine.http.exchange import base_url, while_connected, with_outputs
 from engine.http.stream import EventFormat, EventStream, frame
 from engine.http.v1.translation import SCHEMAS, Translation
 from engine.job_service.live_job import SamplePreview
@@ -77,7 +76,7 @@ def image_routes(service: Service, config: FrontEndConfig) -> APIRouter:
             run = service.run(asked, tenant, url, warnings=sent.warnings)
             job = await while_connected(request, run)
         file_base = url if response_format == "url" else None
-        return await asyncio.to_thread(lambda: Json(_images(job, file_base)))
+        return await with_outputs(job, lambda: _images(job, file_base))
 
     @router.post("/images/generations", openapi_extra=reference.takes(generation), **answers)
     async def generate_images(request: Request) -> Response:
