@@ -55,8 +55,8 @@ class IdleWorker:
     async def warm_up(self, *_: Any) -> tuple[dict[str, Work], ProbeResults]:
         return {"text": Work({}, 0)}, ProbeResults(None, Capabilities())
 
-    async def limit_batches(self, tokens: int) -> int:
-        return tokens
+    async def batch_size(self, _: None) -> int:
+        return 1024
 
     async def set_threads(self, _: int) -> None:
         pass

@@ -12,7 +12,6 @@ import torch
 
 from dispatch.messages import Stage
 from dispatch.planning.profiles import Profile
-from stages.batching.batcher import WORTHWHILE_GAIN
 from stages.batching.runner import Runner
 from stages.checkpoint import Checkpoint
 from stages.errors import CannotSplit
@@ -26,6 +25,8 @@ from stages.work import Work
 
 TIMED_STEPS = 6
 REPEATS, SEARCH_REPEATS = 5, 2
+WORTHWHILE_GAIN = 1.03
+"""A larger batch must raise throughput by this much, since it makes every step slower."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def measure(checkpoint: Checkpoint, options: Options, arguments: Mapping[str, An
 class _Timer:
     def __init__(self, checkpoint: Checkpoint, options: Options, cores: int) -> None:
         self._checkpoint = checkpoint
-        self._options = replace(options, prompt_cache_bytes=0, batch_tokens=None, compile=False)
+        self._options = replace(options, prompt_cache_bytes=0, batch_tokens=2**40, compile=False)
         self._device = choose_device(options.device)
         self._cores = cores if self._device.type == "cpu" else None
         self._weights: dict[Stage, float] = {}

@@ -24,7 +24,7 @@ class Options:
     """This is a dtype's name, with optional exceptions by component: `bfloat16,vae=float32`."""
     max_batch_size: int = 8
     batch_tokens: int | None = None
-    """This limits the tokens in one forward pass. With None, the best limit is measured."""
+    """This limits the tokens in one forward pass. With None, the best limit is learned."""
     prompt_cache_bytes: int = 512 * 2**20
     lora_cache_bytes: int = 2 * 2**30
     controlnets: tuple[tuple[str, str], ...] = ()
@@ -39,6 +39,8 @@ class Options:
     allow_pickle: bool = False
     best_dtype: str | None = None
     """This is the best dtype of the denoisers' device. Another stage may run on another kind."""
+    cuda_graphs: bool = False
+    pinned_copies: bool = False
 
     def __post_init__(self) -> None:
         parse_dtype(self.dtype)
@@ -61,6 +63,22 @@ class Options:
 
     def dtype_of(self, component: str, automatic: str) -> str:
         return dtype_in(self.dtype, component, automatic)
+
+
+@dataclass(frozen=True)
+class BatchSize:
+    """What a denoiser has learned about the tokens in one pass."""
+
+    allowed: int = 1
+    """Passes up to this size are quick, or twice a size that paid."""
+    paying: int = 0
+    """This is the largest size that was seen to gain over its half."""
+    ceiling: int | None = None
+    """This is half of a size that was seen to gain nothing."""
+
+    @property
+    def tokens(self) -> int:
+        return min(self.allowed, self.ceiling or self.allowed)
 
 
 def check_quantization(name: str) -> None:

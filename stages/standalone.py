@@ -13,7 +13,7 @@ from stages.errors import CannotSplit
 from stages.media import rendering
 from stages.model.model import Model
 from stages.options import Options
-from stages.probe.capabilities import measure_batch_tokens, probe_capabilities, start_compiling
+from stages.probe.capabilities import probe_capabilities, start_compiling
 from stages.probe.results import Capabilities
 from stages.recipe import Recipe
 from stages.work import Work
@@ -66,12 +66,10 @@ class Denoiser(_Stage):
             return []
         runner = self.runner
         if self.abilities is None:
-            self.abilities, self._small = probe_capabilities(runner, works[0])
+            self.abilities, small = probe_capabilities(runner, works[0])
             # On a GPU, compiled blocks are tuned for the size that they are first compiled at.
             on_cpu = runner.model.device.type == "cpu"
-            start_compiling(runner, self._small if on_cpu else works[0], self.abilities)
-        if len(works) > 1 and runner.batcher.batch_tokens is None:
-            runner.batcher.batch_tokens = measure_batch_tokens(runner, self._small)
+            start_compiling(runner, small if on_cpu else works[0], self.abilities)
 
         size = 1 if self.abilities.why_not_interleave else runner.model.options.max_batch_size
         if self.abilities.why_not_resume:

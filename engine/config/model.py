@@ -63,13 +63,15 @@ class ModelSettings(BaseModel):
         "auto",
         description="float32, bfloat16 or float16, with exceptions as in bfloat16,vae=float32",
     )
-    compile: bool = Field(False, description="compile the denoiser's blocks, in the background")
+    compile: bool = Field(False, description="compile the model's blocks, in the background")
     compile_dir: Path | None = Field(
         None, description="where compiled code is kept; without it, in the user's cache folder"
     )
     attention_backend: str | None = Field(
-        None, min_length=1, description="one of diffusers' attention backends, like flash"
+        None, min_length=1, description="one of diffusers' attention backends, like flash, or auto"
     )
+    cuda_graphs: bool = Field(False, description="replay passes that are bound by their launches")
+    pinned_copies: bool = Field(False, description="copy to and from a GPU while it steps on")
     quantize: Quantization = Field(
         None, description="int8 or float8 weights for the denoiser, which changes pixels"
     )
@@ -93,7 +95,7 @@ class ModelSettings(BaseModel):
     decoder_policy: Policy | None = Field(None, description="another policy for the decoders")
     max_batch_size: int = Field(8, ge=1, description="most samples on one worker")
     batch_tokens: int | None = Field(
-        None, ge=1, description="most tokens in one batch; without it, measured at start"
+        None, ge=1, description="most tokens in one batch; without it, learned from real passes"
     )
     prompt_cache_mb: int = Field(512, ge=0, description="prompt encodings kept by each encoder")
 

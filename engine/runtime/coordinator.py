@@ -292,8 +292,20 @@ class Coordinator:
             self._tell(m.Saved(attempt, receipt.step, receipt.size), cursor, receipt)
 
     async def _ping(self, worker: WorkerHandle) -> None:
-        heartbeat, worker.counters.stats = await worker.client.call(Worker.ping, worker.id)
+        before, (heartbeat, stats) = (
+            worker.counters.stats,
+            await worker.client.call(Worker.ping, worker.id),
+        )
+        worker.counters.stats = stats
         self._tell(heartbeat)
+        learned, model = stats and stats.batch_size, worker.startup.first_model
+        if (
+            learned
+            and learned != (before and before.batch_size)
+            and model
+            and worker.startup.identity
+        ):
+            self._tasks.spawn(self.pools.batch_sizes.keep(model, worker.startup.identity, learned))
 
     async def _preview(
         self,

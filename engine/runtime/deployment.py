@@ -43,8 +43,6 @@ class Deployment:
     probe_work: dict[Stage, Mapping[str, Work]] = field(default_factory=dict)
     """The input of each stage's probe. It is held here by value, so that it outlasts any node."""
     probed: set[Stage] = field(default_factory=set)
-    batch_tokens: dict[tuple[str, bool], int] = field(default_factory=dict)
-    """The measured batch size, by the node and by whether the worker has a GPU."""
     opened: asyncio.Future[None] = field(default_factory=asyncio.Future)
     """It is done once the model serves, or is known never to."""
 

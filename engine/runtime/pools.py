@@ -15,6 +15,7 @@ from dispatch.scheduling.loads import Load
 from engine.config import Config
 from engine.errors import invalid
 from engine.runtime.advice import advise
+from engine.runtime.batch_sizes import KeptBatchSizes
 from engine.runtime.deployment import Deployment
 from engine.runtime.worker_handle import WorkerHandle
 
@@ -50,6 +51,7 @@ class Pools(dict[PoolId, Pool]):
         self.placement = Placement({}, config.memory_budget and config.memory_budget * 1e9)
         self.scaler = Scaler(self.placement, config.rules)
         self.on_cluster = bool(config.ray_address)
+        self.batch_sizes = KeptBatchSizes(config.state_dir)
         self._serial = itertools.count()
 
     @property

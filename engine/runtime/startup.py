@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections import defaultdict
 from dataclasses import replace
 
 from dispatch.cluster.placement import DeviceId
@@ -33,7 +32,6 @@ class Startup:
     def __init__(self, pools: Pools, changes: Changes, timeout: float) -> None:
         self._pools, self._placement = pools, pools.placement
         self._changes, self._timeout = changes, timeout
-        self._measuring: defaultdict[DeviceId, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def identify(self, worker: WorkerHandle, device: DeviceId) -> None:
         """Learn about the device, and return once some model's need of memory is known too."""
@@ -57,7 +55,7 @@ class Startup:
         self._changes.announce()
         await self._changes.until(lambda: any(model.best_dtype for model in pool.models))
 
-    async def load(self, worker: WorkerHandle, device: DeviceId) -> WorkerReady:
+    async def load(self, worker: WorkerHandle) -> WorkerReady:
         """Load and warm the worker, and say how much it can take."""
         pool, stage = self._pools[worker.id.pool], worker.id.stage
         await self._load_any(worker, pool)
@@ -65,7 +63,7 @@ class Startup:
         if not worker.startup.warm:
             await self._warm_up(worker, min(probed, key=lambda m: m.id not in worker.models), False)
         if stage is Stage.DENOISER:
-            return await self._prepare_denoiser(worker, pool.models[0], device)
+            return await self._prepare_denoiser(worker, pool.models[0])
         slots = max(model.config.max_batch_size for model in pool.models)
         return WorkerReady(worker.id, slots, DECODE_TOKENS if stage is Stage.DECODER else None)
 
@@ -154,32 +152,18 @@ class Startup:
             model.probe_work |= dict.fromkeys(route[route.index(stage) + 1 :][:1], works)
             model.probed.add(stage)
 
-    async def _prepare_denoiser(
-        self, worker: WorkerHandle, model: Deployment, device: DeviceId
-    ) -> WorkerReady:
+    async def _prepare_denoiser(self, worker: WorkerHandle, model: Deployment) -> WorkerReady:
         config, able, slots, tokens = model.config, model.capabilities, 1, None
         if not able.why_not_interleave:
-            slots, tokens = config.max_batch_size, config.batch_tokens
-            if tokens is None and slots > 1:
-                tokens = await self._measure(worker, model, device)
-            tokens = await worker.client.call(Worker.limit_batches, tokens)
+            assert worker.startup.identity
+            learned = self._pools.batch_sizes.get(model, worker.startup.identity)
+            slots, tokens = (
+                config.max_batch_size,
+                await worker.client.call(Worker.batch_size, learned),
+            )
         if config.compile:
             await self._call(worker, "warming up", Worker.start_compiling, able)
         return WorkerReady(worker.id, slots, tokens, can_pause=not able.why_not_resume)
-
-    async def _measure(self, worker: WorkerHandle, model: Deployment, device: DeviceId) -> int:
-        def is_quiet() -> bool:
-            loading = any(other.startup.calls for other in self._neighbours(device.node))
-            return len(model.probed) == len(model.route) and not loading
-
-        kind, known = (device.node, worker.startup.on_gpu), model.batch_tokens
-        async with self._measuring[device]:
-            # The timings mean little while a neighbour loads.
-            await self._changes.until(lambda: kind in known or is_quiet())
-            if kind not in known:
-                log.info("%s is measuring how large a batch pays", worker.id)
-                known[kind] = await self._call(worker, "measuring", Worker.measure, once=True)
-        return known[kind]
 
     def _neighbours(self, node: str) -> list[WorkerHandle]:
         return [*map(self._pools.worker, self._placement.on_node(node))]
@@ -194,7 +178,6 @@ class Startup:
     ) -> T:
         """What is done only `once` for a model does not count as the pool's start-up time."""
         began, record = time.monotonic(), worker.startup
-        record.calls += 1
         try:
             async with asyncio.timeout(self._timeout):
                 return await worker.client.call(method, *args)
@@ -202,7 +185,6 @@ class Startup:
             problem = f"it was still {doing} after {self._timeout:g} s (--start-timeout)"
             raise WorkerRaised(StartError(problem)) from None
         finally:
-            record.calls -= 1
             record.seconds += 0 if once else time.monotonic() - began
             self._changes.announce()
 

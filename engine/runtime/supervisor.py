@@ -177,7 +177,7 @@ class Supervisor:
             )
         worker.state = WorkerState.LOADING
         self._changes.announce()
-        ready = await self._startup.load(worker, device)
+        ready = await self._startup.load(worker)
         worker.state, worker.error = WorkerState.READY, None
         self._placement.note_ready(worker.id, device)
         self._scaler.note_ready(worker.id, worker.startup.seconds, time.monotonic())

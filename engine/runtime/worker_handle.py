@@ -38,8 +38,6 @@ class StartupRecord:
     weights: dict[str, int] = field(default_factory=dict)
     first_model: Deployment | None = None
     probing: Deployment | None = None
-    calls: int = 0
-    """How many calls that load or warm it are under way."""
     seconds: float = 0.0
     warm: bool = False
 

@@ -31,7 +31,7 @@ from engine.worker.protocol import (
     WorkerStats,
 )
 from stages.batching.runner import Runner
-from stages.checkpoint import DECODER
+from stages.checkpoint import DECODER, DENOISER
 from stages.cut.records import StaleRecord
 from stages.cut.run import Run
 from stages.errors import BadRequest, one_line
@@ -88,6 +88,8 @@ class ModelThread:
         self._turn = turn
         self._stopped = False
         self.runners: dict[str, Runner] = {}
+        self.copied: Any = None
+        """With pinned copies, no work from this thread may be read before this device event."""
         self._component_cache = ComponentCache()
         self._loading = False
         self._report = report
@@ -149,12 +151,17 @@ class ModelThread:
         now, in_model = time.monotonic(), sum(r.batcher.in_model.seconds for r in runners)
         (then, before), self._last_stats = self._last_stats, (now, in_model)
         share = round((in_model - before) / (now - then), 3)
-        held, compiler = self._adapters(), next((r.model.compiler for r in runners), None)
-        compiling = (compiler.busy, compiler.compiled_calls, compiler.error) if compiler else ()
+        held, compilers = self._adapters(), [r.model.compiler for r in runners if r.model.compiler]
         # Each counter is copied in one operation, since the model's thread adds to it.
         batches = sum((Counter(dict(r.batcher.batch_sizes)) for r in runners), Counter[int]())
-        return replace(
-            WorkerStats(share, *compiling),
+        return WorkerStats(
+            model_share=share,
+            compiling=any(compiler.busy for compiler in compilers),
+            compiled_calls=sum(compiler.compiled_calls for compiler in compilers),
+            compile_error=next((compiler.error for compiler in compilers if compiler.error), None),
+            batch_size=next(
+                (r.batcher.learned for r in runners if DENOISER in r.model.stages), None
+            ),
             loras=len(held),
             lora_bytes=sum(held.values()),
             busy_seconds=round(self._busy.seconds, 3),
@@ -182,7 +189,9 @@ class ModelThread:
 
     def cursor(self, attempt: int) -> Cursor | None:
         """Only on this thread."""
-        return next((run.work().cursor for run in self._runs_of(attempt)), None)
+        return next(
+            (self._work_of(run, self._samples[run]).cursor for run in self._runs_of(attempt)), None
+        )
 
     def estimate(self, attempt: int) -> tuple[Work | None, Receipt | None]:
         """Only on this thread."""
@@ -297,12 +306,16 @@ class ModelThread:
         return [run for run, s in self._samples.items() if s.assignment.attempt == attempt]
 
     def _settle(self, moved: list[Run]) -> None:
+        results = []
         for run in moved:
             sample = self._samples[run]
             paused = sample.pausing and not run.ended and run.step > sample.work.step
             if paused or run.ended:
                 sample.runner.drop(run)
-                self._samples.pop(run).result.set_result(self._conclude(run, sample, paused))
+                results.append((self._samples.pop(run), self._conclude(run, sample, paused)))
+        # They leave together, so that they travel together and reach the next stage as a batch.
+        for sample, result in results:
+            sample.result.set_result(result)
         news = {run: s for run, s in self._samples.items() if run.step > s.reported}
         urgent = any(sample.has_urgent_news(run) for run, sample in news.items())
         if urgent or (news and time.monotonic() - self._reported_at > REPORT_SECONDS):
@@ -311,6 +324,14 @@ class ModelThread:
             self._reported_at = time.monotonic()
             for run, sample in news.items():
                 sample.reported = run.step
+
+    def _work_of(self, run: Run, sample: _Sample) -> Work:
+        model = sample.runner.model
+        work = run.work(model.pins_copies)
+        if model.pins_copies:
+            (copied := runtime(model.device).Event()).record()
+            self.copied = copied
+        return work
 
     def _conclude(self, run: Run, sample: _Sample, paused: bool) -> Result:
         try:
@@ -324,7 +345,7 @@ class ModelThread:
                     raise BadRequest("image", "this model takes only one")
             else:
                 # Every hand-out brings the arguments along, with the pictures still small.
-                payload, warnings = replace(run.work(), arguments={}), []
+                payload, warnings = replace(self._work_of(run, sample), arguments={}), []
         except StaleRecord:
             return None, Restart.STALE_ENCODING
         except Exception as error:

@@ -9,7 +9,7 @@ from typing import Any
 from engine.errors import JobError
 from stages.checkpoint import Checkpoint
 from stages.media.rendering import OutputSpec
-from stages.options import Options
+from stages.options import BatchSize, Options
 from stages.recipe import Recipe
 
 
@@ -89,6 +89,8 @@ class WorkerStats:
     cache_misses: int = 0
     memory_bytes: int = 0
     """What torch has taken of its GPU, or else the resident size of its process."""
+    batch_size: BatchSize | None = None
+    """What a denoiser has learned about its batch size, unless that is fixed."""
 
 
 @dataclass(frozen=True, kw_only=True)

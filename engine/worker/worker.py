@@ -28,7 +28,7 @@ from stages.checkpoint import Checkpoint
 from stages.errors import BadRequest, CheckpointError, one_line
 from stages.media import rendering
 from stages.media.uploads import Input
-from stages.options import Options
+from stages.options import BatchSize, Options
 from stages.probe.results import Capabilities, DefaultSize, Footprint, ProbeResults
 from stages.recipe import Lora, Recipe
 from stages.runtime import packages
@@ -139,8 +139,7 @@ class Worker:
         works, found = await self._on_model_thread(
             lambda: explained(runner, works, known, first, size)
         )
-        self._small = next(iter(works.values()))
-        self._typical = works.get(FULL_SIZE, self._small)
+        self._typical = works.get(FULL_SIZE) or next(iter(works.values()))
         return works, found
 
     async def try_lora(self, model: str, lora: Lora) -> list[str] | JobError:
@@ -150,22 +149,16 @@ class Worker:
         except BadRequest as error:
             return invalid(None, f"the LoRA does not suit this model: {error.problem}")
 
-    async def measure(self) -> int:
-        from stages.probe.capabilities import measure_batch_tokens
-
-        runner = self._thread.runner
-        return await self._on_model_thread(lambda: measure_batch_tokens(runner, self._small))
-
     async def start_compiling(self, capabilities: Capabilities) -> None:
         from stages.probe.capabilities import start_compiling
 
         runner = self._thread.runner
         await self._on_model_thread(lambda: start_compiling(runner, self._typical, capabilities))
 
-    async def limit_batches(self, tokens: int | None) -> int | None:
-        """Give the limit that now holds, which memory may have made lower."""
+    async def batch_size(self, learned: BatchSize | None) -> int | None:
+        """Start from what another worker has learned. Give the most tokens in a pass."""
         batcher = self._thread.runner.batcher
-        batcher.batch_tokens = tokens
+        batcher.learned = learned
         return batcher.batch_tokens
 
     async def set_threads(self, count: int) -> None:
@@ -210,6 +203,7 @@ class Worker:
         if assignment.attempt in self._paused:
             self._thread.pause(assignment.attempt)
         payload, header = await asyncio.wrap_future(result)
+        await self._copies_are_done()
         if not isinstance(header, Receipt) or isinstance(payload, Work):
             return payload, header
         scaled = assignment.output_spec.warnings_about(payload)
@@ -251,6 +245,7 @@ class Worker:
     async def save(self, attempt: int) -> tuple[Cursor | None, Receipt | None]:
         """Give the sample's cursor, or None if the sample has left this worker."""
         cursor = await self._on_model_thread(lambda: self._thread.cursor(attempt))
+        await self._copies_are_done()
         return cursor, Receipt(step=cursor.step, size=cursor.nbytes) if cursor else None
 
     async def estimate(self, attempt: int) -> tuple[Work | None, Receipt | None]:
@@ -264,6 +259,10 @@ class Worker:
             if not isinstance(news := await self._news.get(), list):
                 raise news
             yield news
+
+    async def _copies_are_done(self) -> None:
+        if copied := self._thread.copied:
+            await asyncio.to_thread(copied.synchronize)
 
     async def _on_model_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.call(function))

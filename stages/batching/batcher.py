@@ -1,10 +1,7 @@
 """Running calls together, where that is both right and worth it."""
 
-import contextlib
 import functools
 import logging
-import statistics
-import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -13,25 +10,21 @@ from typing import Any, TypeVar
 import torch
 
 from stages.batching.batch_limit import BatchLimit
-from stages.batching.joining import JoinPlan, check_padding, find_plan
+from stages.batching.batch_size import BatchSizer
+from stages.batching.forward import Forwarder
+from stages.batching.joining import JoinPlan, check_mixing, check_padding, find_plan
 from stages.batching.padding import Padding
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.cut.calls import Call
 from stages.errors import one_line
 from stages.model.model import Model
-from stages.options import DECODE_TOKENS
-from stages.runtime.devices import release_memory, synchronize, with_second_try
+from stages.options import DECODE_TOKENS, BatchSize
+from stages.runtime.devices import release_memory, timed, with_second_try
 from stages.runtime.faults import is_out_of_memory, poisons_device
-from stages.runtime.stopwatch import Stopwatch
-from stages.runtime.tensors import cloned
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-WORTHWHILE_GAIN = 1.03
-"""A larger batch must raise throughput by this much, since it makes every step slower."""
-CLEAR_GAIN = 1.1
 
 
 class Batcher:
@@ -46,7 +39,8 @@ class Batcher:
         """This counts the denoiser's forward passes by the number of samples in them."""
         self.joined: Counter[str] = Counter()
         """This counts, by module, the calls that ran joined with others."""
-        self.in_model = Stopwatch()
+        self._call = Forwarder(model)
+        self.in_model = self._call.in_model
         most = {ENCODER: None, DENOISER: model.options.batch_tokens, DECODER: DECODE_TOKENS}
         self._limits = {stage: BatchLimit(tokens) for stage, tokens in most.items()}
         self._model = model
@@ -55,6 +49,16 @@ class Batcher:
         self._paddings: dict[str, Padding] = {}
         self._padded: dict[Hashable, JoinPlan | None] = {}
         """These are the plans for calls whose prompts differ in length."""
+        self._mixed: dict[Hashable, JoinPlan | None] = {}
+        """These are the plans for calls of which some have a LoRA on a given set of layers."""
+        self._sizer: BatchSizer | None = None
+        self._timing: Hashable = None
+        """This is the kind of the chosen pass, if the sizer wants its time."""
+        if self.single and not model.options.batch_tokens:
+            self.batch_tokens = 1
+        elif not model.options.batch_tokens:
+            self._sizer = BatchSizer(model.options.max_batch_size)
+            self.learned = BatchSize()
 
     @property
     def batch_tokens(self) -> int | None:
@@ -63,7 +67,17 @@ class Batcher:
 
     @batch_tokens.setter
     def batch_tokens(self, tokens: int | None) -> None:
-        self._limits[DENOISER].most = tokens
+        self._limits[DENOISER].most, self._sizer = tokens, None
+
+    @property
+    def learned(self) -> BatchSize | None:
+        """Give what is known about the batch size, or None if that is fixed."""
+        return self._sizer.known if self._sizer else None
+
+    @learned.setter
+    def learned(self, known: BatchSize | None) -> None:
+        if self._sizer and known:
+            self._sizer.known, self._limits[DENOISER].most = known, known.tokens
 
     @property
     def single(self) -> bool:
@@ -75,32 +89,24 @@ class Batcher:
         oldest = waiting[0]
         limit = self._model.options.max_batch_size
         self._limits[oldest.stage].note_pass()
-        if len(waiting) < 2:
-            return [0]
-        if (tokens := self._limits[oldest.stage].tokens) is not None:
+        if len(waiting) > 1 and (tokens := self._limits[oldest.stage].tokens) is not None:
             limit = min(limit, tokens // oldest.tokens)
-        if limit < 2:
-            return [0]
-        peers = {index: call for index, call in enumerate(waiting) if call.module == oldest.module}
-        alike = [index for index, call in peers.items() if call.signature == oldest.signature]
-        if len(alike) < min(limit, len(waiting)):
-            padded = self._alike_when_padded(oldest, peers)
-            if len(padded) > len(alike):
-                return padded[:limit]
-        if len(alike) < 2 or not (plan := self._plan(oldest)):
-            return [0]
-        if plan.equal:
-            wanted = oldest.contents(plan.equal)
-            alike = [index for index in alike if waiting[index].contents(plan.equal) == wanted]
-        return alike[:limit]
+        chosen = self._joinable(waiting, limit)[:limit] if min(len(waiting), limit) > 1 else [0]
+        if not self._sizer or oldest.stage != DENOISER:
+            return chosen
+        kind = oldest.shapes, torch.get_num_threads()
+        count, timing = self._sizer.plan(kind, oldest.tokens, len(chosen))
+        self._timing, self.learned = kind if timing else None, self.learned
+        return chosen[:count]
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         """Give each call's output, or the exception that it raises when run alone.
 
         A batch that raises is run in halves. An error that poisons the device is raised.
         """
+        kind, self._timing = self._timing, None
         try:
-            outputs = self._forward(calls)
+            outputs = self._forward_timed(calls, kind) if kind else self._forward(calls)
         except Exception as error:
             if poisons_device(error):
                 raise
@@ -122,22 +128,39 @@ class Batcher:
             self._limit_to(calls[0], half)
         return outputs
 
-    def measure(self, call: Call) -> int:
-        """Find how many tokens a pass should hold, by doubling a batch until that stops paying."""
-        if not self._plan(call):
-            return call.tokens
-        count, alone = 1, min(self._seconds_each(call, 1) for _ in range(3))
-        while count < 256:
-            each = min(self._seconds_each(call, count) for _ in range(2))
-            # A larger batch only spreads a pass's fixed cost, so a gain beyond that would be noise.
-            fixed = alone if count == 1 else (alone - each) * count / (count - 1)
-            # Two doublings may show a gain that one leaves within the noise.
-            sizes = [n for n in (2 * count, 4 * count) if fixed / n >= (WORTHWHILE_GAIN - 1) * each]
-            larger = (n for n in sizes if self._gain(call, count, n) >= WORTHWHILE_GAIN)
-            if (better := next(larger, None)) is None:
-                break
-            count = better
-        return count * call.tokens
+    def _joinable(self, waiting: Sequence[Call], limit: int) -> list[int]:
+        oldest = waiting[0]
+        peers = {index: call for index, call in enumerate(waiting) if call.module == oldest.module}
+        alike = [index for index, call in peers.items() if call.signature == oldest.signature]
+        if len(alike) < min(limit, len(waiting)):
+            padded = self._alike_when_padded(oldest, peers)
+            if len(padded) > len(alike):
+                first = self._paddings[oldest.module].level([oldest])[0]
+                return self._with_fitting_loras(first, {index: peers[index] for index in padded})
+        if len(alike) < 2 or not (plan := self._plan(oldest)):
+            return [0]
+        if plan.equal:
+            wanted = oldest.contents(plan.equal)
+            alike = [index for index in alike if waiting[index].contents(plan.equal) == wanted]
+        return self._with_fitting_loras(oldest, {index: peers[index] for index in alike})
+
+    def _with_fitting_loras(self, first: Call, calls: dict[int, Call]) -> list[int]:
+        """Keep the calls whose LoRAs can share a pass with those of the first."""
+        equal = [index for index, call in calls.items() if call.worn == first.worn]
+        if len(equal) == len(calls) or not (plan := self._plan(first)):
+            return equal
+
+        def mixes(call: Call) -> bool:
+            def check() -> JoinPlan:
+                check_mixing(self._call, plan, first, layers)
+                return plan
+
+            if not (layers := call.worn.factors.layers if call.worn else frozenset()):
+                return True
+            problem = "calls of %s are joined only with those that have the same LoRAs: %s"
+            return bool(self._try_once(self._mixed, first, check, problem, layers))
+
+        return [index for index, call in calls.items() if mixes(call)] if mixes(first) else equal
 
     def _limit_to(self, call: Call, count: int) -> None:
         release_memory(self._model.device)
@@ -177,31 +200,45 @@ class Batcher:
         return [i for i in alike if padding.level([alike[i]])[0].contents(plan.equal) == wanted]
 
     def _try_once(
-        self, known: dict[Hashable, T | None], call: Call, attempt: Callable[[], T], problem: str
+        self,
+        known: dict[Hashable, T | None],
+        call: Call,
+        attempt: Callable[[], T],
+        problem: str,
+        variant: Hashable = None,
     ) -> T | None:
         """Run `attempt` once for each call structure. Give its result, or None if it raised."""
-        if call.structure not in known:
+        key = call.structure if variant is None else (call.structure, variant)
+        if key not in known:
             try:
-                known[call.structure] = attempt()
+                known[key] = attempt()
             except FloatingPointError:
                 return None
             except Exception as error:
                 if poisons_device(error):
                     raise
                 if not is_out_of_memory(error):
-                    known[call.structure] = None
+                    known[key] = None
                     log.warning(problem, call.module, one_line(error))
-        if call.structure in known:
-            return known[call.structure]
+        if key in known:
+            return known[key]
         # Memory ran out, which says nothing about smaller calls of this structure.
         if not isinstance(self.run([call])[0], Exception):
             self._limit_to(call, 1)
         return None
 
+    def _forward_timed(self, calls: Sequence[Call], kind: Hashable) -> list[Any]:
+        outputs: list[Any] = []
+        seconds = timed(self._model.device, lambda: outputs.extend(self._forward(calls)))
+        if self._sizer:
+            self._sizer.note(kind, calls[0].tokens, len(calls), seconds)
+            self.learned = self._sizer.known
+        return outputs
+
     def _forward(self, calls: Sequence[Call]) -> list[Any]:
         first = calls[0]
         if len(calls) == 1:
-            alone = functools.partial(self._call, first, first.inputs)
+            alone = functools.partial(self._call, first, first.inputs, calls)
             # Half a pass may have written into a cache, which a second try would then read.
             stateful = first.carriers or first.state.cache
             return [alone() if stateful else with_second_try(self._model.device, alone)]
@@ -210,36 +247,5 @@ class Batcher:
             calls = self._paddings[first.module].level(calls)
             plan = self._padded[calls[0].structure]
         assert plan
-        return plan.run(self._call, calls)
-
-    def _call(self, first: Call, inputs: tuple[Any, dict[str, Any]]) -> Any:
-        args, kwargs = inputs
-        name, _, method = first.module.partition(".")
-        function = getattr(self._model.interceptors.modules[name], method or "__call__")
-        timed = self.in_model if first.stage == DENOISER else contextlib.nullcontext()
-        self._model.states.enter(first.state)
-        try:
-            with torch.inference_mode(), timed:
-                output = function(*args, **kwargs)
-        finally:
-            self._model.states.leave()
-        # Inference mode saves a few percent, but pipelines could not write into its tensors.
-        return cloned(output)
-
-    def _gain(self, call: Call, smaller: int, larger: int) -> float:
-        """Time the two sizes in pairs, because a machine's speed drifts by more than the gain."""
-        gains: list[float] = []
-        try:
-            while len(gains) < 2 or (len(gains) < 5 and min(gains) < CLEAR_GAIN):
-                gains.append(self._seconds_each(call, smaller) / self._seconds_each(call, larger))
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            return 0
-        return statistics.median(gains)
-
-    def _seconds_each(self, call: Call, count: int) -> float:
-        began = time.perf_counter()
-        self._forward([call] * count)
-        synchronize(self._model.device)
-        return (time.perf_counter() - began) / count
+        worn = [call.worn for call in calls] if any(c.worn != first.worn for c in calls) else []
+        return plan.run(functools.partial(self._call, calls=calls, worn=worn), calls)

@@ -1,7 +1,8 @@
 """Finding out, by trying, how calls of one structure can be joined."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from stages.batching.padding import Padding
 from stages.cut.calls import Call, Role, Splitter, join
+from stages.features.lora_slots import RANK_MULTIPLE, Factor, Factors, Worn
 from stages.runtime.faults import raise_if_grave
 from stages.runtime.private import pytree
 from stages.runtime.tensors import agree, cloned, distance, is_transparent, rounds_coarsely, tensors
@@ -87,6 +89,36 @@ def check_padding(forward: Forward, plan: JoinPlan, padding: Padding, call: Call
     refilled, tight = plan.run(forward, padding.level(pair, 3.0)), 2e-3 if coarse else 1e-5
     if not _as_if_repeated(refilled, joined, lambda: plan.run(forward, padding.level(pair)), tight):
         raise ValueError("its mask does not hide the padding")
+
+
+def check_mixing(
+    forward: Callable[..., Any], plan: JoinPlan, call: Call, layers: Collection[torch.nn.Linear]
+) -> None:
+    """Raise unless a LoRA on these layers reaches all of its own sample's rows, and no others.
+
+    A layer may be given something else than rows of samples, such as tokens sorted by expert.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def strong(layer: torch.nn.Linear, like: torch.Tensor) -> Factor:
+        shapes = (RANK_MULTIPLE, layer.in_features), (layer.out_features, RANK_MULTIPLE)
+        down, up = ((torch.randn(s, generator=generator) / s[1] ** 0.5).to(like) for s in shapes)
+        return Factor(0, down, up, 0.5)
+
+    like = next(tensor for tensor in tensors(call.leaves) if tensor.is_floating_point())
+    factors = Factors({layer: [strong(layer, like)] for layer in layers})
+    on, off = Worn(factors, (1.0,)), Worn(factors, (0.0,))
+    pair = [call, call.perturbed(plan.equal)]
+
+    def wearing(*worn: Worn) -> list[Any]:
+        return plan.run(functools.partial(forward, worn=worn), pair)
+
+    mixed, expected = wearing(on, off), [wearing(on, on)[0], wearing(off, off)[1]]
+    if not all(tensor.isfinite().all() for tensor in tensors(expected[1])):
+        raise FloatingPointError("one sample's NaN says nothing about mixing")
+    tight = 2e-3 if rounds_coarsely(call.leaves) else 1e-5
+    if not _as_if_repeated(expected, mixed, lambda: wearing(on, off), tight):
+        raise ValueError("a layer's rows are not in the order of the samples")
 
 
 def _rounding(forward: Forward, call: Call, alone: Any) -> float:

@@ -13,8 +13,8 @@ import torch
 from torch.nn.functional import pad
 
 from stages.cut.calls import Call
+from stages.features.projections import PROMPT
 
-_PROMPT = "encoder_hidden_states"
 _MASKS = ("encoder_hidden_states_mask", "encoder_attention_mask", "encoder_mask", "attention_mask")
 """These are the names that diffusers gives a prompt's mask, across all model families."""
 
@@ -38,7 +38,7 @@ class Padding:
     def level(self, calls: Sequence[Call], filling: float = 0.0) -> Sequence[Call]:
         if not self._is_masked(calls[0]):
             return calls
-        length = max(call.inputs[1][_PROMPT].shape[1] for call in calls)
+        length = max(call.inputs[1][PROMPT].shape[1] for call in calls)
 
         def padded(tensor: torch.Tensor, is_mask: bool) -> torch.Tensor:
             missing = (0, length - tensor.shape[1])
@@ -56,7 +56,7 @@ class Padding:
         return self._changed(call, resized)
 
     def _is_masked(self, call: Call) -> bool:
-        prompt, mask = call.inputs[1].get(_PROMPT), call.inputs[1].get(self._mask or "")
+        prompt, mask = call.inputs[1].get(PROMPT), call.inputs[1].get(self._mask or "")
         if not (self._mask and isinstance(prompt, torch.Tensor) and prompt.ndim == 3):
             return False
         return mask is None or (isinstance(mask, torch.Tensor) and mask.shape == prompt.shape[:2])
@@ -70,11 +70,11 @@ class Padding:
             )
         assert self._mask
         args, kwargs = call.inputs
-        prompt, mask = kwargs[_PROMPT], kwargs.get(self._mask)
+        prompt, mask = kwargs[PROMPT], kwargs.get(self._mask)
         # Pipelines leave out a mask that hides nothing.
         mask = prompt.new_ones(prompt.shape[:2], dtype=torch.bool) if mask is None else mask
         mask = mask if mask.is_floating_point() else mask.bool()
-        changed = {_PROMPT: change(prompt, False), self._mask: change(mask, True)}
+        changed = {PROMPT: change(prompt, False), self._mask: change(mask, True)}
         return Call(call.module, (args, kwargs | changed), call.state)
 
 

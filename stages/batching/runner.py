@@ -16,7 +16,7 @@ from stages.runtime.stacks import under_root
 from stages.work import Work
 
 FAIR_TURN = 8
-"""One pass in this many ignores the pass order, so that every sample keeps moving."""
+"""One part in this many of the tokens ignores the pass order, so that every sample moves."""
 
 
 class Runner:
@@ -33,7 +33,8 @@ class Runner:
         """These runs are paused at a call. The oldest call comes first."""
         self.current: list[Run] = []
         """These are the runs that the model is working for right now."""
-        self._passes = 0
+        self._passed_over = 0
+        """This counts the tokens that have run since the longest-waiting call had a pass."""
 
     # Grad mode belongs to the thread. Entered here, it is also what each pipeline's own `no_grad`
     # restores, in whatever order they end.
@@ -54,16 +55,16 @@ class Runner:
     @torch.no_grad()
     def advance(self, joining: bool = True) -> list[Run]:
         """Make one forward pass, and give the runs that it moved on."""
-        self._passes += 1
-        in_order = self._passes % FAIR_TURN
-        queue = sorted(self.waiting, key=lambda run: run.pass_order) if in_order else self.waiting
+        queue = self._in_turn()
         calls = [run.call for run in queue if run.call]
         if len(calls) > 1:
             # Choosing may run the model to verify a plan, which must not draw from any sample's
             # noise.
             Randomness.give_back()
-        chosen = self.batcher.choose(calls) if joining and not self.whole else [0]
+        chosen = [0] if self.whole else self.batcher.choose(calls if joining else calls[:1])
         runs = [queue[index] for index in chosen]
+        waited = self.waiting[0] not in runs
+        self._passed_over = self._passed_over + len(runs) * calls[0].tokens if waited else 0
         if self.whole or (len(chosen) == 1 and calls[0].stage != DENOISER):
             outputs = [UNSHARED]
         else:
@@ -71,6 +72,7 @@ class Runner:
         for run, output in zip(runs, outputs, strict=True):
             self.waiting.remove(run)
             self._resume(run, output)
+        self._rest_if_idle()
         return runs
 
     @torch.no_grad()
@@ -78,6 +80,7 @@ class Runner:
         if run in self.waiting:
             self.waiting.remove(run)
         run.close()
+        self._rest_if_idle()
 
     def complete(
         self,
@@ -109,6 +112,22 @@ class Runner:
                 Randomness.give_back()
 
         return under_root(drive)
+
+    def _in_turn(self) -> list[Run]:
+        """Give the runs that may share the next pass, starting with the one whose turn it is."""
+        oldest = self.waiting[0]
+        if all(run.pass_order == oldest.pass_order for run in self.waiting):
+            return self.waiting
+        sizes = [run.call.tokens for run in self.waiting if run.call]
+        if self._passed_over >= (FAIR_TURN - 1) * sizes[0] * sizes.count(sizes[0]):
+            return self.waiting
+        # Runs of a later rank stay out of the pass, which they would only make slower.
+        queue = sorted(self.waiting, key=lambda run: run.pass_order)
+        return [run for run in queue if run.pass_order[:1] == queue[0].pass_order[:1]]
+
+    def _rest_if_idle(self) -> None:
+        if not self.waiting:
+            self.model.adapters.slots.release()
 
     def _forward(self, runs: list[Run], calls: list[Call]) -> list[object]:
         self.current = runs

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stages.checkpoint import stage_of
+from stages.checkpoint import DENOISER, stage_of
 from stages.model.model_state import ModelState
 from stages.runtime.private import pytree, version_of
 from stages.runtime.tensors import PLAIN, holds_state, tensors
@@ -50,7 +50,12 @@ class Call:
         self.inputs = inputs
         self.state = state
         values = (*inputs[0], *inputs[1].values())
-        self.rows = next((len(value) for value in values if _has_rows(value)), 0)
+        self.rows = rows_of(inputs)
+        adapters = state.adapters
+        self.wrapped = adapters if adapters and adapters.wraps(self.stage) else None
+        """These are the LoRAs that are in this module's layers, and so hold for a whole pass."""
+        self.worn = adapters.worn if adapters and self.stage == DENOISER else None
+        """These are the LoRAs that the call's rows can have beside other rows."""
         self.carriers: list[Any] = []
         """These are the arguments in which the module may keep state between calls."""
         shapes: list[tuple[int, ...]] = []
@@ -106,7 +111,7 @@ class Call:
     def structure(self) -> Hashable:
         """Give what decides whether joining is right: everything but lengths and numbers."""
         kinds = tuple(_kind(leaf) for leaf in self.leaves)
-        state = self.state._replace(adapters=None), bool(self.state.adapters)
+        state = self.state._replace(adapters=None), bool(self.wrapped)
         return self.module, state, self.rows, self._tree, tuple(self.roles), kinds
 
     @cached_property
@@ -114,7 +119,7 @@ class Call:
         """Calls can be joined if this is equal."""
         pairs = zip(self.leaves, self.roles, strict=True)
         outlines = tuple(_outline(leaf, role is Role.SHARED) for leaf, role in pairs)
-        return self.structure, self.state.adapters, outlines
+        return self.structure, self.wrapped, outlines
 
     @cached_property
     def tokens(self) -> int:
@@ -150,6 +155,10 @@ class Call:
             else pytree.tree_map_only(torch.Tensor, _disturb, leaf)
             for index, (leaf, role) in enumerate(zip(self.leaves, self.roles, strict=True))
         )
+
+
+def rows_of(inputs: tuple[Any, dict[str, Any]]) -> int:
+    return next((len(v) for v in (*inputs[0], *inputs[1].values()) if _has_rows(v)), 0)
 
 
 def join(calls: Sequence[Call], once: Collection[int] = ()) -> tuple[Any, dict[str, Any]]:

@@ -74,7 +74,9 @@ class Recorder:
             self.records.append(self._record(call, leaves))
         record = self.records[self._position]
         self._position += 1
-        result, settings, randomness = unpack(record.result, self._model.device)
+        result, settings, randomness = unpack(
+            record.result, self._model.device, pinned=self._model.pins_copies
+        )
         vars(self._pipeline).update(settings)
         if randomness is not None:
             self._randomness.restore(randomness)

@@ -95,11 +95,11 @@ class ResumeState:
         self._last_calls: dict[int, InterceptedCall] = {}
         self._carried: dict[int, Any] = {}
 
-    def follow(self, cursor: Cursor) -> None:
-        self._snapshot = unpack(cursor.state, self._device, _FORMER_NAMES)
+    def follow(self, cursor: Cursor, pinned: bool = False) -> None:
+        self._snapshot = unpack(cursor.state, self._device, _FORMER_NAMES, pinned)
         self.behind = sum(saved.length for saved in self._snapshot.passes.values())
 
-    def cursor(self, finished: bool) -> Cursor | None:
+    def cursor(self, finished: bool, pinned: bool = False) -> Cursor | None:
         """Give a cursor at the last step, or None before the first and while fast-forwarding."""
         if self.behind or not self._snapshot.passes:
             return None
@@ -107,7 +107,7 @@ class ResumeState:
         if finished:
             passes = {i: saved._replace(scheduler={}) for i, saved in snapshot.passes.items()}
             snapshot = _Snapshot(passes, snapshot.answers, snapshot.components)
-        return Cursor(self.step, finished, pack(snapshot, self._device))
+        return Cursor(self.step, finished, pack(snapshot, self._device, pinned))
 
     def estimate(self) -> Cursor | None:
         """Give a cursor past every step, with the clean latents that the last step aimed at."""

@@ -98,7 +98,9 @@ class Run:
         self._recorder = Recorder(model, self._interceptors, work, self._pipeline, self.randomness)
         self._finished = False
         self._tiled = False
-        self._state = model.states.for_new_sample(model.adapters.choose(work.recipe))
+        self._state = model.states.for_new_sample(
+            model.adapters.choose(work.recipe, work.arguments)
+        )
         step_cache = self._state.cache
         self._resume_state = ResumeState(self._stateful, self.randomness, step_cache, model.device)
         self._greenlet = greenlet(self._main)
@@ -149,9 +151,12 @@ class Run:
         if not self.ended:
             self.resume(GreenletExit())
 
-    def work(self) -> Work:
-        """Give the sample as of its last step, for another run to continue."""
-        cursor = self._resume_state.cursor(self._finished) or self._work.cursor
+    def work(self, pinned: bool = False) -> Work:
+        """Give the sample as of its last step, for another run to continue.
+
+        With `pinned`, it must not be read until the device has done all that it was given so far.
+        """
+        cursor = self._resume_state.cursor(self._finished, pinned) or self._work.cursor
         return replace(self._work, records=tuple(self._recorder.records), cursor=cursor)
 
     def estimate(self) -> Cursor | None:
@@ -162,7 +167,7 @@ class Run:
         call_handler.set(self._answer)
         try:
             if self._work.cursor:
-                self._resume_state.follow(self._work.cursor)
+                self._resume_state.follow(self._work.cursor, self._model.pins_copies)
             with self.notices:
                 arguments, generator = self._work.arguments, self.randomness.generator
                 self.result = self._interceptors.call(self._pipeline, arguments, generator)

@@ -2,9 +2,11 @@
 
 The pipeline's `load_lora_weights` reads every format, and has PEFT wrap the layers. It is given a
 *clone* of the model, with the same tensors in other modules, so the model itself is never changed,
-and loading needs no pause in denoising. The wrappers are then kept aside, and
-`stages.model.model_state` puts them in their layers' places for one sample's calls. Other samples
-never run through them.
+and loading needs no pause in denoising.
+
+Plain LoRAs on a denoiser's linear layers are then taken out of their wrappers, for
+`stages.features.lora_slots` to add. Any other wrappers, such as an encoder's or a DoRA's, are kept
+aside, and `stages.model.model_state` puts them in their layers' places for one sample's calls.
 """
 
 import copy
@@ -14,7 +16,7 @@ import tempfile
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -27,6 +29,7 @@ from stages.checkpoint import DECODER, DENOISER, ENCODER, stage_of
 from stages.checkpoint.lora_formats import LOKR, kinds_in
 from stages.checkpoint.weight_files import tensors_in
 from stages.errors import BadRequest, one_line
+from stages.features.lora_slots import Factor, Factors, LoraSlots, Worn
 from stages.recipe import Lora, Recipe, digest_of
 from stages.runtime.faults import raise_if_grave
 from stages.runtime.notices import Notices
@@ -49,28 +52,53 @@ class Stack:
     """Some LoRAs, loaded together."""
 
     key: str
-    places: list[_Place]
+    places: dict[str, list[_Place]]
+    """These are the wrappers, by their stage."""
+    factors: Factors | None
+    """They can take the place of all the denoiser's wrappers."""
     nbytes: int
-    changes_prompts: bool
     warnings: list[tuple[int, str]]
     """Each warning has the index of its LoRA, whose name may differ between requests."""
-    scales: tuple[float, ...] = ()
+    scales: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    """These are the scales that each stage's wrappers were last given."""
+
+    @property
+    def changes_prompts(self) -> bool:
+        return ENCODER in self.places
 
 
 class Adapted(NamedTuple):
     stack: Stack
     scales: tuple[float, ...]
+    slots: LoraSlots | None
+    """With None, the denoiser wears its wrappers too."""
+
+    @property
+    def worn(self) -> Worn | None:
+        return Worn(self.stack.factors, self.scales) if self.slots and self.stack.factors else None
+
+    def wraps(self, stage: str) -> bool:
+        return stage in self.stack.places and not (stage == DENOISER and self.slots)
 
     def put_on(self) -> None:
-        rescale, self.stack.scales = self.stack.scales != self.scales, self.scales
-        for siblings, name, wrapper in self.stack.places:
-            siblings[name] = wrapper
-            for index, scale in enumerate(self.scales if rescale else ()):
-                wrapper.set_scale(_adapter_name(index), scale)
+        for stage in filter(self.wraps, self.stack.places):
+            rescale, self.stack.scales[stage] = (
+                self.stack.scales.get(stage) != self.scales,
+                self.scales,
+            )
+            for siblings, name, wrapper in self.stack.places[stage]:
+                siblings[name] = wrapper
+                for index, scale in enumerate(self.scales if rescale else ()):
+                    wrapper.set_scale(_adapter_name(index), scale)
+        if self.slots:
+            self.slots.wear([self.worn])
 
     def take_off(self) -> None:
-        for siblings, name, wrapper in self.stack.places:
-            siblings[name] = wrapper.base_layer
+        for stage in filter(self.wraps, self.stack.places):
+            for siblings, name, wrapper in self.stack.places[stage]:
+                siblings[name] = wrapper.base_layer
+        if self.slots:
+            self.slots.wear(())
 
 
 class Adapters:
@@ -83,6 +111,7 @@ class Adapters:
     def __init__(self, pipeline: Any, modules: Mapping[str, Any], max_bytes: int) -> None:
         names = sorted(modules) if hasattr(pipeline, "load_lora_weights") else []
         self.targets = tuple(name for name in names if stage_of(name) != DECODER)
+        self.slots = LoraSlots()
         self._pipeline = pipeline
         self._max_bytes = max_bytes
         # Both are taken now, because later another sample's wrappers may be on the model.
@@ -98,7 +127,8 @@ class Adapters:
         with self._filing:
             return {key: stack.nbytes for key, stack in self._recent.items()}
 
-    def choose(self, recipe: Recipe) -> Adapted | None:
+    def choose(self, recipe: Recipe, arguments: Mapping[str, Any] = {}) -> Adapted | None:
+        """`arguments` are those of the pipeline's call."""
         if not (key := recipe.adapters) or all(map(_is_meta, self._bare.values())):
             return None
         if not (stack := self._alive.get(key)):
@@ -109,7 +139,14 @@ class Adapters:
             self._recent.move_to_end(key)
             while sum(kept.nbytes for kept in self._recent.values()) > self._max_bytes:
                 self._recent.popitem(last=False)
-        return Adapted(stack, tuple(lora.scale for lora in recipe.loras)) if stack.places else None
+        # Diffusers applies a `scale` among the attention's keywords only to wrappers.
+        rescaled = any(isinstance(v, Mapping) and "scale" in v for v in arguments.values())
+        slots = self.slots if stack.factors and not rescaled else None
+        return (
+            Adapted(stack, tuple(lora.scale for lora in recipe.loras), slots)
+            if stack.places
+            else None
+        )
 
     def try_out(self, lora: Lora) -> list[str]:
         """Load the LoRA only to give its warnings. Raise `BadRequest` if it does not fit."""
@@ -131,7 +168,8 @@ class Adapters:
                 raise_if_grave(error)
                 raise BadRequest("lora", f"{lora.name!r}: {one_line(error)}") from None
 
-        places, size, stages = [], 0, set()
+        places: dict[str, list[_Place]] = {}
+        size = 0
         for component, clone in clones.items():
             layers = self._layers[component]
             for path, wrapper in _wrappers(clone):
@@ -145,9 +183,10 @@ class Adapters:
                 size += sum(w.nbytes for name, w in own if not name.startswith("base_layer"))
                 wrapper.eval().base_layer = layers[path]
                 parent, _, name = path.rpartition(".")
-                places.append(_Place(children_of(layers[parent]), name, wrapper))
-                stages.add(stage_of(component))
-        return Stack(key, places, max(size, SMALLEST_BYTES), ENCODER in stages, warnings)
+                place = _Place(children_of(layers[parent]), name, wrapper)
+                places.setdefault(stage_of(component), []).append(place)
+        factors = _factors([place.wrapper for place in places.get(DENOISER, ())], len(loras))
+        return Stack(key, places, factors, max(size, SMALLEST_BYTES), warnings)
 
     def _load_into(self, clones: Mapping[str, Any], lora: Lora, adapter: str) -> list[str]:
         """Load one LoRA into the clones. Say what was left out, as diffusers often does not."""
@@ -194,6 +233,24 @@ class Adapters:
         missed = [f"its {kind} weights" for kind in kinds]
         missed += (f"its weights for {part[:100]}" for part in sorted(parts)[:5])
         return [f"{part} were left out, as diffusers cannot apply them here" for part in missed]
+
+
+def _factors(wrappers: list[Any], count: int) -> Factors | None:
+    """Take the matrices of `count` LoRAs out, or give None unless all are plain and linear."""
+    by_layer: dict[torch.nn.Linear, list[Factor]] = {}
+    for wrapper in wrappers:
+        layer = wrapper.base_layer
+        if not isinstance(layer, torch.nn.Linear) or getattr(wrapper, "lora_variant", True):
+            return None
+        for index in (index for index in range(count) if _adapter_name(index) in wrapper.lora_A):
+            name = _adapter_name(index)
+            down, up = wrapper.lora_A[name], wrapper.lora_B[name]
+            if down.bias is not None or up.bias is not None:
+                return None
+            wrapper.set_scale(name, 1.0)
+            factor = Factor(index, down.weight.detach(), up.weight.detach(), wrapper.scaling[name])
+            by_layer.setdefault(layer, []).append(factor)
+    return Factors(by_layer) if by_layer else None
 
 
 def _widen(file: Path) -> None:

@@ -4,14 +4,16 @@ import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from stages.checkpoint import DENOISER, Checkpoint, stage_of
-from stages.errors import CheckpointError, one_line
+from stages.features.attention import AUTO, AttentionChooser, set_attention_backend
 from stages.features.compiling.blocks import Compiler
+from stages.features.compiling.units import find_units
+from stages.features.graphs import Graphs
 from stages.features.layout import lay_out_for_processor
+from stages.features.linears import Linears
 from stages.features.lora import Adapters
 from stages.features.step_cache import StepCache
 from stages.model import derived
@@ -23,7 +25,6 @@ from stages.model.modular import ModularInterceptors
 from stages.options import Options, parse_step_cache
 from stages.recipe import Recipe
 from stages.runtime.devices import choose_device
-from stages.runtime.private import ATTENTION_BACKEND
 from stages.runtime.process import BUILDING_MODULES
 from stages.runtime.progress import ProgressCounter
 from stages.runtime.randomness import Randomness
@@ -33,7 +34,8 @@ class Model:
     """Owns one pipeline's modules, and every lasting change to them.
 
     `__init__` makes those changes in one order, and a new feature takes its place there. What
-    differs between samples, such as LoRAs, is swapped in and out by `ModelStates` instead.
+    differs between samples, such as LoRAs, is swapped in and out by `ModelStates` instead, and what
+    differs between passes is set by `stages.batching.forward`.
     Only the thread that runs the model may use it, except where a method says otherwise.
     """
 
@@ -72,8 +74,12 @@ class Model:
         for name, module in (*modules.items(), *nets):
             if self.device.type == "cpu" and self.dtypes.get(name) == "float32":
                 lay_out_for_processor(module)
-        for name, module in denoisers.items() if options.attention_backend else ():
-            _set_attention_backend(module, name, options.attention_backend)
+        self.attention = None
+        if options.attention_backend == AUTO:
+            self.attention = AttentionChooser(denoisers, self.device)
+        elif options.attention_backend:
+            for name, module in denoisers.items():
+                set_attention_backend(module, name, options.attention_backend)
 
         # 3. Intercept the calls at which the pipeline is cut.
         kind = ModularInterceptors if checkpoint.modular else Interceptors
@@ -82,22 +88,31 @@ class Model:
         # 4. Clone the modules for LoRAs to be loaded into, while no `forward` is replaced yet.
         self.adapters = Adapters(pipeline, modules, options.lora_cache_bytes)
 
-        # 5. Wrap the blocks. A step cache goes outside, so that it skips compiled code too.
+        # 5. Give the denoisers' linear layers their LoRA slots. They never change again.
+        self.linears = Linears(denoisers.values(), self.adapters.slots)
+
+        # 6. Wrap the blocks. A step cache goes outside, so that it skips compiled code too.
         self.compiler, step_cache = None, None
-        if denoisers and options.compile:
-            self.compiler = Compiler(denoisers.values(), self.device, options.compile_dir)
+        held = {name: module for name, module in modules.items() if stage_of(name) in stages}
+        if options.compile and (units := find_units(held, self.device, bool(options.step_cache))):
+            self.compiler = Compiler(units, self.linears, self.device, options.compile_dir)
+            if not denoisers:  # Only a denoiser has probes to wait for.
+                self.compiler.start()
         if denoisers and options.step_cache:
             step_cache = StepCache(denoisers, *parse_step_cache(options.step_cache))
 
-        # 6. Note the state that every sample starts from.
+        # 7. Note the state that every sample starts from.
         self.states = ModelStates(modules, self.device, step_cache)
 
-        # 7. Intercept the added ControlNets. They get none of steps 4 to 6.
+        # 8. Intercept the added ControlNets. They get none of steps 4 to 7.
         for index, net in enumerate(self.controlnets.values()):
             self.interceptors.add_module(f"controlnet_{index}", net)
-        # 8. Count the blocks that run, for the worker's progress counter.
+        # 9. Count the blocks that run, for the worker's progress counter.
         if progress:
             progress.listen(self.interceptors.modules.values())
+        on_gpu = self.device.type != "cpu"
+        self.graphs = Graphs(self.device) if options.cuda_graphs and on_gpu else None
+        self.pins_copies = options.pinned_copies and on_gpu
         self._derived = functools.lru_cache(64)(self._derive)
 
     def _derive(self, recipe: Recipe) -> Interceptors:
@@ -128,14 +143,3 @@ def _bytes(weight: torch.Tensor) -> int:
     if not hasattr(weight, "__tensor_flatten__"):
         return weight.nbytes
     return sum(_bytes(getattr(weight, name)) for name in weight.__tensor_flatten__()[0])
-
-
-def _set_attention_backend(module: Any, name: str, backend: str | None) -> None:
-    # Diffusers silently skips the processors that cannot take a backend.
-    processors = (getattr(layer, "processor", None) for layer in module.modules())
-    if not any(hasattr(processor, ATTENTION_BACKEND) for processor in processors):
-        raise CheckpointError(f"--attention-backend: diffusers has no choice for this {name}")
-    try:
-        module.set_attention_backend(backend)
-    except (ValueError, RuntimeError) as error:
-        raise CheckpointError(f"--attention-backend: {one_line(error)}") from None

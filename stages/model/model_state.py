@@ -85,9 +85,10 @@ class ModelStates:
         if self._step_cache and old.cache and new.cache:
             self._step_cache.swap(old.cache, new.cache)
             self._cache = new.cache
-        for layer, processor in zip(self._attention, new.processors, strict=True):
-            if layer.processor is not processor:
-                layer.set_processor(processor)
+        if old.processors != new.processors:
+            for layer, processor in zip(self._attention, new.processors, strict=True):
+                if layer.processor is not processor:
+                    layer.set_processor(processor)
         changes = zip(self._decoders, old.decoder_dtypes, new.decoder_dtypes, strict=True)
         for module, old_dtype, dtype in changes:
             if old_dtype != dtype:

@@ -92,16 +92,6 @@ def why_not_share(runner: Runner, work: Work) -> str | None:
 
 
 @torch.no_grad()
-def measure_batch_tokens(runner: Runner, work: Work) -> int:
-    run = runner.start(replace(work, cursor=None))
-    try:
-        return runner.batcher.measure(run.call) if run.call and not runner.batcher.single else 1
-    finally:
-        runner.drop(run)
-        release_memory(runner.model.device)
-
-
-@torch.no_grad()
 def start_compiling(runner: Runner, work: Work, capabilities: Capabilities) -> None:
     """Start the compiler on a lone call and a joined one, whose code serves most later calls.
 

@@ -64,6 +64,16 @@ def synchronize(device: torch.device) -> None:
     runtime(device).synchronize(device)
 
 
+def timed(device: torch.device, action: Callable[[], object]) -> float:
+    """Give the seconds of the action. On a CPU, the time that other programs took is left out."""
+    clock = time.thread_time if device.type == "cpu" else time.perf_counter
+    synchronize(device)
+    began = clock()
+    action()
+    synchronize(device)
+    return clock() - began
+
+
 def release_memory(device: torch.device) -> None:
     """Free torch's cached memory, which no other process on the GPU could otherwise use."""
     if device.type != "cpu":

@@ -17,8 +17,11 @@ from stages.errors import CannotSplit, one_line
 from stages.work import Packed
 
 
-def pack(value: Any, device: torch.device) -> Packed:
-    """Copy `value`, noting which of its tensors belong on the device and which on the host."""
+def pack(value: Any, device: torch.device, pinned: bool = False) -> Packed:
+    """Copy `value`, noting which of its tensors belong on the device and which on the host.
+
+    With `pinned` the host does not wait. The buffers are filled once the device has caught up.
+    """
     buffers: list[np.ndarray] = []
     seen: dict[int, tuple[torch.Tensor, Any]] = {}
 
@@ -41,7 +44,8 @@ def pack(value: Any, device: torch.device) -> Packed:
                 return None
             if id(item) in seen:
                 return seen[id(item)][1]
-            host = torch.empty(item.shape, dtype=item.dtype).copy_(item)
+            later = pinned and item.device == device
+            host = torch.empty(item.shape, dtype=item.dtype, pin_memory=later).copy_(item, later)
             # The buffer holds raw bytes, because NumPy has no bfloat16.
             buffers.append(host.view(-1).view(torch.uint8).numpy())
             # The layout decides which kernels run, and so how half precision rounds.
@@ -60,10 +64,13 @@ def pack(value: Any, device: torch.device) -> Packed:
     return Packed(file.getvalue(), tuple(buffers))
 
 
-def unpack(packed: Packed, device: torch.device, former_names: Mapping[str, Any] = {}) -> Any:
+def unpack(
+    packed: Packed, device: torch.device, former_names: Mapping[str, Any] = {}, pinned: bool = False
+) -> Any:
     """Make a fresh copy of the value, which the caller may change.
 
     Users keep pickled work, so `former_names` maps what a release called a class to that class.
+    With `pinned`, the host does not wait for the device.
     """
     known = {f"stages.packing.{f.__name__}": f for f in (_function, _empty, _fill)}
     known.update(former_names)
@@ -74,11 +81,14 @@ def unpack(packed: Packed, device: torch.device, former_names: Mapping[str, Any]
 
         def persistent_load(self, reference: Any) -> torch.Tensor:
             index, dtype, shape, strides, on_device = reference
-            host = torch.empty(shape, dtype=dtype)
+            later = pinned and on_device
+            host = torch.empty(shape, dtype=dtype, pin_memory=later)
             host.view(-1).view(torch.uint8).numpy()[:] = packed.buffers[index]
             if host.stride() != strides:
-                host = torch.empty_strided(shape, strides, dtype=dtype).copy_(host)
-            return host.to(device) if on_device else host
+                host = torch.empty_strided(shape, strides, dtype=dtype, pin_memory=later).copy_(
+                    host
+                )
+            return host.to(device, non_blocking=later) if on_device else host
 
     return Unpacker(io.BytesIO(packed.pickled)).load()
 

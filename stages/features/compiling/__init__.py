@@ -1,4 +1,4 @@
-"""Compiling a denoiser's repeated blocks, without a request ever waiting for it.
+"""Compiling a model's blocks, without a request ever waiting for it.
 
 `torch.compile` stops the caller for each new shape. Here a block runs eagerly instead, while
 another process compiles it ahead of time (`build`) into a folder that all workers share (`cache`).
@@ -6,5 +6,5 @@ The weights are inputs of the compiled code and its lengths are symbols, so one 
 serves every block of a kind at nearly every size. `blocks` switches over once a compiled block has
 been seen to agree with the eager one.
 
-A denoiser that names no repeated blocks is compiled as one block, for each size that it is given.
+`units` says what is compiled. A whole network counts as one block, and is compiled for each size.
 """

@@ -1,10 +1,11 @@
-"""Running each repeated block as compiled code, once that code is seen to agree with it."""
+"""Running each block as compiled code, once that code is seen to agree with it."""
 
 import functools
 import logging
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,24 @@ import torch
 from stages.errors import one_line
 from stages.features.compiling.builder import Builder, CompiledBlock
 from stages.features.compiling.cache import CompiledCache
-from stages.features.compiling.requests import CannotCompile, CompileRequest, Skeleton, outline
+from stages.features.compiling.requests import (
+    CannotCompile,
+    CompiledForward,
+    CompileRequest,
+    Extras,
+    Skeleton,
+    outline,
+)
+from stages.features.compiling.units import Unit
+from stages.features.linears import Linears, linears_of
 from stages.runtime.faults import raise_if_grave
-from stages.runtime.private import BLOCK_LISTS, children_of, pytree
+from stages.runtime.private import children_of, pytree
 from stages.runtime.tensors import agree, named_weights, rounds_coarsely, tensors
 
 log = logging.getLogger(__name__)
+
+HOT_CALLS = 4
+"""An optional unit is compiled for a size once it has been called this often at that size."""
 
 
 @dataclass
@@ -32,34 +45,33 @@ class _ShapeState:
 
 
 class Compiler:
-    """Owns the wrappers around a model's repeated blocks, and the builder of their compiled code.
+    """Owns the wrappers around a model's units, and the builders of their compiled code.
 
-    It runs on the model's thread, except that the builder's thread calls `give_up`. Blocks run
+    It runs on the model's thread, except that a builder's thread calls `give_up`. Blocks run
     eagerly until `start`, so that no compiled block arrives in the middle of a probe.
     """
 
     def __init__(
-        self, modules: Iterable[torch.nn.Module], device: torch.device, folder: Path | None
+        self, units: Iterable[Unit], linears: Linears, device: torch.device, folder: Path | None
     ) -> None:
         self.error: str | None = None
         """This is the latest reason why some calls stay uncompiled."""
         self.compiled_calls = 0
-        self._builder = Builder(CompiledCache.for_device(device, folder))
+        self.linears = linears
+        cache = CompiledCache.for_device(device, folder)
+        # Optional units have a builder of their own, so that they use up none of the others' builds.
+        self._builders = {optional: Builder(cache) for optional in (False, True)}
         self._states: dict[Skeleton, dict[Hashable, _ShapeState]] = {}
-        self._blocks = [
-            _Block(block, self, whole=block is module)
-            for module in modules
-            for block in _repeated_blocks(module) or [module]
-        ]
+        self._blocks = [_Block(unit, self) for unit in units]
 
     @property
     def busy(self) -> bool:
-        return self._builder.busy
+        return any(builder.busy for builder in self._builders.values())
 
     def start(self) -> None:
         for block in self._blocks:
             try:
-                block.skeleton = Skeleton.of(block.module, block.whole)
+                block.skeleton = Skeleton.of(block.unit.module, block.unit.whole)
             except Exception as error:
                 self.give_up(error)
             else:
@@ -67,14 +79,15 @@ class Compiler:
 
     def wait(self) -> None:
         """Wait until every call so far is compiled, or has failed to compile."""
-        self._builder.wait()
+        for builder in self._builders.values():
+            builder.wait()
 
-    def request(self, request: CompileRequest) -> _ShapeState:
+    def request(self, request: CompileRequest, optional: bool) -> _ShapeState:
         def note_failure(future: Future[CompiledBlock]) -> None:
             if error := future.exception():
                 self.give_up(error)
 
-        requested = self._builder.request(request)
+        requested = self._builders[optional].request(request)
         requested.add_done_callback(note_failure)
         return _ShapeState(requested)
 
@@ -87,47 +100,88 @@ class Compiler:
 class _Block:
     """Takes the place of a block's `forward`."""
 
-    def __init__(self, module: torch.nn.Module, compiler: Compiler, whole: bool) -> None:
-        self.module = module
-        self.whole = whole
+    def __init__(self, unit: Unit, compiler: Compiler) -> None:
+        self.unit, module = unit, unit.module
         self.skeleton: Skeleton | None = None
         self.states: dict[Hashable, _ShapeState] = {}
         self._compiler = compiler
         self._eager = module.forward
-        self._weights = [weight.detach() for weight in named_weights(module).values()]
+        self._weights = list(named_weights(module).values())
+        self._dtype = self._weights[0].dtype
+        self._linears = linears_of(module)
         self._processors = [(m, m.processor) for m in module.modules() if hasattr(m, "processor")]
         self._layers = [(own, dict(own)) for own in map(children_of, module.modules()) if own]
+        self._calls: Counter[Hashable] = Counter()
         # Some models read a block's signature.
-        vars(module)["forward"] = functools.wraps(self._eager)(functools.partial(self._forward))
+        vars(module)["forward"] = functools.wraps(self._eager)(CompiledForward(self._forward))
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        # A compiled block knows nothing of a LoRA's layers, or of processors that a pipeline has
-        # swapped, as PAG does.
-        changed = any(layer.processor is not processor for layer, processor in self._processors)
-        changed = changed or any(now != before for now, before in self._layers)
-        if not self.skeleton or changed or torch.is_autocast_enabled(self._weights[0].device.type):
+        if not self.skeleton or self._has_changed():
             return self._eager(*args, **kwargs)
         leaves, tree = pytree.tree_flatten((args, kwargs))
+        given = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        extras, matrices = self._extras(given)
+        if self.unit.optional and (extras.adapted or not self._is_hot(given)):
+            return self._eager(*args, **kwargs)
+        projections = self._compiler.linears.projections
+        more = [*(projections.of(self._linears[path]) for path in extras.projected), *matrices]
         try:
-            shape = tuple(map(outline, leaves))
+            shape = tuple(map(outline, (*leaves, *more)))
         except CannotCompile as error:
             self._compiler.give_up(error)
             return self._eager(*args, **kwargs)
-        if not (state := self.states.get((tree, shape))):
-            request = CompileRequest(self.skeleton, tree, shape)
-            state = self.states[tree, shape] = self._compiler.request(request)
+        if not (state := self.states.get((tree, shape, extras))):
+            request = CompileRequest(self.skeleton, tree, shape, extras)
+            state = self._compiler.request(request, self.unit.optional)
+            self.states[tree, shape, extras] = state
         if state.compiled and state.result:
             self._compiler.compiled_calls += 1
-            given = [leaf.contiguous() for leaf in leaves if isinstance(leaf, torch.Tensor)]
-            outputs = iter(state.compiled([*self._weights, *given]))
+            outputs = iter(
+                state.compiled([*self._weights, *(t.contiguous() for t in given), *more])
+            )
             parts, result_tree = state.result
             filled = [next(outputs) if part is torch.Tensor else part for part in parts]
             return pytree.tree_unflatten(filled, result_tree)
         if state.requested and state.requested.done() and not state.requested.exception():
-            return self._try(state, state.requested.result(), args, kwargs)
+            return self._try(state, state.requested.result(), args, kwargs, more)
         return self._eager(*args, **kwargs)
 
-    def _try(self, state: _ShapeState, compiled: CompiledBlock, args: Any, kwargs: Any) -> Any:
+    def _has_changed(self) -> bool:
+        """A compiled block knows nothing of a LoRA's wrappers, of PAG's processors, or of casts."""
+        first = self._weights[0]
+        return (
+            any(layer.processor is not processor for layer, processor in self._processors)
+            or any(now != before for now, before in self._layers)
+            or first.dtype != self._dtype
+            or torch.is_autocast_enabled(first.device.type)
+        )
+
+    def _is_hot(self, given: list[torch.Tensor]) -> bool:
+        self._calls[size := tuple(tensor.shape[1:] for tensor in given)] += 1
+        return self._calls[size] >= HOT_CALLS
+
+    def _extras(self, given: list[torch.Tensor]) -> tuple[Extras, list[torch.Tensor]]:
+        """Say what the linear layers need in this pass, and give the LoRAs' matrices.
+
+        If one layer has a LoRA, all get matrices. So one compiled block serves every LoRA.
+        """
+        slots, projections = self._compiler.linears.slots, self._compiler.linears.projections
+        extras, layers = Extras(), self._linears
+        if (
+            prompt := next((i for i, t in enumerate(given) if projections.has(t)), None)
+        ) is not None:
+            paths = tuple(path for path, layer in layers.items() if layer in projections.layers)
+            extras = Extras(prompt, paths) if paths else extras
+        if not (slots.worn and slots.adapts(layers.values())):
+            return extras, []
+        wanted = () if self.unit.optional else layers.values()
+        return replace(extras, adapted=tuple(layers)), [
+            m for w in wanted for m in slots.matrices(w)
+        ]
+
+    def _try(
+        self, state: _ShapeState, compiled: CompiledBlock, args: Any, kwargs: Any, more: list[Any]
+    ) -> Any:
         """Give the eager result, and keep the compiled block if it gives the same."""
         inputs = tensors((args, kwargs))
         before = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
@@ -136,7 +190,7 @@ class _Block:
             if not all(map(torch.equal, inputs, before)):
                 raise CannotCompile("it writes into its inputs")
             tolerance = 0.05 if rounds_coarsely(inputs) else 1e-4
-            if not agree(compiled([*self._weights, *before]), expected, tolerance):
+            if not agree(compiled([*self._weights, *before, *more]), expected, tolerance):
                 raise CannotCompile("its kernel gives another result")
         except Exception as error:
             raise_if_grave(error)
@@ -149,14 +203,3 @@ class _Block:
             state.result = [torch.Tensor if torch.is_tensor(p) else p for p in parts], tree
             state.compiled = compiled
         return expected
-
-
-def _repeated_blocks(module: Any) -> list[torch.nn.Module]:
-    """Find the repeated blocks. If a model names none, its no-split modules are the same ones."""
-    names = next(filter(None, (getattr(module, name, None) for name in BLOCK_LISTS)), ())
-    named = {layer for layer in module.modules() if type(layer).__name__ in names}
-    return [
-        layer
-        for layer in module.modules()
-        if layer in named and len(named & set(layer.modules())) == 1 and named_weights(layer)
-    ]

@@ -1,5 +1,6 @@
 """The process that compiles. It reads a pickled cache and its requests, and needs no weights."""
 
+import functools
 import hashlib
 import math
 import pickle
@@ -12,7 +13,8 @@ from torch.export import Dim, ExportedProgram
 from stages.errors import one_line
 from stages.features.compiling.cache import CompiledCache
 from stages.features.compiling.convolutions import build_library, conv2d
-from stages.features.compiling.requests import CompileRequest
+from stages.features.compiling.requests import CompileRequest, Extras
+from stages.features.lora_slots import low_rank_update
 from stages.runtime.private import inductor, one_dnn_linear
 from stages.runtime.process import collect_seldom, die_with_parent
 from stages.runtime.tensors import named_weights, tensors
@@ -84,6 +86,7 @@ def _export(request: CompileRequest) -> ExportedProgram:
     class Flat(torch.nn.Module):
         def forward(self, own: list[Any], given: list[Any]) -> list[torch.Tensor]:
             state = dict(zip(weights, own, strict=True))
+            _hand_in(block, request.extras, given)
             return tensors(torch.func.functional_call(block, state, *request.inputs(given)))
 
     given = [torch.zeros(o.shape, dtype=o.dtype, device=o.device) for o in request.outlines]
@@ -92,6 +95,25 @@ def _export(request: CompileRequest) -> ExportedProgram:
     lengths = [{d: Dim.AUTO for d, n in enumerate(t.shape[:free]) if n > 1} for t in given]
     examples, shapes = ([*weights.values()], given), ([None] * len(weights), lengths)
     return torch.export.export(Flat(), examples, dynamic_shapes=shapes)
+
+
+def _hand_in(block: torch.nn.Module, extras: Extras, given: list[torch.Tensor]) -> None:
+    """Have the block's linear layers use the last of the `given` tensors, as `extras` says."""
+    rest = iter(given[len(given) - len(extras.projected) - 2 * len(extras.adapted) :])
+    projections = {path: next(rest) for path in extras.projected}
+    matrices = {path: (next(rest), next(rest)) for path in extras.adapted}
+    prompt = None if extras.prompt is None else given[extras.prompt]
+
+    def forward(path: str, input: torch.Tensor, *more: Any) -> torch.Tensor:
+        layer = block.get_submodule(path)
+        is_known = input is prompt and path in projections and not more
+        output = projections[path].clone() if is_known else type(layer).forward(layer, input, *more)
+        if path not in matrices:
+            return output
+        return output + low_rank_update(input, matrices[path]).to(output.dtype)
+
+    for path in {*projections, *matrices}:
+        vars(block.get_submodule(path))["forward"] = functools.partial(forward, path)
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:

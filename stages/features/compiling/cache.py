@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from stages.features.compiling.requests import CompileRequest
 
-_RECIPE = ("build.py", "convolutions.py", "winograd.cpp")
+_RECIPE = ("build.py", "convolutions.py", "winograd.cpp", "../lora_slots.py")
 
 
 class CompiledCache:
@@ -61,6 +61,6 @@ def _toolchain(device: torch.device) -> str:
     """Give a digest of everything that compiled code depends on besides its block."""
     instructions = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    recipe = [Path(__file__).with_name(f).read_text() for f in _RECIPE]
+    recipe = [(Path(__file__).parent / f).read_text() for f in _RECIPE]
     parts = torch.__version__, metadata.version("diffusers"), instructions[:1], gpu, recipe
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -1,5 +1,6 @@
 """A block and a call of it, described without their tensors, for another process to compile."""
 
+import functools
 import hashlib
 import inspect
 import io
@@ -50,7 +51,7 @@ class Skeleton:
     sources: tuple[str, ...]
     """These are the source files that define its layers."""
     whole: bool = False
-    """This is set for an entire denoiser, whose compiled code serves one size at any batch size."""
+    """This is set for an entire network, whose compiled code serves one size at any batch size."""
 
     @classmethod
     def of(cls, block: torch.nn.Module, whole: bool = False) -> "Skeleton":
@@ -61,6 +62,7 @@ class Skeleton:
         # Hooks around the block are left out, because they keep running around the compiled code.
         wrapping = {id(vars(block)[name]) for name in WRAPPERS if name in vars(block)}
         wrapping |= {id(forward_hooks_of(layer)) for layer in layers}
+        wrapping |= {id(vars(layer)["forward"]) for layer in layers if is_wrapped(layer)}
 
         class Stripper(pickle.Pickler):
             def reducer_override(self, item: Any) -> Any:
@@ -99,14 +101,36 @@ class Skeleton:
                 return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
         block: torch.nn.Module = Builder(io.BytesIO(self.pickled)).load()
-        vars(block).pop("forward", None)
+        for layer in block.modules():
+            vars(layer).pop("forward", None)
         return block
 
 
+class CompiledForward(functools.partial[Any]):
+    """This is the class of the `forward` that a compiler gives to a block."""
+
+
+def is_wrapped(layer: torch.nn.Module) -> bool:
+    return isinstance(vars(layer).get("forward"), CompiledForward)
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What a block's linear layers are given besides its weights. See `stages.features.linears`.
+
+    A compiled block takes the projections, and then two matrices for each adapted layer.
+    """
+
+    prompt: int | None = None
+    """This is the prompt's place among the call's tensors."""
+    projected: tuple[str, ...] = ()
+    adapted: tuple[str, ...] = ()
+
+
 def _is_hooked(layer: torch.nn.Module) -> bool:
-    """Say whether the layer has hooks, except a progress counter's, which change no result."""
+    """Say whether the layer has hooks, except those of ours that change no result."""
     hooks = (getattr(hook, "__self__", None) for hook in forward_hooks_of(layer).values())
-    others = (vars(layer).get(name) for name in WRAPPERS)
+    others = (vars(layer).get(n) for n in WRAPPERS if n != "forward" or not is_wrapped(layer))
     return any(others) or not all(isinstance(owner, ProgressCounter) for owner in hooks)
 
 
@@ -115,7 +139,11 @@ class CompileRequest:
     skeleton: Skeleton
     tree: pytree.TreeSpec
     leaves: tuple[Any, ...]
-    """These are the call's plain values, and an `Outline` for each of its tensors."""
+    """These are the call's plain values, and an `Outline` for each of its tensors.
+
+    The outlines of the `extras` follow.
+    """
+    extras: Extras = Extras()
 
     @property
     def outlines(self) -> list[Outline]:
@@ -125,7 +153,8 @@ class CompileRequest:
     def kind(self) -> str:
         """Give a digest of everything but the lengths, which a compiled block's guards check."""
         leaves = [(len(x.shape), x.dtype) if isinstance(x, Outline) else x for x in self.leaves]
-        digest = hashlib.sha256(self.skeleton.pickled + f"{self.tree} {leaves}".encode())
+        call = f"{self.tree} {leaves} {self.extras}"
+        digest = hashlib.sha256(self.skeleton.pickled + call.encode())
         for source in self.skeleton.sources:
             digest.update(Path(source).read_bytes())
         return digest.hexdigest()[:32]
@@ -133,5 +162,6 @@ class CompileRequest:
     def inputs(self, tensors: Sequence[torch.Tensor]) -> tuple[Any, dict[str, Any]]:
         rest = iter(tensors)
         leaves = [next(rest) if isinstance(leaf, Outline) else leaf for leaf in self.leaves]
-        inputs: tuple[Any, dict[str, Any]] = pytree.tree_unflatten(leaves, self.tree)
+        own = leaves[: self.tree.num_leaves]
+        inputs: tuple[Any, dict[str, Any]] = pytree.tree_unflatten(own, self.tree)
         return inputs
