@@ -26,6 +26,7 @@ from stages.checkpoint import DECODER
 from stages.media.rendering import Media
 from stages.work import Packed, Record, Work
 
+CLIENTS = 64
 PAYLOADS = {"empty": (0, 0), "small": (66_000, 40_000)}
 """The bytes of a job's work and of its file, by its prompt."""
 
@@ -41,7 +42,7 @@ class IdleServingWorker(ActorWorker):
         return work, Receipt(tokens=128, size=work.nbytes)
 
 
-def measure(jobs: int, rounds: int, clients: int) -> dict[str, Any]:
+def measure(jobs: int, rounds: int, clients: int = CLIENTS) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as state:
         command = [sys.executable, "-c", f"import {__spec__.name} as idle; idle.serve_idly()"]
         command += ["--port", "0", "--state-dir", state, "--batch-tokens", "1024"]
@@ -68,7 +69,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=positive(int), default=1000, help="a round")
     parser.add_argument("--rounds", type=positive(int), default=3)
-    parser.add_argument("--clients", type=positive(int), default=64)
+    parser.add_argument("--clients", type=positive(int), default=CLIENTS)
     options = parser.parse_args(argv)
     print(json.dumps(measure(options.jobs, options.rounds, options.clients)))
 

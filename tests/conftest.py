@@ -17,7 +17,7 @@ collect_seldom()
 # Tests run side by side, and threads that compete for a core are far slower than one.
 torch.set_num_threads(1)
 os.environ.setdefault("RAY_OVERRIDE_RESOURCES", '{"CPU": 1}')
-# The README's own server measures this, as users' do.
+# The README's own server learns this, as users' do.
 os.environ.setdefault("TRIPTYCH_BATCH_TOKENS", "16384")
 
 LONGEST = [

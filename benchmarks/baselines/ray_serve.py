@@ -1,6 +1,7 @@
 """Ray Serve with a replica of the whole pipeline on each core, behind OpenAI's image route.
 
 It serves `/single` and `/batch`, the second through `serve.batch`, each as `/eager` or `/compiled`.
+Those merge a request's LoRA into the weights. `/adapters` chooses it with `set_adapters` instead.
 """
 
 import asyncio
@@ -11,9 +12,10 @@ import subprocess
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from benchmarks.harness.server import Server, announced, free_port, running
@@ -33,13 +35,13 @@ QUIET = {"TQDM_DISABLE": "1", "TRANSFORMERS_VERBOSITY": "error", "DIFFUSERS_VERB
 
 
 @contextmanager
-def running_ray_serve(folder: str, replicas: int) -> Iterator[Server]:
-    command = [sys.executable, "-m", __name__, folder, str(replicas)]
+def running_ray_serve(folder: str, replicas: int, loras: Path | None = None) -> Iterator[Server]:
+    command = [sys.executable, "-m", __name__, folder, str(replicas), str(loras or "")]
     with running(command, {**KEEP_FREED_MEMORY, **QUIET}, stdout=subprocess.PIPE) as process:
         yield announced(process, r"Ray Serve is at (http://\S+)")
 
 
-def _application(folder: str, replicas: int, batched: bool) -> Any:
+def _application(folder: str, replicas: int, batched: bool, loras: str) -> Any:
     from ray import serve
 
     class Replica:
@@ -53,6 +55,14 @@ def _application(folder: str, replicas: int, batched: bool) -> Any:
                 mode: stock.load(folder, tuned=True, compiled=mode == "compiled")
                 for mode in ("eager", "compiled")
             }
+            self._wear: dict[str, Callable[[Any], None]] = {}
+            if loras:
+                for mode, pipeline in self._pipelines.items():
+                    self._wear[mode] = stock.MergedLoras(pipeline, Path(loras)).wear
+                adapted = self._pipelines["adapters"] = stock.load(folder, tuned=True)
+                for file in Path(loras).iterdir():
+                    adapted.load_lora_weights(loras, f"lora{file.stem}", weight_name=file.name)
+                self._wear["adapters"] = lambda name: adapted.set_adapters(f"lora{name}")
             self._warm: set[str] = set()
 
         async def __call__(self, http: Any) -> dict[str, Any]:
@@ -73,8 +83,11 @@ def _application(folder: str, replicas: int, batched: bool) -> Any:
 
             alike, files = defaultdict(list), {}
             for place, (mode, request) in enumerate(asked):
-                alike[mode, request["size"], request["num_inference_steps"]].append(place)
-            for (mode, size, _), places in alike.items():
+                steps = request["num_inference_steps"]
+                alike[mode, request["size"], steps, request.get("lora")].append(place)
+            for (mode, size, _, lora), places in alike.items():
+                if loras:
+                    self._wear[mode](lora)
                 if batched and mode == "compiled" and size not in self._warm:
                     # A batch size that is first met on the clock would be compiled on the clock.
                     self._warm.add(size)
@@ -109,7 +122,7 @@ def main() -> None:
         quiet = {"enable_access_log": False, "log_level": "ERROR"}
         serve.start(http_options={"host": "127.0.0.1", "port": port}, logging_config=quiet)
         for name in ("single", "batch"):
-            application = _application(folder, replicas, batched=name == "batch")
+            application = _application(folder, replicas, name == "batch", sys.argv[3])
             serve.run(application, name=name, route_prefix=f"/{name}")
         print(f"Ray Serve is at http://127.0.0.1:{port}", flush=True)
         # Nobody reads the pipe from here on.

@@ -3,11 +3,14 @@
 import io
 import time
 from collections.abc import Sequence
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor.config
 from diffusers import DiffusionPipeline
+from safetensors.torch import load_file
 
 from benchmarks.harness.workloads import Request, pipeline_arguments
 from benchmarks.load import Response
@@ -36,6 +39,24 @@ def _compile(denoiser: Any) -> None:
         # Whole, and with its weights frozen into the layouts that the CPU's libraries want.
         frozen = torch._inductor.config.patch(freezing=True)
         denoiser.forward = frozen(torch.compile(denoiser.forward, fullgraph=True))
+
+
+class MergedLoras:
+    """Swaps LoRAs by writing their sum into the weights, which compiled code does not notice."""
+
+    def __init__(self, pipeline: Any, folder: Path) -> None:
+        self._files = {file.stem: load_file(file) for file in folder.iterdir()}
+        keys = {key.partition(".lora_")[0] for file in self._files.values() for key in file}
+        self._weights = {key: attrgetter(key)(pipeline).weight.detach() for key in keys}
+        self._plain = {key: weight.clone() for key, weight in self._weights.items()}
+        self._worn: str | None = None
+
+    def wear(self, name: str | None) -> None:
+        for key, weight in self._weights.items() if name != self._worn else ():
+            weight.copy_(self._plain[key])
+            if name:
+                weight.addmm_(*(self._files[name][f"{key}.lora_{half}.weight"] for half in "BA"))
+        self._worn = name
 
 
 def generate(pipeline: Any, requests: Sequence[Request]) -> list[list[Any]]:

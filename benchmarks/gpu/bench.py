@@ -65,6 +65,10 @@ class Bench:
         if not holds:
             self.problems.append(otherwise)
 
+    def require_accelerator(self) -> None:
+        if self.device.type == "cpu":
+            raise Skipped("it needs a GPU")
+
     def require(self, *devices: str) -> None:
         if self.settings.device not in devices:
             raise Skipped("it needs a GPU")

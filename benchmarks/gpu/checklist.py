@@ -44,9 +44,12 @@ CHECKLIST = [
     *_for_each_model("wan-2.2"),
     _check("preview", "memory", "wan-2.2"),
     _check("parity", "parity", "sd-1.5"),
+    _check("graphs", "opt_in", "sd-1.5"),
+    _check("pinned", "opt_in", "sd-1.5"),
     _check("host_time", "host", "thin-flux"),
     _check("host_time", "host", "thin-sdxl"),
     Check("errors", "benchmarks.gpu.card:errors", spoils_process=True),
     _check("nf4", "parity", "shallow-flux"),
+    _check("attention", "opt_in", "shallow-flux"),
     _check("compiled", "host", "shallow-flux", 420),
 ]

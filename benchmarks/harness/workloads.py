@@ -56,6 +56,7 @@ def _flux(tokens: int) -> dict[str, Any]:
 
 WORKLOADS = {
     "small": Workload("flux_9m", 32, {128: 1}, {20: 1}, fields=_flux(64)),
+    "one-step": Workload("flux_9m", 160, {64: 1}, {1: 1}, fields=_flux(64)),
     "large": Workload("flux_9m", 4, {256: 1}, {20: 1}, fields=_flux(512)),
     "unet": Workload("sdxl_23m", 8, {128: 1}, {20: 1}, fields={"guidance_scale": 5.0}),
     "few-step": Workload("flux_9m_heavy_encoder", 48, {128: 1}, {4: 1}, fields=_flux(64)),

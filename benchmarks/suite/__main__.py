@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from benchmarks import idle
 from benchmarks.harness.workloads import WORKLOADS
-from benchmarks.suite import ablations, machine, plots
-from benchmarks.suite.comparison import compare
+from benchmarks.suite import ablations, machine, plots, starts
+from benchmarks.suite.comparison import ON_SMALL, compare
 from benchmarks.suite.loras import loras
 from benchmarks.suite.setting import Setting
 from benchmarks.suite.trades import trades
@@ -35,15 +36,21 @@ PARTS: dict[str, Callable[[Setting], dict[str, Any]]] = {
     "order": ablations.order,
     "trades": trades,
     "loras": loras,
+    "steadiness": starts.steadiness,
+    "first-image": starts.first_image,
     "coordinator": coordinator,
+    "idle": lambda setting: idle.measure(setting.count(1000), setting.rounds),
 }
 
 
 def run(setting: Setting, chosen: list[str]) -> Iterator[dict[str, Any]]:
     yield {"machine": machine.describe(setting)}
-    workloads = [name for name in WORKLOADS if name in chosen]
-    for model in dict.fromkeys(WORKLOADS[name].model for name in workloads):
-        yield from compare(setting, [n for n in workloads if WORKLOADS[n].model == model])
+    models = {name: workload.model for name, workload in WORKLOADS.items()}
+    models |= dict.fromkeys(ON_SMALL, models["small"])
+    for model in dict.fromkeys(models[name] for name in models if name in chosen):
+        yield from compare(
+            setting, model, [n for n in models if n in chosen and models[n] == model]
+        )
     for name, part in PARTS.items():
         if name in chosen:
             yield {name: part(setting)}
@@ -51,7 +58,7 @@ def run(setting: Setting, chosen: list[str]) -> Iterator[dict[str, Any]]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.suite", description=__doc__)
-    add, everything = parser.add_argument, [*WORKLOADS, *PARTS]
+    add, everything = parser.add_argument, [*WORKLOADS, *ON_SMALL, *PARTS]
     add("--out", type=Path, default=Path("results"), metavar="FOLDER")
     add("--only", nargs="+", choices=everything, default=everything)
     add("--sglang", type=Path, metavar="PROGRAM", help="bin/sglang of an environment that has it")

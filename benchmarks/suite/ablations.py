@@ -25,24 +25,31 @@ def pools(setting: Setting) -> dict[str, Any]:
         "1/1/1": ["--denoisers", 1],
         f"2/{cores + 1}/2": ["--encoders", 2, "--denoisers", cores + 1, "--decoders", 2],
     }
-    return _race(setting, "small", variants)
+    return race_variants(setting, "small", variants)
 
 
 def policies(setting: Setting) -> dict[str, Any]:
     default_first = sorted(POLICIES, key=lambda name: name != "max_free_slots")
-    return _race(setting, "mixed", {name: ["--dispatch-policy", name] for name in default_first})
+    return race_variants(
+        setting, "mixed", {name: ["--dispatch-policy", name] for name in default_first}
+    )
 
 
-def _race(setting: Setting, name: str, variants: Mapping[str, Sequence[object]]) -> dict[str, Any]:
+def race_variants(
+    setting: Setting, name: str, variants: Mapping[str, Sequence[object]]
+) -> dict[str, Any]:
     """Each is compared with the first."""
     workload = setting.workload(name)
     with Arena() as arena:
         _start(arena, setting, workload.model, variants)
         arena.warm_up(workload)
         results = arena.race(workload, setting.rounds)
+        tokens = {name: _batch_tokens(arena, name) for name in variants}
     first = results[next(iter(variants))]["rates"]
     return {
-        variant: result | spread(result["rates"]) | {"to_first": ratio(result["rates"], first)}
+        variant: result
+        | spread(result["rates"])
+        | {"to_first": ratio(result["rates"], first), "batch_tokens": tokens[variant]}
         for variant, result in results.items()
     }
 
@@ -50,15 +57,13 @@ def _race(setting: Setting, name: str, variants: Mapping[str, Sequence[object]])
 def _start(
     arena: Arena, setting: Setting, model: str, variants: Mapping[str, Sequence[object]]
 ) -> None:
-    """All with the batch size that the first measures, so that they differ in one thing only."""
-    flags = setting.best_flags
     for name, own in variants.items():
-        arena.add_triptych(name, setting.checkpoint(model), *flags, *own)
-        with arena.turn(name) as contender:
-            tokens = next(
-                w["batch_tokens"] for w in contender.workers() if w["stage"] == "denoiser"
-            )
-        flags = [*setting.best_flags, *(["--batch-tokens", tokens] if tokens else [])]
+        arena.add_triptych(name, setting.checkpoint(model), *setting.best_flags, *own)
+
+
+def _batch_tokens(arena: Arena, name: str) -> list[int | None]:
+    with arena.turn(name) as contender:
+        return [w["batch_tokens"] for w in contender.workers() if w["stage"] == "denoiser"]
 
 
 def order(setting: Setting) -> dict[str, Any]:

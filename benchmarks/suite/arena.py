@@ -3,6 +3,7 @@
 import io
 import logging
 import statistics
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -18,10 +19,13 @@ from benchmarks.harness.faults import until
 from benchmarks.harness.server import Server, running_server
 from benchmarks.harness.workloads import Request, Workload
 from benchmarks.load import Response, Target, all_good
+from dispatch.scheduling.health import PING_SECONDS
 
 log = logging.getLogger(__name__)
 
 CLIENTS = 16
+FINALIST_SHARE = 0.8
+"""After one round, a baseline runs on only if it has this share of the best baseline's rate."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Contender:
     servers: Sequence[Server] = ()
     target: Target | None = None
     pipeline: Any = field(default=None, repr=False)
+    compiles: bool = False
+    """It is Triptych, and compiles in the background."""
 
     @property
     def ours(self) -> bool:
@@ -48,6 +54,20 @@ class Contender:
 
     def warm_up(self, workload: Workload) -> None:
         """Every size, alone and in batches, until nothing is left to compile."""
+        self._run_every_size(workload)
+        if self.compiles:
+            # Compiled code is checked against the eager result at its first use.
+            self.wait_for_compilers()
+            self._run_every_size(workload)
+            self.wait_for_compilers()
+
+    def wait_for_compilers(self) -> None:
+        time.sleep(1.2 * PING_SECONDS)  # The status is that of the last heartbeat.
+        until(lambda: not any(worker["compiling"] for worker in self.workers()), 3600)
+        if error := next(filter(None, (w["compile_error"] for w in self.workers())), None):
+            raise RuntimeError(f"a block was not compiled: {error}")
+
+    def _run_every_size(self, workload: Workload) -> None:
         for side in workload.sides:
             # Sixteen, because a replica that gets none of them would compile on the clock.
             for count, clients in ((4, 1), (CLIENTS, CLIENTS), (4, 4)):
@@ -56,10 +76,6 @@ class Contender:
                     break
             for count in list(workload.counts)[1:2]:
                 self.run([workload.request(side, 1, count) for _ in range(4)], 4)
-        if self.ours:
-            until(lambda: not any(worker["compiling"] for worker in self.workers()), 3600)
-            if error := next(filter(None, (w["compile_error"] for w in self.workers())), None):
-                raise RuntimeError(f"a block was not compiled: {error}")
 
 
 class Arena(ExitStack):
@@ -80,7 +96,9 @@ class Arena(ExitStack):
     def add_triptych(self, name: str, folder: str, *flags: object) -> None:
         log.info("starting %s", name)
         server = self.admit(running_server("--model", folder, "--device", "cpu", *flags))
-        self.contenders[name] = Contender([server], Target([server.url]))
+        self.contenders[name] = Contender(
+            [server], Target([server.url]), compiles="--compile" in flags
+        )
 
     @contextmanager
     def turn(self, name: str) -> Iterator[Contender]:
@@ -120,11 +138,14 @@ class Arena(ExitStack):
                     answers[name] = contender.run(requests)
                 results[name]["rates"].append(round(_rate(contender, answers[name]), 3))
                 log.info("%s: %.2f images a second", name, results[name]["rates"][-1])
-            for name, result in results.items():
+            for name, result in ((name, results[name]) for name in names):
                 error = pixel_error(answers[name], answers[names[0]])
                 result["pixel_error"] = max(result["pixel_error"], error)
                 if error > 1 and self.contenders[name].ours:
                     raise RuntimeError(f"{name} is {error} of 255 away from {names[0]}")
+            rivals = {n: results[n]["rates"][0] for n in names if not self.contenders[n].ours}
+            slow = {n for n, rate in rivals.items() if rate < FINALIST_SHARE * max(rivals.values())}
+            names = [name for name in names if name not in slow or name == names[0]]
         return results
 
 
@@ -151,8 +172,8 @@ def spread(values: Sequence[float]) -> dict[str, float]:
 
 
 def ratio(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, float]:
-    """Round by round, as a machine's speed drifts."""
-    return spread([a / b for a, b in zip(ours, theirs, strict=True)])
+    """Round by round, as a machine's speed drifts. A slow baseline has only the first."""
+    return spread([a / b for a, b in zip(ours, theirs, strict=False)])
 
 
 def fastest(results: Mapping[str, Mapping[str, Any]], names: Sequence[str]) -> str:

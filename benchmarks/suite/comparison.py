@@ -17,39 +17,47 @@ from benchmarks.baselines.ray_serve import running_ray_serve
 from benchmarks.harness.workloads import Workload
 from benchmarks.load import Target
 from benchmarks.suite.arena import CLIENTS, Arena, Contender, fastest, ratio, spread
+from benchmarks.suite.loras import eight_loras, write_eight
 from benchmarks.suite.machine import flops_per_image
 from benchmarks.suite.setting import Setting
 from dispatch.scheduling.health import PING_SECONDS
 
 log = logging.getLogger(__name__)
 
+ON_SMALL = ("latency", "eight-loras")
+"""These parts use the contenders of the small workload."""
 
-def compare(setting: Setting, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """These workloads, which share one model and so one set of servers."""
-    folder = setting.checkpoint(setting.workload(names[0]).model)
+
+def compare(setting: Setting, model: str, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """These workloads and `ON_SMALL` parts, which share one model and so one set of servers."""
     with Arena() as arena:
-        arena.absent |= _gather(arena, setting, folder)
+        loras = write_eight(setting) if "eight-loras" in names else None
+        arena.absent |= _gather(arena, setting, setting.checkpoint(model), loras)
         for name in names:
-            workload = setting.workload(name)
-            arena.warm_up(workload)
-            results = arena.race(workload, setting.rounds)
-            figures = {
-                "contenders": {n: r | spread(r["rates"]) for n, r in results.items()},
-                "ratios": _ratios(results),
-                "absent": dict(arena.absent),
-                "gflop_per_image": flops_per_image(arena.contenders["stock"].pipeline, workload),
-                "workers": {n: _weigh(c) for n, c in _ours(arena)},
-            }
-            if name == "small":
-                figures |= {
-                    "alone": _alone(arena, workload, setting),
-                    "curves": _curves(arena, workload, setting),
-                    "saturated": _saturated(arena, workload, setting),
-                }
-            yield {name: figures}
+            workload = setting.workload("small" if name in ON_SMALL else name)
+            if name not in ON_SMALL or "small" not in names:
+                arena.warm_up(workload)
+            if loras and name == "eight-loras":
+                yield {name: eight_loras(arena, setting, loras)}
+            elif name == "latency":
+                parts = {"alone": _alone, "curves": _curves, "saturated": _saturated}
+                yield {name: {key: part(arena, workload, setting) for key, part in parts.items()}}
+            else:
+                yield {name: _race(arena, workload, setting)}
 
 
-def _gather(arena: Arena, setting: Setting, folder: str) -> dict[str, str]:
+def _race(arena: Arena, workload: Workload, setting: Setting) -> dict[str, Any]:
+    results = arena.race(workload, setting.rounds)
+    return {
+        "contenders": {n: r | spread(r["rates"]) for n, r in results.items()},
+        "ratios": _ratios(results),
+        "absent": dict(arena.absent),
+        "gflop_per_image": flops_per_image(arena.contenders["stock"].pipeline, workload),
+        "workers": {n: _weigh(c) for n, c in _ours(arena)},
+    }
+
+
+def _gather(arena: Arena, setting: Setting, folder: str, loras: Path | None) -> dict[str, str]:
     """Start every contender, and give the reason for each that does not run."""
     modes = ["eager", "compiled"][: 1 + setting.compile]
     arena.contenders["stock"] = Contender(pipeline=stock.load(folder))
@@ -57,13 +65,14 @@ def _gather(arena: Arena, setting: Setting, folder: str) -> dict[str, str]:
         arena.contenders["stock, compiled"] = Contender(pipeline=stock.load(folder, True, True))
     for mode in modes:
         flags = ["--denoisers", setting.cores, *["--compile"] * (mode == "compiled")]
+        flags += ["--lora-dir", loras] if loras else []
         split = f"triptych, {mode}"
         arena.add_triptych(split, folder, *flags, "--timeline-file", _timeline_of(setting, split))
         fused = ["--encoders", 0, "--decoders", 0]
         arena.add_triptych(f"triptych fused, {mode}", folder, *flags, *fused)
 
     log.info("starting Ray Serve")
-    server = arena.admit(running_ray_serve(folder, setting.cores))
+    server = arena.admit(running_ray_serve(folder, setting.cores, loras))
     for mode in modes:
         for way in ("single", "batch"):
             target = Target([f"{server.url}/{way}/{mode}"], "openai")

@@ -13,7 +13,7 @@ def draw(results: dict[str, Any], folder: Path) -> None:
     raced = {name: part for name, part in results.items() if "contenders" in part}
     if raced:
         _throughput(raced).savefig(folder / "throughput.png")
-    if small := results.get("small"):
+    if small := results.get("latency"):
         _curves(small["curves"]).savefig(folder / "latency.png")
         name, run = list(small["saturated"].items())[-1]
         _timeline(name, run["timeline"]).savefig(folder / "timeline.png")

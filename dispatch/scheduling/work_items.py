@@ -112,7 +112,7 @@ class WorkItem:
 
     def batches_with(self, other: "WorkItem") -> bool:
         same_size = self.job.submitted.pixels == other.job.submitted.pixels
-        return same_size and self.adapters == other.adapters and self.tokens in (None, other.tokens)
+        return same_size and self.tokens in (None, other.tokens)
 
     def claim(self, priority: int) -> float:
         """Return the priority with which this item displaces others.

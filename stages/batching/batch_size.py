@@ -5,8 +5,9 @@ one of half the size, and the two are compared. They are timed in pairs because 
 drifts by more than the gain. Every timed pass does wanted work, so learning costs next to nothing.
 """
 
+import math
 import statistics
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from stages.options import BatchSize
@@ -38,8 +39,11 @@ class BatchSizer:
         """This is the kind, the count and the seconds of a pass whose half is to come."""
         self._passes = 0
 
-    def plan(self, kind: Hashable, tokens: int, count: int) -> tuple[int, bool]:
-        """Of `count` samples with `tokens` each, say how many to run and whether to time them."""
+    def plan(self, kind: Hashable, count: int, tokens: Callable[[], int]) -> tuple[int, bool]:
+        """Say how many of `count` samples to run, and whether to time them.
+
+        `tokens` gives the size of each. Counting takes time, which a lone sample is spared.
+        """
         self._passes += 1
         if self._passes % RETRY_PASSES == 0:
             self.known = replace(self.known, ceiling=None)
@@ -50,14 +54,15 @@ class BatchSizer:
         if count == 1:
             return 1, self._lone.get(kind, 0) < LONE_TIMINGS
         # A pair is given up if another kind of pass begins one.
-        return count, count * tokens > self.known.paying
+        return count, count * tokens() > self.known.paying
 
     def note(self, kind: Hashable, tokens: int, count: int, seconds: float) -> None:
         """Take the time of a pass that `plan` wanted timed."""
         if len(self._lone) + len(self._gains) > MOST_KINDS:
             self._lone, self._gains = {}, {}
-        quick = min(int(QUICK_SECONDS / max(seconds, 1e-9) * count), self._most)
-        self.known = replace(self.known, allowed=max(self.known.allowed, max(quick, 1) * tokens))
+        # It is rounded up, so that any sample with a quick pass is tried beside another.
+        quick = min(math.ceil(QUICK_SECONDS / max(seconds, 1e-9) * count), self._most)
+        self.known = replace(self.known, allowed=max(self.known.allowed, quick * tokens))
         self._lone[kind] = self._lone.get(kind, 0) + (count == 1)
         if self._full and self._full[0] == kind and count == self._full[1] // 2:
             (_, full, full_seconds), self._full = self._full, None

@@ -95,7 +95,7 @@ class Batcher:
         if not self._sizer or oldest.stage != DENOISER:
             return chosen
         kind = oldest.shapes, torch.get_num_threads()
-        count, timing = self._sizer.plan(kind, oldest.tokens, len(chosen))
+        count, timing = self._sizer.plan(kind, len(chosen), lambda: oldest.tokens)
         self._timing, self.learned = kind if timing else None, self.learned
         return chosen[:count]
 

@@ -35,7 +35,7 @@ def test_one_command_races_every_contender_and_draws_the_plots(run_suite, tmp_pa
     broken.write_text("#!/bin/sh\necho no CPU build\nexit 1\n")
     broken.chmod(0o755)
 
-    results = run_suite("--only", "small", "--sglang", str(broken))
+    results = run_suite("--only", "small", "latency", "eight-loras", "--sglang", str(broken))
 
     contenders = results["small"]["contenders"]
     assert list(contenders) == [
@@ -47,8 +47,13 @@ def test_one_command_races_every_contender_and_draws_the_plots(run_suite, tmp_pa
     ]
     assert all(figures["pixel_error"] <= 1 for figures in contenders.values())
     assert results["small"]["absent"] == {"sglang, eager": "no CPU build"}
-    timeline = results["small"]["saturated"]["triptych, eager"]["timeline"]
+    timeline = results["latency"]["saturated"]["triptych, eager"]["timeline"]
     assert {worker for worker, *_ in timeline} == {"encoder-0", "denoiser-0", "decoder-0"}
+    assert results["eight-loras"]["triptych, eager"]["ratios"].keys() == {
+        f"ray serve {way}, {mode}"
+        for way in ("single", "batch")
+        for mode in ("set_adapters", "eager")
+    }
     assert results["order"] == {"kept": True}
     assert {file.stem for file in tmp_path.glob("*.png")} == {"throughput", "latency", "timeline"}
 
@@ -62,6 +67,16 @@ def test_the_lora_part_compares_requests_with_and_without_them(run_suite, monkey
     [(name, figures)] = run_suite("--only", "loras")["loras"].items()
 
     assert name == "eager" and figures["plain"]["median"] > 0 and figures["kept"]["median"] > 0
+
+
+@pytest.mark.thorough
+def test_the_parts_about_starts_and_idle_workers_give_their_figures(run_suite, monkeypatch):
+    monkeypatch.setattr("benchmarks.suite.starts.STARTS", 2)
+
+    results = run_suite("--only", "steadiness", "first-image", "idle")
+
+    assert 0 < results["steadiness"]["lowest_to_highest"] <= 1
+    assert results["first-image"]["ratio"]["median"] > 0 and results["idle"]["empty"]["median"] > 0
 
 
 def test_a_race_stops_at_a_wrong_image():

@@ -1,6 +1,7 @@
 """The stages on the simulated device. `test_on_the_device.py` gives these their own process."""
 
 import gc
+import itertools
 import pickle
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,7 @@ from stages.batching import batch_limit
 from stages.batching.runner import Runner
 from stages.checkpoint import STAGES, Checkpoint
 from stages.errors import CheckpointError
+from stages.features.graphs import Graphs
 from stages.media import rendering
 from stages.model.model import Model
 from stages.options import Options
@@ -170,6 +172,71 @@ def test_the_device_notes_a_wait_and_refuses_the_hosts_tensors():
     assert [(file, count) for (file, _), count in waits.items()] == [(__file__, 3)]
     with pytest.raises(RuntimeError, match="same device"):
         tensor + torch.ones(3)
+
+
+@pytest.mark.parametrize("family", ["sd", "flux"])
+def test_graphs_give_stocks_pixels_alone_in_a_batch_and_beside_a_lora(checkpoint, tmp_path, family):
+    folder, request = checkpoint(family), arguments(family, num_inference_steps=8)
+    file = write_lora(
+        folder, tmp_path / "a.safetensors", ["unet" if family == "sd" else "transformer"]
+    )
+    adapted = stages.Work(request, 0, recipe=Recipe(loras=(Lora("a", file, digest_of(file)),)))
+    runner = fused(folder, cuda_graphs=True)
+
+    runs = runner.complete([stages.Work(request, 0)])
+    runs += runner.complete([stages.Work(request, seed) for seed in (1, 2)])
+    replays = runner.model.graphs.replays
+    with_lora, _ = runner.complete([adapted, stages.Work(request, 3)])
+
+    assert replays >= 6
+    for seed, run in enumerate(runs):
+        assert_matches(rendering.pixels(run.result), stock(folder, request, seed))
+    expected = stock_with(folder, request, 0, loras=[(file, 1, {})])
+    assert_matches(rendering.pixels(with_lora.result), expected)
+
+
+@pytest.mark.parametrize("fault", ["waits", "counts its calls", "is bound by the device"])
+def test_a_call_that_a_graph_would_not_suit_runs_plainly(monkeypatch, caplog, fault):
+    graphs, calls, clock = Graphs(DEVICE), itertools.count(), itertools.count()
+    if fault == "is bound by the device":
+        monkeypatch.setattr("time.perf_counter", lambda: next(clock))
+
+    def function(x):
+        return x * x.sum().item() if fault == "waits" else x + next(calls) * ("counts" in fault)
+
+    outputs = [
+        graphs.run("", function, ([torch.full([2], n + 1.0).to(DEVICE)], {})) for n in range(8)
+    ]
+
+    last = {"waits": 8 * 16, "counts its calls": 8 + 8}.get(fault, 8)
+    assert graphs.replays == 0 and outputs[-1].tolist() == [last, last]
+    assert ("without a CUDA graph" in caplog.text) == ("device" not in fault)
+
+
+def test_with_pinned_copies_no_hand_off_waits_and_the_bytes_come_later(checkpoint):
+    folder, request = checkpoint("flux"), short("flux")
+    runner = Denoiser(folder, **EXACT, pinned_copies=True).runner
+    work = Encoder(folder, **EXACT).encode(request, 0)
+    waits.clear()
+
+    halfway = runner.complete([work], steps=2)[0].work(pinned=True)
+    early = pickle.dumps(halfway)
+    (event := card.Event()).record()
+    event.synchronize()
+    [run] = runner.complete([halfway])
+
+    assert not [place for place in waits if place[0].endswith("packing.py")]
+    assert early != pickle.dumps(halfway)
+    assert_matches(Decoder(folder, **EXACT).decode(run.work()), stock(folder, request, 0))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["graphs", "pinned", "attention"])
+def test_the_gpu_benchmark_tries_each_feature_that_is_off_by_default(tmp_path, name):
+    [check] = [replace(check, model="flux.1") for check in CHECKLIST if check.name == name]
+    bench = Bench(Settings(tmp_path, "sim", tiny=True, steps=2, batch=2))
+
+    assert (row := attempt(check, bench))["outcome"] == "passed", row
 
 
 def peak_of(action):

@@ -1,12 +1,16 @@
 """A second torch device, `sim`, that lives in host memory and is as strict as a GPU.
 
 It refuses to mix its tensors with the host's, notes every operation for which a host would have to
-wait, and runs out of memory. It cannot show asynchrony, a GPU's rounding, or code that asks for
-"cuda" by name. Importing this module makes it torch's accelerator for good, so it needs a process
-of its own. `SIMULATED_GB` is the size of its memory, of which others hold `SIMULATED_FOREIGN_GB`.
+wait, and runs out of memory. A graph repeats its kernels on the same memory, and a copy to
+pinned memory arrives only when an event is waited for. It cannot show other asynchrony, a GPU's
+rounding, or code that asks for "cuda" by name.
+
+Importing this module makes it torch's accelerator for good, so it needs a process of its own.
+`SIMULATED_GB` is the size of its memory, of which others hold `SIMULATED_FOREIGN_GB`.
 """
 
 import collections
+import contextlib
 import os
 import sys
 
@@ -21,6 +25,27 @@ waits = collections.Counter()
 """How often the host has waited for the device, by the file and line that made it."""
 
 
+class Graph(list):
+    """The kernels that ran while it was captured."""
+
+    def replay(self):
+        for kernel in self:
+            kernel()
+
+
+class Event:
+    def record(self):
+        self._copies, card.copies = card.copies, []
+        self._earlier, card.last_event = card.last_event, self
+
+    def synchronize(self):
+        if self._earlier:
+            self._earlier.synchronize()
+        for target, values in self._copies:
+            target.copy_(values)
+        self._copies, self._earlier = [], None
+
+
 class Card(_DummyBackendModule):
     """What `torch.cuda` is to a GPU. As there, memory that was freed stays cached."""
 
@@ -30,6 +55,19 @@ class Card(_DummyBackendModule):
         self.neighbours = float(os.environ.get("SIMULATED_FOREIGN_GB", 0)) * 1e9
         """Bytes that other processes hold."""
         self.lost = False
+        self.capturing = self.last_event = None
+        self.copies = []
+        """Those to pinned memory since the last event."""
+
+    CUDAGraph, Event, graph_pool_handle = Graph, Event, object
+
+    @contextlib.contextmanager
+    def graph(self, graph, *_, **__):
+        self.capturing = graph
+        try:
+            yield
+        finally:
+            self.capturing = None
 
     def take(self, size):
         if self.allocated + size + self.neighbours > self.total:
@@ -102,7 +140,28 @@ class _Block:
             self._card.allocated -= self.size
 
 
+def _pinning(make):
+    def pinning(*args, pin_memory=False, **kwargs):
+        tensor = make(*args, **kwargs)
+        if pin_memory:
+            tensor.zero_().untyped_storage().pinned = True
+        return tensor
+
+    return pinning
+
+
+torch.empty, torch.empty_strided = _pinning(torch.empty), _pinning(torch.empty_strided)
+
+
+def _is_copy_to_pinned(name, args):
+    if name not in ("copy_", "_copy_from") or len(args) < 3 or not args[2]:
+        return False
+    return hasattr(args[name == "_copy_from"].untyped_storage(), "pinned")
+
+
 def _note_wait():
+    if card.capturing is not None:
+        raise RuntimeError("operation not permitted when stream is capturing")
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith((__file__, _TORCH)):
         frame = frame.f_back
@@ -160,6 +219,10 @@ def _judge(name, args, kwargs):
 
 def _kernel(operator, name):
     def run(*args, **kwargs):
+        if _is_copy_to_pinned(name, args):
+            target, source = args[:2] if name == "copy_" else args[1::-1]
+            card.copies.append((target, _as_host(source).clone()))
+            return target
         _judge(name, args, kwargs)
         originals = {}
 
@@ -179,11 +242,11 @@ def _kernel(operator, name):
             return _as_device(host, original) if original.is_sim and resized else original
 
         try:
-            given = to_host(args)
+            given, named = to_host(args), {key: to_host(value) for key, value in kwargs.items()}
             if name == "_copy_from":
-                given[1].copy_(given[0])
+                _launch(torch.Tensor.copy_, given[1::-1], {})
                 return args[1]
-            result = operator(*given, **{key: to_host(value) for key, value in kwargs.items()})
+            result = _launch(operator, given, named)
             if isinstance(result, torch.Tensor):
                 return to_device(result)
             return pytree.tree_map_only(torch.Tensor, to_device, result)
@@ -192,6 +255,20 @@ def _kernel(operator, name):
             originals.clear()
 
     return run
+
+
+def _launch(operator, args, kwargs):
+    result = operator(*args, **kwargs)
+
+    def again():
+        pairs = zip(*map(pytree.tree_leaves, (result, operator(*args, **kwargs))), strict=True)
+        for first, later in pairs:
+            if torch.is_tensor(first) and first is not later:
+                first.copy_(later)
+
+    if card.capturing is not None:
+        card.capturing.append(again)
+    return result
 
 
 def _view(operator):

@@ -32,7 +32,7 @@ def test_the_stages_work_on_a_second_device(marks):
 @pytest.mark.parametrize(
     ("file", "line", "planted"),
     [
-        ("batching/batcher.py", "        return cloned(output)", "        output[0].sum().item()"),
+        ("batching/forward.py", "        return cloned(output)", "        output[0].sum().item()"),
         ("cut/resume_state.py", "        self.step += not", "        output[0].sum().item()"),
     ],
     ids=["after a pass", "after a scheduler's step"],

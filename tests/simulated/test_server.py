@@ -66,3 +66,13 @@ def test_a_gpu_that_torch_cannot_use_stops_the_start(cards, monkeypatch, tmp_pat
     said = refusal("--state-dir", tmp_path)
 
     assert re.search(r"torch cannot use the GPU: .*driver.* CUDA.*--device cpu", said)
+
+
+def test_graphs_pinned_copies_and_a_chosen_attention_give_stocks_pixels(cards, checkpoint):
+    cards(3, 80)
+    folder, request = checkpoint("flux"), arguments("flux")
+    flags = ["--cuda-graphs", "--pinned-copies", "--attention-backend", "auto", *FLOAT32]
+
+    with serving("--model", folder, *flags, ray=True) as client:
+        for output in client.generate(**request, n=3)["outputs"]:
+            client.assert_stock(output, folder, request)

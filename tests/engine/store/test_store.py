@@ -2,6 +2,7 @@ import asyncio
 import os
 import shutil
 import sqlite3
+import threading
 import time
 from contextlib import closing, contextmanager
 from functools import partial
@@ -233,3 +234,26 @@ def test_pictures_are_kept_for_a_restart_and_for_nothing_else(tmp_path):
         assert [row.entry.request for row in listed] == [{"prompt": "a cat"}] * 2
     with closing(sqlite3.connect(tmp_path / "jobs.sqlite3")) as database:
         assert database.execute("SELECT serial FROM pictures").fetchall() == [(serials[2],)]
+
+
+def test_writes_that_wait_share_a_commit_and_a_bad_one_fails_alone(either):
+    def entry(name, url=""):
+        return Entry(JobId("", name), "demo", {"prompt": name}, True, url, 0)
+
+    async def add_together(store, entries):
+        store._thread.submit((busy := threading.Event()).wait)
+        adding = [asyncio.ensure_future(store.add(one)) for one in entries]
+        await asyncio.sleep(0)
+        busy.set()
+        return await asyncio.gather(*adding, return_exceptions=True)
+
+    with either() as store:
+        transaction = store._db.transaction = Mock(wraps=store._db.transaction)
+        *serials, twice = asyncio.run(add_together(store, map(entry, "abca")))
+        assert len(set(serials)) == 3 and twice is None and transaction.call_count == 1
+
+        d, bad, e = asyncio.run(add_together(store, [entry("d"), entry("x", None), entry("e")]))
+
+        assert isinstance(bad, StoreError) and d < e
+    with either() as store:
+        assert [row.entry.id.name for row in asyncio.run(store.unfinished())] == [*"abcde"]

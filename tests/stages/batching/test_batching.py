@@ -5,7 +5,6 @@ import torch
 
 from benchmarks.harness.models import thin_flux
 from stages import Decoder, Denoiser, Encoder
-from stages.batching import batcher as batcher_module
 from stages.batching.joining import find_plan
 from stages.cut import calls
 from stages.probe.results import Capabilities
@@ -245,20 +244,22 @@ def test_a_batch_holds_no_more_tokens_than_pay(checkpoint):
 
 
 @pytest.mark.parametrize("fills_at", [1, 4])
-def test_measuring_finds_where_the_device_is_full(checkpoint, monkeypatch, fills_at):
+def test_real_passes_show_where_the_device_is_full(checkpoint, monkeypatch, fills_at):
     folder = checkpoint("flux")
     denoiser = Denoiser(folder)
     clock = [0.0]
 
     def spend(_, args, inputs):
-        clock[0] += max(1, len(inputs["hidden_states"]) / fills_at)
+        clock[0] += max(1, len(inputs["hidden_states"]) / fills_at) / 100
 
     transformer = denoiser.runner.model.interceptors.modules["transformer"]
     transformer.register_forward_pre_hook(spend, with_kwargs=True)
-    monkeypatch.setattr(
-        batcher_module, "time", type("time", (), {"perf_counter": lambda: clock[0]})
-    )
+    monkeypatch.setattr("time.thread_time", lambda: clock[0])
+    requests = [arguments("flux", num_inference_steps=30)] * 8
 
+    works = denoise(folder, requests, denoiser)
+
+    assert denoiser.runner.batcher.batch_tokens == fills_at * (64 + 24)
+    assert_all_match(folder, requests[:2], works[:2])
     denoise(folder, [arguments("flux")] * 8, denoiser)
-
-    assert max(denoiser.runner.batcher.batch_sizes) == fills_at
+    assert set(denoiser.runner.batcher.batch_sizes) == {fills_at}

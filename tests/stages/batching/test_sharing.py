@@ -66,17 +66,20 @@ def test_an_encoder_whose_result_hides_tensors_runs_singly(checkpoint, caplog):
     assert "text_encoder_2" not in runner.batcher.joined and "cannot be taken apart" in caplog.text
 
 
-def test_the_lowest_rank_gets_most_passes_but_not_all(checkpoint):
+@pytest.mark.parametrize(("width", "tokens"), [(32, 88), (64, 152)])
+def test_the_lowest_rank_gets_all_but_a_share_of_the_tokens(checkpoint, width, tokens):
     runner = fused(checkpoint("flux"))
-    long = runner.start(
-        Work(arguments("flux", width=48, num_inference_steps=50), 0), pass_order=(2,)
+    long, short = (
+        runner.start(Work(arguments("flux", width=side, num_inference_steps=50), 0), None, (rank,))
+        for rank, side in ((2, width), (1, 32))
     )
-    short = runner.start(Work(arguments("flux", num_inference_steps=50), 0), pass_order=(1,))
 
-    for _ in range(2 * FAIR_TURN):
+    while not long.step:
         runner.advance()
 
-    assert (short.step, long.step) == (2 * FAIR_TURN - 2, 2)
+    assert (short.tokens, long.tokens) == (88, tokens)
+    # A sample of the same size joins the fair pass, which costs it nothing.
+    assert short.step == -(-(FAIR_TURN - 1) * tokens * (1 + (tokens == 88)) // 88) + (tokens == 88)
 
 
 def test_one_samples_nan_does_not_end_batching_for_the_others(checkpoint):

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from itertools import starmap
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from stages import Decoder, Denoiser, Encoder
 from stages.errors import BadRequest
 from stages.recipe import Lora, Recipe, digest_of
 from tests.adapting import stock_with, write_kohya_lora, write_lora
-from tests.families import arguments, assert_matches, stock
+from tests.families import arguments, assert_matches, stock, stock_pipeline
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +64,88 @@ def test_a_lora_changes_its_own_sample_as_in_stock_and_no_other(
     assert_matches(arrays[1], stock(folder, arguments(family), 1))
     assert_matches(arrays[3], arrays[0])
     assert np.abs(arrays[0] - arrays[1]).max() > 2 / 255
+
+
+@pytest.mark.parametrize("family", ["sdxl", "flux", "qwen_image", "wan", "pag"])
+def test_different_loras_ranks_and_scales_share_every_pass(checkpoint, stages, tmp_path, family):
+    folder, target = checkpoint(family), "unet" if family in ("sdxl", "pag") else "transformer"
+    a, b = (write_lora(folder, tmp_path / f"{r}.safetensors", [target], r, r) for r in (1, 6))
+    chosen = [[(a, 1.0)], [], [(b, 0.5), (a, -0.7)], [(a, 0.3)]]
+    batches = stages(family)[1].runner.batcher.batch_sizes
+    batches.clear()
+
+    arrays = make(stages, family, *(Recipe(loras=tuple(starmap(lora, own))) for own in chosen))
+
+    # PAG gives its layers a part of the rows at a time, which the check of mixing finds out.
+    assert set(batches) == ({1} if family == "pag" else {4})
+    for array, own in zip(arrays, chosen, strict=True):
+        loras = [(file, scale, {}) for file, scale in own]
+        assert_matches(array, stock_with(folder, arguments(family), 1, loras=loras))
+
+
+def test_a_layer_with_rows_in_another_order_keeps_loras_apart(checkpoint, tmp_path, caplog):
+    folder = checkpoint("flux")
+    encoder, denoiser, decoder = (
+        Encoder(folder),
+        Denoiser(folder, batch_tokens=10**6),
+        Decoder(folder),
+    )
+    transformer = denoiser.runner.model.interceptors.modules["transformer"]
+    layer = transformer.transformer_blocks[0].attn.to_v
+    layer.register_forward_pre_hook(lambda _, args: args[0].flip(0))
+    layer.register_forward_hook(lambda _, args, output: output.flip(0))
+    file = write_lora(folder, tmp_path / "a.safetensors", ["transformer"])
+    adapted = Recipe(loras=(lora(file),))
+
+    arrays = make(lambda _: (encoder, denoiser, decoder), "flux", adapted, Recipe(), adapted)
+
+    assert max(denoiser.runner.batcher.batch_sizes) == 2 and "the same LoRAs" in caplog.text
+    assert_matches(arrays[0], stock_with(folder, arguments("flux"), 1, loras=[(file, 1, {})]))
+    assert_matches(arrays[1], stock(folder, arguments("flux"), 1))
+
+
+def test_a_lora_on_a_convolution_runs_in_its_wrappers_beside_plain_ones(
+    checkpoint, stages, tmp_path
+):
+    folder, file = checkpoint("sd"), tmp_path / "conv.safetensors"
+    plain = write_lora(folder, tmp_path / "plain.safetensors", ["unet"])
+    outputs, inputs, *_ = stock_pipeline(folder).unet.mid_block.resnets[0].conv1.weight.shape
+    shapes, generator = {"A": (4, inputs, 3, 3), "B": (outputs, 4, 1, 1)}, torch.manual_seed(0)
+    convolution = {
+        f"unet.mid_block.resnets.0.conv1.lora_{half}.weight": torch.randn(
+            shape, generator=generator
+        )
+        / 4
+        for half, shape in shapes.items()
+    }
+    save_file(load_file(plain) | convolution, file)
+
+    arrays = make(stages, "sd", *(Recipe(loras=(lora(one),)) for one in (file, plain)))
+
+    for array, one in zip(arrays, (file, plain), strict=True):
+        assert_matches(array, stock_with(folder, arguments("sd"), 1, loras=[(one, 1, {})]))
+    assert np.abs(arrays[0] - arrays[1]).max() > 2 / 255
+
+
+def test_a_scale_among_the_attentions_keywords_applies_as_in_stock(checkpoint, stages, tmp_path):
+    folder, request = checkpoint("flux"), arguments("flux", joint_attention_kwargs={"scale": 0.3})
+    file = write_lora(folder, tmp_path / "a.safetensors", ["transformer"])
+    encoder, denoiser, decoder = stages("flux")
+
+    [work] = denoiser.denoise([encoder.encode(request, 1, Recipe(loras=(lora(file),)))])
+
+    assert_matches(decoder.decode(work), stock_with(folder, request, 1, loras=[(file, 1, {})]))
+
+
+def test_a_lone_lora_is_exact_in_half_precision(checkpoint, tmp_path):
+    folder, request = checkpoint("flux"), arguments("flux")
+    file = write_lora(folder, tmp_path / "a.safetensors", ["transformer"])
+    encoder, denoiser, decoder = (s(folder, dtype="bfloat16") for s in (Encoder, Denoiser, Decoder))
+
+    [work] = denoiser.denoise([encoder.encode(request, 1, Recipe(loras=(lora(file, 0.7),)))])
+
+    expected = stock_with(folder, request, 1, loras=[(file, 0.7, {})], dtype=torch.bfloat16)
+    assert (decoder.decode(work) == expected).all()
 
 
 def test_kohya_files_and_several_loras_at_once(checkpoint, stages, tmp_path):

@@ -1,16 +1,20 @@
 """Blocks are compiled for real, once, into a folder that the later tests read."""
 
 import json
+import math
 import random
+import shutil
 import subprocess
+from unittest import mock
 
 import diffusers
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from benchmarks.harness.faults import until
 from stages import Decoder, Denoiser, Encoder
-from stages.features.compiling import convolutions
+from stages.features.compiling import blocks, convolutions
 from stages.features.compiling.builder import Builder
 from stages.features.compiling.cache import CompiledCache
 from stages.features.compiling.requests import CannotCompile, Skeleton
@@ -22,6 +26,13 @@ from tests.serving import FUSED, serving
 from tests.stages.batching.test_batching import assert_all_match, denoise
 
 PLAIN = arguments("pag", pag_scale=0.0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _only_blocks():
+    """Whole networks take minutes to compile, so no size is hot unless a test says so."""
+    with mock.patch.object(blocks, "HOT_CALLS", math.inf):
+        yield
 
 
 def compiling(folder, kernels):
@@ -71,22 +82,30 @@ def test_a_block_whose_attention_the_pipeline_swapped_runs_as_it_is(checkpoint, 
 
 
 @pytest.mark.slow
-def test_a_lora_gives_the_stock_image_and_compiles_nothing(
+def test_one_compiled_block_serves_every_lora_and_mixes_them(
     checkpoint, kernels, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(subprocess, "Popen", None)
     folder = checkpoint("pag")
-    denoiser, compiler = compiling(folder, kernels)
-    settle(denoiser, folder, [PLAIN])
-    file = write_lora(folder, tmp_path / "a.safetensors", ["unet"])
-    recipe = Recipe(loras=(Lora("a", file, digest_of(file)),))
-    works = [Encoder(folder).encode(PLAIN, 0, chosen) for chosen in (recipe, Recipe())]
+    denoiser, compiler = compiling(folder, shutil.copytree(kernels, tmp_path / "kernels"))
+    files = [write_lora(folder, tmp_path / f"{r}.safetensors", ["unet"], r, r) for r in (4, 1, 10)]
+    keys = {key: weight for key, weight in load_file(files[1]).items() if "to_k" in key}
+    save_file(keys, files[1])
+    first, *others = (Recipe(loras=(Lora("a", file, digest_of(file)),)) for file in files)
+    encoder, decoder = Encoder(folder), Decoder(folder)
+    denoiser.denoise([encoder.encode(PLAIN, 0, first)])
+    compiler.wait()
+    monkeypatch.setattr(subprocess, "Popen", None)
+    works = [encoder.encode(PLAIN, 0, recipe) for recipe in (*others, Recipe())]
+    denoiser.denoise(works, steps=1)
+    compiler.wait()
+    before = compiler.compiled_calls
 
-    adapted, plain = map(Decoder(folder).decode, denoiser.denoise(works))
+    *adapted, plain = map(decoder.decode, denoiser.denoise(works))
 
-    assert_matches(adapted, stock_with(folder, PLAIN, 0, loras=[(file, 1, {})]))
+    for array, file in zip(adapted, files[1:], strict=True):
+        assert_matches(array, stock_with(folder, PLAIN, 0, loras=[(file, 1, {})]))
     assert_matches(plain, stock(folder, PLAIN, 0))
-    assert compiler.compiled_calls and compiler.error is None and not compiler.busy
+    assert compiler.compiled_calls > before + 30 and compiler.error is None
 
 
 @pytest.mark.slow
@@ -172,6 +191,31 @@ def test_a_denoiser_without_repeated_blocks_is_compiled_whole_once_for_all_serve
         until(lambda: client.generate(**requests[0]) and client.workers()[0]["compiled_calls"])
         client.assert_stock(client.generate(**requests[0])["outputs"][0], folder, requests[0])
     assert set(kernels.glob("*/*")) == kinds
+
+
+@pytest.mark.thorough
+def test_a_unet_and_its_vae_are_compiled_whole_at_a_size_that_recurs(
+    checkpoint, kernels, tmp_path, monkeypatch
+):
+    folder, own = checkpoint("pag"), shutil.copytree(kernels, tmp_path / "kernels")
+    (denoiser, compiler), decoder = (
+        compiling(folder, own),
+        Decoder(folder, compile=True, compile_dir=own),
+    )
+    settle(denoiser, folder, [PLAIN])
+    monkeypatch.setattr(blocks, "HOT_CALLS", 4)
+    work = Encoder(folder).encode(PLAIN, 0)
+    for _ in range(2):
+        [finished] = denoiser.denoise([work])
+        for _ in range(4):
+            decoder.decode(finished)
+        compiler.wait()
+        decoder.runner.model.compiler.wait()
+    before = compiler.compiled_calls
+
+    assert_matches(decoder.decode(denoiser.denoise([work])[0]), stock(folder, PLAIN, 0))
+    assert compiler.compiled_calls == before + PLAIN["num_inference_steps"] and not compiler.error
+    assert decoder.runner.model.compiler.compiled_calls
 
 
 @pytest.fixture(scope="module")
