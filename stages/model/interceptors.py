@@ -9,6 +9,7 @@ import copy
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,11 +18,12 @@ from typing import Any
 
 import torch
 from diffusers import ConfigMixin, DiffusionPipeline, ModelMixin
+from diffusers.utils.torch_utils import get_module_execution_device
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stages.checkpoint import DENOISER, ENCODER, stage_of
 from stages.runtime.private import EXECUTION_DEVICE, GET_EXECUTION_DEVICE, INNER_ENCODE
-from stages.runtime.subclassing import is_scheduler, subclass
+from stages.runtime.subclassing import is_overridden, is_scheduler, subclass
 
 _ENCODING = re.compile(r"_?encode_(?!\w*vae)\w*(prompt|text|image)\w*")
 """A pipeline's methods with these names are recorded as a whole.
@@ -124,6 +126,13 @@ class Interceptors:
         subclass(pipeline, device=self._fixed, **{EXECUTION_DEVICE: self._fixed})
         if hasattr(pipeline, GET_EXECUTION_DEVICE):
             subclass(pipeline, **{GET_EXECUTION_DEVICE: self._fixed.fget})
+        for base in type(pipeline).__mro__:
+            names = getattr(sys.modules.get(base.__module__), "__dict__", {})
+            if (
+                names.get(name := get_module_execution_device.__name__)
+                is get_module_execution_device
+            ):
+                names[name] = _execution_device
         self._inner = [n for n, v in vars(pipeline).items() if isinstance(v, DiffusionPipeline)]
         self._stateful = []
         for name, part in self.parts.items():
@@ -199,6 +208,11 @@ class Interceptors:
             for name, value in vars(pipeline).items()
             if name not in copied and (name not in template or template[name] is not value)
         }
+
+
+def _execution_device(module: Any) -> Any:
+    """Diffusers would look through every layer for offloading hooks, on each stage of a sample."""
+    return module.device if is_overridden(module, "device") else get_module_execution_device(module)
 
 
 def _itself_within_a_sample(module: torch.nn.Module) -> torch.nn.Module:

@@ -27,6 +27,10 @@ def subclass(owner: Any, **overrides: Any) -> None:
         object.__setattr__(owner, "__class__", kind(cls.__name__, (cls,), overrides | extras))
 
 
+def is_overridden(owner: Any, name: str) -> bool:
+    return name in getattr(type(owner), "_overridden", ())
+
+
 def stock_class(cls: type) -> type:
     """Give the class as it was before any `subclass`."""
     return next(base for base in cls.__mro__ if "_overridden" not in vars(base))

@@ -23,9 +23,9 @@ QUICK = {"prompt": PROMPT, "num_inference_steps": 3}
 
 @pytest.fixture(scope="module")
 def client():
-    measuring = {"TRIPTYCH_BATCH_TOKENS": ""}
+    learning = {"TRIPTYCH_BATCH_TOKENS": ""}
     with serving(
-        "--encoders", 1, "--denoisers", 4, "--decoders", 1, env=measuring, ray=True
+        "--encoders", 1, "--denoisers", 4, "--decoders", 1, env=learning, ray=True
     ) as client:
         yield client
 

@@ -200,6 +200,8 @@ def test_a_call_that_a_graph_would_not_suit_runs_plainly(monkeypatch, caplog, fa
     graphs, calls, clock = Graphs(DEVICE), itertools.count(), itertools.count()
     if fault == "is bound by the device":
         monkeypatch.setattr("time.perf_counter", lambda: next(clock))
+    else:
+        monkeypatch.setattr("stages.features.graphs.LAUNCH_SHARE", 0)
 
     def function(x):
         return x * x.sum().item() if fault == "waits" else x + next(calls) * ("counts" in fault)
