@@ -1,4 +1,4 @@
-"""What denoisers have learned about their batch sizes, kept for other workers and the next start."""
+"""What denoisers have learned about batch sizes, kept for other workers and the next start."""
 
 import asyncio
 import contextlib

@@ -20,7 +20,7 @@ CLEAR_GAIN = 1.05
 FEWEST_PAIRS, MOST_PAIRS = 3, 9
 LONE_TIMINGS = 3
 RETRY_PASSES = 2048
-"""After this many passes a ceiling is lifted, in case it came from noise or from uncompiled code."""
+"""After this many passes a ceiling is lifted, in case it came from noise or uncompiled code."""
 MOST_KINDS = 1024
 
 

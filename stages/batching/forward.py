@@ -74,7 +74,7 @@ class Forwarder:
                 kind = first.structure, first.tokens.bit_length()
                 model.attention.prepare(first.module, kind, trial)
 
-            # 3. Replay a graph. It would fix LoRAs in place, and blocks that are yet to be compiled.
+            # 3. Replay a graph. It would fix LoRAs in place, and blocks that are not compiled yet.
             settled = not (model.compiler and model.compiler.busy)
             if model.graphs and settled and not (stateful or slots.worn or first.state.adapters):
                 return model.graphs.run((first.module, first.state), module, inputs)

@@ -46,11 +46,12 @@ class PromptProjections:
         self.layers.add(layer)
         outputs = []
         for part in self._parts:
-            version, known = self._known.get(part) or (None, {})
-            if version != version_of(part):
-                self._known[part] = version_of(part), (known := {})
+            if self._known.get(part, (None,))[0] != version_of(part):
+                self._known[part] = version_of(part), {}
+            known = self._known[part][1]
             if layer not in known:
-                known[layer] = stock_class(type(layer)).forward(layer, part)  # type: ignore[attr-defined]
+                plain: Any = stock_class(type(layer))
+                known[layer] = plain.forward(layer, part)
             outputs.append(known[layer])
         return torch.stack(outputs, dim=1).flatten(0, 1)
 

@@ -72,7 +72,7 @@ class Relay:
         self._relaying = Tasks(lambda error: self._outbox.put_nowait((error, None)))
         self._forwarding = False
 
-    async def deliver(self, pickled: bytes, references: list[ObjectRef]) -> None:
+    async def deliver(self, pickled: bytes, references: list[Any]) -> None:
         for call in _Unpacker(pickled, references).load():
             self._relaying.spawn(self._answer(call))
 
@@ -197,11 +197,11 @@ class ActorClient(WorkerClient):
                 answer.set_exception(self._lost)
 
 
-def _pack(calls: list[_Call]) -> tuple[bytes, list[ObjectRef]]:
+def _pack(calls: list[_Call]) -> tuple[bytes, list[Any]]:
     """Ray's pickler is several times as slow as Python's, but must see every reference."""
-    references: list[ObjectRef] = []
+    references: list[Any] = []
 
-    def set_aside(reference: ObjectRef) -> Any:
+    def set_aside(reference: Any) -> Any:
         references.append(reference)
         return _reference, (len(references) - 1,)
 
@@ -216,7 +216,7 @@ def _reference(index: int) -> None:
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, pickled: bytes, references: list[ObjectRef]) -> None:
+    def __init__(self, pickled: bytes, references: list[Any]) -> None:
         super().__init__(io.BytesIO(pickled))
         self._references = references
 

@@ -59,7 +59,7 @@ class Compiler:
         self.compiled_calls = 0
         self.linears = linears
         cache = CompiledCache.for_device(device, folder)
-        # Optional units have a builder of their own, so that they use up none of the others' builds.
+        # Optional units have a builder of their own, and so use up none of the others' builds.
         self._builders = {optional: Builder(cache) for optional in (False, True)}
         self._states: dict[Skeleton, dict[Hashable, _ShapeState]] = {}
         self._blocks = [_Block(unit, self) for unit in units]
