@@ -13,6 +13,8 @@ from dispatch.scheduling.work_items import ScheduledJob, WorkItem
 
 OVERTAKING_LOOK_AHEADS = 4
 
+REMEMBERED_SIZES = 256
+
 
 @dataclass(eq=False)
 class ScheduledPool:
@@ -65,7 +67,15 @@ class Route:
         self.queues = {stage: FairQueue[WorkItem]() for stage in self.stages}
         self.running = {stage: Counter[float]() for stage in self.stages}
         """How many items run in each stage, by priority. The denoisers count the effective one."""
+        self.tokens: dict[int, int] = {}
+        """The tokens that the last sample with this many pixels had."""
         self._now = 0.0
+
+    def note_tokens(self, pixels: int, tokens: int) -> None:
+        if pixels:
+            self.tokens[pixels] = tokens
+        if len(self.tokens) > REMEMBERED_SIZES:
+            del self.tokens[next(iter(self.tokens))]
 
     @property
     def look_ahead(self) -> int:

@@ -127,7 +127,9 @@ class Scheduler:
                 route.jobs[job] = None
                 for stage, pool in route.pools.items():
                     pool.offered += job.work_in(stage) * (1 if stage is Stage.ENCODER else samples)
-                self._enqueue(WorkItem(job, tuple(range(samples)), route.stages[0]))
+                # Without an encoder to tell its size, a job is taken to be like the last such one.
+                guess = route.tokens.get(event.pixels) if Stage.ENCODER not in route.pools else None
+                self._enqueue(WorkItem(job, tuple(range(samples)), route.stages[0], guess))
             case m.Cancelled(job_id):
                 if job_id in self._jobs:
                     yield from self._end(self._jobs[job_id], Ending.CANCELLED)
@@ -317,6 +319,8 @@ class Scheduler:
 
     def _pass_on(self, item: WorkItem, tokens: int | None) -> Iterator[Decision]:
         job, stages = item.job, self._route(item.job).stages
+        if tokens and item.stage is Stage.DENOISER:
+            self._route(job).note_tokens(job.submitted.pixels, tokens)
         if later := stages[stages.index(item.stage) + 1 :]:
             self._enqueue(WorkItem(job, item.samples, later[0], tokens, item.rescued))
         elif not job.items:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from dispatch import messages as m
-from dispatch.cluster.cores import Cores
+from dispatch.cluster.cores import LONGEST_WAIT, Cores
 from dispatch.cluster.prefetch import HeldJob, Prefetch, prefetch
 from dispatch.cluster.sizing import Size
 from dispatch.messages import Stage
@@ -26,7 +26,7 @@ from engine.runtime.deployment import Deployment
 from engine.runtime.execution import Execution
 from engine.runtime.supervisor import Supervisor
 from engine.runtime.worker_handle import WorkerHandle, WorkerState
-from engine.tasks import Tasks
+from engine.tasks import Changes, Tasks
 from engine.telemetry.timeline import SpanEnd, Timeline
 from engine.worker.protocol import Failure, Header, Receipt, Restart
 from engine.worker.worker import Worker
@@ -57,6 +57,7 @@ class Coordinator:
         self.closed = self._stopped = False
         self._timeline, self._ping_seconds = timeline, config.ping_interval
         self._tasks, self._cores = Tasks(self.supervisor.fail), Cores()
+        self._core_changes = Changes()
         self._executions: dict[m.JobId, Execution] = {}
 
     async def start(self) -> None:
@@ -228,6 +229,7 @@ class Coordinator:
         for name in [*retired, left] if left else retired:
             if not self.scheduler.active(name):
                 threads |= self._cores.vacate(name)
+                self._core_changes.announce()
         given = {d.worker: None for d in decisions if isinstance(d, m.HandOut)}
         for name in (name for name in given if self.pools.worker(name).device == "cpu"):
             node = placement.nodes[placement.devices[name].node]
@@ -239,6 +241,9 @@ class Coordinator:
     # Calls to workers
 
     async def _run(self, worker: WorkerHandle, hand_out: m.HandOut, execution: Execution) -> None:
+        if self._cores.is_waiting(worker.id):
+            is_urgent = hand_out.pass_order or execution.spec.demand.priority > 0
+            await self._wait_for_a_core(worker.id, 0 if is_urgent else LONGEST_WAIT)
         attempt, sample = hand_out.attempt, execution.samples[hand_out.samples[0]]
         plain = execution.assignment(attempt, hand_out.samples[0], worker)
         order, kills = hand_out.pass_order, hand_out.memory_kills
@@ -266,6 +271,14 @@ class Coordinator:
         self._tell(outcome, payload, header)
         if self._is_wanted(execution):
             self._wake(execution.model)
+
+    async def _wait_for_a_core(self, worker: m.WorkerId, seconds: float) -> None:
+        try:
+            async with asyncio.timeout(seconds):
+                await self._core_changes.until(lambda: not self._cores.is_waiting(worker))
+        except TimeoutError:
+            self._cores.stop_waiting(worker)
+            self._core_changes.announce()
 
     async def _follow_steps(self, worker: WorkerHandle) -> None:
         async for reports in worker.client.progress():

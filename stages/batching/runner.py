@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 
 from stages.batching.batcher import Batcher
-from stages.checkpoint import DENOISER
+from stages.checkpoint import DENOISER, ENCODER
 from stages.cut.calls import Call
 from stages.cut.run import UNSHARED, Run
 from stages.model.model import Model
@@ -117,7 +117,10 @@ class Runner:
         """Give the runs that may share the next pass, starting with the one whose turn it is."""
         oldest = self.waiting[0]
         if all(run.pass_order == oldest.pass_order for run in self.waiting):
-            return self.waiting
+            # Those that are furthest behind in their encoding catch up, and then share later passes.
+            behind = [run for run in self.waiting if run.call and run.call.stage == ENCODER]
+            first = min(behind, key=lambda run: run.resumed, default=oldest)
+            return [first, *(run for run in self.waiting if run is not first)]
         sizes = [run.call.tokens for run in self.waiting if run.call]
         if self._passed_over >= (FAIR_TURN - 1) * sizes[0] * sizes.count(sizes[0]):
             return self.waiting

@@ -84,6 +84,8 @@ class Run:
         """This is the size of the first denoiser call, or None until the run reaches it."""
         self.pass_order: tuple[float, ...] = ()
         """Among the waiting runs, the one with the lowest value goes first."""
+        self.resumed = 0
+        """This counts the times that it has run on."""
         self.whole = whole
         self.cancelled = cancelled
         """Another thread sets this once nobody wants the result."""
@@ -131,6 +133,7 @@ class Run:
 
     def resume(self, output: Any = None) -> None:
         """Run on to the next denoiser call or the end. An exception is raised in the pipeline."""
+        self.resumed += 1
         self._greenlet.parent = getcurrent()
         self.randomness.borrow()
         self._model.states.enter(self._state)

@@ -4,12 +4,13 @@ import random
 
 import pytest
 
-from dispatch import LeastWork, Stage
+from dispatch import LeastWork, PoolDispatcher, Stage
 from dispatch import messages as m
 from dispatch.cluster.cores import Cores, share_cores
 from dispatch.policies import LoadEstimate
 from dispatch.scheduling.capacity import CHOICES, CapacityIndex
 from dispatch.scheduling.queues import Order
+from dispatch.scheduling.scheduler import Scheduler
 from dispatch.scheduling.slots import ALONE, Slots
 from tests.dispatch.world import World
 
@@ -152,3 +153,37 @@ def test_threads_always_end_up_as_if_the_cores_were_shared_out_anew(seed):
             threads |= cores.occupy(worker, "node", 5)
 
         assert {worker: threads[worker] for worker in busy} == share_cores(5, busy)
+
+
+def test_workers_wait_in_turn_for_a_core_and_never_while_one_is_free():
+    cores = Cores()
+    a, b, c, d = workers = [m.WorkerId(Stage.DENOISER, index) for index in range(4)]
+    for worker in workers:
+        cores.occupy(worker, "node", 2)
+
+    def waiting():
+        return [worker for worker in workers if cores.is_waiting(worker)]
+
+    assert waiting() == [c, d]
+    cores.vacate(a)
+    assert waiting() == [d]
+    cores.stop_waiting(d)
+    cores.occupy(a, "node", 2)
+    cores.vacate(b)
+    assert waiting() == [a]
+    cores.vacate(c)
+    assert not waiting()
+
+
+def test_a_fused_denoiser_takes_a_full_batch_of_a_size_that_it_has_seen():
+    scheduler, worker = Scheduler(), m.WorkerId(Stage.DENOISER, 0)
+    scheduler.add_model("", [worker.pool], PoolDispatcher(1, 1, 1))
+    scheduler.handle(m.WorkerReady(worker, 8, 400), 0)
+
+    def handed_out(event):
+        return [d for d in scheduler.handle(event, 0) if isinstance(d, m.HandOut)]
+
+    [first] = handed_out(m.Submitted(m.JobId("", "first"), pixels=4096))
+    handed_out(m.Finished(first.attempt, tokens=100))
+
+    assert len(handed_out(m.Submitted(m.JobId("", "next"), samples=6, pixels=4096))) == 4

@@ -82,6 +82,19 @@ def test_the_lowest_rank_gets_all_but_a_share_of_the_tokens(checkpoint, width, t
     assert short.step == -(-(FAIR_TURN - 1) * tokens * (1 + (tokens == 88)) // 88) + (tokens == 88)
 
 
+def test_a_sample_that_comes_later_catches_up_and_shares_every_pass_after_that(checkpoint):
+    runner = fused(checkpoint("flux"))
+    runner.start(Work(arguments("flux", prompt="red"), 0), sharing=True)
+    runner.advance()
+    runner.start(Work(arguments("flux", prompt="blue"), 1), sharing=True)
+
+    while runner.waiting:
+        runner.advance()
+
+    assert runner.batcher.joined["text_encoder_2"] == runner.batcher.joined["vae.decode"] == 2
+    assert set(runner.batcher.batch_sizes) == {2}
+
+
 def test_one_samples_nan_does_not_end_batching_for_the_others(checkpoint):
     runner = fused(checkpoint("flux"))
     spoilt = Work(arguments("flux", guidance_scale=float("nan"), num_inference_steps=2), 0)
