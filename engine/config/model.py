@@ -67,7 +67,7 @@ class ModelSettings(BaseModel):
     compile_dir: Path | None = Field(
         None, description="where compiled code is kept; without it, in the user's cache folder"
     )
-    attention_backend: str | None = Field(
+    attention_backend: Annotated[str | None, _LOWER_CASE] = Field(
         None, min_length=1, description="one of diffusers' attention backends, like flash, or auto"
     )
     cuda_graphs: bool = Field(False, description="replay passes that are bound by their launches")

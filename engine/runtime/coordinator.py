@@ -284,8 +284,8 @@ class Coordinator:
         async for reports in worker.client.progress():
             for report in reports:
                 if hand_out := self.scheduler.wanted(report.attempt):
-                    execution = self._changing(hand_out.job)
-                    execution.advance(hand_out.samples[0], report.step, report.steps)
+                    [sample] = hand_out.samples
+                    self._changing(hand_out.job).advance(sample, report.step, report.steps)
                     self._tell(report)
 
     async def _abort(self, worker: WorkerHandle, attempt: int) -> None:

@@ -117,7 +117,7 @@ class Runner:
         """Give the runs that may share the next pass, starting with the one whose turn it is."""
         oldest = self.waiting[0]
         if all(run.pass_order == oldest.pass_order for run in self.waiting):
-            # Those that are furthest behind in their encoding catch up, and then share later passes.
+            # The run that is furthest behind in its encoding catches up, to share later passes.
             behind = [run for run in self.waiting if run.call and run.call.stage == ENCODER]
             first = min(behind, key=lambda run: run.resumed, default=oldest)
             return [first, *(run for run in self.waiting if run is not first)]

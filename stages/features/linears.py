@@ -27,11 +27,16 @@ class Linears:
         slots, projections = self.slots, self.projections
 
         @functools.wraps(multiply)
-        def forward(layer: torch.nn.Linear, input: torch.Tensor, *rest: Any, **more: Any) -> Any:
-            if input is projections.prompt and projections.has(input) and not (rest or more):
+        def forward(layer: torch.nn.Linear, *args: Any, **kwargs: Any) -> Any:
+            input = args[0] if args else next(iter(kwargs.values()))
+            if (
+                input is projections.prompt
+                and len(args) + len(kwargs) == 1
+                and projections.has(input)
+            ):
                 output = projections.of(layer)
             else:
-                output = multiply(layer, input, *rest, **more)
+                output = multiply(layer, *args, **kwargs)
             return slots.add(layer, input, output) if slots.worn else output
 
         return forward

@@ -242,6 +242,9 @@ def _factors(wrappers: list[Any], count: int) -> Factors | None:
         layer = wrapper.base_layer
         if not isinstance(layer, torch.nn.Linear) or getattr(wrapper, "lora_variant", True):
             return None
+        # A hook has captured the layer's `forward`, maybe from before it had its slots.
+        if "forward" in vars(layer):
+            return None
         for index in (index for index in range(count) if _adapter_name(index) in wrapper.lora_A):
             name = _adapter_name(index)
             down, up = wrapper.lora_A[name], wrapper.lora_B[name]

@@ -15,6 +15,7 @@ import ray
 from dispatch import PoolDispatcher
 from engine import Engine, JobError
 from engine.config import ServerConfig
+from engine.executors.ray.relay import Inline
 from engine.http.server import listen, serving
 from engine.job_service.live_job import LiveJob
 from engine.runtime.execution import Execution
@@ -30,7 +31,9 @@ REQUEST = arguments("flux")
 def engine(checkpoint):
     settings = {"denoisers": 4, "dispatch_policy": "round-robin", "max_steps": ENDLESS_STEPS}
     with (
-        mock.patch.dict(os.environ, forking.environment()),
+        mock.patch.dict(
+            os.environ, forking.environment(), RAY_max_direct_call_object_size="100000"
+        ),
         Engine(checkpoint("flux"), batch_tokens=10**6, **settings) as engine,
     ):
         yield engine
@@ -102,7 +105,10 @@ def test_cancelling_an_async_call_cancels_its_job(engine, checkpoint):
     until(lambda: idle(engine))
 
 
-def test_tensors_pass_by_reference_and_the_coordinator_never_loads_them(engine, monkeypatch):
+@pytest.mark.parametrize(("tokens", "kind"), [(24, Inline), (512, ray.ObjectRef)])
+def test_tensors_pass_inline_or_by_reference_and_the_coordinator_never_loads_them(
+    engine, monkeypatch, tokens, kind
+):
     payloads, accept = [], Execution.accept
 
     def spy(self, hand_out, payload, header):
@@ -110,10 +116,15 @@ def test_tensors_pass_by_reference_and_the_coordinator_never_loads_them(engine, 
         accept(self, hand_out, payload, header)
 
     monkeypatch.setattr(Execution, "accept", spy)
-    engine.generate(**REQUEST)
+    engine.generate(
+        **REQUEST | {"max_sequence_length": tokens}, negative_prompt="blur", true_cfg_scale=2
+    )
 
-    assert [type(payload) for payload in payloads[:2]] == [ray.ObjectRef] * 2
-    encoded, denoised = ray.get(payloads[:2])
+    async def load():
+        return [await payload for payload in payloads[:2]]
+
+    assert [type(payload) for payload in payloads[:2]] == [kind] * 2
+    encoded, denoised = asyncio.run(load())
     assert isinstance(encoded, Work) and (encoded.step, denoised.step) == (0, 12)
 
 

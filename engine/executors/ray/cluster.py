@@ -46,7 +46,7 @@ _QUIET = {
     # Ray would run workers at 15, where any other busy program leaves them 3% of a core.
     "RAY_worker_niceness": "0",
     # Above this size, a batch of calls would take a detour through the object store.
-    "RAY_max_direct_call_object_size": str(2**22),
+    "RAY_max_direct_call_object_size": str(2**20),
     # On a busy machine these would end starts that are getting on.
     "RAY_worker_register_timeout_seconds": "600",
     "RAY_agent_register_timeout_ms": "300000",

@@ -64,7 +64,12 @@ class RayExecutor(Executor):
         log.info(f"joining Ray at {self._address}" if self._address else "starting Ray")
         with ExitStack() as stack:
             # It comes first, and does its imports while Ray starts. One that is running is shared.
-            forks = self._fork and (os.getenv(ADDRESS) or stack.enter_context(fork_server(preload)))
+            forks = os.getenv(ADDRESS) if self._fork else None
+            try:
+                if self._fork and not forks:
+                    forks = stack.enter_context(fork_server(preload))
+            except OSError as error:
+                log.warning("each worker will do its own imports: %s", one_line(error))
             stack.enter_context(joined_ray(self._address) if self._address else private_ray())
             if forks:
                 stand_in = {"py_executable": shlex.join(STAND_IN), "env_vars": {ADDRESS: forks}}

@@ -9,6 +9,7 @@ import asyncio
 import copyreg
 import io
 import itertools
+import os
 import pickle
 from collections.abc import AsyncIterator, Generator, Iterator
 from contextlib import contextmanager
@@ -31,7 +32,7 @@ from engine.tasks import Tasks
 from engine.worker.worker import Worker
 from stages.errors import one_line
 
-INLINE_BYTES = 2**18
+INLINE_BYTES = min(2**18, int(os.getenv("RAY_max_direct_call_object_size", 2**18)))  # noqa: SIM112
 """A payload up to this size travels inside the batches. A larger one is a Ray object."""
 BATCHES_PER_STREAM = 10_000
 """Ray keeps a little for every item of a stream, until the stream ends."""

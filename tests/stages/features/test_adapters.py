@@ -127,6 +127,20 @@ def test_a_lora_on_a_convolution_runs_in_its_wrappers_beside_plain_ones(
     assert np.abs(arrays[0] - arrays[1]).max() > 2 / 255
 
 
+def test_a_lora_reaches_a_layer_whose_forward_a_hook_has_captured(checkpoint, tmp_path):
+    folder = checkpoint("flux")
+    three = Encoder(folder), Denoiser(folder), Decoder(folder)
+    layer = (
+        three[1].runner.model.interceptors.modules["transformer"].transformer_blocks[0].attn.to_v
+    )
+    layer.forward = functools.partial(torch.nn.Linear.forward, layer)
+    file = write_lora(folder, tmp_path / "a.safetensors", ["transformer"])
+
+    [array] = make(lambda _: three, "flux", Recipe(loras=(lora(file),)))
+
+    assert_matches(array, stock_with(folder, arguments("flux"), 1, loras=[(file, 1, {})]))
+
+
 def test_a_scale_among_the_attentions_keywords_applies_as_in_stock(checkpoint, stages, tmp_path):
     folder, request = checkpoint("flux"), arguments("flux", joint_attention_kwargs={"scale": 0.3})
     file = write_lora(folder, tmp_path / "a.safetensors", ["transformer"])

@@ -5,6 +5,7 @@ import torch
 
 from stages import Decoder, Denoiser, Encoder
 from stages.features import layout
+from stages.runtime.subclassing import stock_class
 from tests.families import arguments, assert_matches, stock
 
 
@@ -18,4 +19,4 @@ def test_both_matrix_libraries_give_the_stock_image(checkpoint, monkeypatch, one
 
     assert_matches(Decoder(folder).decode(work), stock(folder, request, 0))
     layer = denoiser.runner.model.interceptors.modules["transformer"].x_embedder
-    assert type(layer) is (layout.OneDnnLinear if one_dnn else torch.nn.Linear)
+    assert stock_class(type(layer)) is (layout.OneDnnLinear if one_dnn else torch.nn.Linear)
