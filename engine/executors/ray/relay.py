@@ -2,7 +2,7 @@
 
 A Ray call costs its two processes more than a small sample's scheduling does. So the calls that
 wait for a worker make one Ray call, and their answers share the worker's one stream
-with its progress. The reader of a stream owns its items, so a payload outlives its worker.
+with its progress. The engine holds or owns every payload, so that it outlives its worker.
 """
 
 import asyncio
@@ -59,7 +59,7 @@ class _Call(NamedTuple):
 class _Answer(NamedTuple):
     number: int
     payload: Inline | None
-    """It is None if the payload follows the batch, as an item of its own."""
+    """It is None if the payload is large, and waits to be claimed."""
     header: Any
     error: str | None = None
 
@@ -69,48 +69,52 @@ class Relay:
 
     def __init__(self) -> None:
         super().__init__()
-        self._outbox: asyncio.Queue[tuple[Stepped | _Answer | BaseException, Any]] = asyncio.Queue()
-        self._relaying = Tasks(lambda error: self._outbox.put_nowait((error, None)))
+        self._outbox: asyncio.Queue[Stepped | _Answer | BaseException] = asyncio.Queue()
+        self._unclaimed: dict[int, Any] = {}
+        self._relaying = Tasks(self._outbox.put_nowait)
         self._forwarding = False
 
     async def deliver(self, pickled: bytes, references: list[Any]) -> None:
         for call in _Unpacker(pickled, references).load():
             self._relaying.spawn(self._answer(call))
 
-    async def stream(self) -> AsyncIterator[Any]:
-        """Yield batches of steps and answers. Each is followed by its large payloads."""
+    async def stream(self) -> AsyncIterator[bytes]:
+        """Yield batches of steps and answers."""
         if not self._forwarding:
             self._forwarding = True
             self._relaying.spawn(self._forward_progress())
         for _ in range(BATCHES_PER_STREAM):
             waiting = [await self._outbox.get()]
             waiting += (self._outbox.get_nowait() for _ in range(self._outbox.qsize()))
-            news = [(item, large) for item, large in waiting if not isinstance(item, BaseException)]
-            yield pickle.dumps([item for item, _ in news])
-            for index in (index for index, (_, large) in enumerate(news) if large is not None):
-                yield news[index][1]
-            if errors := [item for item, _ in waiting if isinstance(item, BaseException)]:
+            yield pickle.dumps([item for item in waiting if not isinstance(item, BaseException)])
+            if errors := [item for item in waiting if isinstance(item, BaseException)]:
                 raise errors[0]
-            del waiting, news  # The next batch may be long in coming.
+
+    async def claim(self, number: int) -> tuple[Any, None]:
+        """Give a large payload, and a second result by which the caller knows that it is stored.
+
+        It cannot be an item of the stream, because Ray fetches an item in order to wait for it.
+        """
+        return self._unclaimed.pop(number), None
 
     async def _forward_progress(self) -> None:
         async for reports in cast(Worker, self).progress():
             for report in reports:
-                self._outbox.put_nowait((report, None))
+                self._outbox.put_nowait(report)
 
     async def _answer(self, call: _Call) -> None:
         try:
-            result = await getattr(self, call.method)(*call.args)
-        except Exception as error:
-            if call.number is not None:
-                answer = _Answer(call.number, _inline(None), None, one_line(error))
-                self._outbox.put_nowait((answer, None))
+            result, error = await getattr(self, call.method)(*call.args), None
+        except Exception as raised:
+            result, error = (None, None), one_line(raised)
+        if call.number is None:
+            return
+        payload, header = result
+        if payload is None or payload.nbytes <= INLINE_BYTES:
+            inline = Inline(pickle.dumps(payload, pickle.HIGHEST_PROTOCOL))
         else:
-            if call.number is not None:
-                payload, header = result
-                small = payload is None or payload.nbytes <= INLINE_BYTES
-                answer = _Answer(call.number, _inline(payload) if small else None, header)
-                self._outbox.put_nowait((answer, None if small else payload))
+            inline, self._unclaimed[call.number] = None, payload
+        self._outbox.put_nowait(_Answer(call.number, inline, header, error))
 
 
 class ActorClient(WorkerClient):
@@ -152,25 +156,36 @@ class ActorClient(WorkerClient):
         try:
             with _as_worker_error():
                 while True:
-                    async for batch in (stream := self.actor.stream.remote()):
+                    async for batch in self.actor.stream.remote():
                         news = pickle.loads(await batch)
                         if reports := [item for item in news if isinstance(item, Stepped)]:
                             yield reports
-                        await self._take([n for n in news if isinstance(n, _Answer)], stream)
+                        for answer in (item for item in news if isinstance(item, _Answer)):
+                            self._take(answer)
         except WorkerError as error:
             lost = WorkerError(error.cause, error.detail)
             raise
         finally:
             self._lose(lost)
 
-    async def _take(self, answers: list[_Answer], stream: Any) -> None:
-        for number, inline, header, error in answers:
-            payload = inline or await anext(stream)
-            if (answer := self._waiting.get(number)) and not answer.done():
-                if error:
-                    answer.set_exception(WorkerRaised(RuntimeError(error)))
-                else:
-                    answer.set_result((payload, header))
+    def _take(self, answer: _Answer) -> None:
+        if answer.payload:
+            self._settle(answer, answer.payload)
+        else:
+            self._sending.spawn(self._claim(answer))
+
+    async def _claim(self, answer: _Answer) -> None:
+        """A Ray object dies with its owner, and a returned one is owned by the caller."""
+        payload, stored = self.actor.claim.options(num_returns=2).remote(answer.number)
+        await self.fetch(stored)
+        self._settle(answer, payload)
+
+    def _settle(self, answer: _Answer, payload: Any) -> None:
+        if (waiting := self._waiting.get(answer.number)) and not waiting.done():
+            if answer.error:
+                waiting.set_exception(WorkerRaised(RuntimeError(answer.error)))
+            else:
+                waiting.set_result((payload, answer.header))
 
     def _queue(self, call: _Call) -> None:
         self._unsent.append(call)
@@ -224,10 +239,6 @@ class _Unpacker(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         return self._references.__getitem__ if found is _reference else found
-
-
-def _inline(payload: Any) -> Inline:
-    return Inline(pickle.dumps(payload, pickle.HIGHEST_PROTOCOL))
 
 
 @contextmanager
