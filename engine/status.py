@@ -7,6 +7,7 @@ from dispatch.messages import Stage
 from engine.models.catalog import LocalCatalog, ServedModel
 from engine.requests.request import Request
 from engine.runtime.coordinator import Coordinator
+from engine.runtime.fit_report import describe_fit
 from engine.runtime.pools import Pools
 from engine.runtime.worker_handle import WorkerHandle
 from engine.worker.protocol import WorkerStats
@@ -39,6 +40,8 @@ def _model(model: ServedModel, pools: Pools) -> dict[str, Any]:
         return report
     sizes = {f"{pool.id.stage}s": pools.size_of(pool) for pool in pools.of(deployment)}
     report["pools"] = {name: str(s) if s.elastic else s.most for name, s in sizes.items()}
+    refitted = deployment.config is not model.config
+    report["fit"] = describe_fit(deployment, pools.placement) if refitted else None
     if not (interface := model.interface):
         return report
     own, told = interface.own, Request.parse({}, model.config.default).settled()
@@ -72,6 +75,9 @@ def _worker(worker: WorkerHandle, coordinator: Coordinator) -> dict[str, Any]:
     startup, counters = worker.startup, worker.counters
     # Until its first heartbeat, a denoiser that was told to compile is taken to be at it.
     compiles = worker.id.stage is Stage.DENOISER and any(model.config.compile for model in models)
+    stats = counters.stats or WorkerStats(compiling=worker.ready and compiles)
+    weights = sum(startup.weights.values())
+    unreported = None if any(worker.id.stage in model.offloaded for model in models) else weights
     return {
         "id": str(worker.id),
         "stage": worker.id.stage,
@@ -90,7 +96,8 @@ def _worker(worker: WorkerHandle, coordinator: Coordinator) -> dict[str, Any]:
         "completed": counters.completed,
         "preemptions": counters.preemptions,
         "moved_bytes": counters.moved_bytes,
-        **asdict(counters.stats or WorkerStats(compiling=worker.ready and compiles)),
-        "weight_bytes": sum(startup.weights.values()),
+        **asdict(stats),
+        "weight_bytes": weights,
+        "resident_bytes": unreported if stats.resident_bytes is None else stats.resident_bytes,
         "components": list(startup.weights),
     }

@@ -22,6 +22,9 @@ def banner(config: ServerConfig, port: int | None, status: dict[str, Any]) -> st
             lines += ["", f"  {model['name']} failed to load: {model['error']}"]
         elif model.get("why_not_split"):
             lines += ["", f"  {model['name']} runs whole, because {model['why_not_split']}."]
+        if fit := model.get("fit"):
+            lines += ["", f"  {model['name']} does not fit as it is, so this is its plan:"]
+            lines += [f"    {line}" for line in fit]
     lines += [""] + [f"  {_defaults(model)}" for model in serving]
     if toy := not (config.model or config.models):
         lines += [

@@ -1,4 +1,7 @@
-"""Say whether a model splits, resumes and batches, and how far its pixels are from stock's."""
+"""Say whether a model splits, resumes and batches, and how far its pixels are from stock's.
+
+With --gpu-memory, only say how it would be fitted to such cards, without downloading its weights.
+"""
 
 import contextlib
 import dataclasses
@@ -9,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from engine import Config, StartError
 from engine.config.model import ModelConfig
 from engine.models.preflight import find_checkpoint
-from launch.flags import Parser, fail
+from launch.cards import as_text, foresee_or_fail
+from launch.flags import Parser, fail, positive
 from stages.errors import CheckpointError, one_line
 from stages.options import Options
 from stages.runtime.process import collect_seldom
@@ -21,11 +25,16 @@ if TYPE_CHECKING:
 def main(argv: list[str] | None = None) -> None:
     parser = Parser("check", __doc__)
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--gpu-memory", type=positive(float), metavar="GB", help="a card's size")
+    parser.add_argument("--gpus", type=positive(int), default=1, help="how many (default: 1)")
     parser.add_set_flag("a keyword of the pipeline")
     parser.add_settings(Config)
     options = parser.parse(argv)
     arguments = parser.keywords(options.set)
     config = parser.settings(Config, options)
+    if options.gpu_memory:
+        lines = foresee_or_fail(config.served[0], options.gpus, options.gpu_memory)
+        return print(json.dumps({"fit": lines[1:]}, indent=2) if options.json else as_text(lines))
     try:
         # Some pipelines print, and standard output must hold only the report.
         with contextlib.redirect_stdout(sys.stderr):

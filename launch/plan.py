@@ -1,4 +1,8 @@
-"""Recommend pool sizes for a model, a load and a latency target."""
+"""Recommend pool sizes for a model, a load and a latency target.
+
+With --gpu-memory and no --rate, only say how the model would be fitted to such cards, without
+downloading its weights.
+"""
 
 import argparse
 import contextlib
@@ -16,13 +20,13 @@ from engine.config.model import ModelConfig
 from engine.errors import StartError
 from engine.models.preflight import find_checkpoint
 from engine.validation import describe, suggest
+from launch.cards import MOST_GPUS, as_text, foresee_or_fail
 from launch.flags import Parser, fail, positive
 from launch.plan_report import draw, report
 from stages import demo
 from stages.errors import CannotSplit, CheckpointError, one_line
 
 _PROFILE = TypeAdapter(Profile)
-MOST_GPUS = 1024
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -30,6 +34,11 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse(argv)
     if options.gpus > MOST_GPUS:
         parser.error(f"argument --gpus: must be at most {MOST_GPUS}")
+    if not options.rate and (options.profile or not options.gpu_memory):
+        parser.error("the following arguments are required: --rate")
+    if not options.rate:
+        config = _config(parser, options)
+        return print(as_text(foresee_or_fail(config, options.gpus, options.gpu_memory)))
     try:
         _plan(parser, options)
     except OSError as error:
@@ -43,10 +52,10 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("--model", help="the folder or hub id to time here; without it, the built-in toy")
     add("--profile", help=f"in place of timing: a JSON file, or one of {', '.join(PUBLISHED)}")
-    add("--rate", type=positive(float), required=True, help="requests a second")
+    add("--rate", type=positive(float), help="requests a second")
     add("--p95", type=positive(float), default=math.inf, help="the latency target, in seconds")
     add("--gpus", type=positive(int), default=1, help="how many there are (default: 1)")
-    add("--gpu-memory", type=positive(float), help="GB for weights; without it, this GPU's or 80")
+    add("--gpu-memory", type=positive(float), help="GB of each; without it, this GPU's or 80")
     add("--price", type=positive(float), help="of one GPU for an hour")
     add("--images", type=positive(int), default=1, help="in each request (default: 1)")
     add("--steps", type=positive(int), help="without it, the pipeline's or the profile's own")
@@ -55,6 +64,8 @@ def _parser() -> Parser:
     add("--dtype", default="auto")
     add("--revision")
     add("--variant")
+    add("--quantize")
+    add("--component", action="append", default=[], metavar="NAME=SOURCE")
     add("--allow-pickle", action="store_true")
     add("--base-model")
     add("--trust-remote-code", action="store_true")
@@ -77,7 +88,7 @@ def _plan(parser: Parser, options: argparse.Namespace) -> None:
     enough = fewest_gpus(profile, gpus, gpu_bytes, goal) if met and gpus else None
     print(report(made, profile, goal, options, enough))
     if not made.best:
-        fail("the model fits these GPUs in no way")
+        fail("the model fits these GPUs in no way; without --rate, plan says how it is offloaded")
     try:
         draw(made, goal, options.plot)
     except ValueError as error:
@@ -98,14 +109,18 @@ def _read(parser: Parser, name: str) -> Profile:
         parser.error(f"--profile {name}: {error}")
 
 
-def _time(parser: Parser, options: argparse.Namespace) -> tuple[Profile, float | None]:
-    names = ["device", "dtype", "revision", "variant", "base_model"]
+def _config(parser: Parser, options: argparse.Namespace) -> ModelConfig:
+    names = ["device", "dtype", "revision", "variant", "base_model", "quantize", "component"]
     names += ["allow_pickle", "trust_remote_code"]
     settings = {name: getattr(options, name) for name in names}
     try:
-        config = ModelConfig(name="", source=options.model or str(demo.CHECKPOINT), **settings)
+        return ModelConfig(name="", source=options.model or str(demo.CHECKPOINT), **settings)
     except ValidationError as error:
         parser.error("--{}: {}".format(*describe(error)))
+
+
+def _time(parser: Parser, options: argparse.Namespace) -> tuple[Profile, float | None]:
+    config = _config(parser, options)
     arguments = parser.keywords(options.set)
     arguments |= {"num_inference_steps": options.steps} if options.steps else {}
     try:

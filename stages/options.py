@@ -1,12 +1,13 @@
 """How a model is loaded and run."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from stages.checkpoint import DENOISER, stage_of
 from stages.checkpoint.components import Component, FileChoice
-from stages.checkpoint.dtypes import DTYPE_BYTES, dtype_in, parse_dtype
+from stages.checkpoint.dtypes import DTYPE_BYTES, by_component, dtype_in, parse_dtype
 from stages.runtime.process import has_gpu
 
 DECODE_TOKENS = 2048
@@ -33,6 +34,7 @@ class Options:
     compile_dir: Path | None = None
     attention_backend: str | None = None
     quantize: str | None = None
+    """This is the denoisers' method, and any for other components: `int8,text_encoder=int8`."""
     step_cache: str | None = None
     """This is a cache's name, with an optional threshold or interval: `first_block:0.1`."""
     variant: str | None = None
@@ -41,11 +43,17 @@ class Options:
     """This is the best dtype of the denoisers' device. Another stage may run on another kind."""
     cuda_graphs: bool = False
     pinned_copies: bool = False
+    gpus_per_denoiser: int = 1
+    memory_limits: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """These are the most bytes of weights on a device while each stage runs. The rest is streamed.
+
+    Without any, all the weights are resident.
+    """
 
     def __post_init__(self) -> None:
         parse_dtype(self.dtype)
         if self.quantize is not None:
-            check_quantization(self.quantize)
+            parse_quantization(self.quantize)
         if self.step_cache is not None:
             parse_step_cache(self.step_cache)
 
@@ -57,9 +65,14 @@ class Options:
 
     def weight_bytes(self, name: str, component: Component, dtype: str) -> int:
         """Give the bytes that the component takes in memory when it computes in `dtype`."""
-        quantized = self.quantize and stage_of(name) == DENOISER
-        bytes_each = 1 if quantized else DTYPE_BYTES[dtype]
-        return component.quantized_bytes or component.parameters * bytes_each
+        contents = component.contents
+        single = contents.linear if self.quantization_of(name) else 0
+        return contents.quantized_bytes + single + (contents.plain - single) * DTYPE_BYTES[dtype]
+
+    def quantization_of(self, component: str) -> str | None:
+        chosen = parse_quantization(self.quantize) if self.quantize else {}
+        name = chosen.get(component, chosen.get("") if stage_of(component) == DENOISER else None)
+        return None if name == "none" else name
 
     def dtype_of(self, component: str, automatic: str) -> str:
         return dtype_in(self.dtype, component, automatic)
@@ -81,9 +94,9 @@ class BatchSize:
         return min(self.allowed, self.ceiling or self.allowed)
 
 
-def check_quantization(name: str) -> None:
-    if name not in QUANTIZATIONS:
-        raise ValueError(f"unknown quantization {name!r}; choose from {', '.join(QUANTIZATIONS)}")
+def parse_quantization(text: str) -> dict[str, str]:
+    """Give the methods by component. The key "" stands for the denoisers."""
+    return by_component(text, "quantization", [*QUANTIZATIONS, "none"])
 
 
 def parse_step_cache(text: str) -> tuple[str, float]:

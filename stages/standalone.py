@@ -9,6 +9,7 @@ import numpy as np
 
 from stages.batching.runner import Runner
 from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint
+from stages.checkpoint.replacing import Source
 from stages.errors import CannotSplit
 from stages.media import rendering
 from stages.model.model import Model
@@ -28,12 +29,17 @@ class _Stage:
         *,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        components: Mapping[str, str | os.PathLike[str]] | None = None,
         **options: Any,
     ) -> None:
-        """Load this stage's weights from a folder or a hub id. See `Options` for `options`."""
+        """Load this stage's weights from a folder or a hub id. See `Options` for `options`.
+
+        `components` has a folder, hub id or file for each component that is to be replaced.
+        """
         settings = Options(**options)
         files = settings.file_choice()
-        checkpoint = Checkpoint.find(model, revision, trust_remote_code, files=files)
+        replaced = {name: Source(os.fspath(at)) for name, at in (components or {}).items()}
+        checkpoint = Checkpoint.find(model, revision, trust_remote_code, None, files, replaced)
         if reason := checkpoint.why_not_split():
             raise CannotSplit(reason)
         self.runner = Runner(Model(checkpoint, {self.name}, settings))

@@ -4,13 +4,16 @@ import os
 import secrets
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks.harness.services import Missing, PostgresServer, Rabbit
+from stages.checkpoint import single_file
+from stages.checkpoint.converting import conversion
 from stages.runtime.process import collect_seldom
-from tests import families, forking, odd_pipelines
+from tests import families, forking, odd_pipelines, offloading
 from tests.mock_hub import mock_hub
 
 collect_seldom()
@@ -74,6 +77,10 @@ def checkpoint(tmp_path_factory):
         folder = tmp_path_factory.mktemp(name)
         if name == "faulty":
             return odd_pipelines.build_faulty(build("sd"), folder)
+        if name == "deep_flux":
+            torch.manual_seed(0)
+            offloading.deep_flux().save_pretrained(folder)
+            return folder
         if name in odd_pipelines.ODDITIES:
             return odd_pipelines.build(name, build("sd"), folder)
         return families.build(name, folder)
@@ -119,6 +126,14 @@ def forked(monkeypatch):
 def hub(tmp_path, monkeypatch):
     with mock_hub(tmp_path / "huggingface", monkeypatch) as server:
         yield server
+
+
+@pytest.fixture
+def conversions(tmp_path, monkeypatch, hub):
+    """Single files are converted in this process, which has imported torch already."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(single_file, "_convert_apart", mock.Mock(wraps=conversion.convert))
+    return single_file._convert_apart
 
 
 @pytest.fixture

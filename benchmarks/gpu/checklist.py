@@ -50,6 +50,8 @@ CHECKLIST = [
     _check("host_time", "host", "thin-sdxl"),
     Check("errors", "benchmarks.gpu.card:errors", spoils_process=True),
     _check("nf4", "parity", "shallow-flux"),
+    _check("offload", "offloading", "shallow-flux"),
+    _check("spread", "offloading", "shallow-flux"),
     _check("attention", "opt_in", "shallow-flux"),
     _check("compiled", "host", "shallow-flux", 420),
 ]

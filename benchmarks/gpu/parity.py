@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from benchmarks.gpu.bench import Bench, Skipped, levels
 from benchmarks.harness.models import random_lora
 from stages.checkpoint import Checkpoint
+from stages.options import Options
 from stages.recipe import Lora, Recipe, digest_of
 
 
@@ -103,9 +104,9 @@ def nf4(bench: Bench) -> None:
     [work] = denoiser.denoise([encoder.encode(bench.arguments(), 0, recipe)])
 
     error, effect = levels(decoder.decode(work), expected), levels(bare, expected)
-    counted = Checkpoint.find(folder).components["transformer"].quantized_bytes or 0
+    part = Checkpoint.find(folder).components["transformer"]
+    counted = Options().weight_bytes("transformer", part, bench.dtypes()["transformer"])
     share = counted / denoiser.weights["transformer"]
     bench.note(error_of_255=error, effect_of_lora=effect, counted_to_held=round(share, 3))
     bench.expect(error <= 1 < effect, "not the stock image")
-    # The files also hold each block's scale, which is no parameter.
-    bench.expect(1 <= share < 1.2, "its weights are counted wrongly")
+    bench.expect(0.99 < share < 1.05, "its weights are counted wrongly")

@@ -98,6 +98,21 @@ def flux_9m_heavy_encoder() -> Any:
     return flux_9m(text_width=768, text_layers=6)
 
 
+def flux_340m() -> Any:
+    """12 heads of 64, 6 double and 24 single blocks."""
+    torch.manual_seed(0)
+    transformer = diffusers.FluxTransformer2DModel(
+        num_layers=6,
+        num_single_layers=24,
+        attention_head_dim=64,
+        num_attention_heads=12,
+        joint_attention_dim=64,
+        pooled_projection_dim=64,
+        axes_dims_rope=(16, 24, 24),
+    )
+    return flux(transformer, clip(64, 2), t5(64, 2), vae((16, 32, 32, 64), 16, shift_factor=0.1))
+
+
 def thin_flux() -> Any:
     """As many blocks as FLUX.1, with one small head."""
     transformer = diffusers.FluxTransformer2DModel(

@@ -49,12 +49,16 @@ class Needs:
 
     It is counted in full for each worker on a GPU, because all may be at their peak together.
     """
+    span: int = 1
+    """How many GPUs it has. It shares none of several, and the bytes are those on its fullest."""
 
 
 class DeviceId(NamedTuple):
     node: str
     gpu: int | None
     """This number only tells this server's GPUs on the node apart. Ray picks the physical ones."""
+    span: int = 1
+    """How many GPUs the number stands for."""
 
 
 _ByNode = Mapping[str, list[WorkerId]]
@@ -282,7 +286,7 @@ class Placement:
         placed = {w if device.gpu is None else device: w for w, device in self.devices.items()}
         needs = (self.needs[worker.pool] for worker in (*placed.values(), *waiting))
         return [
-            {**({"GPU": 1} if n.gpu else {"CPU": 1, "memory": n.weight_bytes}), **n.resources}
+            {**({"GPU": n.span} if n.gpu else {"CPU": 1, "memory": n.weight_bytes}), **n.resources}
             for n in needs
         ]
 
@@ -301,6 +305,8 @@ class Placement:
             return f"no GPU is free for {worker}"
         needs = self.needs[worker.pool]
         wants = [f"{key}={amount:g}" for key, amount in needs.resources.items()]
+        if needs.span > 1:
+            return f"no node has {needs.span} GPUs for {worker} alone; see --gpus-per-denoiser"
         if wants := ["a GPU", *wants] if needs.gpu else wants:
             flags = f"--device and --{worker.stage}-resources"
             return f"no node has {' and '.join(wants)} for {worker}; see {flags}"
@@ -320,14 +326,14 @@ class Placement:
         names, pools = ", ".join(map(str, together)), [worker.pool for worker in together]
         weights, working = self._weight(pools), self._working(pools)
         limit = self._limit(device, pools)
-        need = f"the weights of {names} need {_gb(weights)}"
+        need = f"the weights of {names} need {in_gb(weights)}"
         if working and weights + working > self._room(device):
-            need, limit = f"{need}, and {_gb(working)} more to work in", self._room(device)
+            need, limit = f"{need}, and {in_gb(working)} more to work in", self._room(device)
         owner = f"their {'machine' if device.gpu is None else 'GPU'} has room for"
         bound = "--memory-budget is" if limit == self._budget else owner
         foreign = self.foreign.get(device)
-        others = f" beside other programs' {_gb(foreign[0])}" if foreign else ""
-        return f"{need}, but {bound} {_gb(limit)}{others}; {advice}"
+        others = f" beside other programs' {in_gb(foreign[0])}" if foreign else ""
+        return f"{need}, but {bound} {in_gb(limit)}{others}; {advice}"
 
     def _excess(self, device: DeviceId, pools: _Pools) -> float:
         """Return by how many bytes one worker of each of these pools would overfill the device."""
@@ -376,14 +382,18 @@ class Placement:
         for name, present in nodes.items():
             if not self._node_takes(self.nodes[name], pool, present):
                 continue
-            by_gpu, count = defaultdict(list), self.nodes[name].gpus
+            sharers, needs, count = defaultdict(list), self.needs[pool], self.nodes[name].gpus
             for worker in present:
-                by_gpu[self.devices[worker].gpu].append(worker)
-            in_use = sorted(gpu for gpu in by_gpu if gpu is not None)
-            unused = (gpu for gpu in range(count) if gpu not in by_gpu)
-            gpus = [*in_use, *unused][: max(count, len(in_use))]
-            for gpu in gpus if self.needs[pool].gpu else [None]:
-                yield DeviceId(name, gpu), by_gpu[gpu]
+                sharers[self.devices[worker]].append(worker)
+            in_use = sorted(device for device in sharers if device.gpu is not None)
+            free = count - sum(device.span for device in in_use)
+            numbers = sorted(set(range(count)) - {device.gpu for device in in_use})
+            unused = [
+                DeviceId(name, n, needs.span) for n in numbers[: max(free - needs.span + 1, 0)]
+            ]
+            shared = [device for device in in_use if device.span == needs.span == 1]
+            for device in [*shared, *unused] if needs.gpu else [DeviceId(name, None)]:
+                yield device, sharers[device]
 
     def _node_takes(self, node: Node, pool: PoolId, present: list[WorkerId]) -> bool:
         """Say whether the node has the resources and the room for one more worker of the pool."""
@@ -409,5 +419,5 @@ class Placement:
         return *map(denoisers.count, (2, 1, 0)), replicas / cores, len(others) / cores
 
 
-def _gb(size: float) -> str:
+def in_gb(size: float) -> str:
     return f"{size / 1e9:.3g} GB"

@@ -7,12 +7,21 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
 
 from dispatch import Stage, create_dispatch_policy
 from dispatch.cluster.sizing import Size
 from stages.checkpoint.dtypes import parse_dtype
-from stages.options import Options, check_quantization, parse_step_cache
+from stages.checkpoint.replacing import Source
+from stages.options import Options, parse_quantization, parse_step_cache
 
 Resources = dict[str, Annotated[float, Field(ge=0)]]
 
@@ -35,10 +44,11 @@ def _checked_by(parse: Callable[[str], object]) -> AfterValidator:
 
 _NONE_IS_OFF = AfterValidator(lambda text: None if text and text.lower() == "none" else text)
 _LOWER_CASE = AfterValidator(lambda text: text and text.lower())
+_ANY_CASE = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
 
 PoolSize = Annotated[int | str, BeforeValidator(_spelled)]
 Policy = Annotated[str, _checked_by(lambda name: create_dispatch_policy(name, 1))]
-Quantization = Annotated[str | None, _NONE_IS_OFF, _LOWER_CASE, _checked_by(check_quantization)]
+Quantization = Annotated[str | None, _NONE_IS_OFF, _LOWER_CASE, _checked_by(parse_quantization)]
 StepCache = Annotated[str | None, _NONE_IS_OFF, _checked_by(parse_step_cache)]
 
 
@@ -58,11 +68,18 @@ class ModelSettings(BaseModel):
     allow_pickle: bool = Field(
         False, description="also load .bin and .ckpt files, through torch's weights_only"
     )
+    component: tuple[str, ...] = Field(
+        (), description="NAME=SOURCE: a folder, hub id or single file in place of that component"
+    )
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto, cpu or cuda")
     dtype: Annotated[str, _checked_by(parse_dtype)] = Field(
         "auto",
         description="float32, bfloat16 or float16, with exceptions as in bfloat16,vae=float32",
     )
+    offload: Annotated[Literal["auto", "none"], _ANY_CASE] = Field(
+        "auto", description="auto: stream the weights that do not fit the device; none: refuse"
+    )
+    gpus_per_denoiser: int = Field(1, ge=1, description="GPUs over which a denoiser is spread")
     compile: bool = Field(False, description="compile the model's blocks, in the background")
     compile_dir: Path | None = Field(
         None, description="where compiled code is kept; without it, in the user's cache folder"
@@ -73,7 +90,9 @@ class ModelSettings(BaseModel):
     cuda_graphs: bool = Field(False, description="replay passes that are bound by their launches")
     pinned_copies: bool = Field(False, description="copy to and from a GPU while it steps on")
     quantize: Quantization = Field(
-        None, description="int8 or float8 weights for the denoiser, which changes pixels"
+        None,
+        description="int8 or float8 weights for the denoiser, and for others as in "
+        "int8,text_encoder_2=int8; it changes pixels",
     )
     step_cache: StepCache = Field(
         None, description="first_block[:THRESHOLD] or taylorseer[:INTERVAL], which changes pixels"
@@ -111,12 +130,12 @@ class ModelSettings(BaseModel):
         2**27, ge=1, description="most pixels in a request's pictures together"
     )
 
-    @field_validator("lora", "controlnet", mode="before")
+    @field_validator("lora", "controlnet", "component", mode="before")
     @classmethod
     def _table_as_pairs(cls, value: Any) -> Any:
         return [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else value
 
-    @field_validator("lora", "controlnet")
+    @field_validator("lora", "controlnet", "component")
     @classmethod
     def _named_once(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
         if not all(re.fullmatch(r"[^=/]+=.+", pair) for pair in pairs):
@@ -147,7 +166,18 @@ class ModelSettings(BaseModel):
             raise ValueError("the default model is the first --model")
         return default
 
-    def named(self, setting: Literal["lora", "controlnet"]) -> list[tuple[str, str]]:
+    @field_validator("gpus_per_denoiser")
+    @classmethod
+    def _not_on_a_cpu(cls, count: int, info: ValidationInfo) -> int:
+        if count > 1 and info.data.get("device") == "cpu":
+            raise ValueError("needs GPUs, and --device is cpu")
+        return count
+
+    @property
+    def replaced(self) -> dict[str, Source]:
+        return {name: Source(_anchored(source)) for name, source in self.named("component")}
+
+    def named(self, setting: Literal["lora", "controlnet", "component"]) -> list[tuple[str, str]]:
         return [pair.partition("=")[::2] for pair in getattr(self, setting)]
 
     @property

@@ -19,7 +19,7 @@ from engine.validation import refuse_unknown, validated
 from stages import demo
 
 MODEL_NAME = re.compile(r"[\w.-]{1,200}")
-_OF_THE_FIRST_MODEL = {"base_model", "revision", "variant", "controlnet"}
+_OF_THE_FIRST_MODEL = {"base_model", "revision", "variant", "controlnet", "component"}
 _NOT_FOR_ADMINS = {"trust_remote_code", "compile_dir", "allow_pickle"}
 """Each of these settings could let whoever has the admin key run code."""
 
@@ -89,6 +89,8 @@ class Config(JobSettings, ModelSettings):
                 raise ValueError(f"two models are called {name!r}; give them as NAME=PATH")
         if self.ray_address and self.executor == "local":
             raise ValueError("--ray-address needs --executor ray")
+        if self.executor == "local" and any(model.gpus_per_denoiser > 1 for model in self.served):
+            raise ValueError("--gpus-per-denoiser needs --executor ray")
         return self
 
     _a_heads_address = must_match(

@@ -12,6 +12,8 @@ from engine.models.preflight import check_controlnets, check_defaults, find_chec
 from engine.requests.catalog import State
 from engine.runtime.coordinator import Coordinator
 from engine.runtime.deployment import Deployment
+from engine.runtime.fit_report import describe_fit
+from engine.runtime.fitting import Refit
 from engine.tasks import Tasks
 from stages.checkpoint import DECODER, ENCODER, Checkpoint
 from stages.checkpoint.digests import ComponentKeys
@@ -19,6 +21,9 @@ from stages.errors import CannotSplit
 from stages.probe.results import Interface
 
 log = logging.getLogger(__name__)
+
+MOST_FITS = 4
+"""A model may be fitted before its activations are known, and again once they are."""
 
 
 class ModelLifecycle:
@@ -124,10 +129,19 @@ class ModelLifecycle:
         check_controlnets(config, interface)
 
     async def _open(self, model: ServedModel, deployment: Deployment) -> Interface:
-        model.deployment = deployment
-        await self.coordinator.add(deployment)
-        assert deployment.probe_results.interface
-        return deployment.probe_results.interface
+        for _ in range(MOST_FITS):
+            model.deployment = deployment
+            try:
+                await self.coordinator.add(deployment)
+            except Refit as refit:
+                self._undeploy(model)
+                deployment = refit.deployment
+                plan = describe_fit(deployment, self.coordinator.pools.placement)
+                log.info("%s does not fit as it is, so: %s", model.name, " | ".join(plan))
+            else:
+                assert deployment.probe_results.interface
+                return deployment.probe_results.interface
+        raise StartError("the memory that is free on its devices keeps shrinking")
 
     def _undeploy(self, model: ServedModel) -> None:
         if deployment := model.deployment:

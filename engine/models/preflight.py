@@ -10,19 +10,21 @@ from engine.requests.spec import specify
 from stages.checkpoint import Checkpoint
 from stages.checkpoint.dtypes import parse_dtype
 from stages.errors import CheckpointError, one_line
+from stages.options import parse_quantization
 from stages.probe.results import Interface
 
 
-def find_checkpoint(config: ModelConfig, gpus: bool | None = None) -> Checkpoint:
+def find_checkpoint(
+    config: ModelConfig, gpus: bool | None = None, configs_only: bool = False
+) -> Checkpoint:
     """Find the model's files.
 
     `gpus` says whether the cluster has any GPU. Without it, this machine's GPUs decide.
     """
-    files = config.options.file_choice(gpus)
+    files = replace(config.options.file_choice(gpus), configs_only=configs_only)
+    how = config.revision, config.trust_remote_code, config.base_model, files, config.replaced
     try:
-        checkpoint = Checkpoint.find(
-            config.source, config.revision, config.trust_remote_code, config.base_model, files
-        )
+        checkpoint = Checkpoint.find(config.source, *how)
     except CheckpointError as error:
         raise StartError(str(error)) from error
     except Exception as error:
@@ -30,6 +32,9 @@ def find_checkpoint(config: ModelConfig, gpus: bool | None = None) -> Checkpoint
         raise StartError(f"model {config.source!r} cannot be read: {problem}") from error
     if unknown := parse_dtype(config.dtype).keys() - {"", "controlnet", *checkpoint.components}:
         raise StartError(f"--dtype: the model has no component {min(unknown)!r}")
+    weighted = {name for name, part in checkpoint.components.items() if part.parameters}
+    if unknown := parse_quantization(config.quantize or "none").keys() - {"", *weighted}:
+        raise StartError(f"--quantize: the model has no component {min(unknown)!r} with weights")
     return checkpoint
 
 

@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
-from dispatch.cluster.placement import Needs, Placement
-from dispatch.messages import PoolId, Stage
+from dispatch.cluster.placement import Placement
+from dispatch.messages import Stage
+from engine.runtime import fitting
 from engine.runtime.deployment import Deployment
 
 Changes = dict[str, Any]
@@ -19,12 +19,15 @@ def advise(model: Deployment, placement: Placement) -> str:
     """Every suggestion has been placed, as the server would place it, on the same devices."""
     if _fits(model, {}, placement):
         return "it would start without the other models, or with smaller minimums for their pools"
-    found = [_as_flags(changes) for changes in _that_fit(model, placement)][:MOST_SUGGESTIONS]
+    found = [_as_flags(changes) for changes in _that_fit(model, placement)]
+    offloading = ["`--offload auto`"] * _fits(model, {"offload": "auto"}, placement)
+    found = [*offloading, *found][:MOST_SUGGESTIONS]
     gpus = sum(node.gpus for node in placement.nodes.values())
     these = "this GPU" if gpus == 1 else f"these {gpus} GPUs"
     here = f"it would start with {', or with '.join(found)}" if found else ""
     here = here or f"no setting would start it on {these}"
     workers = sum(max(size.least, 1) for size in model.config.pool_sizes.values())
+    workers *= model.config.gpus_per_denoiser
     larger = [(count, placement.with_gpus(count)) for count in range(gpus + 1, workers + 1)]
     if count := next((count for count, more in larger if _fits(model, {}, more)), None):
         return f"{here}; as it is, it needs {count} such GPUs"
@@ -56,15 +59,10 @@ def _that_fit(model: Deployment, placement: Placement) -> Iterator[Changes]:
 
 
 def _fits(model: Deployment, changes: Changes, placement: Placement) -> bool:
-    changed = replace(model, config=model.config.model_copy(update=changes))
-    needs, counts = {}, {}
-    for stage in changed.stages:
-        resources = dict(changed.config.resources(stage))
-        gpu = bool(resources.pop("GPU", 1))
-        weights = sum(changed.weight_bytes(stage, "bfloat16").values())
-        needs[PoolId(stage)] = Needs(gpu, resources, weights, gpu * changed.working_bytes(stage))
-        counts[PoolId(stage)] = max(changed.config.pool_sizes[stage].least, 1)
-    return placement.would_place(needs, counts)
+    changed = model.again(model.config.model_copy(update=changes))
+    if fitting.fits(changed, placement):
+        return True
+    return changed.config.offload == "auto" and bool(fitting.fit(changed, placement))
 
 
 def _as_flags(changes: Changes) -> str:

@@ -49,5 +49,5 @@ def _key(model: Deployment, device: Identity) -> str:
     """Give a digest of all that the best size depends on. A device is known by its memory."""
     sizes = [model.checkpoint.components[n].parameters for n in model.checkpoint.weighted(DENOISER)]
     options = replace(model.config.options, prompt_cache_bytes=0, lora_cache_bytes=0)
-    kind = device.device.partition(":")[0], round(device.memory / 2**30)
+    kind = device.device.partition(":")[0], round(device.memory / 2**30), bool(model.offloaded)
     return hashlib.sha256(repr((model.config.source, sizes, options, kind)).encode()).hexdigest()

@@ -78,7 +78,7 @@ class Coordinator:
     # Models and pools
 
     async def add(self, model: Deployment) -> None:
-        """Return once it serves, or raise `StartError` or `CannotSplit`. Either way it is added."""
+        """Return once it serves, or raise `StartError`, `CannotSplit` or `Refit`. It is added."""
         self.supervisor.add(model)
         self.scheduler.add_model(model.name, list(model.route.values()), model.new_dispatcher())
         await self.supervisor.open(model)

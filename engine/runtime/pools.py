@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dispatch.cluster import feasibility
 from dispatch.cluster.placement import Needs, Placement
@@ -14,6 +14,7 @@ from dispatch.messages import PoolId, Stage, WorkerId
 from dispatch.scheduling.loads import Load
 from engine.config import Config
 from engine.errors import invalid
+from engine.runtime import fitting
 from engine.runtime.advice import advise
 from engine.runtime.batch_sizes import KeptBatchSizes
 from engine.runtime.deployment import Deployment
@@ -117,6 +118,16 @@ class Pools(dict[PoolId, Pool]):
         route, advice = model.route.values(), lambda: advise(model, self.placement)
         return feasibility.why_never_serves(self.scaler, route, self.on_cluster, advice)
 
+    def refitted(self, model: Deployment) -> Deployment | None:
+        """Give another form of a model that never serves, if it is too large even by itself."""
+        if model.config.offload == "none" or fitting.fits(model, self.placement):
+            return None
+        return fitting.fit(model, self.placement, self.on_cluster)
+
+    def lower_limits(self) -> None:
+        for model in (model for model in self.models.values() if model.offloaded):
+            fitting.lower_limits(model, self.placement, self.on_cluster)
+
     def resize(self, model: Deployment, sizes: Mapping[Stage, Size]) -> None:
         """Change all of these pools, or raise `JobError` and change none."""
         for stage in (stage for stage in sizes if stage not in model.route):
@@ -131,18 +142,17 @@ class Pools(dict[PoolId, Pool]):
             self[name].resized = size
 
     def _needs(self, pool: Pool) -> Needs:
-        """Unless it is told otherwise, a pool runs on GPUs if the nodes that suit it have any."""
-        stage, config, known = pool.id.stage, pool.models[0].config, self.placement.needs
-        resources = dict(config.resources(stage))
-        told = resources.pop("GPU", {"cpu": 0, "cuda": 1}.get(config.device))
-        gpu = self.placement.offers_gpu(resources) if told is None else bool(told)
-        gpu = known[pool.id].gpu if pool.settled else gpu
+        stage, first, known = pool.id.stage, pool.models[0], self.placement.needs
+        bare = first.bare_needs(stage, self.placement)
+        gpu = known[pool.id].gpu if pool.settled else bare.gpu
         weights: dict[Hashable, float] = {}
         for model in pool.models:
             denoisers = known.get(model.route[Stage.DENOISER], Needs(gpu))
             weights |= model.weight_bytes(stage, "bfloat16" if denoisers.gpu else "float32")
-        working = max(model.working_bytes(stage) for model in pool.models) if gpu else 0
-        return Needs(gpu, resources, sum(weights.values()), working)
+        streaming = stage in first.offloaded
+        working = max(model.working_bytes(stage, streaming) for model in pool.models) if gpu else 0
+        weight = first.offloaded.get(stage, sum(weights.values()))
+        return replace(bare, gpu=gpu, weight_bytes=weight, working_bytes=working)
 
     def _forget_if_unused(self, pool: Pool) -> None:
         if not pool.models and not pool.workers:

@@ -46,6 +46,15 @@ class Standby:
             await (await spare.client).call(Worker.prepare, checkpoints)
             spare.ready = True
 
+    async def clear_way(self, device: DeviceId) -> None:
+        """End the spares whose GPUs a worker on this device may need under another number."""
+        for spare in [
+            s for s in self._spares if s.device.node == device.node and s.device != device
+        ]:
+            if max(spare.device.span, device.span) > 1 and spare in self._spares:
+                self._spares.remove(spare)
+                await self._executor.end([await spare.client])
+
     async def take(self, device: DeviceId) -> WorkerClient:
         """Give a spare process on this device, or a new one if no spare there is alive."""
         while spare := next((spare for spare in self._spares if spare.device == device), None):

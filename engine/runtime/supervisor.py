@@ -15,6 +15,7 @@ from engine.config import Config
 from engine.errors import ExecutorLost, StartError
 from engine.executors.executor import Executor
 from engine.runtime.deployment import Deployment
+from engine.runtime.fitting import Refit
 from engine.runtime.pools import Pool, Pools
 from engine.runtime.standby import Standby
 from engine.runtime.startup import Startup
@@ -167,6 +168,7 @@ class Supervisor:
         worker.error = None if worker.state is WorkerState.WAITING else worker.error
         log.info("starting %s on %s", worker.id, self._describe(worker, device))
         self.pools[worker.id.pool].settled = True
+        await self.standby.clear_way(device)
         await self._reserve()
         worker.client, worker.state = await self.standby.take(device), WorkerState.STARTING
         worker.report(m.WorkerStarted(worker.id))
@@ -200,7 +202,7 @@ class Supervisor:
         return placement.devices.get(worker.id) == device
 
     def _explain_waiting(self) -> None:
-        """Also refuse each new model that would wait for ever."""
+        """Also refit or refuse each new model that would wait for ever."""
         for worker in map(self.pools.worker, self._scaler.unplaced):
             if worker.state < WorkerState.STARTING and not self._placement.awaits_measuring(
                 worker.id
@@ -210,9 +212,10 @@ class Supervisor:
                     log.warning("%s is waiting: %s", worker.id, worker.error)
                 worker.state = WorkerState.WAITING
         if all(self.pools.worker(name).device for name in self._placement.devices):
-            for model in self.pools.loading:
+            for model in (model for model in self.pools.loading if not model.sizing.locked()):
                 if reason := self.pools.why_never_serves(model):
-                    model.refuse(StartError(reason))
+                    fitted = self.pools.refitted(model)
+                    model.refuse(Refit(fitted) if fitted else StartError(reason))
 
     def _remove(self, worker: WorkerHandle) -> None:
         pool, device = self.pools[worker.id.pool], self._placement.devices.get(worker.id)
@@ -269,6 +272,7 @@ class Supervisor:
     def _describe(self, worker: WorkerHandle, device: DeviceId) -> str:
         sharers = ", ".join(map(str, self._placement.workers_on(device)))
         where = "the CPU" if device.gpu is None else f"a GPU for {sharers}"
+        where = f"{device.span} GPUs" if device.span > 1 else where
         where += f" of {self._address(device)}" if self.pools.on_cluster else ""
         names = ", ".join(model.name for model in self.pools[worker.id.pool].models)
         return f"{where}, for {names}" if len(self.pools.models) > 1 else where

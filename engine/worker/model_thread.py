@@ -168,6 +168,7 @@ class ModelThread:
             batches=dict(batches),
             cache_hits=sum(runner.model.prompt_cache.hits for runner in runners),
             cache_misses=sum(runner.model.prompt_cache.misses for runner in runners),
+            resident_bytes=next((r.model.placer.resident_bytes for r in runners), None),
             memory_bytes=_memory_bytes(next((r.model.device for r in runners), None)),
         )
 

@@ -20,7 +20,7 @@ class DevicePoisoned(Exception):
 @dataclass(frozen=True)
 class Identity:
     device: str
-    """`cpu`, or `cuda:N` as the machine numbers its GPUs."""
+    """`cpu`, or `cuda:N` as the machine numbers its GPUs, or `cuda:N,M` for several."""
     memory: int
     best_dtype: str
     free: int | None = None
@@ -89,6 +89,8 @@ class WorkerStats:
     cache_misses: int = 0
     memory_bytes: int = 0
     """What torch has taken of its GPU, or else the resident size of its process."""
+    resident_bytes: int | None = None
+    """How many bytes of its weights are on its devices, unless they all are."""
     batch_size: BatchSize | None = None
     """What a denoiser has learned about its batch size, unless that is fixed."""
 

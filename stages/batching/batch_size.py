@@ -56,12 +56,16 @@ class BatchSizer:
         # A pair is given up if another kind of pass begins one.
         return count, count * tokens() > self.known.paying
 
-    def note(self, kind: Hashable, tokens: int, count: int, seconds: float) -> None:
-        """Take the time of a pass that `plan` wanted timed."""
+    def note(
+        self, kind: Hashable, tokens: int, count: int, seconds: float, streams: bool = False
+    ) -> None:
+        """Take the time of a pass that `plan` wanted timed, and whether it streamed weights."""
         if len(self._lone) + len(self._gains) > MOST_KINDS:
             self._lone, self._gains = {}, {}
         # It is rounded up, so that any sample with a quick pass is tried beside another.
-        quick = min(math.ceil(QUICK_SECONDS / max(seconds, 1e-9) * count), self._most)
+        quick = math.ceil(QUICK_SECONDS / max(seconds, 1e-9) * count)
+        # A slow pass may have spent its time on copies, which a second sample would get for free.
+        quick = min(max(quick, 1 + streams), self._most)
         self.known = replace(self.known, allowed=max(self.known.allowed, quick * tokens))
         self._lone[kind] = self._lone.get(kind, 0) + (count == 1)
         if self._full and self._full[0] == kind and count == self._full[1] // 2:

@@ -229,9 +229,10 @@ class Batcher:
 
     def _forward_timed(self, calls: Sequence[Call], kind: Hashable) -> list[Any]:
         outputs: list[Any] = []
-        seconds = timed(self._model.device, lambda: outputs.extend(self._forward(calls)))
+        streams = bool((offloader := self._model.placer.offloader) and offloader.streams)
+        seconds = timed(self._model.device, lambda: outputs.extend(self._forward(calls)), streams)
         if self._sizer:
-            self._sizer.note(kind, calls[0].tokens, len(calls), seconds)
+            self._sizer.note(kind, calls[0].tokens, len(calls), seconds, streams)
             self.learned = self._sizer.known
         return outputs
 
@@ -239,9 +240,7 @@ class Batcher:
         first = calls[0]
         if len(calls) == 1:
             alone = functools.partial(self._call, first, first.inputs, calls)
-            # Half a pass may have written into a cache, which a second try would then read.
-            stateful = first.carriers or first.state.cache
-            return [alone() if stateful else with_second_try(self._model.device, alone)]
+            return [alone() if first.is_stateful else with_second_try(self._model.device, alone)]
         plan = self._plans.get(first.structure)
         if self._padded and not (plan and all(c.signature == first.signature for c in calls)):
             calls = self._paddings[first.module].level(calls)

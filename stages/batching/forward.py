@@ -37,13 +37,16 @@ class Forwarder:
         """
         name, _, method = first.module.partition(".")
         function = getattr(self._model.interceptors.modules[name], method or "__call__")
+
+        def attempt() -> Any:
+            if first.stage == DENOISER:
+                return self._denoise(function, first, inputs, calls, worn)
+            return function(*inputs[0], **inputs[1])
+
         self._model.states.enter(first.state)
         try:
             with torch.inference_mode():
-                if first.stage == DENOISER:
-                    output = self._denoise(function, first, inputs, calls, worn)
-                else:
-                    output = function(*inputs[0], **inputs[1])
+                output = self._model.making_room(attempt, repeatable=not first.is_stateful)
         finally:
             self._model.states.leave()
         # Inference mode saves a few percent, but pipelines could not write into its tensors.
@@ -59,7 +62,7 @@ class Forwarder:
     ) -> Any:
         model, (args, kwargs) = self._model, inputs
         slots, projections = model.linears.slots, model.linears.projections
-        stateful = bool(first.carriers or first.state.cache)
+        stateful = first.is_stateful
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.in_model)
 
@@ -86,4 +89,5 @@ class Forwarder:
                 stack.callback(projections.end)
 
             # 5. Call the module. Inside are the step cache, and inside that the compiled blocks.
+            # Offloaded weights come when they are looked up.
             return module(*args, **kwargs)

@@ -131,6 +131,8 @@ class Runner:
     def _rest_if_idle(self) -> None:
         if not self.waiting:
             self.model.adapters.slots.release()
+            if offloader := self.model.placer.offloader:
+                offloader.rest()
 
     def _forward(self, runs: list[Run], calls: list[Call]) -> list[object]:
         self.current = runs

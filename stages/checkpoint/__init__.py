@@ -1,4 +1,4 @@
-"""Finding, downloading and reading a model's files. Only `conversion` imports torch."""
+"""Finding, downloading and reading a model's files. Only `converting` imports torch."""
 
 from stages.checkpoint.checkpoint import DECODER, DENOISER, ENCODER, STAGES, Checkpoint, stage_of
 

@@ -1,17 +1,20 @@
 """Finding a checkpoint and reading what is in it, without loading a weight."""
 
+import functools
 import os
 import re
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stages.checkpoint import hub
 from stages.checkpoint.components import Component, FileChoice, Parts, Place, find_components
 from stages.checkpoint.index import MODULAR, Index, IndexEntry, has_index, has_standard_pipeline
-from stages.checkpoint.single_file import SingleFile, is_single_file
+from stages.checkpoint.replacing import Replacement, Source, find_replacement
+from stages.checkpoint.single_file import SingleFile, is_single_file, lender_of
+from stages.checkpoint.weight_files import PICKLES
 from stages.errors import CheckpointError
 
 ENCODER, DENOISER, DECODER = STAGES = ("encoder", "denoiser", "decoder")
@@ -51,6 +54,8 @@ class Checkpoint:
     """This says whether `pipeline` is a `ModularPipeline`. A standard one is preferred."""
     single_file: SingleFile | None = None
     """This is the file that `folder` was converted from, if any."""
+    replaced: Mapping[str, Source] = field(default_factory=dict)
+    """These components come from elsewhere, in place of the model's own."""
 
     @classmethod
     def find(
@@ -60,6 +65,7 @@ class Checkpoint:
         trust_remote_code: bool = False,
         base: str | os.PathLike[str] | None = None,
         files: FileChoice = _USUAL_FILES,
+        replaced: Mapping[str, Source] | None = None,
     ) -> "Checkpoint":
         """Open a folder, download a hub id, or convert a single file with the help of `base`.
 
@@ -87,6 +93,11 @@ class Checkpoint:
             snapshot = replace(snapshot, files=snapshot.files.difference(index.ignored_files))
         root = Place(folder, "", snapshot)
         parts = {key: (entry, _place(entry, root)) for key, entry in index.entries.items()}
+        others = _replacements(replaced or {}, parts, files.allow_pickle)
+        parts |= {key: (other.entry, other.place) for key, other in others.items()}
+        if file and (lender := lender_of(folder, parts.keys() - others.keys())):
+            linked = (key for key, (_, place) in parts.items() if place.folder.is_symlink())
+            parts |= {key: (parts[key][0], Place(lender.folder, key, lender)) for key in linked}
         if _has_code(root, index, parts):
             if not trust_remote_code:
                 raise CheckpointError(
@@ -99,23 +110,26 @@ class Checkpoint:
         components = {key: loaded.get(key) or unloaded[key] for key in parts}
         hub_id = snapshot.repo if snapshot else None
         pipeline, module, modular = index.pipeline, index.module, index.modular
-        return cls(folder, pipeline, module, components, trust_remote_code, hub_id, modular, file)
+        origin = hub_id, modular, file, {key: other.source for key, other in others.items()}
+        return cls(folder, pipeline, module, components, trust_remote_code, *origin)
 
     def on_this_machine(self) -> "Checkpoint":
         """Find the same model here, which may not be the machine that first found it."""
         trusted, file = self.trust_remote_code, self.single_file
         chosen = {name: part.weights for name, part in self.components.items()}
         pickled = any(weights and weights.pickled for weights in chosen.values())
+        pickled |= any(source.name.endswith(PICKLES) for source in self.replaced.values())
         files = FileChoice(allow_pickle=pickled or bool(file and file.allow_pickle), exactly=chosen)
+        find = functools.partial(Checkpoint.find, files=files, replaced=self.replaced)
         try:
-            found = Checkpoint.find(self.folder, None, trusted, files=files)
+            found = find(self.folder, None, trusted)
             if self.hub_id and found.components != self.components:
                 raise CheckpointError("the cache has other files of the same commit")
         except CheckpointError:
             if self.hub_id:
-                found = Checkpoint.find(self.hub_id, self.folder.name, trusted, files=files)
+                found = find(self.hub_id, self.folder.name, trusted)
             elif file and is_single_file(file.name):
-                found = Checkpoint.find(file.name, file.revision, trusted, file.base, files)
+                found = find(file.name, file.revision, trusted, file.base)
             elif has_index(self.folder):
                 raise
             else:
@@ -137,7 +151,8 @@ class Checkpoint:
         overflow in float16. A UNet that works on pixels stays in float32 unless it is published in
         half precision.
         """
-        stored = {self.components[n].stored_dtype for n in self.weighted(DENOISER) if "unet" in n}
+        unets = (self.components[name] for name in self.weighted(DENOISER) if "unet" in name)
+        stored = {unet.contents.stored_dtype for unet in unets}
         if best == "float32" or not stored or "bfloat16" in stored:
             return best
         return "float16" if self.weighted(DECODER) or "float16" in stored else "float32"
@@ -165,6 +180,20 @@ def _place(entry: IndexEntry, root: Place) -> Place:
         return Place(Path(elsewhere).absolute(), entry.subfolder)
     own = replace(root, subfolder=entry.subfolder)
     return root if not own.names() and root.holds(entry) else own
+
+
+def _replacements(
+    sources: Mapping[str, Source], parts: Parts, allow_pickle: bool
+) -> dict[str, Replacement]:
+    found, alone = {}, len(set(map(stage_of, sources))) == 1
+    for name, source in sources.items():
+        try:
+            if name not in parts:
+                raise CheckpointError(f"the model has only {', '.join(sorted(parts))}")
+            found[name] = find_replacement(name, source, *parts[name], allow_pickle, alone)
+        except CheckpointError as error:
+            raise CheckpointError(f"--component {name}: {error}") from error
+    return found
 
 
 def _never_loaded(index: Index, parts: Parts, folder: Path) -> dict[str, Component]:

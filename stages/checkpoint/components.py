@@ -8,10 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
+from stages.checkpoint.contents import Contents
 from stages.checkpoint.dtypes import dtype_in
 from stages.checkpoint.hub import DownloadError, Snapshot
 from stages.checkpoint.index import IndexEntry
-from stages.checkpoint.weight_files import SHARD, WEIGHTS, WeightSet, contents_of, weight_sets
+from stages.checkpoint.weight_files import (
+    QUANTIZED,
+    SHARD,
+    WEIGHTS,
+    WeightSet,
+    contents_of,
+    weight_sets,
+)
 from stages.errors import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -31,6 +39,7 @@ _WEIGHTLESS = {
     "Guidance": ("guider_config.json",),
 }
 """These patterns match the classes that have no weights. The values name their config files."""
+_ABSENT = "absent.safetensors"
 _BESIDE_THE_INDEX = re.compile(r".*\.(json|jinja|txt|model)")
 
 
@@ -43,11 +52,14 @@ class Component:
     weights: WeightSet | None = None
     files: tuple[str, ...] = ()
     """These are the names of the files that hold its tensors."""
-    parameters: int = 0
-    """This is 0 for a component without weights, such as a scheduler or a tokenizer."""
-    stored_dtype: str | None = None
-    quantized_bytes: int | None = None
-    """This is the size of weights that are stored quantized, which is also their size in memory."""
+    contents: Contents = field(default_factory=Contents)
+    quantizer: str | None = None
+    """This names the package that its weights need, or is `QUANTIZED` for converted ones."""
+
+    @property
+    def parameters(self) -> int:
+        """This is 0 for a component without weights, such as a scheduler or a tokenizer."""
+        return self.contents.parameters
 
     @property
     def variant(self) -> str | None:
@@ -74,6 +86,8 @@ class FileChoice:
     on_gpu: bool = False
     exactly: Mapping[str, WeightSet | None] | None = None
     """This fixes the set for each component, on a machine that must load what another chose."""
+    configs_only: bool = False
+    """No weights are downloaded. A component that lacks them has no `files`, and one parameter."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +129,7 @@ _Chosen = dict[str, WeightSet | None]
 def find_components(parts: Parts, choice: FileChoice) -> dict[str, Component]:
     """Choose and fetch the components' files. If the hub fails, any whole cached set will do."""
     try:
-        return _fetch_and_read(parts, _choose(parts, choice))
+        return _fetch_and_read(parts, _choose(parts, choice), choice.configs_only)
     except DownloadError as failure:
         cached = {name: (e, replace(place, snapshot=None)) for name, (e, place) in parts.items()}
         try:
@@ -155,7 +169,9 @@ def _choose(parts: Parts, choice: FileChoice, only_whole: bool = False) -> _Chos
             sets = [s for s in sets if s == choice.exactly.get(name)] or sets
         asked = [None if v == PLAIN else v for v in (choice.variant, entry.variant) if v]
         order = (*asked, *_VARIANTS_FOR[dtype_in(choice.dtype, name, automatic)])
-        if sets or "config.json" in place.names():
+        if choice.configs_only and not sets and "config.json" in place.names():
+            chosen[name] = WeightSet(_ABSENT, None, False)
+        elif sets or "config.json" in place.names():
             chosen[name] = _best(sets, order, len(asked), choice.allow_pickle, place)
     return chosen
 
@@ -196,10 +212,13 @@ def _is_whole(weights: WeightSet, folder: Path) -> bool:
     return all((folder / name).is_file() for name in weights.files(folder))
 
 
-def _fetch_and_read(parts: Parts, chosen: _Chosen) -> dict[str, Component]:
+def _fetch_and_read(
+    parts: Parts, chosen: _Chosen, configs_only: bool = False
+) -> dict[str, Component]:
     _fetch((place, _small_files(e, place, chosen[name])) for name, (e, place) in parts.items())
-    _fetch((parts[n][1], w.files(parts[n][1].folder)) for n, w in chosen.items() if w)
-    return {name: _read(entry, place, chosen[name]) for name, (entry, place) in parts.items()}
+    if not configs_only:
+        _fetch((parts[n][1], w.files(parts[n][1].folder)) for n, w in chosen.items() if w)
+    return {n: _read(entry, place, chosen[n], configs_only) for n, (entry, place) in parts.items()}
 
 
 def _small_files(entry: IndexEntry, place: Place, weights: WeightSet | None) -> set[str]:
@@ -225,28 +244,36 @@ def _fetch(wanted: Iterable[tuple[Place, Iterable[str]]]) -> None:
         snapshot.fetch(files)
 
 
-def _read(entry: IndexEntry, place: Place, weights: WeightSet | None) -> Component:
+def _read(
+    entry: IndexEntry, place: Place, weights: WeightSet | None, configs_only: bool
+) -> Component:
     folder = place.folder
+    bare = Component(entry.library, entry.class_name, folder, weights)
     if not weights:
-        return Component(entry.library, entry.class_name, folder)
+        return bare
+    if configs_only and not _is_whole(weights, folder):
+        return replace(bare, contents=Contents.guessed(1, None), quantizer=_quantizer(folder))
     files = [folder / name for name in weights.files(folder)]
     try:
         for file in (*files, folder / "config.json"):
             if not file.is_file():
                 raise CheckpointError(f"{file} is missing; download it again")
-        count, dtype = contents_of(files)
+        quantizer = _quantizer(folder)
+        contents = contents_of(files, entry.library, bool(quantizer))
     except CheckpointError as error:
         sets = weight_sets(place.names(), entry.library)
         others = sorted({s.variant or PLAIN for s in sets} - {weights.variant or PLAIN})
         hint = f", or pass --variant {' or '.join(others)}" if others else ""
         raise CheckpointError(f"{error}{hint}") from None
-    size = sum(file.stat().st_size for file in files) if _is_quantized(folder) else None
-    names = tuple(file.name for file in files)
-    return Component(entry.library, entry.class_name, folder, weights, names, count, dtype, size)
+    return replace(bare, files=tuple(f.name for f in files), contents=contents, quantizer=quantizer)
 
 
-def _is_quantized(folder: Path) -> bool:
+def _quantizer(folder: Path) -> str | None:
+    if (folder / QUANTIZED).exists():
+        return QUANTIZED
     try:
-        return bool(json.loads((folder / "config.json").read_bytes()).get("quantization_config"))
+        config = json.loads((folder / "config.json").read_bytes()).get("quantization_config")
+        # Transformers did not name the method while bitsandbytes was the only one.
+        return str(config.get("quant_method", "bitsandbytes")) if config else None
     except (ValueError, AttributeError) as error:
         raise CheckpointError(f"{folder / 'config.json'} is damaged: {error!r}") from None

@@ -75,7 +75,9 @@ class Snapshot:
 
     def suggest_files(self) -> str:
         files = sorted(self.files, key=lambda file: (file.count("/"), file))
-        names = [f"{self.repo}/{file}" for file in files if file.endswith(".safetensors")]
+        names = [
+            f"{self.repo}/{file}" for file in files if file.endswith((".safetensors", ".gguf"))
+        ]
         return f"; name one of its files, such as {' or '.join(names[:3])}" if names else ""
 
 

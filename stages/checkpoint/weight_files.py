@@ -1,20 +1,22 @@
 """The sets of weight files in a folder, by the names that diffusers and transformers look for."""
 
 import json
-import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from stages.checkpoint.contents import Contents
 from stages.errors import CheckpointError
 
 PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 WEIGHTS = (".safetensors", *PICKLES, ".msgpack", ".h5", ".onnx", ".onnx_data", ".pb", ".gguf")
 SHARD = re.compile(r"-\d+-of-\d+")
+QUANTIZED = "quantized.json"
+"""This file marks a component that was converted from a GGUF or fp8 file."""
 
 _STEMS = {"diffusers": ("diffusion_pytorch_model",), "transformers": ("model", "pytorch_model")}
 _FORMAT = r"\.(?P<format>safetensors|bin)"
@@ -25,7 +27,6 @@ _NAMES = (
     # Diffusers once put the variant here, and still reads that.
     rf"(?P<stem>diffusion_pytorch_model){_FORMAT}{_VARIANT}\.index\.json",
 )
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -73,22 +74,20 @@ def weight_sets(names: Iterable[str], library: str) -> list[WeightSet]:
     return [*{(s.variant, s.pickled): s for _, _, s in sorted(ranked)}.values()]
 
 
-def contents_of(files: Iterable[Path]) -> tuple[int, str | None]:
-    """Count the parameters, and name the dtype of most, unless it is not one to compute with."""
-    counts: Counter[str | None] = Counter()
-    for file in files:
-        if file.suffix in PICKLES:
-            counts += _count_pickled(file)
-        else:
-            for dtype, shape in tensors_in(file).values():
-                counts[_DTYPES.get(dtype)] += math.prod(shape)
-    return counts.total(), max(counts, key=counts.__getitem__, default=None)
+def contents_of(files: Sequence[Path], library: str, quantized: bool) -> Contents:
+    if files[0].suffix not in PICKLES:
+        header = {name: about for file in files for name, about in tensors_in(file).items()}
+        return Contents.of(header, library, quantized)
+    counts = sum(map(_count_pickled, files), Counter[str | None]())
+    if quantized:
+        return Contents(counts.total(), quantized_bytes=sum(file.stat().st_size for file in files))
+    return Contents.guessed(counts.total(), max(counts, key=counts.__getitem__, default=None))
 
 
 def tensors_in(file: Path) -> dict[str, tuple[str, list[int]]]:
     """Read the dtype and shape of each tensor from a safetensors file's header."""
     try:
-        _refuse_pointer(file)
+        refuse_pointer(file)
         with safe_open(file, "numpy") as weights:
             names = weights.keys()
             slices = {name: weights.get_slice(name) for name in names}
@@ -100,14 +99,14 @@ def tensors_in(file: Path) -> dict[str, tuple[str, list[int]]]:
 
 def _count_pickled(file: Path) -> Counter[str | None]:
     """Estimate the count without unpickling. Torch names the storage classes before any data."""
-    _refuse_pointer(file)
+    refuse_pointer(file)
     with file.open("rb") as opened:
         half = re.search(rb"(Half|BFloat16)Storage", opened.read(2**20))
     dtype = "float32" if not half else "float16" if half[1] == b"Half" else "bfloat16"
     return Counter({dtype: file.stat().st_size // (2 if half else 4)})
 
 
-def _refuse_pointer(file: Path) -> None:
+def refuse_pointer(file: Path) -> None:
     with file.open("rb") as opened:
         if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise CheckpointError(

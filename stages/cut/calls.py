@@ -63,6 +63,11 @@ class Call:
         self.shapes: tuple[str, Hashable] = module, tuple(shapes)
         """This decides the shape of the answer, and is equal in every process."""
 
+    @property
+    def is_stateful(self) -> bool:
+        """Half a pass may then have written into a cache, which a second try would read."""
+        return bool(self.carriers or self.state.cache)
+
     def _look_through(self, values: Iterable[Any], shapes: list[tuple[int, ...]]) -> None:
         """Collect shapes and carriers. A lone call needs no more, and flattening is far slower."""
         for value in values:

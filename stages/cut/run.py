@@ -227,7 +227,8 @@ class Run:
         return self._share(intercepted, self.tokens)
 
     def _share(self, intercepted: InterceptedCall, tokens: int | None = None) -> Any:
-        alone = functools.partial(with_second_try, self._model.device, intercepted.proceed)
+        attempt = functools.partial(self._model.making_room, intercepted.proceed)
+        alone = functools.partial(with_second_try, self._model.device, attempt)
         if not self._sharing:
             return alone()
         # A step cache concerns only the denoiser, so it need not keep these calls from joining.

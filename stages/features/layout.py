@@ -19,8 +19,11 @@ class OneDnnLinear(torch.nn.Linear):
         return _one_dnn(input, self.weight, self.bias)
 
 
-def lay_out_for_processor(module: torch.nn.Module) -> None:
-    """This changes rounding, so it is not for half precision, where a lone sample must be exact."""
+def lay_out_for_processor(module: torch.nn.Module, copying: bool = True) -> None:
+    """This changes rounding, so it is not for half precision, where a lone sample must be exact.
+
+    Without `copying`, the weights stay as their mapped files have them.
+    """
     layers = list(module.modules())
     looked_up = {id(layer.weight) for layer in layers if isinstance(layer, torch.nn.Embedding)}
     # Other convolutional models may `view` their activations in ways that need channels first.
@@ -31,9 +34,9 @@ def lay_out_for_processor(module: torch.nn.Module) -> None:
             continue
         if type(layer) is torch.nn.Linear and one_dnn_is_faster():
             layer.__class__ = OneDnnLinear
-        elif type(layer) is torch.nn.Linear:
+        elif type(layer) is torch.nn.Linear and copying:
             weight.data = weight.data.t().contiguous().t()
-        elif type(layer) is torch.nn.Conv2d and channels_last:
+        elif type(layer) is torch.nn.Conv2d and channels_last and copying:
             weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 
 

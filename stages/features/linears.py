@@ -28,7 +28,7 @@ class Linears:
 
         @functools.wraps(multiply)
         def forward(layer: torch.nn.Linear, *args: Any, **kwargs: Any) -> Any:
-            input = args[0] if args else next(iter(kwargs.values()))
+            input: Any = args[0] if args else next(iter(kwargs.values()))
             if (
                 input is projections.prompt
                 and len(args) + len(kwargs) == 1

@@ -108,12 +108,14 @@ class Adapters:
     it.
     """
 
-    def __init__(self, pipeline: Any, modules: Mapping[str, Any], max_bytes: int) -> None:
+    def __init__(
+        self, pipeline: Any, modules: Mapping[str, Any], max_bytes: int, device: torch.device
+    ) -> None:
         names = sorted(modules) if hasattr(pipeline, "load_lora_weights") else []
         self.targets = tuple(name for name in names if stage_of(name) != DECODER)
         self.slots = LoraSlots()
         self._pipeline = pipeline
-        self._max_bytes = max_bytes
+        self._max_bytes, self._device = max_bytes, device
         # Both are taken now, because later another sample's wrappers may be on the model.
         self._bare = {name: _clone(modules[name]) for name in self.targets}
         self._layers = {name: dict(modules[name].named_modules()) for name in self.targets}
@@ -176,9 +178,13 @@ class Adapters:
                 if path not in layers:
                     problem = f"it needs {component}.{path}, a fused or doubly adapted layer"
                     raise BadRequest("lora", f"{problem}, which is not served")
-                if wrapper.base_layer.weight.shape != layers[path].weight.shape:
+                if wrapper.base_layer.weight.shape != self._bare_weight(component, path).shape:
                     raise BadRequest("lora", f"it changes the shape of {component}.{path}")
                 wrapper.set_adapter([_adapter_name(index) for index in range(len(loras))])
+                # PEFT puts the matrices beside the weight, which offloading keeps on the host.
+                for name, part in wrapper.named_children():
+                    if name != "base_layer" and wrapper.base_layer.weight.is_cpu:
+                        part.to(self._device)
                 own = wrapper.named_parameters()
                 size += sum(w.nbytes for name, w in own if not name.startswith("base_layer"))
                 wrapper.eval().base_layer = layers[path]
@@ -187,6 +193,10 @@ class Adapters:
                 places.setdefault(stage_of(component), []).append(place)
         factors = _factors([place.wrapper for place in places.get(DENOISER, ())], len(loras))
         return Stack(key, places, factors, max(size, SMALLEST_BYTES), warnings)
+
+    def _bare_weight(self, component: str, path: str) -> Any:
+        """Only the model's thread may look up a weight of the model itself."""
+        return self._bare[component].get_submodule(path).weight
 
     def _load_into(self, clones: Mapping[str, Any], lora: Lora, adapter: str) -> list[str]:
         """Load one LoRA into the clones. Say what was left out, as diffusers often does not."""
@@ -307,6 +317,6 @@ def _copy_tree(module: Any) -> Any:
 
 
 def _alias(weight: Any) -> Any:
-    """A quantized weight stays as it is, since its class and attributes say how to read it."""
-    plain = type(weight) is torch.nn.Parameter
+    """A weight of bitsandbytes stays as it is, since its attributes say how to read it."""
+    plain = type(weight) is torch.nn.Parameter or hasattr(weight, "__tensor_flatten__")
     return torch.nn.Parameter(weight.detach(), False) if plain else weight

@@ -21,10 +21,13 @@ from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 
 from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, hub, stage_of
 from stages.checkpoint.components import FileChoice, Place, find_components
+from stages.checkpoint.converting.filling import unfilled
 from stages.checkpoint.index import IndexEntry
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.model.component_cache import ComponentCache
-from stages.options import QUANTIZATIONS, Options
+from stages.model.placing import Placer
+from stages.model.quantizers import load_component, require_quantizers
+from stages.options import Options
 from stages.runtime import packages
 from stages.runtime.devices import best_dtype
 from stages.runtime.private import buffers_of, components_taken, parameters_of
@@ -54,22 +57,29 @@ def load_pipeline(
     options: Options,
     component_cache: ComponentCache,
     keys: Mapping[str, str],
+    placer: Placer,
 ) -> Any:
     """Load the stock pipeline, with meta modules for the components of other stages."""
+    require_quantizers(checkpoint, options)
     dtypes = choose_dtypes(checkpoint, options, device)
+
+    def load(name: str, dtype: torch.dtype) -> Any:
+        cls, quantize = class_of(checkpoint, name), options.quantization_of(name)
+        with placer.loading(bool(quantize)) as place:
+            return load_component(cls, checkpoint.components[name], dtype, place, quantize)
 
     def module(name: str) -> Any:
         dtype = getattr(torch, dtypes[name])
-        if name not in keys:
+        if name not in keys or not placer.is_plain:
             return build(name, dtype)
         return component_cache.module((name, keys[name], dtype), lambda: build(name, dtype))
 
     def build(name: str, dtype: torch.dtype) -> Any:
         if stage_of(name) in stages:
-            return _load(checkpoint, name, dtype, device, options)
+            return load(name, dtype)
         codes = stage_of(name) == DECODER and hasattr(class_of(checkpoint, name), "encode")
         if codes and ENCODER in stages:
-            return encoding_half(name, _load(checkpoint, name, dtype, device, options))
+            return encoding_half(name, load(name, dtype))
         return _meta_module(checkpoint, name, dtype, device)
 
     return assemble(checkpoint, module)
@@ -114,37 +124,14 @@ def _modular_pipeline(checkpoint: Checkpoint, modules: dict[str, Any]) -> Any:
     return pipeline
 
 
-def _load(
-    checkpoint: Checkpoint, name: str, dtype: torch.dtype, device: torch.device, options: Options
-) -> Any:
-    component, denoises = checkpoint.components[name], stage_of(name) == DENOISER
-    return class_of(checkpoint, name).from_pretrained(
-        str(component.folder),
-        dtype=dtype,
-        device_map=None if device.type == "cpu" else {"": device},
-        **component.file_options,
-        **(_quantization(options.quantize) if denoises and options.quantize else {}),
-    )
-
-
-def _quantization(name: str) -> dict[str, Any]:
-    try:
-        methods = importlib.import_module("torchao.quantization")
-    except ImportError:
-        raise CheckpointError("--quantize needs torchao; run `pip install torchao`") from None
-    return {"quantization_config": diffusers.TorchAoConfig(getattr(methods, QUANTIZATIONS[name])())}
-
-
 def empty_module(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> Any:
     """Build the component from its config, with its parameters on the meta device."""
     cls, folder = class_of(checkpoint, name), checkpoint.components[name].folder
-    with init_empty_weights(include_buffers=False):
-        if issubclass(cls, ModelMixin) and not issubclass(cls, ConfigMixin):
+    if issubclass(cls, ModelMixin) and not issubclass(cls, ConfigMixin):
+        with init_empty_weights(include_buffers=False):
             module = cls(_members(folder))
-        elif issubclass(cls, ModelMixin):
-            module = cls.from_config(cls.load_config(folder))
-        else:
-            module = cls(cls.config_class.from_pretrained(folder))
+    else:
+        module = unfilled(cls, folder)
     return torch.nn.Module.to(module, dtype=dtype).eval()
 
 
@@ -232,8 +219,6 @@ def _remote_code_lock(checkpoint: Checkpoint) -> Iterator[None]:
 
     At every import, diffusers copies that code into a folder that all processes share. A worker
     could otherwise read half a file, or another model's file of the same name.
-
-    A worker could so read half a file, or another model's of the same name.
     """
     if not checkpoint.trust_remote_code:
         yield

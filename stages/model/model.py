@@ -1,20 +1,25 @@
 """A loaded model: the weights of some stages, and what all its samples share."""
 
 import functools
+import logging
+import traceback
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
 from stages.checkpoint import DENOISER, Checkpoint, stage_of
 from stages.features.attention import AUTO, AttentionChooser, set_attention_backend
 from stages.features.compiling.blocks import Compiler
+from stages.features.compiling.requests import CannotCompile
 from stages.features.compiling.units import find_units
 from stages.features.graphs import Graphs
 from stages.features.layout import lay_out_for_processor
 from stages.features.linears import Linears
 from stages.features.lora import Adapters
+from stages.features.offloading.weights import bytes_of
 from stages.features.step_cache import StepCache
 from stages.model import derived
 from stages.model.component_cache import ComponentCache
@@ -22,12 +27,18 @@ from stages.model.interceptors import Interceptors
 from stages.model.loading import choose_dtypes, load_controlnet, load_pipeline
 from stages.model.model_state import ModelStates
 from stages.model.modular import ModularInterceptors
+from stages.model.placing import Placer
 from stages.options import Options, parse_step_cache
 from stages.recipe import Recipe
 from stages.runtime.devices import choose_device
+from stages.runtime.faults import is_out_of_memory
 from stages.runtime.process import BUILDING_MODULES
 from stages.runtime.progress import ProgressCounter
 from stages.runtime.randomness import Randomness
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Model:
@@ -57,23 +68,27 @@ class Model:
         self.prompt_cache = cache.prompt_cache(options.prompt_cache_bytes)
 
         # 1. Load. The modules of other stages stay on the meta device.
-        net_device = self.device if DENOISER in stages else None
-        net_dtype = self.dtypes["controlnet"]
+        self.placer = placer = Placer(self.device, options, DENOISER in stages)
+        self.controlnets = {}
         with BUILDING_MODULES:
-            pipeline = load_pipeline(checkpoint, stages, self.device, options, cache, keys or {})
-            self.controlnets = {
-                name: load_controlnet(source, net_dtype, net_device, options.allow_pickle)
-                for name, source in options.controlnets
-            }
+            parts = checkpoint, stages, self.device, options
+            pipeline = load_pipeline(*parts, cache, keys or {}, placer)
+            for name, source in options.controlnets:
+                with placer.loading() as place:
+                    dtype, device = self.dtypes["controlnet"], place if DENOISER in stages else None
+                    net = load_controlnet(source, dtype, device, options.allow_pickle)
+                self.controlnets[name] = net
         modules = {n: m for n, m in pipeline.components.items() if isinstance(m, torch.nn.Module)}
         denoisers = {n: m for n, m in modules.items() if stage_of(n) == DENOISER in stages}
 
-        # 2. Choose layouts and attention. This goes by the layers' exact classes, which step 3
-        # changes.
-        nets = [("controlnet", net) for net in self.controlnets.values()]
-        for name, module in (*modules.items(), *nets):
-            if self.device.type == "cpu" and self.dtypes.get(name) == "float32":
-                lay_out_for_processor(module)
+        # 2. Choose layouts, places and attention. This goes by the layers' exact classes, which
+        # step 3 changes.
+        nets = {f"controlnet_{n}": net for n, net in enumerate(self.controlnets.values())}
+        for name, module in (modules | nets).items():
+            in_float32 = self.dtypes.get("controlnet" if name in nets else name) == "float32"
+            if self.device.type == "cpu" and in_float32:
+                lay_out_for_processor(module, copying=placer.is_plain)
+        placer.place(modules | nets)
         self.attention = None
         if options.attention_backend == AUTO:
             self.attention = AttentionChooser(denoisers, self.device)
@@ -86,7 +101,7 @@ class Model:
         self.interceptors = kind(pipeline, self.device)
 
         # 4. Clone the modules for LoRAs to be loaded into, while no `forward` is replaced yet.
-        self.adapters = Adapters(pipeline, modules, options.lora_cache_bytes)
+        self.adapters = Adapters(pipeline, modules, options.lora_cache_bytes, self.device)
 
         # 5. Give the denoisers' linear layers their LoRA slots. They never change again.
         self.linears = Linears(denoisers.values(), self.adapters.slots)
@@ -95,9 +110,13 @@ class Model:
         self.compiler, step_cache = None, None
         held = {name: module for name, module in modules.items() if stage_of(name) in stages}
         if options.compile and (units := find_units(held, self.device, bool(options.step_cache))):
-            self.compiler = Compiler(units, self.linears, self.device, options.compile_dir)
+            whole = [unit for unit in units if placer.can_compile(unit.module)]
+            self.compiler = Compiler(whole, self.linears, self.device, options.compile_dir)
+            if any(not (unit in whole or unit.optional) for unit in units):
+                self.compiler.give_up(CannotCompile("it is on another GPU, or streamed in parts"))
             if not denoisers:  # Only a denoiser has probes to wait for.
                 self.compiler.start()
+        placer.wrap_blocks()
         if denoisers and options.step_cache:
             step_cache = StepCache(denoisers, *parse_step_cache(options.step_cache))
 
@@ -105,13 +124,16 @@ class Model:
         self.states = ModelStates(modules, self.device, step_cache)
 
         # 8. Intercept the added ControlNets. They get none of steps 4 to 7.
-        for index, net in enumerate(self.controlnets.values()):
-            self.interceptors.add_module(f"controlnet_{index}", net)
+        for name, net in nets.items():
+            self.interceptors.add_module(name, net)
         # 9. Count the blocks that run, for the worker's progress counter.
         if progress:
             progress.listen(self.interceptors.modules.values())
         on_gpu = self.device.type != "cpu"
         self.graphs = Graphs(self.device) if options.cuda_graphs and on_gpu else None
+        if self.graphs and not placer.is_plain:
+            log.warning("--cuda-graphs is off, as a graph needs all weights in place on one GPU")
+            self.graphs = None
         self.pins_copies = options.pinned_copies and on_gpu
         self._derived = functools.lru_cache(64)(self._derive)
 
@@ -125,21 +147,27 @@ class Model:
             return self.interceptors
         return self._derived(replace(recipe, loras=()))
 
+    def making_room(self, attempt: Callable[[], T], repeatable: bool = True) -> T:
+        """If the device's memory runs out, have offloaded weights give way, and try again."""
+        while True:
+            try:
+                return attempt()
+            except Exception as error:
+                offloader = self.placer.offloader
+                if not (offloader and is_out_of_memory(error)):
+                    raise
+                traceback.clear_frames(error.__traceback__)
+                if not (offloader.give_way() and repeatable):
+                    raise
+
     @property
     def weights(self) -> dict[str, int]:
         return weights_of([self])
 
 
 def weights_of(models: Iterable[Model]) -> dict[str, int]:
-    """Give the bytes of the parameters that are really in memory, by component."""
+    """Give the bytes of the parameters that are loaded, by component."""
     sizes: Counter[str] = Counter()
     for name, module in {pair for model in models for pair in model.interceptors.modules.items()}:
-        sizes[name] += sum(_bytes(weight) for weight in module.parameters() if not weight.is_meta)
+        sizes[name] += sum(bytes_of(weight) for weight in module.parameters() if not weight.is_meta)
     return dict(sorted((+sizes).items()))
-
-
-def _bytes(weight: torch.Tensor) -> int:
-    """A quantized weight reports its unquantized size, so the tensors inside it are counted."""
-    if not hasattr(weight, "__tensor_flatten__"):
-        return weight.nbytes
-    return sum(_bytes(getattr(weight, name)) for name in weight.__tensor_flatten__()[0])

@@ -1,6 +1,7 @@
 """State that a pipeline sets on what all samples share: the modules and the thread."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from stages.checkpoint import DECODER, DENOISER, stage_of
 from stages.features.lora import Adapted
 from stages.features.step_cache import CacheState, StepCache
+from stages.runtime.private import parameters_of
 
 
 class ModelState(NamedTuple):
@@ -41,7 +43,7 @@ class ModelStates:
         self._attributes = [vars(layer) for layer in self._attention]
         decoders = (module for name, module in modules.items() if stage_of(name) == DECODER)
         self._decoders = [module for module in decoders if list(module.parameters())]
-        self._decoder_weights = [next(module.parameters()) for module in self._decoders]
+        self._decoder_weights = [_first_weight(module) for module in self._decoders]
         self.initial = self.read()
 
     def for_new_sample(self, adapters: Adapted | None) -> ModelState:
@@ -56,7 +58,7 @@ class ModelStates:
             processors = tuple(layer.processor for layer in self._attention)
         return ModelState(
             processors,
-            tuple([weight.dtype for weight in self._decoder_weights]),
+            tuple([weight().dtype for weight in self._decoder_weights]),
             torch.is_autocast_enabled(self._device_type),
             torch.get_autocast_dtype(self._device_type),
             self._cache,
@@ -95,3 +97,9 @@ class ModelStates:
                 module.to(dtype=dtype)
         torch.set_autocast_enabled(self._device_type, new.autocast)
         torch.set_autocast_dtype(self._device_type, new.autocast_dtype)
+
+
+def _first_weight(module: torch.nn.Module) -> Callable[[], Any]:
+    """Offloading swaps the weight, and would fetch it for any lookup but `get`."""
+    path, _, name = next(module.named_parameters())[0].rpartition(".")
+    return functools.partial(parameters_of(module.get_submodule(path)).get, name)

@@ -10,6 +10,7 @@ import torch
 
 from stages.checkpoint import Checkpoint
 from stages.model.loading import choose_dtypes, class_of
+from stages.model.quantizers import load_component
 from stages.options import Options
 from stages.runtime.devices import choose_device
 
@@ -38,14 +39,7 @@ class Stock:
 
 def _standard(checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype]) -> Any:
     trust = {"trust_remote_code": checkpoint.trust_remote_code}
-    # These are loaded singly, as a pipeline's `variant` would also apply to the other components.
-    unusual = {
-        name: class_of(checkpoint, name).from_pretrained(
-            str(part.folder), dtype=dtypes[name], **part.file_options
-        )
-        for name, part in checkpoint.components.items()
-        if part.weights and (part.variant or part.weights.pickled)
-    }
+    unusual = _loaded_singly(checkpoint, dtypes)
     return diffusers.DiffusionPipeline.from_pretrained(
         checkpoint.folder, dtype=dict(dtypes), use_safetensors=True, **trust, **unusual
     )
@@ -55,6 +49,7 @@ def _modular(checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype]) -> Any:
     trust = {"trust_remote_code": checkpoint.trust_remote_code}
     pipeline = diffusers.ModularPipeline.from_pretrained(str(checkpoint.folder), **trust)
     parts = checkpoint.components
+    pipeline.register_components(**_loaded_singly(checkpoint, dtypes))
     pipeline.load_components(
         pretrained_model_name_or_path={name: str(part.folder) for name, part in parts.items()},
         subfolder="",
@@ -62,3 +57,14 @@ def _modular(checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype]) -> Any:
         dtype=dict(dtypes),
     )
     return pipeline
+
+
+def _loaded_singly(checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype]) -> dict[str, Any]:
+    """A pipeline's loader takes one variant for all components, and only from its own folder."""
+    modules = {}
+    for name, part in checkpoint.components.items():
+        unusual = part.variant or part.quantizer or name in checkpoint.replaced
+        if part.weights and (unusual or part.weights.pickled):
+            cls = class_of(checkpoint, name)
+            modules[name] = load_component(cls, part, dtypes[name], torch.device("cpu"), None)
+    return modules

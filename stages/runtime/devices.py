@@ -64,9 +64,12 @@ def synchronize(device: torch.device) -> None:
     runtime(device).synchronize(device)
 
 
-def timed(device: torch.device, action: Callable[[], object]) -> float:
-    """Give the seconds of the action. On a CPU, the time that other programs took is left out."""
-    clock = time.thread_time if device.type == "cpu" else time.perf_counter
+def timed(device: torch.device, action: Callable[[], object], waits: bool = False) -> float:
+    """Give the seconds of the action.
+
+    On a CPU, the time that other programs took is left out, unless the action itself `waits`.
+    """
+    clock = time.thread_time if device.type == "cpu" and not waits else time.perf_counter
     synchronize(device)
     began = clock()
     action()

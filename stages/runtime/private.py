@@ -24,9 +24,13 @@ version_of = attrgetter("_version")
 is_mutable = attrgetter("_schema.is_mutable")
 """It says whether an operator writes to its arguments."""
 
+make_wrapper = torch.Tensor._make_wrapper_subclass
+"""It makes a tensor of a subclass, with a shape and a dtype but no memory."""
+
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 INDEX_PUT = torch.ops.aten._index_put_impl_.default
+TO_COPY = torch.ops.aten._to_copy.default
 DYNAMO_COMPILER = "torch._dynamo.convert_frame"
 
 # These are attributes of diffusers' pipelines, models, schedulers, guiders and step caches.
@@ -35,6 +39,7 @@ STEP_COUNT, AUTO_RESIZE, CONFIG = "_num_timesteps", "_auto_resize", "_internal_d
 BLOCK_LISTS, INNER_ENCODE = ("_repeated_blocks", "_no_split_modules"), "_encode"
 HOOK_REGISTRY, ATTENTION_BACKEND = "_diffusers_hook", "_attention_backend"
 GUIDER_ENABLED, CACHE_STATES, CACHE_CONTEXT = "_enabled", "_state_cache", "_context"
+KEPT_IN_FLOAT32 = "_keep_in_fp32_modules"
 WRAPPERS = ("forward", HOOK_REGISTRY, "_forward_pre_hooks")
 """These attributes of a module can hold code that runs around it, as its forward hooks do."""
 blocks_of, missing_packages_of = attrgetter("_blocks"), attrgetter("_backends")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import broker, chaos, coordinator, elastic, overload, planner, scheduling
+from benchmarks import broker, chaos, coordinator, elastic, offload, overload, planner, scheduling
 from benchmarks.suite.setting import Setting
 
 
@@ -78,3 +78,11 @@ def test_a_simulated_day_compares_elastic_pools_with_the_smallest_fixed_ones_tha
 def test_a_small_pool_is_far_from_the_coordinators_limit(tmp_path):
     for rows in planner.limit(Setting(tmp_path, scale=0.004)).values():
         assert all(row["of_ideal"] > 0.95 > row["coordinator_busy"] for row in rows.values())
+
+
+@pytest.mark.thorough
+def test_the_offloading_benchmark_streams_and_compares_pixels(tmp_path, forked):
+    figures = offload.measure(Setting(tmp_path, rounds=1, scale=0.1), "flux_9m", 64)
+
+    assert figures["pixel_error"] <= 1 and figures["budget_mb"] < figures["denoiser_mb"] / 2
+    assert min(figures[name]["median"] for name in figures if name.startswith("to_")) > 0

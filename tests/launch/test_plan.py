@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 
 from engine.config import ServerConfig
-from launch import plan
+from launch import check, plan
 from launch.flags import Parser
+from tests.offloading import size_of
 
 
 def settings_of(output):
@@ -66,3 +67,19 @@ def test_a_mistake_is_one_line_that_names_it(flags, says, tmp_path, capsys):
         plan.main(["--rate", "1", *(str(file) if flag == "FILE" else flag for flag in flags)])
 
     assert says in f"{stopped.value.code} {capsys.readouterr().err}"
+
+
+@pytest.mark.parametrize("command", [plan, check])
+def test_a_cards_size_gives_the_plan_and_downloads_no_weights(command, checkpoint, hub, capsys):
+    folder = checkpoint("deep_flux")
+    hub.publish("owner/name", folder)
+    flags = ["--model", "owner/name", "--dtype", "float32", "--gpu-memory"]
+
+    command.main([*flags, "12"])
+
+    heading, denoiser, _, _ = capsys.readouterr().out.splitlines()
+    assert heading == "FluxPipeline on 1 GPU of 12 GB, as computed from its configs:"
+    assert denoiser == f"  denoiser, {size_of(folder) / 1e9:.3g} GB: resident"
+    assert hub.downloads and not [name for name in hub.downloads if name.endswith("safetensors")]
+    with pytest.raises(SystemExit, match=r"does not fit 1 GPU of 0\.5 GB"):
+        command.main([*flags, "0.5"])

@@ -2,17 +2,20 @@
 
 It refuses to mix its tensors with the host's, notes every operation for which a host would have to
 wait, and runs out of memory. A graph repeats its kernels on the same memory, and a copy to
-pinned memory arrives only when an event is waited for. It cannot show other asynchrony, a GPU's
-rounding, or code that asks for "cuda" by name.
+pinned memory, or on a side stream, arrives only when an event is waited for. It cannot show other
+asynchrony, a GPU's rounding, or code that asks for "cuda" by name.
 
 Importing this module makes it torch's accelerator for good, so it needs a process of its own.
-`SIMULATED_GB` is the size of its memory, of which others hold `SIMULATED_FOREIGN_GB`.
+`SIMULATED_GB` is the size of its memory, of which others hold `SIMULATED_FOREIGN_GB`. A second card
+of that size is `sim:1`.
 """
 
 import collections
 import contextlib
+import ctypes
 import os
 import sys
+import threading
 
 import torch
 from torch.utils import _pytree as pytree
@@ -33,8 +36,28 @@ class Graph(list):
             kernel()
 
 
+class Stream:
+    def __init__(self, *_):
+        self.copies, self.has_waited = [], False
+
+    def wait_event(self, event):
+        self.has_waited = True
+        if self is _MAIN_STREAM:
+            card.leads.append(card.kernels - event.kernels)
+            for target, values in event.uploads:
+                target.copy_(values)
+            event.uploads = []
+
+
+_MAIN_STREAM, _thread = Stream(), threading.local()
+
+
 class Event:
     def record(self):
+        if (stream := card.current_stream()) is not _MAIN_STREAM:
+            self.uploads, self.kernels = stream.copies, card.kernels
+            stream.copies, stream.has_waited = [], False
+            return
         self._copies, card.copies = card.copies, []
         self._earlier, card.last_event = card.last_event, self
 
@@ -46,20 +69,37 @@ class Event:
         self._copies, self._earlier = [], None
 
 
-class Card(_DummyBackendModule):
-    """What `torch.cuda` is to a GPU. As there, memory that was freed stays cached."""
+class Memory:
+    """As on a GPU, memory that was freed stays cached."""
 
     def __init__(self):
         self.total = float(os.environ.get("SIMULATED_GB", 80)) * 1e9
         self.allocated = self.reserved = self.peak = 0
         self.neighbours = float(os.environ.get("SIMULATED_FOREIGN_GB", 0)) * 1e9
         """Bytes that other processes hold."""
+
+    def take(self, size):
+        if self.allocated + size + self.neighbours > self.total:
+            raise torch.OutOfMemoryError(f"sim out of memory. Tried to allocate {size} bytes")
+        self.allocated += size
+        self.reserved, self.peak = (max(n, self.allocated) for n in (self.reserved, self.peak))
+
+
+class Card(Memory, _DummyBackendModule):
+    """What `torch.cuda` is to a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.second = Memory()
+        self.kernels = 0
+        self.leads = []
+        """For each wait for a side stream, the kernels launched since its copies were issued."""
         self.lost = False
         self.capturing = self.last_event = None
         self.copies = []
         """Those to pinned memory since the last event."""
 
-    CUDAGraph, Event, graph_pool_handle = Graph, Event, object
+    CUDAGraph, Event, Stream, graph_pool_handle = Graph, Event, Stream, object
 
     @contextlib.contextmanager
     def graph(self, graph, *_, **__):
@@ -69,11 +109,20 @@ class Card(_DummyBackendModule):
         finally:
             self.capturing = None
 
-    def take(self, size):
-        if self.allocated + size + self.neighbours > self.total:
-            raise torch.OutOfMemoryError(f"sim out of memory. Tried to allocate {size} bytes")
-        self.allocated += size
-        self.reserved, self.peak = (max(n, self.allocated) for n in (self.reserved, self.peak))
+    def current_stream(self, *_):
+        return getattr(_thread, "stream", _MAIN_STREAM)
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        _thread.stream = stream
+        try:
+            yield
+        finally:
+            del _thread.stream
+
+    def device_count(self):
+        """Ray names the GPUs that it gives to a worker in this variable."""
+        return len(os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(","))
 
     def empty_cache(self):
         self.reserved = self.allocated
@@ -131,9 +180,9 @@ class _Block:
 
     size = 0
 
-    def __init__(self, storage):
-        card.take(storage.nbytes())
-        self.storage, self.size, self._card = storage, storage.nbytes(), card
+    def __init__(self, storage, index):
+        (memory := card.second if index else card).take(storage.nbytes())
+        self.storage, self.size, self._card = storage, storage.nbytes(), memory
 
     def __del__(self):
         if self.size:
@@ -181,23 +230,38 @@ def _as_host(tensor):
     return view.conj() if tensor.is_conj() else view
 
 
-def _as_device(host, into=None):
-    block = _Block(host.untyped_storage())
+def _empty_on_the_second_card(dtype):
+    """Torch makes tensors of such a device only for its first card, unless DLPack names another."""
+    capsule = torch.utils.dlpack.to_dlpack(torch.empty(1, dtype=dtype))
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    (ctypes.c_int32 * 2).from_address(address + 8)[:] = 12, 1
+    return torch.utils.dlpack.from_dlpack(capsule)
+
+
+def _as_device(host, index, tensor=None):
+    block = _Block(host.untyped_storage(), index)
     storage = torch._C._construct_storage_from_data_pointer(
-        block.storage.data_ptr(), DEVICE, block.size
+        block.storage.data_ptr(), torch.device("sim", index), block.size
     )
     storage.block = block
-    tensor = torch._C._acc.create_empty_tensor((0,), host.dtype) if into is None else into
+    if tensor is None and index:
+        tensor = _empty_on_the_second_card(host.dtype)
+    elif tensor is None:
+        tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
     layout = host.storage_offset(), host.shape, host.stride()
     torch.ops.aten.set_.source_Storage_storage_offset.redispatch(_ON_HOST, tensor, storage, *layout)
     return tensor
 
 
 def _judge(name, args, kwargs):
-    """Raise where a GPU would, and note a wait where its host would wait."""
+    """Raise where a GPU would, and note a wait where its host would wait. Give the card's index."""
     if card.lost:
         raise RuntimeError("CUDA error: unknown error")
     values = pytree.tree_leaves((args, kwargs))
+    cards = {value.device.index for value in values if _is_here(value)}
+    if len(cards) > 1 and name not in ("copy_", "_copy_from"):
+        raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
     if name in ("copy_", "_copy_from"):
         target, source = args[:2] if name == "copy_" else args[1::-1]
         non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking")
@@ -215,6 +279,18 @@ def _judge(name, args, kwargs):
         raise RuntimeError("Expected a 'sim' device type for generator but found 'cpu'")
     if name in _NEED_VALUES:
         _note_wait()
+    card.kernels += not name.startswith("empty")
+    named = next((value for value in values if isinstance(value, torch.device)), None)
+    return (named.index or 0) if named else min(cards, default=0)
+
+
+def _upload_later(stream, target, source):
+    """Until it arrives, the memory holds NaN."""
+    if not stream.has_waited:
+        raise RuntimeError("a side stream writes to memory that earlier kernels may still read")
+    _as_host(target).untyped_storage().fill_(255)
+    stream.copies.append((_as_host(target), source))
+    return target
 
 
 def _kernel(operator, name):
@@ -223,7 +299,10 @@ def _kernel(operator, name):
             target, source = args[:2] if name == "copy_" else args[1::-1]
             card.copies.append((target, _as_host(source).clone()))
             return target
-        _judge(name, args, kwargs)
+        if name in ("copy_", "_copy_from") and card.current_stream() is not _MAIN_STREAM:
+            target, source = args[:2] if name == "copy_" else args[1::-1]
+            return _upload_later(card.current_stream(), target, source)
+        index = _judge(name, args, kwargs)
         originals = {}
 
         def to_host(value):
@@ -237,9 +316,9 @@ def _kernel(operator, name):
 
         def to_device(host):
             if (original := originals.get(id(host))) is None:
-                return _as_device(host)
+                return _as_device(host, index)
             resized = original.shape != host.shape or original.data_ptr() != host.data_ptr()
-            return _as_device(host, original) if original.is_sim and resized else original
+            return _as_device(host, index, original) if original.is_sim and resized else original
 
         try:
             given, named = to_host(args), {key: to_host(value) for key, value in kwargs.items()}

@@ -1,4 +1,4 @@
-"""Runs `cases.py`, for which the simulated device must be the only accelerator of a process."""
+"""Runs the cases, for which the simulated device must be the only accelerator of a process."""
 
 import shutil
 import subprocess
@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+CASES = ["tests/simulated/cases.py", "tests/simulated/offloading_cases.py"]
 
 
 def run_cases(*options, root=ROOT):
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "tests/simulated/cases.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *CASES]
     return subprocess.run([*command, *options], cwd=root, capture_output=True, text=True)
 
 

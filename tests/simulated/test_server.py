@@ -6,10 +6,12 @@ import shlex
 
 import pytest
 
+from dispatch.cluster.placement import CONTEXT_BYTES
 from tests import forking
 from tests.families import arguments
 from tests.launch.commands import launch
-from tests.serving import events, serving
+from tests.offloading import size_of
+from tests.serving import events, serving, until
 
 pytestmark = pytest.mark.thorough
 
@@ -38,6 +40,7 @@ def test_what_a_refusal_names_starts_and_gives_stocks_pixels(cards, checkpoint, 
     cards(1, 3.5)
     folder, request = checkpoint("flux"), arguments("flux")
     flags = ["--model", folder, "--denoisers", 4, "--state-dir", tmp_path, *FLOAT32]
+    flags += ["--encoders", 1, "--decoders", 1]
 
     advice = re.search(r"would start with `(.*?)`", refusal(*flags))[1]
 
@@ -76,3 +79,27 @@ def test_graphs_pinned_copies_and_a_chosen_attention_give_stocks_pixels(cards, c
     with serving("--model", folder, *flags, ray=True) as client:
         for output in client.generate(**request, n=3)["outputs"]:
             client.assert_stock(output, folder, request)
+
+
+def test_a_card_that_is_too_small_gets_one_worker_whose_stages_take_turns(cards, checkpoint):
+    folder, request = checkpoint("deep_flux"), arguments("flux", num_inference_steps=3)
+    cards(1, (CONTEXT_BYTES + 0.6 * size_of(folder)) / 1e9)
+
+    with serving("--model", folder, "--default", "size=32x32", *FLOAT32, ray=True) as client:
+        client.assert_stock(client.generate(**request)["outputs"][0], folder, request)
+
+        [worker] = until(lambda: [w for w in client.workers() if w["resident_bytes"]])
+        assert worker["resident_bytes"] < 0.6 * size_of(folder) and worker["device"] == "sim:0"
+        assert "each pass streams" in client.server.banner
+
+
+def test_two_cards_serve_a_denoiser_that_fits_neither(cards, checkpoint):
+    folder, request = checkpoint("deep_flux"), arguments("flux", num_inference_steps=3)
+    cards(2, (CONTEXT_BYTES + 0.95 * size_of(folder)) / 1e9)
+    flags = ["--model", folder, "--default", "size=32x32", "--gpus-per-denoiser", 2]
+
+    with serving(*flags, *FLOAT32, ray=True) as client:
+        client.assert_stock(client.generate(**request)["outputs"][0], folder, request)
+
+        assert [worker["device"] for worker in client.workers()] == ["sim:0,1"]
+        assert "streams" not in client.server.banner

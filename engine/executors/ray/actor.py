@@ -20,11 +20,12 @@ class ActorWorker(Relay, Worker):
         super().__init__()
 
     async def identify(self, device_name: str) -> Identity:
-        """Torch sees only the GPU that Ray gave to this process, and calls it number 0."""
+        """Torch sees only the GPUs that Ray gave to this process, and numbers them from 0."""
         identity = await super().identify(device_name)
         if identity.device == "cpu" or not (gpus := ray.get_gpu_ids()):
             return identity
-        return replace(identity, device=f"{identity.device.partition(':')[0]}:{gpus[0]}")
+        kind, numbers = identity.device.partition(":")[0], ",".join(map(str, gpus))
+        return replace(identity, device=f"{kind}:{numbers}")
 
     async def load(self, load_spec: LoadSpec) -> dict[str, int]:
         is_new, weights = load_spec.id not in self._thread.runners, await super().load(load_spec)

@@ -125,7 +125,8 @@ class RayExecutor(Executor):
             raise ExecutorLost("Ray has stopped on the server's own node")
         if not any(node.gpus for node in nodes.values()):
             return nodes
-        available, ours = available_resources_per_node(), Counter(s.node for s in self._gpus)
+        available = available_resources_per_node()
+        ours = Counter(device.node for device in self._gpus for _ in range(device.span))
         free = {key: int(available.get(key, {}).get("GPU", 0)) + ours[key] for key in nodes}
         return {key: replace(node, gpus=min(node.gpus, free[key])) for key, node in nodes.items()}
 
@@ -139,9 +140,12 @@ class RayExecutor(Executor):
         if device not in self._gpus:
             # A bundle for each GPU. Given bare fractions, Ray would choose who shares with whom.
             selector = {"ray.io/node-id": device.node}
-            self._gpus[device] = placement_group([{"GPU": 1}], bundle_label_selector=[selector])
+            self._gpus[device] = placement_group(
+                [{"GPU": device.span}], bundle_label_selector=[selector]
+            )
         bundle = PlacementGroupSchedulingStrategy(self._gpus[device], 0)
-        return options(num_gpus=0.001, scheduling_strategy=bundle).remote()
+        share = device.span if device.span > 1 else 0.001
+        return options(num_gpus=share, scheduling_strategy=bundle).remote()
 
 
 def _describe(node: dict[str, Any]) -> Node:

@@ -25,7 +25,7 @@ from stages.features.compiling.requests import (
 from stages.features.compiling.units import Unit
 from stages.features.linears import Linears, linears_of
 from stages.runtime.faults import raise_if_grave
-from stages.runtime.private import children_of, pytree
+from stages.runtime.private import buffers_of, children_of, parameters_of, pytree
 from stages.runtime.tensors import agree, named_weights, rounds_coarsely, tensors
 
 log = logging.getLogger(__name__)
@@ -70,6 +70,7 @@ class Compiler:
 
     def start(self) -> None:
         for block in self._blocks:
+            block.weights()  # A skeleton notes the device that they are on.
             try:
                 block.skeleton = Skeleton.of(block.unit.module, block.unit.whole)
             except Exception as error:
@@ -106,14 +107,18 @@ class _Block:
         self.states: dict[Hashable, _ShapeState] = {}
         self._compiler = compiler
         self._eager = module.forward
-        self._weights = list(named_weights(module).values())
-        self._dtype = self._weights[0].dtype
+        self._places = [_place_of(module, name) for name in named_weights(module)]
+        self._dtype = next(iter(named_weights(module).values())).dtype
         self._linears = linears_of(module)
         self._processors = [(m, m.processor) for m in module.modules() if hasattr(m, "processor")]
         self._layers = [(own, dict(own)) for own in map(children_of, module.modules()) if own]
         self._calls: Counter[Hashable] = Counter()
         # Some models read a block's signature.
         vars(module)["forward"] = functools.wraps(self._eager)(CompiledForward(self._forward))
+
+    def weights(self) -> list[torch.Tensor]:
+        """They are looked up for each call, which is what brings offloaded ones to the device."""
+        return [table[name] for table, name in self._places]
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         if not self.skeleton or self._has_changed():
@@ -137,7 +142,7 @@ class _Block:
         if state.compiled and state.result:
             self._compiler.compiled_calls += 1
             outputs = iter(
-                state.compiled([*self._weights, *(t.contiguous() for t in given), *more])
+                state.compiled([*self.weights(), *(t.contiguous() for t in given), *more])
             )
             parts, result_tree = state.result
             filled = [next(outputs) if part is torch.Tensor else part for part in parts]
@@ -148,7 +153,7 @@ class _Block:
 
     def _has_changed(self) -> bool:
         """A compiled block knows nothing of a LoRA's wrappers, of PAG's processors, or of casts."""
-        first = self._weights[0]
+        first = self._places[0][0][self._places[0][1]]
         return (
             any(layer.processor is not processor for layer, processor in self._processors)
             or any(now != before for now, before in self._layers)
@@ -190,7 +195,7 @@ class _Block:
             if not all(map(torch.equal, inputs, before)):
                 raise CannotCompile("it writes into its inputs")
             tolerance = 0.05 if rounds_coarsely(inputs) else 1e-4
-            if not agree(compiled([*self._weights, *before, *more]), expected, tolerance):
+            if not agree(compiled([*self.weights(), *before, *more]), expected, tolerance):
                 raise CannotCompile("its kernel gives another result")
         except Exception as error:
             raise_if_grave(error)
@@ -203,3 +208,9 @@ class _Block:
             state.result = [torch.Tensor if torch.is_tensor(p) else p for p in parts], tree
             state.compiled = compiled
         return expected
+
+
+def _place_of(module: torch.nn.Module, path: str) -> tuple[dict[str, Any], str]:
+    parent, _, name = path.rpartition(".")
+    layer = module.get_submodule(parent)
+    return parameters_of(layer) if name in parameters_of(layer) else buffers_of(layer), name

@@ -28,7 +28,7 @@ def find_units(modules: Mapping[str, Any], device: torch.device, step_cache: boo
     """
     units = []
     for name, module in modules.items():
-        stage, blocks = stage_of(name), _repeated_blocks(module)
+        stage, blocks = stage_of(name), repeated_blocks(module)
         if stage == DENOISER:
             units += [Unit(block) for block in blocks] or [Unit(module, whole=True)]
         if stage == DENOISER and blocks and not step_cache:
@@ -48,7 +48,7 @@ def _convolves_in_float32(module: torch.nn.Module) -> bool:
     return plain and any(isinstance(layer, ResnetBlock2D) for layer in module.modules())
 
 
-def _repeated_blocks(module: Any) -> list[torch.nn.Module]:
+def repeated_blocks(module: Any) -> list[torch.nn.Module]:
     """Find the repeated blocks. If a model names none, its no-split modules are the same ones."""
     names = next(filter(None, (getattr(module, name, None) for name in BLOCK_LISTS)), ())
     named = {layer for layer in module.modules() if type(layer).__name__ in names}

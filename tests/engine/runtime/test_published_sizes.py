@@ -5,6 +5,7 @@ import functools
 import re
 import shlex
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 
@@ -14,14 +15,15 @@ from dispatch.scheduling.loads import Load
 from engine.config import ServerConfig
 from engine.runtime.deployment import Deployment
 from engine.runtime.pools import Pools
+from launch.cards import plan_for
 from launch.flags import Parser
 from stages.checkpoint import Checkpoint
 from stages.options import Options
 from stages.probe.footprint import find_footprint
 from tests.architectures import full_size
 
-CARDS = {24: 25.4e9, 48: 47.7e9, 80: 85e9}
-"""The bytes that CUDA offers on an RTX 4090, an L40S and an H100."""
+CARDS = {12: 12.6e9, 24: 25.4e9, 48: 47.7e9, 80: 85e9}
+"""The bytes that CUDA offers on an RTX 4070, an RTX 4090, an L40S and an H100."""
 BILLIONS = {
     "flux": {"encoder": 4.88, "denoiser": 11.9, "decoder": 0.08},
     "sdxl": {"encoder": 0.82, "denoiser": 2.57, "decoder": 0.08},
@@ -30,6 +32,7 @@ BILLIONS = {
 }
 """The published numbers of parameters."""
 MODELS = ["flux", *(pytest.param(name, marks=pytest.mark.thorough) for name in list(BILLIONS)[1:])]
+AUTOMATIC = ServerConfig().served[0]
 HD = "--default size=1280x720"
 
 
@@ -56,6 +59,11 @@ def place(tmp_path_factory):
         pools.placement.memory["a", True] = CARDS[card]
         pools.add(model)
         pools.decide(defaultdict(Load))
+        if pools.why_never_serves(model) and (fitted := pools.refitted(model)):
+            for leaving in pools.remove(model):
+                pools.scaler.note_gone(leaving.worker)
+            pools.add(model := fitted)
+            pools.decide(defaultdict(Load))
         if refusal := pools.why_never_serves(model):
             return model, refusal
         assert not pools.scaler.unplaced
@@ -64,19 +72,26 @@ def place(tmp_path_factory):
             tenants[device.gpu].append(worker.stage)
         return model, {gpu: stages for gpu, stages in tenants.items() if gpu is not None}
 
-    return lambda name, card, gpus, flags="": asyncio.run(decide(name, card, gpus, flags))
+    def place(name, card, gpus, flags=""):
+        return asyncio.run(decide(name, card, gpus, f"--offload none {flags}"))
+
+    return place
 
 
 def assert_leaves_room(name, model, card, tenants):
     """By the published sizes, with half a gigabyte for each process's context."""
     for stages in tenants.values():
         taken = 0
-        for held in (model.stages[stage] for stage in stages):
-            each = {
-                stage: 1 if model.config.quantize and stage == "denoiser" else 2 for stage in held
-            }
-            taken += sum(1e9 * BILLIONS[name][stage] * each[stage] for stage in held)
-            taken += 0.5e9 + max(model.footprint.activations[stage] for stage in held)
+        for pool in stages:
+            limits, held = model.memory_limits(pool, True), model.stages[pool]
+            each = {s: 1 if model.config.quantize and s == "denoiser" else 2 for s in held}
+            weights = sum(1e9 * BILLIONS[name][stage] * each[stage] for stage in held)
+            # A decode that has no room at all goes in tiles.
+            running = (stage for stage in held if limits.get(stage, 1) > 0)
+            activations = model.footprint.activations
+            taken += 0.5e9 + max(
+                min(limits.get(s, weights), weights) + activations[s] for s in running
+            )
         assert taken < CARDS[card]
 
 
@@ -116,17 +131,41 @@ def test_one_h100_takes_two_flux_denoisers_and_not_three(place):
 
     refusal = place("flux", 80, 1, "--denoisers 3")[1]
 
-    assert "more to work in" in refusal and "it would start with `--denoisers 2`" in refusal
+    assert "more to work in" in refusal and "with `--denoisers 2`" in refusal
 
 
 def test_flux_on_24_gb_is_told_how_it_would_start(place):
     refusal = place("flux", 24, 1)[1]
 
+    assert "with `--offload auto`" in refusal
     assert "--quantize int8` (" in refusal and "as it is, it needs 2 such GPUs" in refusal
 
 
 @pytest.mark.thorough
-def test_wan_is_told_that_nothing_helps_on_24_gb_and_has_room_to_decode_on_80(place):
-    assert "no setting would start it on this GPU, nor on more" in place("wan", 24, 1)[1]
+def test_wan_has_room_to_decode_on_two_cards_of_80_gb(place):
     assert "more to work in" in place("wan", 80, 1, HD)[1]
     assert len(place("wan", 80, 2, HD)[1]) == 2
+
+
+def test_flux_starts_on_any_card_and_its_denoiser_gets_a_card_of_its_own_if_there_is_one(place):
+    for card in CARDS:
+        model, tenants = place("flux", card, 1, "--offload auto")
+        assert_leaves_room("flux", model, card, tenants)
+        assert len(model.route) == (1 if card < 48 else 3)
+
+    model, tenants = place("flux", 12, 3, "--offload auto")
+    assert list(tenants.values()) == [["denoiser"], ["encoder"], ["decoder"]]
+    assert list(model.offloaded) == ["denoiser"]
+    assert "start with `--denoisers 1`" in place("flux", 24, 1, "--offload auto --denoisers 2")[1]
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != MODELS[1]])
+def test_the_manuals_table_has_the_plans(place, name):
+    found, _ = place(name, 80, 4)
+    page = (Path(__file__).parents[3] / "docs/reference/offloading.md").read_text()
+
+    for card in CARDS:
+        lines = asyncio.run(plan_for(AUTOMATIC, found.checkpoint, found.footprint, 1, card))[1:]
+        said = (line.partition(": ")[2] for line in lines[:3])
+        cells = [re.sub(" with the denoiser, .* batch| while it computes", "", s) for s in said]
+        assert f"| {card} | {' | '.join(cells)} |" in page

@@ -53,3 +53,12 @@ def test_a_ceiling_is_lifted_when_batches_have_come_to_pay():
     counts = saturate(sizer, lambda n: 0.01, RETRY_PASSES)
 
     assert (counts[0], counts[-1]) == (1, 8)
+
+
+@pytest.mark.parametrize(("streams", "samples"), [(False, 1), (True, 2)])
+def test_a_slow_pass_is_tried_with_a_second_sample_only_if_it_streams_weights(streams, samples):
+    sizer = BatchSizer(8)
+
+    sizer.note("kind", 100, 1, 3.0, streams)
+
+    assert sizer.known.tokens == 100 * samples

@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import diffusers
 import pytest
@@ -13,7 +12,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from stages import Decoder, Denoiser, Encoder
-from stages.checkpoint import Checkpoint, conversion, single_file
+from stages.checkpoint import Checkpoint
 from stages.checkpoint.components import FileChoice
 from stages.errors import CheckpointError
 from tests.architectures import single_files
@@ -29,12 +28,7 @@ assert "torch" not in sys.modules
 """
 
 
-@pytest.fixture(autouse=True)
-def conversions(tmp_path, monkeypatch, hub):
-    """They run in this process, which has imported torch already."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(single_file, "_convert_apart", mock.Mock(wraps=conversion.convert))
-    return single_file._convert_apart
+pytestmark = pytest.mark.usefixtures("conversions")
 
 
 def write(family, folder, seed=1):
@@ -182,9 +176,10 @@ def test_a_file_that_lacks_a_weight_is_refused(tmp_path, component, weight):
     ("name", "tensor", "says"),
     [
         ("a.safetensors", "lora_unet_mid_block.lora_down.weight", "is a LoRA.*--lora"),
-        ("a.safetensors", "double_blocks.0.img_mlp.0.scale_weight", "is quantized.*--quantize"),
+        ("a.safetensors", "double_blocks.0.img_mlp.0.weight.absmax", "bitsandbytes.*folder"),
         ("a.ckpt", "weight", "pickle.*--allow-pickle"),
-        ("a.gguf", "weight", "not a .safetensors file"),
+        ("a.gguf", "weight", "damaged.*download it again"),
+        ("a.onnx", "weight", "not a .safetensors or .gguf file"),
     ],
 )
 def test_a_file_that_is_no_plain_model_says_what_it_is(tmp_path, name, tensor, says):

@@ -236,3 +236,20 @@ def test_the_loader_of_compiled_code_accepts_our_arguments(tmp_path):
     with pytest.raises(RuntimeError, match=r"(?i)archive|file"):
         private.load_compiled(str(tmp_path / "missing.pt2"), -1)
     assert callable(torch._C._aoti.AOTIModelPackageLoader.run)
+
+
+def test_a_wrapper_has_a_shape_and_no_memory_and_is_cast_by_one_operator():
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return torch.zeros(2, 3, dtype=kwargs["dtype"])
+
+    seen, wrapper = [], private.make_wrapper(Wrapper, (2, 3), dtype=torch.float32, device="cpu")
+
+    assert wrapper.half().dtype == torch.float16 and seen == [private.TO_COPY]
+    assert wrapper.shape == (2, 3) and not wrapper.data_ptr()
+
+
+def test_a_model_names_the_modules_that_stay_in_float32():
+    assert "time_embedder" in getattr(diffusers.WanTransformer3DModel, private.KEPT_IN_FLOAT32)
