@@ -15,10 +15,13 @@ from engine.worker.protocol import LoadSpec
 from stages.checkpoint import DECODER, ENCODER, Checkpoint, stage_of
 from stages.checkpoint.blocks import WINDOW_BLOCKS
 from stages.checkpoint.dtypes import parse_dtype
+from stages.checkpoint.weight_files import QUANTIZED
 from stages.probe.results import Capabilities, DefaultSize, Footprint, ProbeResults
 from stages.runtime.process import GPU
 from stages.work import Work
 
+WIDENING_BYTES = 0.5e9
+"""A GGUF or fp8 layer is assumed to need this much for its widened weight while it computes."""
 CPU_SHARE = 0.75
 """On a CPU, weights that stream get this share of their memory, and activations the rest."""
 
@@ -44,6 +47,8 @@ class Deployment:
     """It is set together with `best_dtype`, if that device is a GPU."""
     offloaded: dict[Stage, float] = field(default_factory=dict)
     """For each pool that cannot hold all its weights, the bytes of them that a worker may hold."""
+    first_limits: Mapping[Stage, float] = field(default_factory=dict)
+    """`offloaded` began as this, and is lower while other programs hold more of the devices."""
     sizing: asyncio.Lock = field(default_factory=asyncio.Lock)
     """The denoiser that computes the footprint holds this lock."""
     probe_work: dict[Stage, Mapping[str, Work]] = field(default_factory=dict)
@@ -157,7 +162,8 @@ class Deployment:
     def working_bytes(self, stage: Stage, streaming: bool = False) -> float:
         """What one worker of the stage needs on a GPU besides the model's weights."""
         held, config = self.stages[stage], self.config
-        extra = 0.0
+        parts = (self.checkpoint.components[n] for s in held for n in self.checkpoint.weighted(s))
+        extra = WIDENING_BYTES * any(part.quantizer == QUANTIZED for part in parts)
         if Stage.DENOISER in held:
             extra += config.lora_cache_mb * 2**20 if config.lora or config.lora_dir else 0
             extra += self.footprint.controlnet_bytes if self.footprint and not streaming else 0

@@ -49,7 +49,7 @@ def _clauses(model: Deployment, pool: Stage, stage: Stage, dtype: str, gpu: bool
         absent = sum(sizes.values()) - limit
         yield f"the busy one is resident, and a change copies up to {cost(absent)}"
     else:
-        kept = max(limit - window, 0)
+        kept = limit - window if limit > 1.01 * window else 0
         yield f"{in_gb(kept)} resident, and each pass streams {cost(used - kept)} while it computes"
     if stage is Stage.DECODER and limit is not None and limit < min(window, used):
         yield "it may have to decode in tiles, which changes pixels slightly"

@@ -37,16 +37,16 @@ def fit(model: Deployment, placement: Placement, can_grow: bool = False) -> Depl
     for changes in ({}, fused) if fused else ({},):
         other = model.again(config.model_copy(update=changes))
         if (limits := _limits(other, placement, can_grow)) is not None:
-            other.offloaded = limits
+            other.offloaded, other.first_limits = dict(limits), limits
             found.append(other)
     return max(found, key=lambda other: _residence(other, placement), default=None)
 
 
-def lower_limits(model: Deployment, placement: Placement, can_grow: bool) -> None:
+def adjust_limits(model: Deployment, placement: Placement, can_grow: bool) -> None:
     """Follow what a new worker has found out, such as another program's memory on its GPU."""
     for stage, limit in (_limits(model, placement, can_grow) or {}).items():
         if stage in model.offloaded:
-            model.offloaded[stage] = min(model.offloaded[stage], limit)
+            model.offloaded[stage] = min(model.first_limits[stage], limit)
 
 
 def _limits(model: Deployment, placement: Placement, can_grow: bool) -> dict[Stage, float] | None:

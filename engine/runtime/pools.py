@@ -124,9 +124,9 @@ class Pools(dict[PoolId, Pool]):
             return None
         return fitting.fit(model, self.placement, self.on_cluster)
 
-    def lower_limits(self) -> None:
+    def adjust_limits(self) -> None:
         for model in (model for model in self.models.values() if model.offloaded):
-            fitting.lower_limits(model, self.placement, self.on_cluster)
+            fitting.adjust_limits(model, self.placement, self.on_cluster)
 
     def resize(self, model: Deployment, sizes: Mapping[Stage, Size]) -> None:
         """Change all of these pools, or raise `JobError` and change none."""

@@ -51,7 +51,7 @@ class Startup:
                 if record.on_gpu and not model.best_dtype:
                     await self._find_footprint(worker, model, identity.best_dtype)
                 model.best_dtype = model.best_dtype or identity.best_dtype
-        self._pools.lower_limits()
+        self._pools.adjust_limits()
         self._pools.weigh()
         self._changes.announce()
         await self._changes.until(lambda: any(model.best_dtype for model in pool.models))

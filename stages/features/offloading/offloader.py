@@ -51,6 +51,8 @@ class Offloader:
         self._kept: set[Block] = set()
         self._kept_for: object = None
         self._current: Block | None = None
+        self._usable: Block | None = None
+        """This is the current block, unless memory ran out before it had arrived."""
         self._clock = 0
         """This counts the bytes of the blocks that were used, but not of those that take turns."""
         self._used_at: dict[str, int] = {}
@@ -129,8 +131,9 @@ class Offloader:
         return block
 
     def _use(self, block: Block) -> None:
-        if block is self._current and block in self._present:
+        if block is self._usable:
             return
+        self._usable = None
         self._note_use(block)
         limit, wanted = self._limit(block.component), [block, *self._upcoming(block)]
         for each in wanted:
@@ -143,7 +146,7 @@ class Offloader:
                 self.resident_bytes += absent
                 self.fetched_bytes += absent
         block.arrive()
-        self._present[block] = self._present.pop(block, None)
+        self._present[block], self._usable = self._present.pop(block, None), block
 
     def _note_use(self, block: Block) -> None:
         before, self._current, name = self._current, block, block.component

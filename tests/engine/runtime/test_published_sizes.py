@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from dispatch.cluster.placement import Node
+from dispatch.cluster.placement import DeviceId, Node, Placement
 from dispatch.messages import Stage
 from dispatch.scheduling.loads import Load
 from engine.config import ServerConfig
 from engine.runtime.deployment import Deployment
+from engine.runtime.fitting import adjust_limits
 from engine.runtime.pools import Pools
 from launch.cards import plan_for
 from launch.flags import Parser
@@ -169,3 +170,16 @@ def test_the_manuals_table_has_the_plans(place, name):
         said = (line.partition(": ")[2] for line in lines[:3])
         cells = [re.sub(" with the denoiser, .* batch| while it computes", "", s) for s in said]
         assert f"| {card} | {' | '.join(cells)} |" in page
+
+
+def test_a_limit_follows_another_programs_memory_down_and_back(place):
+    model, _ = place("flux", 24, 1, "--offload auto")
+    placement, first = Placement({}), model.offloaded[Stage.DENOISER]
+    placement.nodes["a"] = Node("a", "a", 64, 100, 1, {"GPU": 1})
+    placement.memory["a", True] = CARDS[24]
+
+    for foreign in (5e9, 0):
+        placement.note_free(DeviceId("a", 0), CARDS[24] - foreign, contexts=0, now=0)
+        adjust_limits(model, placement, can_grow=False)
+
+        assert model.offloaded[Stage.DENOISER] == pytest.approx(first - foreign, rel=1e-4)
