@@ -194,7 +194,8 @@ class _Block:
         try:
             if not all(map(torch.equal, inputs, before)):
                 raise CannotCompile("it writes into its inputs")
-            tolerance = 0.05 if rounds_coarsely(inputs) else 1e-4
+            # A whole network multiplies the last bit of its frequencies by timesteps of up to 1000.
+            tolerance = 0.05 if rounds_coarsely(inputs) else 5e-4 if self.unit.whole else 1e-4
             if not agree(compiled([*self.weights(), *before, *more]), expected, tolerance):
                 raise CannotCompile("its kernel gives another result")
         except Exception as error:
