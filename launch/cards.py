@@ -15,6 +15,7 @@ from engine.runtime.deployment import Deployment, default_size
 from engine.runtime.fit_report import describe_fit
 from launch.flags import fail
 from stages.checkpoint import Checkpoint
+from stages.checkpoint.single_file import size_on_hub
 from stages.errors import CheckpointError, one_line
 from stages.probe.results import Footprint
 
@@ -36,11 +37,13 @@ def as_text(lines: list[str]) -> str:
 
 def foresee(config: ModelConfig, gpus: int, gigabytes: float) -> list[str]:
     """Give a heading and the plan, or raise `StartError`. Only the configs are downloaded."""
-    config = config.model_copy(update={"device": "cuda"})
+    files = _files_to_download(config)
+    others = tuple(f"{name}={at}" for name, at in config.named("component") if name not in files)
+    config = config.model_copy(update={"device": "cuda", "component": others})
     found = find_checkpoint(config, gpus=True, configs_only=True)
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            checkpoint, footprint = _sized(found, config)
+            checkpoint, footprint = _sized(found, config, files)
     except CheckpointError as error:
         raise StartError(str(error)) from error
     except Exception as error:
@@ -70,12 +73,28 @@ async def plan_for(
     return [heading, *describe_fit(model, placement), *unknown]
 
 
-def _sized(checkpoint: Checkpoint, config: ModelConfig) -> tuple[Checkpoint, Footprint]:
+def _files_to_download(config: ModelConfig) -> dict[str, int]:
+    """Give the bytes of each component's single file, if that is still on the hub."""
+    sizes = {}
+    for name, source in config.replaced.items():
+        try:
+            if (size := size_on_hub(source.name)) is not None:
+                sizes[name] = size
+        except CheckpointError as error:
+            raise StartError(f"--component {name}: {error}") from error
+    return sizes
+
+
+def _sized(
+    checkpoint: Checkpoint, config: ModelConfig, files: dict[str, int]
+) -> tuple[Checkpoint, Footprint]:
     # These imports come late, so that a mistake in the flags is reported before torch loads.
     from stages.probe.footprint import find_footprint
-    from stages.probe.outline import with_sizes
+    from stages.probe.outline import with_file_size, with_sizes
     from stages.runtime.process import quieten_libraries
 
     quieten_libraries()
     checkpoint, options = with_sizes(checkpoint), replace(config.options, best_dtype="bfloat16")
+    for name, size in files.items():
+        checkpoint = with_file_size(checkpoint, name, size)
     return checkpoint, find_footprint(checkpoint, options, default_size(config))

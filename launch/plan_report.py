@@ -104,9 +104,11 @@ def _verdict(plan: Plan, best: Prediction, goal: Goal, enough: int | None) -> li
 def _command(best: Prediction, options: argparse.Namespace) -> str:
     model = options.model or ("MODEL" if options.profile else None)
     given = {"model": model, "revision": options.revision, "base-model": options.base_model}
-    given |= {name: getattr(options, name) for name in ("device", "dtype")}
+    given |= {name: getattr(options, name) for name in ("device", "dtype", "variant", "quantize")}
     given |= {f"{stage}s": str(count) for stage, count in _counts(best).items()}
     flags = [w for k, v in given.items() if v not in (None, "auto") for w in (f"--{k}", v)]
+    flags += [word for pair in options.component for word in ("--component", pair)]
     flags += ["--trust-remote-code"] * options.trust_remote_code
+    flags += ["--allow-pickle"] * options.allow_pickle
     flags += ["--default", f"num_inference_steps={options.steps}"] * bool(options.steps)
     return shlex.join(["triptych", "serve", *flags])

@@ -65,6 +65,10 @@ class Snapshot:
             raise CheckpointError(f"{repo} has no file {file}{snapshot.suggest_files()}")
         return snapshot
 
+    def size_of(self, file: str) -> int:
+        tree = huggingface_hub.get_cached_repo_tree(self.repo, revision=self.folder.name)
+        return next(int(each.size) for each in tree if each.path == file)
+
     def fetch(self, paths: Iterable[str]) -> None:
         """Download those of these that the repository has and the cache lacks."""
         if missing := [p for p in self.files.intersection(paths) if not (self.folder / p).exists()]:

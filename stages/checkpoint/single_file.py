@@ -92,6 +92,19 @@ def _find_file(name: str, revision: str | None, allow_pickle: bool) -> tuple[Pat
     return snapshot.folder / path, f"{repo}/{path}", snapshot.folder.name
 
 
+def size_on_hub(name: str) -> int | None:
+    """Give the bytes of a single file that would have to be downloaded, and otherwise None."""
+    if Path(name).expanduser().exists() or not (on_hub := hub.parse_file(name)):
+        return None
+    repo, path, revision = on_hub
+    snapshot = hub.Snapshot.of(repo, revision)
+    if (snapshot.folder / path).exists():
+        return None
+    if path not in snapshot.files:
+        raise CheckpointError(f"{repo} has no file {path}{snapshot.suggest_files()}")
+    return snapshot.size_of(path)
+
+
 def is_single_file(name: str) -> bool:
     path = Path(name).expanduser()
     return path.is_file() or (not path.exists() and hub.parse_file(name) is not None)

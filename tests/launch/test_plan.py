@@ -20,6 +20,7 @@ def settings_of(output):
 def test_a_published_profile_gives_a_command_that_serve_takes_and_a_plot(tmp_path, capsys):
     flags = ["--profile", "Z-Image-Turbo-H100", "--model", "my model", "--gpu-memory", "16"]
     flags += ["--gpus", "3", "--rate", "1", "--p95", "5", "--price", "2"]
+    flags += ["--variant", "fp16", "--quantize", "int8", "--component", "vae=a b", "--allow-pickle"]
 
     plan.main([*flags, "--plot", str(tmp_path / "plot.png")])
 
@@ -28,6 +29,8 @@ def test_a_published_profile_gives_a_command_that_serve_takes_and_a_plot(tmp_pat
     assert output.splitlines()[6].split()[-1] == f"{3 * 2 / 3.6:.3g}"
     config = settings_of(output)
     assert (config.model, config.encoders, config.denoisers) == (("my model",), 1, 2)
+    loaded = config.variant, config.quantize, config.component, config.allow_pickle
+    assert loaded == ("fp16", "int8", ("vae=a b",), True)
     assert Image.open(tmp_path / "plot.png").format == "PNG"
 
 
@@ -83,3 +86,24 @@ def test_a_cards_size_gives_the_plan_and_downloads_no_weights(command, checkpoin
     assert hub.downloads and not [name for name in hub.downloads if name.endswith("safetensors")]
     with pytest.raises(SystemExit, match=r"does not fit 1 GPU of 0\.5 GB"):
         command.main([*flags, "0.5"])
+
+
+def test_a_components_file_on_the_hub_counts_at_its_size(checkpoint, hub, tmp_path, capsys):
+    folder, size = checkpoint("deep_flux"), size_of(checkpoint("deep_flux"))
+    (files := tmp_path / "files").mkdir()
+    (files / "q4.gguf").write_bytes(bytes(size // 8))
+    (files / "whole.safetensors").write_bytes(bytes(2 * size))
+    hub.publish("owner/files", files)
+
+    def denoiser_with(component):
+        flags = ["--model", str(folder), "--dtype", "float32", "--gpu-memory", "12"]
+        check.main([*flags, "--component", component])
+        return capsys.readouterr().out.splitlines()[1]
+
+    assert f" {size // 8 / 1e9:.3g} GB" in denoiser_with("transformer=owner/files/q4.gguf")
+    assert f" {size / 1e9:.3g} GB" in denoiser_with("transformer=owner/files/whole.safetensors")
+    with pytest.raises(SystemExit, match="--component unet: the model has only"):
+        denoiser_with("unet=owner/files/q4.gguf")
+    with pytest.raises(SystemExit, match="--component transformer: owner/files has no file q5"):
+        denoiser_with("transformer=owner/files/q5.gguf")
+    assert not hub.downloads

@@ -75,6 +75,7 @@ def _convert_model(file: Path, tensors: Tensors, folder: Path, base: str) -> Non
         raise CheckpointError(unfit)
 
     index, entries = json.loads((source / STANDARD).read_bytes()), Index.read(source).entries
+    _refuse_twins(file, entries)
     folder.mkdir()
     borrowed = []
     for name, entry in entries.items():
@@ -104,6 +105,16 @@ def _convert_model(file: Path, tensors: Tensors, folder: Path, base: str) -> Non
     for part in (*(source / name for name in borrowed), *source.glob("*.py")):
         (folder / part.name).symlink_to(part)
     (folder / STANDARD).write_text(json.dumps(index, indent=2))
+
+
+def _refuse_twins(file: Path, entries: Mapping[str, IndexEntry]) -> None:
+    """Each denoiser of one class would be filled with the same tensors."""
+    classes = {name: e.class_name for name, e in entries.items() if stage_of(name) == DENOISER}
+    if len(set(classes.values())) < len(classes):
+        flags = " ".join(f"--component {name}=FILE" for name in classes)
+        raise CheckpointError(
+            f"{file} has one denoiser, and its model has several; serve the base model with {flags}"
+        )
 
 
 def _component(tensors: Tensors, name: str, cls: Any, configs: Path) -> Any:

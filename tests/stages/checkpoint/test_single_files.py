@@ -1,5 +1,6 @@
 """Single files in their original layouts, against the pipelines that they were written from."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -150,6 +151,17 @@ def test_a_file_is_known_by_its_content(tmp_path, conversions):
     file.unlink()
     with pytest.raises(CheckpointError, match=r"no model at \S+/model.safetensors"):
         first.on_this_machine()
+
+
+def test_one_file_does_not_fill_two_denoisers(tmp_path):
+    file, base = write("flux", tmp_path)
+    index = json.loads((base / "model_index.json").read_text())
+    index["transformer_2"] = index["transformer"]
+    (base / "model_index.json").write_text(json.dumps(index))
+    shutil.copytree(base / "transformer", base / "transformer_2")
+
+    with pytest.raises(CheckpointError, match="transformer=FILE --component transformer_2=FILE"):
+        Checkpoint.find(file, base=base)
 
 
 def test_a_wrong_base_is_named_and_leaves_nothing_behind(tmp_path, checkpoint):
