@@ -23,7 +23,8 @@ from launch.flags import positive
 from stages.checkpoint import Checkpoint
 
 OVERSIZE = 2.5
-FUSED = ("--encoders", 0, "--decoders", 0)
+FLAGS = ("--encoders", 0, "--decoders", 0, "--batch-tokens", 10**6)
+"""Both servers run full batches from the start, so that neither is timed while it still learns."""
 
 
 def measure(setting: Setting, model: str, side: int) -> dict[str, Any]:
@@ -35,11 +36,11 @@ def measure(setting: Setting, model: str, side: int) -> dict[str, Any]:
     with Arena() as arena:
         # It comes first, and so is the oracle.
         arena.contenders["diffusers"] = Contender(pipeline=_from_disk(folder, setting.scratch))
-        arena.add_triptych("resident", folder, *FUSED)
-        arena.add_triptych("offloaded", folder, *FUSED, "--memory-budget", budget / 1e9)
+        arena.add_triptych("resident", folder, *FLAGS)
+        arena.add_triptych("offloaded", folder, *FLAGS, "--memory-budget", budget / 1e9)
         for name in ("resident", "offloaded"):
             with arena.turn(name) as server:
-                server.run(workload.requests(workload.turn))
+                server.run(workload.requests(2))
         results = arena.race(workload, setting.rounds)
         pipeline = arena.contenders["diffusers"].pipeline
         rates = {name: result["rates"] for name, result in results.items()}
@@ -49,7 +50,7 @@ def measure(setting: Setting, model: str, side: int) -> dict[str, Any]:
             with arena.turn("offloaded") as server:
                 began, answers = time.time(), server.run(workload.requests(workload.turn))
                 rates["offloaded again"].append(len(answers) / (time.time() - began))
-        arena.add_triptych("empty", setting.checkpoint("thin_flux"), *FUSED)
+        arena.add_triptych("empty", setting.checkpoint("thin_flux"), *FLAGS)
         with arena.turn("empty") as server:
             server.run(workload.requests(workload.turn))
         peaks = {name: _peak(arena, name) for name in ("empty", "resident", "offloaded")}

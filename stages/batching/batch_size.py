@@ -14,6 +14,8 @@ from stages.options import BatchSize
 
 QUICK_SECONDS = 0.5
 """A pass of up to this long delays nobody much, so it is allowed without proof that it pays."""
+FEW_TOKENS = 512
+"""With no more than these, reading the weights from memory can take as long as multiplying."""
 QUICK_GAIN, SLOW_GAIN = 1.01, 1.05
 """Doubling a batch must raise throughput by this much, for a quick pass and for a slower one."""
 CLEAR_GAIN = 1.05
@@ -64,8 +66,8 @@ class BatchSizer:
             self._lone, self._gains = {}, {}
         # It is rounded up, so that any sample with a quick pass is tried beside another.
         quick = math.ceil(QUICK_SECONDS / max(seconds, 1e-9) * count)
-        # A slow pass may have spent its time on copies, which a second sample would get for free.
-        quick = min(max(quick, 1 + streams), self._most)
+        # A slow pass may have spent its time on moving weights, which a second sample gets for free.
+        quick = min(max(quick, 1 + (streams or tokens <= FEW_TOKENS)), self._most)
         self.known = replace(self.known, allowed=max(self.known.allowed, quick * tokens))
         self._lone[kind] = self._lone.get(kind, 0) + (count == 1)
         if self._full and self._full[0] == kind and count == self._full[1] // 2:

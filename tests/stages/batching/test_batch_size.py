@@ -7,7 +7,7 @@ import pytest
 
 from stages.batching.batch_size import RETRY_PASSES, BatchSizer
 
-TOKENS = 100
+TOKENS = 1000
 
 
 def saturate(sizer, seconds_of, passes, seed=0):
@@ -37,7 +37,7 @@ def test_a_batch_that_only_makes_passes_slower_is_given_up():
     assert set(saturate(BatchSizer(8), lambda n: 0.01 * n**1.1, 200)[100:]) == {1}
 
 
-def test_a_sample_with_slow_passes_is_never_tried_in_a_batch():
+def test_a_large_sample_with_slow_passes_is_never_tried_in_a_batch():
     assert set(saturate(BatchSizer(8), lambda n: 2.0, 3 * RETRY_PASSES)) == {1}
 
 
@@ -55,10 +55,14 @@ def test_a_ceiling_is_lifted_when_batches_have_come_to_pay():
     assert (counts[0], counts[-1]) == (1, 8)
 
 
-@pytest.mark.parametrize(("streams", "samples"), [(False, 1), (True, 2)])
-def test_a_slow_pass_is_tried_with_a_second_sample_only_if_it_streams_weights(streams, samples):
+@pytest.mark.parametrize(
+    ("tokens", "streams", "samples"), [(1000, False, 1), (1000, True, 2), (128, False, 2)]
+)
+def test_a_slow_pass_gets_a_second_sample_only_if_weights_may_take_its_time(
+    tokens, streams, samples
+):
     sizer = BatchSizer(8)
 
-    sizer.note("kind", 100, 1, 3.0, streams)
+    sizer.note("kind", tokens, 1, 3.0, streams)
 
-    assert sizer.known.tokens == 100 * samples
+    assert sizer.known.tokens == tokens * samples
