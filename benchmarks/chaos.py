@@ -43,11 +43,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--faults", type=int, default=36)
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--parallel", help="as for serve, with one more denoiser; try 2:3")
     parser.add_argument("--nodes", action="store_true")
     parser.add_argument("--cut-seconds", type=float, default=60)
     options = parser.parse_args(argv)
     with ExitStack() as stack:
         flags: list[object] = ["--denoisers", 2, "--webhook-host", "127.0.0.1"]
+        flags += ["--parallel", options.parallel, "--denoisers", 3] * bool(options.parallel)
         nodes = stack.enter_context(namespaces.cluster()) if options.nodes else None
         if nodes:
             nodes.start_head()
@@ -65,7 +67,7 @@ def main(argv: list[str] | None = None) -> None:
                 lambda: saboteur.cut_link(nodes, 2, options.cut_seconds),
             ]
         else:
-            figures = {"alone": alone(load, saboteur)}
+            figures = {} if options.parallel else {"alone": alone(load, saboteur)}
             client.patch("/pools", json={"encoders": 2, "decoders": 2}).raise_for_status()
             plan = worker_faults(saboteur, options.faults)
         before = len(load.endings)
@@ -198,6 +200,7 @@ def summarise(jobs: list[Job], faults: list[Fault]) -> dict[str, Any]:
         "faults": Counter(fault.kind for fault in faults),
         "workers_hit": Counter(w.partition("-")[0] for fault in faults for w in fault.workers),
         "failovers": len(failovers),
+        "outputs_by_degree": Counter(o["parallel"] for job in jobs for o in job["outputs"]),
         "seconds_to_resume": {
             kind: {"median": round(statistics.median(times), 2), "most": round(max(times), 2)}
             for kind, times in seconds.items()

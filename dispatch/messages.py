@@ -90,6 +90,10 @@ class WorkerReady:
     batch_tokens: int | None = None
     """How many tokens are worth running at once. With None, only `slots` limits the worker."""
     can_pause: bool = False
+    degrees: tuple[int, int] = (1, 1)
+    """The fewest and the most workers that may share one of its passes."""
+    node: str = ""
+    """Only the workers of one machine share a pass."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,33 @@ class Previewed:
     """A `Preview` has ended, with or without a picture."""
 
     worker: WorkerId
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A worker made some passes during a loan, at one degree."""
+
+    worker: WorkerId
+    size: int
+    """This is the `Lend`'s own."""
+    degree: int
+    passes: int
+    """So many of them were typical. The next two fields are their totals."""
+    seconds: float
+    alone: float
+    """They would have taken this long without peers."""
+    helpers: tuple[WorkerId, ...] = ()
+    """These peers computed. A pass that cannot be divided among all of them has fewer."""
+    elapsed: float = 0.0
+    """This is how long the helpers were at work."""
+
+
+@dataclass(frozen=True)
+class TeamFailed:
+    """A peer died, froze or raised. The leader has made that pass alone, and dropped its loan."""
+
+    worker: WorkerId
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -193,7 +224,9 @@ class TensorsLost:
 
 Outcome = Finished | Paused | Failed | OutOfMemory | TensorsLost
 WorkerEvent = WorkerStarted | WorkerReady | WorkerLost | Drain | Heartbeat | Previewed
-Event = Submitted | Cancelled | Tick | WorkerEvent | Stepped | Saved | Outcome
+Report = Stepped | Shared | TeamFailed
+"""A worker sends these by itself."""
+Event = Submitted | Cancelled | Tick | WorkerEvent | Report | Saved | Outcome
 
 
 # Decisions
@@ -271,6 +304,18 @@ class Preview:
 
 
 @dataclass(frozen=True)
+class Lend:
+    """From its next pass on, the worker may share its passes with these peers, and no others."""
+
+    worker: WorkerId
+    peers: tuple[WorkerId, ...] = ()
+    size: int | None = None
+    """The class of size under which the scheduler files what the worker measures."""
+    insists: bool = False
+    """The peers are to be used from the first pass, whether that gains anything or not."""
+
+
+@dataclass(frozen=True)
 class Ping:
     worker: WorkerId
 
@@ -324,4 +369,4 @@ class End:
 
 
 SampleDecision = HandOut | Accept | Abort | Pause | Save | Keep | Supersede | Preview
-Decision = SampleDecision | Start | End | Ping | Suspect | Retire | Serving
+Decision = SampleDecision | Lend | Start | End | Ping | Suspect | Retire | Serving

@@ -38,6 +38,8 @@ class Output:
     """The file's name. It is random, and nothing else protects the file."""
     data: bytes = field(default=b"", repr=False)
     """This is empty when the job is read back from the store."""
+    parallel: int = 1
+    """This is the most denoisers that shared one of its steps."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Output":
@@ -46,6 +48,7 @@ class Output:
             workers=tuple(fields["workers"]),
             file=fields["url"].rpartition("/")[2],
             data=base64.b64decode(fields.get("b64_json", "")),
+            parallel=fields.get("parallel", 1),
         )
 
     @property
@@ -62,6 +65,7 @@ class Output:
             "url": f"{base_url}/files/{self.file}",
             **({"b64_json": base64.b64encode(self.data).decode()} if inline else {}),
             "workers": list(self.workers),
+            "parallel": self.parallel,
         }
 
 

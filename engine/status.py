@@ -66,6 +66,12 @@ def _model(model: ServedModel, pools: Pools) -> dict[str, Any]:
         "why_not_split": deployment.why_whole,
         "why_not_resume": deployment.capabilities.why_not_resume,
         "why_not_interleave": deployment.capabilities.why_not_interleave,
+        "parallel": list(ways.names) if (ways := deployment.ways) else [],
+        "why_not_parallel": ways.why_none
+        if ways
+        else "--parallel is 1"
+        if model.config.parallel == 1
+        else None,
     }
 
 

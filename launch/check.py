@@ -77,6 +77,7 @@ def describe(report: "CheckReport") -> str:
         "splits": verdict("split", report.why_not_split),
         "resumes": verdict("resumed", report.why_not_resume),
         "batches": verdict("batched", report.why_not_batch, batches),
+        "parallel": ", ".join(report.parallel) or f"no: {report.why_not_parallel}",
     }
     if report.why_not_split:
         rows["whole"] = error("whole")

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from dispatch.planning.profiles import Profile
 from dispatch.planning.published import PUBLISHED
 from dispatch.planning.search import Goal, fewest_gpus, plan
-from engine.config.model import ModelConfig
+from engine.config.model import ModelConfig, parse_degrees
 from engine.errors import StartError
 from engine.models.preflight import find_checkpoint
 from engine.validation import describe, suggest
@@ -60,6 +60,7 @@ def _parser() -> Parser:
     add("--images", type=positive(int), default=1, help="in each request (default: 1)")
     add("--steps", type=positive(int), help="without it, the pipeline's or the profile's own")
     parser.add_set_flag("a keyword of the pipeline")
+    add("--parallel", default="1", help="as for serve; the profile must have its gains")
     add("--device", default="auto")
     add("--dtype", default="auto")
     add("--revision")
@@ -82,7 +83,7 @@ def _plan(parser: Parser, options: argparse.Namespace) -> None:
         options.save_profile.write_bytes(_PROFILE.dump_json(profile, indent=2))
     gpu_bytes = 1e9 * options.gpu_memory if options.gpu_memory else gpu_bytes or 80e9
     gpus = 0 if profile.cores else options.gpus
-    goal = Goal(options.rate, options.p95, options.images)
+    goal = Goal(options.rate, options.p95, options.images, _degrees(parser, options, profile))
     made = plan(profile, gpus, gpu_bytes, goal)
     met = made.best and made.best.meets(goal)
     enough = fewest_gpus(profile, gpus, gpu_bytes, goal) if met and gpus else None
@@ -94,6 +95,17 @@ def _plan(parser: Parser, options: argparse.Namespace) -> None:
     except ValueError as error:
         fail(f"--plot: {one_line(error)}")
     print(f"The plot is in {options.plot}")
+
+
+def _degrees(parser: Parser, options: argparse.Namespace, profile: Profile) -> tuple[int, int]:
+    try:
+        degrees = parse_degrees(options.parallel)
+    except ValueError as error:
+        parser.error(f"--parallel: {error}")
+    if degrees[1] > 1 and not profile.parallel:
+        example = '"parallel": {"2": 1.7, "4": 2.9}'
+        parser.error(f"--parallel: the profile has no gains; add them to a saved one, as {example}")
+    return degrees
 
 
 def _read(parser: Parser, name: str) -> Profile:

@@ -105,6 +105,7 @@ def _command(best: Prediction, options: argparse.Namespace) -> str:
     model = options.model or ("MODEL" if options.profile else None)
     given = {"model": model, "revision": options.revision, "base-model": options.base_model}
     given |= {name: getattr(options, name) for name in ("device", "dtype", "variant", "quantize")}
+    given |= {"parallel": options.parallel if best.setup.degrees[1] > 1 else None}
     given |= {f"{stage}s": str(count) for stage, count in _counts(best).items()}
     flags = [w for k, v in given.items() if v not in (None, "auto") for w in (f"--{k}", v)]
     flags += [word for pair in options.component for word in ("--component", pair)]

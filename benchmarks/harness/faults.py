@@ -105,7 +105,10 @@ class Saboteur:
 
         def candidates() -> list[dict[str, Any]]:
             running = [worker for worker in self.ready(stage) if _runs(worker["pid"])]
-            return [w for w in running if w["active"] or time.monotonic() > patience]
+            spans = self._client.get("/timeline", params={"seconds": 0.5}).json()["spans"]
+            helping = {span["worker"] for span in spans if span["leader"]}
+            working = [w for w in running if w["active"] or w["id"] in helping]
+            return running if time.monotonic() > patience else working
 
         return self._rng.choice(until(candidates))
 

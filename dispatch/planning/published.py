@@ -14,12 +14,14 @@ def _gigabytes(encoder: float, denoiser: float, decoder: float) -> dict[Stage, f
 
 PUBLISHED = {
     "flux.1-dev-h100": Profile(
-        f"published: {_BASELINES}, at 1024²; {_STAND_IN}",
+        f"published: {_BASELINES}, at 1024²; {_STAND_IN}; the gains of several GPUs are those of "
+        "xDiT's compiled Ulysses",
         encode=0.022,
         step={1: 0.139},
         decode=_DECODE,
         steps=50,
         weights=_gigabytes(9.8, 23.8, 0.17),
+        parallel={2: 4.30 / 2.68, 4: 4.30 / 1.63},
     ),
     "qwen-image-h100": Profile(
         f"published: {_BASELINES}, at 1024²; {_STAND_IN}",

@@ -22,6 +22,8 @@ class Goal:
     p95: float = math.inf
     samples: int = 1
     """The number of samples in each request."""
+    degrees: tuple[int, int] = (1, 1)
+    """The value of `--parallel`."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Plan:
 
 
 def plan(profile: Profile, gpus: int, gpu_bytes: float, goal: Goal) -> Plan:
-    base = Setup(profile, {}, gpus, gpu_bytes)
+    base = Setup(profile, {}, gpus, gpu_bytes, degrees=goal.degrees)
     whole = replace(base, sizes=fixed({Stage.DENOISER: gpus or profile.cores or 1}))
     tried = [_try(replace(base, sizes=sizes), goal) for sizes in _splits(base, goal)]
     fitting = [prediction for prediction in tried if isinstance(prediction, Prediction)]
@@ -75,6 +77,7 @@ def plan(profile: Profile, gpus: int, gpu_bytes: float, goal: Goal) -> Plan:
         tier, score = fused.merit(goal)
         best = best if best and best.merit(goal) > (tier, CLEAR_GAIN * score) else fused
     singly = replace(whole, profile=replace(profile, step={1: profile.step[1]}), slots=1)
+    singly = replace(singly, degrees=(1, 1))
     return Plan(split, fused, _try(singly, goal), best)
 
 

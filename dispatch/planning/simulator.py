@@ -43,6 +43,10 @@ class Setup:
     rules: Rules = field(default_factory=Rules)
     start_seconds: float = 30.0
     overheads: Overheads = field(default_factory=Overheads)
+    degrees: tuple[int, int] = (1, 1)
+    """The fewest and the most denoisers for one step."""
+    other_sizes: Mapping[str, Profile] = field(default_factory=dict)
+    """These are for requests that are larger than those of `profile`, by `Arrival.size`."""
 
 
 @dataclass(frozen=True)
@@ -141,12 +145,16 @@ class Simulator:
     # Jobs
 
     def _arrive(self) -> None:
-        number, (_, model, samples) = len(self._began), self._arrivals[len(self._began)]
+        number, (_, model, samples, _) = len(self._began), self._arrivals[len(self._began)]
         self._began.append(self._clock.now)
         job = m.JobId("", str(number))
         self._steps[job] = Counter()
-        submitted = m.Submitted(job, samples, work=samples * self._profile.steps, model=model)
+        steps, tokens = (profile := self._profile_of(job)).steps, profile.tokens
+        submitted = m.Submitted(job, samples, 0, samples * steps * tokens, tokens, model=model)
         self._server.do(self._setup.overheads.job, partial(self._tell, submitted, model))
+
+    def _profile_of(self, job: m.JobId) -> Profile:
+        return self._setup.other_sizes.get(self._arrivals[int(job.name)].size, self._profile)
 
     def _hear(self, worker: SimulatedWorker, news: list[m.Event], cost: float, over: float) -> None:
         def tell() -> None:
@@ -178,10 +186,15 @@ class Simulator:
         call = self._setup.overheads.call
         match decision:
             case m.HandOut(attempt, worker, job, samples):
-                sample = SimulatedSample(attempt, self._profile, self._steps[job][samples[0]])
+                sample = SimulatedSample(
+                    attempt, self._profile_of(job), self._steps[job][samples[0]]
+                )
                 self._server.do(call / 2, partial(self._workers[worker].take, sample))
             case m.Pause(m.HandOut(attempt, worker)):
                 self._server.do(call, partial(self._workers[worker].pause, attempt))
+            case m.Lend(worker, peers):
+                team = {peer: self._workers[peer] for peer in peers}
+                self._server.do(call / 2, partial(self._workers[worker].borrow, decision, team))
             case m.Retire(loss):
                 self._end_process(loss.worker)
             case m.End(job):
@@ -229,8 +242,9 @@ class Simulator:
         self._workers[name] = SimulatedWorker(stages, processor, self._hear, setup.overheads)
         self._scaler.note_ready(name, setup.start_seconds, self._clock.now)
         denoises = name.stage is Stage.DENOISER
-        tokens = self._profile.batch if denoises else None
-        self._tell(m.WorkerReady(name, setup.slots, tokens, can_pause=denoises))
+        tokens = self._profile.batch * self._profile.tokens if denoises else None
+        degrees = setup.degrees if denoises else (1, 1)
+        self._tell(m.WorkerReady(name, setup.slots, tokens, denoises, degrees, device.node))
 
     def _end_process(self, worker: WorkerId) -> None:
         self._count_gpus()

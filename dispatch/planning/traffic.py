@@ -21,6 +21,8 @@ class Arrival(NamedTuple):
     time: float
     model: str = ""
     samples: int = 1
+    size: str = ""
+    """This names one of the simulation's other profiles."""
 
 
 def poisson(rate: float, count: int, samples: int = 1, seed: int = 0) -> list[Arrival]:

@@ -68,6 +68,10 @@ class FairQueue(Generic[T]):
     def top_priority(self) -> int:
         return max(self._levels)
 
+    @property
+    def priorities(self) -> list[int]:
+        return list(self._levels)
+
     def count(self, priority: int) -> int:
         return self._levels[priority].size if priority in self._levels else 0
 

@@ -1,12 +1,13 @@
 """The pools that a model's work passes. Each model has its own queues, also at a shared pool."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from dispatch.dispatcher import PoolDispatcher
 from dispatch.messages import PoolId, Stage
 from dispatch.scheduling.capacity import CapacityIndex
+from dispatch.scheduling.lending import Lending, standing
 from dispatch.scheduling.previews import Previews
 from dispatch.scheduling.queues import SECONDS_PER_PRIORITY, FairQueue, Order, QueueKey
 from dispatch.scheduling.work_items import ScheduledJob, WorkItem
@@ -26,10 +27,22 @@ class ScheduledPool:
     queued: dict["Route", float] = field(default_factory=dict)
     """The routes that have work waiting here, and since when each has had no turn."""
     previews: Previews = field(default_factory=Previews)
+    lending: Lending | None = None
+    """It is there once a worker that can share its passes has been ready."""
     open: bool = False
     offered: float = 0.0
     """All the work that was ever submitted for this pool."""
     used_at: float = 0.0
+
+    def arrange_teams(self, running: Mapping[int, WorkItem], now: float) -> None:
+        if self.lending:
+            queues = (route.queues[self.id.stage] for route in self.queued)
+            firsts = (
+                standing(next(queue.upcoming(priority.__eq__)), now)
+                for queue in queues
+                for priority in queue.priorities
+            )
+            self.lending.arrange(running, max(firsts, default=None), now)
 
     def next_item(self, now: float) -> "tuple[Route, WorkItem] | None":
         """Pick the next item to hand out.

@@ -13,6 +13,7 @@ from dispatch.messages import Cause, Decision, Ending, PoolId, Stage
 from dispatch.policies import LoadEstimate
 from dispatch.scheduling.capacity import CapacityIndex
 from dispatch.scheduling.health import PING_SECONDS, Health
+from dispatch.scheduling.lending import Lending
 from dispatch.scheduling.loads import Load, load_of
 from dispatch.scheduling.preemption import choose_victims
 from dispatch.scheduling.previews import previews_due
@@ -99,7 +100,7 @@ class Scheduler:
     def handle(self, event: m.Event, now: float) -> list[Decision]:
         self._now = now
         decisions = [*self._absorb(event), *self._announce(), *self._bind()]
-        decisions += [*self._preempt(), *self._show()]
+        decisions += [*self._preempt(), *self._lend(), *self._show()]
         for pools in self._touched.values():
             pools.clear()
         return decisions
@@ -137,14 +138,15 @@ class Scheduler:
                 yield from self._tick()
             case m.WorkerStarted(worker):
                 self._health.watch(worker)
-            case m.WorkerReady(worker, slots, batch_tokens, can_pause):
-                self._health.watch(worker, ready_at=self._now)
-                self._pool(worker).capacity.add(worker.index, Slots(slots, batch_tokens, can_pause))
+            case m.WorkerReady():
+                self._add_worker(event)
             case m.Previewed(worker):
                 if worker.pool in self._pools:
                     self._pool(worker).previews.drawing.discard(worker)
             case m.WorkerLost() | m.Drain() | m.Heartbeat() if event.worker not in self._health:
                 pass
+            case m.Shared() | m.TeamFailed():
+                self._hear_of_team(event)
             case m.WorkerLost():
                 yield from self._retire(event)
             case m.Drain(worker):
@@ -172,6 +174,20 @@ class Scheduler:
             self._touch(route)
         return pool
 
+    def _add_worker(self, ready: m.WorkerReady) -> None:
+        self._health.watch(ready.worker, ready_at=self._now)
+        pool, ability = self._pool(ready.worker), (ready.can_pause, ready.degrees, ready.node)
+        pool.capacity.add(ready.worker.index, Slots(ready.slots, ready.batch_tokens, *ability))
+        if ready.degrees[1] > 1 and not pool.lending:
+            pool.lending = Lending(pool.id, pool.capacity)
+
+    def _hear_of_team(self, event: m.Shared | m.TeamFailed) -> None:
+        if self.slots(event.worker) and (lending := self._pool(event.worker).lending):
+            if isinstance(event, m.Shared):
+                lending.gains.note(event, self._now)
+            else:
+                lending.note_failure(event.worker.index)
+
     def _forget_if_unused(self, pool: ScheduledPool) -> None:
         if not pool.routes and not pool.capacity.slots:
             del self._pools[pool.id]
@@ -196,6 +212,8 @@ class Scheduler:
             with self._changing(heartbeat.worker) as slots:
                 slots.suspect, slots.adapters = False, heartbeat.adapters
                 slots.batch_tokens = heartbeat.batch_tokens or slots.batch_tokens
+            if lending := self._pool(heartbeat.worker).lending:
+                lending.note_heartbeat(heartbeat.worker.index)
             pixels = max((self._running[a].job.submitted.pixels for a in slots.taken), default=0)
         if stall := self._health.stall(heartbeat, pixels):
             yield from self._retire(stall)
@@ -216,6 +234,8 @@ class Scheduler:
         if slots:
             pool = self._pool(loss.worker)
             pool.capacity.remove(loss.worker.index)
+            if pool.lending:
+                pool.lending.forget(loss.worker.index)
             self._forget_if_unused(pool)
         yield self._health.retire(loss, self._now)
         for item, hand_out in held:
@@ -381,6 +401,7 @@ class Scheduler:
         for stage, pools in self._touched.items():
             for pool in pools:
                 capacity = pool.capacity
+                pool.arrange_teams(self._running, self._now)
                 while capacity.has_room and (found := pool.next_item(self._now)):
                     route, item = found
                     free = item.adapters and capacity.holders(item.adapters, item.size)
@@ -395,6 +416,7 @@ class Scheduler:
                     item.saved_at = self._now
                     self._touch(route).remove(item, served=True)
                     yield self._hand_out(route, item, m.WorkerId(stage, index, pool.id.name))
+                    pool.arrange_teams(self._running, self._now)
 
     def _claim(self, item: WorkItem, priority: int, running_at: float | None = None) -> float:
         shortest = self._order is Order.SHORTEST
@@ -423,6 +445,12 @@ class Scheduler:
             self._running[held].had_company |= len(slots.taken) > 1
         route.count_running(item, 1)
         return item.hand_out
+
+    def _lend(self) -> Iterator[Decision]:
+        for pool in (pool for pools in self._touched.values() for pool in pools):
+            if lending := pool.lending:
+                yield from map(self._pause, sorted(set(lending.wanted_back) - self._leaving))
+                yield from lending.changes()
 
     def _show(self) -> Iterator[Decision]:
         for pool in self._touched[Stage.DECODER]:

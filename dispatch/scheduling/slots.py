@@ -39,6 +39,10 @@ class Slots:
     total: int
     batch_tokens: int | None
     can_pause: bool = False
+    degrees: tuple[int, int] = (1, 1)
+    node: str = ""
+    reserved: bool = False
+    """It gets no new work, for the sake of a team."""
     taken: dict[int, int | None] = field(default_factory=dict)
     """The tokens of each attempt. None means an unknown size, and 0 a sample about to leave."""
     suspect: bool = False
@@ -56,7 +60,7 @@ class Slots:
 
         None means full.
         """
-        if not self.open or len(self.taken) >= self.total or ALONE in self.taken.values():
+        if self._is_closed or len(self.taken) >= self.total:
             return None
         sizes = self._sizes(self.batch_tokens or 0)
         return self.total, len(sizes), self.batch_tokens, sum(sizes), max(sizes, default=0)
@@ -67,7 +71,7 @@ class Slots:
 
     def free(self, tokens: int | None) -> int:
         """How many samples of this size would fit. An empty worker takes one of any size."""
-        if not self.open or ALONE in self.taken.values():
+        if self._is_closed:
             return 0
         if tokens == ALONE:
             return 0 if self.taken else 1
@@ -80,6 +84,10 @@ class Slots:
         # filling the worker.
         fitting = (budget - sum(sizes)) // (tokens or max(sizes, default=0) or budget)
         return min(unused, max(fitting, 0 if any(sizes) else 1))
+
+    @property
+    def _is_closed(self) -> bool:
+        return not self.open or self.reserved or ALONE in self.taken.values()
 
     def _sizes(self, unknown: int) -> list[int]:
         return [unknown if size is None else size for size in self.taken.values()]

@@ -42,6 +42,19 @@ def _checked_by(parse: Callable[[str], object]) -> AfterValidator:
     return AfterValidator(check)
 
 
+def parse_degrees(text: int | str) -> tuple[int, int]:
+    """Parse `--parallel`, whose `N` means `1:N`."""
+    size = Size.parse(text)
+    if not size.least:
+        raise ValueError("must be greater than or equal to 1")
+    return size.least if ":" in str(text) else 1, size.most
+
+
+def _spelled_degrees(text: Any) -> int | str:
+    least, most = parse_degrees(text)
+    return f"{least}:{most}" if least > 1 else most
+
+
 _NONE_IS_OFF = AfterValidator(lambda text: None if text and text.lower() == "none" else text)
 _LOWER_CASE = AfterValidator(lambda text: text and text.lower())
 _ANY_CASE = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
@@ -80,6 +93,9 @@ class ModelSettings(BaseModel):
         "auto", description="auto: stream the weights that do not fit the device; none: refuse"
     )
     gpus_per_denoiser: int = Field(1, ge=1, description="GPUs over which a denoiser is spread")
+    parallel: Annotated[int | str, BeforeValidator(_spelled_degrees)] = Field(
+        1, description="N or MIN:MAX workers that may share one sample's step"
+    )
     compile: bool = Field(False, description="compile the model's blocks, in the background")
     compile_dir: Path | None = Field(
         None, description="where compiled code is kept; without it, in the user's cache folder"
@@ -172,6 +188,20 @@ class ModelSettings(BaseModel):
         if count > 1 and info.data.get("device") == "cpu":
             raise ValueError("needs GPUs, and --device is cpu")
         return count
+
+    @field_validator("parallel")
+    @classmethod
+    def _with_whole_denoisers(cls, degrees: int | str, info: ValidationInfo) -> int | str:
+        if degrees != 1 and info.data.get("gpus_per_denoiser", 1) > 1:
+            raise ValueError(
+                "needs all of a denoiser on one device, and --gpus-per-denoiser spreads it"
+            )
+        return degrees
+
+    @property
+    def degrees(self) -> tuple[int, int]:
+        """The fewest and the most workers for one step."""
+        return parse_degrees(self.parallel)
 
     @property
     def replaced(self) -> dict[str, Source]:

@@ -89,8 +89,9 @@ class Config(JobSettings, ModelSettings):
                 raise ValueError(f"two models are called {name!r}; give them as NAME=PATH")
         if self.ray_address and self.executor == "local":
             raise ValueError("--ray-address needs --executor ray")
-        if self.executor == "local" and any(model.gpus_per_denoiser > 1 for model in self.served):
-            raise ValueError("--gpus-per-denoiser needs --executor ray")
+        for model in self.served:
+            if name := self._needing_ray(model):
+                raise ValueError(f"--{name.replace('_', '-')} needs --executor ray")
         return self
 
     _a_heads_address = must_match(
@@ -120,7 +121,10 @@ class Config(JobSettings, ModelSettings):
             raise invalid("name", "this one always means the first model")
         for key in _NOT_FOR_ADMINS.intersection(map(_spelled, settings)):
             raise invalid(key, "can only be given when the server starts")
-        return self._model(name, settings, {*_OF_THE_FIRST_MODEL, "trust_remote_code"})
+        model = self._model(name, settings, {*_OF_THE_FIRST_MODEL, "trust_remote_code"})
+        if setting := self._needing_ray(model):
+            raise invalid(setting, "needs --executor ray")
+        return model
 
     @property
     def rules(self) -> Rules:
@@ -134,6 +138,11 @@ class Config(JobSettings, ModelSettings):
         """
         usual = 0 if self.ray_address else 3
         return 0 if self.executor == "local" else usual if self.standby is None else self.standby
+
+    def _needing_ray(self, model: ModelConfig) -> str | None:
+        """Name a setting of the model that the local executor cannot honour."""
+        names = ("gpus_per_denoiser", "parallel") if self.executor == "local" else ()
+        return next((name for name in names if getattr(model, name) != 1), None)
 
     def _model(self, name: str, table: Mapping[str, Any], not_shared: set[str]) -> ModelConfig:
         own = {_spelled(key): value for key, value in table.items()}

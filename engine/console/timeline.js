@@ -35,7 +35,7 @@ const nameOf = (span) => `Sample ${span.samples.join(", ")} of ${span.job ? `job
 
 const successorOf = (span, spans) =>
   spans.find((other) => other.group === span.group && other.stage === span.stage
-    && other !== span && other.began >= span.ended && other.samples.includes(span.samples[0]));
+    && other !== span && !other.leader && other.began >= span.ended && other.samples.includes(span.samples[0]));
 
 export function drawTimeline(timeline, workers) {
   const chart = $("#timeline"), { now } = timeline, width = chart.clientWidth;
@@ -56,8 +56,9 @@ export function drawTimeline(timeline, workers) {
       const y = top + 2 + row * ROW, left = x(span.began);
       middles.set(span, y + ROW / 2 - 1);
       const size = { x: left, y, width: Math.max(x(span.ended) - left, 2), height: ROW - 2, rx: 2 };
-      const title = svg("title", {}, `${nameOf(span)} on ${lane}: ${span.end ?? "running"}`);
-      front.push(svg("rect", { ...size, fill: colour(span) }, title));
+      const doing = span.leader ? `helping ${span.leader}` : span.end ?? "running";
+      const title = svg("title", {}, `${nameOf(span)} on ${lane}: ${doing}`);
+      front.push(svg("rect", { ...size, fill: colour(span), opacity: span.leader ? 0.45 : 1 }, title));
     }
     const height = Math.max(rows.length, 2) * ROW + 2;
     back.push(svg("rect", { class: "lane", y: top, width, height, rx: 3 }));

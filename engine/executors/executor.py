@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar, TypeVarTuple
 
 from dispatch.cluster.placement import DeviceId, Node
-from dispatch.messages import Cause, Stepped
+from dispatch.messages import Cause, Report
 from engine.worker.worker import Worker
 from stages.errors import one_line
 
@@ -58,7 +58,7 @@ class WorkerClient(ABC):
     async def fetch(self, reference: Any) -> Any: ...
 
     @abstractmethod
-    def progress(self) -> AsyncIterator[list[Stepped]]:
+    def progress(self) -> AsyncIterator[list[Report]]:
         """Follow `Worker.progress`. It raises as soon as the worker dies."""
 
 

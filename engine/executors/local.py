@@ -20,7 +20,7 @@ import torch
 
 from dispatch.cluster.placement import DeviceId, Node
 from dispatch.cluster.sizing import MAX_WORKERS
-from dispatch.messages import Heartbeat, Stepped, WorkerId
+from dispatch.messages import Heartbeat, Report, WorkerId
 from engine.errors import ExecutorLost
 from engine.executors.executor import (
     PATIENCE_SECONDS,
@@ -134,10 +134,10 @@ class ThreadClient(WorkerClient):
     async def fetch(self, reference: Any) -> Any:
         return await reference
 
-    async def progress(self) -> AsyncIterator[list[Stepped]]:
+    async def progress(self) -> AsyncIterator[list[Report]]:
         stream = self._worker.progress()
 
-        async def following() -> list[Stepped] | None:
+        async def following() -> list[Report] | None:
             return await anext(stream, None)
 
         while reports := await self._result(following()):

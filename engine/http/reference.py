@@ -39,6 +39,7 @@ class OutputSchema(BaseModel):
     url: str
     b64_json: str = Field("", description="from /generate only")
     workers: list[str]
+    parallel: int = Field(description="the most denoisers that shared one of its steps")
 
 
 class JobSchema(BaseModel):
@@ -86,6 +87,7 @@ class SpanSchema(BaseModel):
     began: float
     ended: float | None
     end: SpanEnd | None
+    leader: str | None = Field(description="the worker that held the samples, if this one helped")
 
 
 class TimelineSchema(BaseModel):

@@ -202,6 +202,10 @@ class Coordinator:
             case m.Preview(hand_out, decoder) as preview, _:
                 workers = worker(hand_out.worker), worker(decoder)
                 self._tasks.spawn(self._preview(preview, self._executions[hand_out.job], *workers))
+            case m.Lend(name, peers) as lend, _:
+                self._timeline.end_help(name, peers)
+                addresses = [worker(peer).startup.address for peer in peers]
+                worker(name).client.send(Worker.borrow, lend, addresses)
             case m.Start(job), _:
                 self._changing(job).started = True
             case m.End(job, ending) as end, _ if ending is not m.Ending.CANCELLED:
@@ -283,10 +287,20 @@ class Coordinator:
     async def _follow_steps(self, worker: WorkerHandle) -> None:
         async for reports in worker.client.progress():
             for report in reports:
-                if hand_out := self.scheduler.wanted(report.attempt):
+                if not isinstance(report, m.Stepped):
+                    self._hear_of_team(report)
+                elif hand_out := self.scheduler.wanted(report.attempt):
                     [sample] = hand_out.samples
                     self._changing(hand_out.job).advance(sample, report.step, report.steps)
                     self._tell(report)
+
+    def _hear_of_team(self, report: m.Shared | m.TeamFailed) -> None:
+        if isinstance(report, m.Shared):
+            self._timeline.help(report.worker, report.helpers, report.elapsed)
+        else:
+            self._timeline.end_help(report.worker)
+            log.warning("%s goes on without its peers: %s", report.worker, report.reason)
+        self._tell(report)
 
     async def _abort(self, worker: WorkerHandle, attempt: int) -> None:
         """One operation cannot be interrupted. Waiting for it must not cost more than a restart."""

@@ -16,13 +16,13 @@ from stages.checkpoint import DECODER, ENCODER, Checkpoint, stage_of
 from stages.checkpoint.blocks import WINDOW_BLOCKS
 from stages.checkpoint.dtypes import parse_dtype
 from stages.checkpoint.weight_files import QUANTIZED
-from stages.probe.results import Capabilities, DefaultSize, Footprint, ProbeResults
+from stages.probe.results import Capabilities, DefaultSize, Footprint, ProbeResults, Ways
 from stages.runtime.process import GPU
 from stages.work import Work
 
 WIDENING_BYTES = 0.5e9
 """A GGUF or fp8 layer is assumed to need this much for its widened weight while it computes."""
-CPU_SHARE = 0.75
+CPU_SHARE = 2 / 3
 """On a CPU, weights that stream get this share of their memory, and activations the rest."""
 
 
@@ -41,6 +41,8 @@ class Deployment:
     """Workers know the model by this, since its name can later go to another model."""
     route: dict[Stage, PoolId] = field(default_factory=dict)
     probe_results: ProbeResults = field(default_factory=ProbeResults)
+    ways: Ways | None = None
+    """How its denoisers can share a step. Only `--parallel` has that found out."""
     best_dtype: str | None = None
     """The best dtype of its denoisers' device, once a denoiser has reported it."""
     footprint: Footprint | None = None

@@ -44,6 +44,7 @@ class Sample:
     saved_step: int = 0
     step: int = 0
     furthest: int = 0
+    parallel: int = 1
     workers: list[str] = field(default_factory=list)
     seconds: dict[Stage, float] = field(default_factory=lambda: dict.fromkeys(Stage, 0.0))
 
@@ -88,7 +89,9 @@ class Execution:
             (media.width, media.height, media.content_type),
             new_file_name(media.content_type),
         )
-        return Output(self.spec.seed + index, *form, workers, file, media.data)
+        return Output(
+            self.spec.seed + index, *form, workers, file, media.data, self.samples[index].parallel
+        )
 
     def assignment(self, attempt: int, index: int, worker: WorkerHandle) -> Assignment:
         spec, sample, seed = self.spec, self.samples[index], self.spec.seed + index
@@ -123,6 +126,7 @@ class Execution:
             sample = self.samples[index]
             sample.hold(payload, receipt.size, receipt.step)
             sample.seconds[stage] += receipt.seconds
+            sample.parallel = max(sample.parallel, receipt.parallel)
             sample.credit(hand_out.worker)
             self._note_resumed(index)
             if stage is Stage.DENOISER:

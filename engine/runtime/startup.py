@@ -66,7 +66,12 @@ class Startup:
         if stage is Stage.DENOISER:
             return await self._prepare_denoiser(worker, pool.models[0])
         slots = max(model.config.max_batch_size for model in pool.models)
-        return WorkerReady(worker.id, slots, DECODE_TOKENS if stage is Stage.DECODER else None)
+        if stage is Stage.ENCODER:
+            return WorkerReady(worker.id, slots)
+        degrees = 1, max(model.config.degrees[1] for model in pool.models)
+        return await self._open_to_peers(
+            worker, WorkerReady(worker.id, slots, DECODE_TOKENS), degrees
+        )
 
     async def probe(self, model: Deployment) -> None:
         """Hand small requests from stage to stage, on whichever workers there come to be."""
@@ -162,9 +167,23 @@ class Startup:
                 config.max_batch_size,
                 await worker.client.call(Worker.batch_size, learned),
             )
+        if config.parallel != 1 and not model.ways:
+            model.ways = await self._call(worker, "warming up", Worker.find_ways, once=True)
+            if model.ways.why_none:
+                log.warning("--parallel does nothing for %s: %s", model.name, model.ways.why_none)
         if config.compile:
             await self._call(worker, "warming up", Worker.start_compiling, able)
-        return WorkerReady(worker.id, slots, tokens, can_pause=not able.why_not_resume)
+        ready = WorkerReady(worker.id, slots, tokens, can_pause=not able.why_not_resume)
+        degrees = config.degrees if model.ways and model.ways.names else (1, 1)
+        return await self._open_to_peers(worker, ready, degrees)
+
+    async def _open_to_peers(
+        self, worker: WorkerHandle, ready: WorkerReady, degrees: tuple[int, int]
+    ) -> WorkerReady:
+        if degrees[1] == 1:
+            return ready
+        worker.startup.address = await self._call(worker, "warming up", Worker.open_to_peers)
+        return replace(ready, degrees=degrees, node=self._placement.devices[worker.id].node)
 
     def _neighbours(self, node: str) -> list[WorkerHandle]:
         return [*map(self._pools.worker, self._placement.on_node(node))]

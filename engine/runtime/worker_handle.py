@@ -40,6 +40,8 @@ class StartupRecord:
     probing: Deployment | None = None
     seconds: float = 0.0
     warm: bool = False
+    address: str = ""
+    """Other workers reach it here, if it can share passes."""
 
 
 @dataclass

@@ -46,7 +46,7 @@ class Row:
 
 
 def encode_result(job: Job) -> str:
-    keys = ("seed", "width", "height", "content_type", "workers", "file")
+    keys = ("seed", "width", "height", "content_type", "workers", "file", "parallel")
     error = job.error
     return json.dumps(
         {

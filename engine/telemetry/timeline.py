@@ -4,7 +4,8 @@ import json
 import logging
 import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ class Span:
     began: float
     ended: float | None = None
     end: SpanEnd | None = None
+    leader: str | None = None
+    """The worker only helped this one, which held the samples."""
 
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "tenant"}
@@ -51,6 +54,8 @@ class Timeline:
 
     def __init__(self, path: Path | None = None) -> None:
         self._open: dict[int, Span] = {}
+        self._helping: dict[str, dict[str, Span]] = {}
+        """The open spans of the workers that help each leader."""
         self._ended: deque[Span] = deque(maxlen=MAX_SPANS)
         try:
             self._file = path.expanduser().open("ab", buffering=0) if path else None
@@ -67,9 +72,22 @@ class Timeline:
     def end(self, attempt: int, end: SpanEnd) -> None:
         """End the attempt's span. Later calls for the same attempt do nothing."""
         if span := self._open.pop(attempt, None):
-            span.ended, span.end = _now(), end
-            self._ended.append(span)
-            self._write(span)
+            self._close(span, end)
+            self.end_help(span.worker)
+
+    def help(self, leader: WorkerId, helpers: Collection[WorkerId], seconds: float) -> None:
+        """These and no others have helped for so long. Their spans name the leader's oldest job."""
+        self.end_help(leader, helpers)
+        if held := next((s for s in self._open.values() if s.worker == str(leader)), None):
+            began = max(round(_now() - seconds, 4), held.began)
+            for name in map(str, helpers):
+                span = replace(held, worker=name, began=began, leader=held.worker)
+                self._helping.setdefault(held.worker, {}).setdefault(name, span)
+
+    def end_help(self, leader: WorkerId | str, staying: Collection[WorkerId] = ()) -> None:
+        if spans := self._helping.get(str(leader)):
+            for name in sorted(spans.keys() - set(map(str, staying))):
+                self._close(spans.pop(name), SpanEnd.FINISHED)
 
     def lose(self, worker: WorkerId) -> None:
         for attempt in [a for a, span in self._open.items() if span.worker == str(worker)]:
@@ -77,12 +95,19 @@ class Timeline:
 
     def latest(self, seconds: float) -> list[Span]:
         since = time.time() - seconds
-        return [*(s for s in self._ended if s.ended and s.ended >= since), *self._open.values()]
+        ended = (span for span in self._ended if span.ended and span.ended >= since)
+        helping = (span for spans in self._helping.values() for span in spans.values())
+        return [*ended, *self._open.values(), *helping]
 
     def close(self) -> None:
         if self._file:
             self._file.close()
             self._file = None
+
+    def _close(self, span: Span, end: SpanEnd) -> None:
+        span.ended, span.end = _now(), end
+        self._ended.append(span)
+        self._write(span)
 
     def _write(self, span: Span) -> None:
         try:

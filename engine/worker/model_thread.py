@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -14,12 +14,13 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from dispatch.messages import REPORT_SECONDS, Heartbeat, Stage, Stepped, WorkerId
+from dispatch.messages import REPORT_SECONDS, Heartbeat, Lend, Report, Stage, Stepped, WorkerId
 from dispatch.scheduling.previews import previews_due
 from engine.errors import cancelled
 from engine.worker.failures import explain
 from engine.worker.free_cores import FreeCores
 from engine.worker.inbox import Inbox
+from engine.worker.loans import Loans
 from engine.worker.protocol import (
     Assignment,
     DevicePoisoned,
@@ -35,6 +36,7 @@ from stages.checkpoint import DECODER, DENOISER
 from stages.cut.records import StaleRecord
 from stages.cut.run import Run
 from stages.errors import BadRequest, one_line
+from stages.features.parallel.peers import Peers
 from stages.media import rendering
 from stages.model.component_cache import ComponentCache
 from stages.model.model import Model, weights_of
@@ -81,7 +83,7 @@ class ModelThread:
 
     def __init__(
         self,
-        report: Callable[[list[Stepped] | Exception], None],
+        report: Callable[[list[Report] | Exception], None],
         turn: AbstractContextManager[object],
     ) -> None:
         """It computes only within `turn`, which keeps apart the workers of one process."""
@@ -91,6 +93,7 @@ class ModelThread:
         self.copied: Any = None
         """With pinned copies, no work from this thread may be read before this device event."""
         self._component_cache = ComponentCache()
+        self._loans: Loans | None = None
         self._loading = False
         self._report = report
         self._reported_at = 0.0
@@ -125,12 +128,37 @@ class ModelThread:
                 model = Model(*parts, self._component_cache, load_spec.keys, self._progress)
         finally:
             self._loading = False
+        model.id, model.peers = load_spec.id, self._loans.peers if self._loans else None
         # The table is replaced and not changed, since heartbeats read it from another thread.
         self.runners = {**self.runners, load_spec.id: Runner(model, load_spec.whole)}
 
     def forget(self, model: str) -> None:
         self.runners = {name: runner for name, runner in self.runners.items() if name != model}
         gc.collect()  # A pipeline is full of cycles.
+
+    def open_to_peers(self) -> str:
+        """Only on this thread. Give the address at which other workers can ask this one to help."""
+
+        def is_free(model: str) -> bool:
+            return model in self.runners and not (self._unanswered or self._loading)
+
+        def schedule(model: str, part: Callable[[Model | None], None]) -> None:
+            found = self.runners[model].model if model in self.runners else None
+            self._inbox.put(lambda: self._timed(lambda: part(found)))
+
+        models = [runner.model for runner in self.runners.values()]
+        self._loans = Loans(Peers(models[0].device, is_free, schedule))
+        for model in models:
+            model.peers = self._loans.peers
+        return self._loans.peers.address
+
+    def borrow(self, lend: Lend, addresses: Sequence[str]) -> None:
+        def borrow() -> None:
+            assert self._loans
+            self._report_on_loan()
+            self._loans.begin(lend, addresses)
+
+        self._inbox.put(borrow)
 
     def set_share(self, cores: int) -> None:
         """Only on this thread. It uses fewer while other programs keep them busy."""
@@ -162,6 +190,7 @@ class ModelThread:
             batch_size=next(
                 (r.batcher.learned for r in runners if DENOISER in r.model.stages), None
             ),
+            why_alone=next((r.batcher.parallel.why_alone for r in runners), None),
             loras=len(held),
             lora_bytes=sum(held.values()),
             busy_seconds=round(self._busy.seconds, 3),
@@ -266,7 +295,10 @@ class ModelThread:
                 release_memory(device)
 
     def _fit_threads(self) -> None:
-        if self._share > 1:
+        if self._loans and self._loans.is_sharing:
+            # The cores that its own peers keep busy would look taken.
+            self._free_cores.note_rest()
+        elif self._share > 1:
             self._free_cores.note_work(time.monotonic())
             count = min(self._share, self._free_cores.count or self._share)
             if count != torch.get_num_threads():
@@ -314,6 +346,8 @@ class ModelThread:
             if paused or run.ended:
                 sample.runner.drop(run)
                 results.append((self._samples.pop(run), self._conclude(run, sample, paused)))
+        if self._loans and (results or self._loans.has_urgent_news):
+            self._report_on_loan()
         # They leave together, so that they travel together and reach the next stage as a batch.
         for sample, result in results:
             sample.result.set_result(result)
@@ -323,8 +357,13 @@ class ModelThread:
             attempts = ((sample.assignment.attempt, run) for run, sample in news.items())
             self._report([Stepped(a, r.tokens or 1, r.step, r.steps) for a, r in attempts])
             self._reported_at = time.monotonic()
+            self._report_on_loan()
             for run, sample in news.items():
                 sample.reported = run.step
+
+    def _report_on_loan(self) -> None:
+        if self._loans and (news := self._loans.take_news()):
+            self._report(news)
 
     def _work_of(self, run: Run, sample: _Sample) -> Work:
         model = sample.runner.model
@@ -356,7 +395,9 @@ class ModelThread:
             return None, Failure(explain(error, run, sample.work), shared)
         receipt = Receipt(step=run.step, steps=run.steps, size=payload.nbytes, tokens=run.tokens)
         seconds, notes = time.perf_counter() - sample.began, (*run.warnings, *warnings)
-        return payload, replace(receipt, seconds=seconds, warnings=notes, paused=paused)
+        return payload, replace(
+            receipt, seconds=seconds, warnings=notes, paused=paused, parallel=run.parallel
+        )
 
 
 def _all_cancelled(runs: list[Run]) -> bool:

@@ -93,6 +93,8 @@ class WorkerStats:
     """How many bytes of its weights are on its devices, unless they all are."""
     batch_size: BatchSize | None = None
     """What a denoiser has learned about its batch size, unless that is fixed."""
+    why_alone: str | None = None
+    """The latest reason why a denoiser could not use the peers that it was lent."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +109,8 @@ class Receipt:
     tokens: int | None = None
     warnings: tuple[str, ...] = ()
     paused: bool = False
+    parallel: int = 1
+    """The most workers that shared one of the sample's steps."""
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ import importlib
 import os
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import psutil
 
-from dispatch.messages import Heartbeat, Stepped, WorkerId
+from dispatch.messages import Heartbeat, Lend, Report, WorkerId
 from engine.errors import JobError, invalid
 from engine.worker.protocol import (
     Assignment,
@@ -29,7 +29,7 @@ from stages.errors import BadRequest, CheckpointError, one_line
 from stages.media import rendering
 from stages.media.uploads import Input
 from stages.options import BatchSize, Options
-from stages.probe.results import Capabilities, DefaultSize, Footprint, ProbeResults
+from stages.probe.results import Capabilities, DefaultSize, Footprint, ProbeResults, Ways
 from stages.recipe import Lora, Recipe
 from stages.runtime import packages
 from stages.runtime.process import BUILDING_MODULES, keep_freed_memory, quieten_libraries
@@ -54,7 +54,7 @@ class Worker:
         self._serving = False
         self._importing = asyncio.Lock()
         self._threads: int | None = None
-        self._news: asyncio.Queue[list[Stepped] | Exception] = asyncio.Queue()
+        self._news: asyncio.Queue[list[Report] | Exception] = asyncio.Queue()
         # An abort or a pause can overtake its hand-out, or find it still fetching.
         self._aborted: deque[int] = deque(maxlen=1024)
         self._paused: deque[int] = deque(maxlen=1024)
@@ -84,7 +84,7 @@ class Worker:
     async def identify(self, device_name: str) -> Identity:
         loop = asyncio.get_running_loop()
 
-        def report(news: list[Stepped] | Exception) -> None:
+        def report(news: list[Report] | Exception) -> None:
             loop.call_soon_threadsafe(self._news.put_nowait, news)
 
         def look_around() -> Identity:
@@ -139,7 +139,8 @@ class Worker:
         works, found = await self._on_model_thread(
             lambda: explained(runner, works, known, first, size)
         )
-        self._typical = works.get(FULL_SIZE) or next(iter(works.values()))
+        self._smallest = next(iter(works.values()))
+        self._typical = works.get(FULL_SIZE) or self._smallest
         return works, found
 
     async def try_lora(self, model: str, lora: Lora) -> list[str] | JobError:
@@ -154,6 +155,18 @@ class Worker:
 
         runner = self._thread.runner
         await self._on_model_thread(lambda: start_compiling(runner, self._typical, capabilities))
+
+    async def find_ways(self) -> Ways:
+        from stages.probe.ways import find_ways
+
+        runner = self._thread.runner
+        return await self._on_model_thread(lambda: find_ways(runner, self._smallest))
+
+    async def open_to_peers(self) -> str:
+        return await self._on_model_thread(self._thread.open_to_peers)
+
+    async def borrow(self, lend: Lend, addresses: Sequence[str]) -> None:
+        self._thread.borrow(lend, addresses)
 
     async def batch_size(self, learned: BatchSize | None) -> int | None:
         """Start from what another worker has learned. Give the most tokens in a pass."""
@@ -252,7 +265,7 @@ class Worker:
         """Give work that decodes to a preview, or None if the sample has left this worker."""
         return await self._on_model_thread(lambda: self._thread.estimate(attempt))
 
-    async def progress(self) -> AsyncIterator[list[Stepped]]:
+    async def progress(self) -> AsyncIterator[list[Report]]:
         """The engine always waits on this stream, and so learns at once when this process dies."""
         self._serving = True
         while True:

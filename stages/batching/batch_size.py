@@ -66,7 +66,7 @@ class BatchSizer:
             self._lone, self._gains = {}, {}
         # It is rounded up, so that any sample with a quick pass is tried beside another.
         quick = math.ceil(QUICK_SECONDS / max(seconds, 1e-9) * count)
-        # A slow pass may have spent its time on moving weights, which a second sample gets for free.
+        # A slow pass may spend its time on moving weights, which a second sample gets for free.
         quick = min(max(quick, 1 + (streams or tokens <= FEW_TOKENS)), self._most)
         self.known = replace(self.known, allowed=max(self.known.allowed, quick * tokens))
         self._lone[kind] = self._lone.get(kind, 0) + (count == 1)

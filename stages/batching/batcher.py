@@ -40,7 +40,7 @@ class Batcher:
         self.joined: Counter[str] = Counter()
         """This counts, by module, the calls that ran joined with others."""
         self._call = Forwarder(model)
-        self.in_model = self._call.in_model
+        self.in_model, self.parallel = self._call.in_model, self._call.parallel
         most = {ENCODER: None, DENOISER: model.options.batch_tokens, DECODER: DECODE_TOKENS}
         self._limits = {stage: BatchLimit(tokens) for stage, tokens in most.items()}
         self._model = model
@@ -231,7 +231,7 @@ class Batcher:
         outputs: list[Any] = []
         streams = bool((offloader := self._model.placer.offloader) and offloader.streams)
         seconds = timed(self._model.device, lambda: outputs.extend(self._forward(calls)), streams)
-        if self._sizer:
+        if self._sizer and not ((peers := self._model.peers) and peers.loan and peers.loan.peers):
             self._sizer.note(kind, calls[0].tokens, len(calls), seconds, streams)
             self.learned = self._sizer.known
         return outputs

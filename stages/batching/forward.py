@@ -1,20 +1,22 @@
 """How one call of a module runs. Whatever varies from pass to pass has its place here."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from stages.batching.parallel import ParallelPasses
+from stages.batching.parts import Inputs
 from stages.checkpoint import DENOISER
 from stages.cut.calls import Call, rows_of
 from stages.features.lora_slots import Worn
+from stages.features.parallel import tokens
 from stages.features.projections import PROMPT
 from stages.model.model import Model
 from stages.runtime.stopwatch import Stopwatch
 from stages.runtime.tensors import cloned
-
-Inputs = tuple[Any, dict[str, Any]]
 
 
 class Forwarder:
@@ -22,6 +24,7 @@ class Forwarder:
 
     def __init__(self, model: Model) -> None:
         self.in_model = Stopwatch()
+        self.parallel = ParallelPasses(model, self.in_model)
         self._model = model
 
     def __call__(
@@ -33,8 +36,17 @@ class Forwarder:
     ) -> Any:
         """Run `inputs` in the state of `first`. They are its own, or those of `calls` joined.
 
-        `worn` has each sample's LoRAs. Without it, every row has those of `first`.
+        `worn` has each sample's LoRAs. Without it, every row has those of `first`. Only the real
+        pass of some `calls` is shared with peers, and never a trial.
         """
+        if (peers := self._model.peers) and calls and first.stage == DENOISER:
+            alone = functools.partial(self._alone, first, calls=calls, worn=worn)
+            return self.parallel.run(peers, inputs, calls, alone)
+        return self._alone(first, inputs, calls, worn)
+
+    def _alone(
+        self, first: Call, inputs: Inputs, calls: Sequence[Call], worn: Sequence[Worn | None]
+    ) -> Any:
         name, _, method = first.module.partition(".")
         function = getattr(self._model.interceptors.modules[name], method or "__call__")
 
@@ -78,7 +90,7 @@ class Forwarder:
                 model.attention.prepare(first.module, kind, trial)
 
             # 3. Replay a graph. It would fix LoRAs in place, and blocks that are not compiled yet.
-            settled = not (model.compiler and model.compiler.busy)
+            settled = not (model.compiler and model.compiler.busy) and not tokens.is_watching()
             if model.graphs and settled and not (stateful or slots.worn or first.state.adapters):
                 return model.graphs.run((first.module, first.state), module, inputs)
 

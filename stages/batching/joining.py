@@ -9,19 +9,16 @@ from typing import Any
 import torch
 
 from stages.batching.padding import Padding
+from stages.batching.rounding import ROUNDING_MARGIN, rounding_of
 from stages.cut.calls import Call, Role, Splitter, join
 from stages.features.lora_slots import RANK_MULTIPLE, Factor, Factors, Worn
 from stages.runtime.faults import raise_if_grave
-from stages.runtime.private import pytree
 from stages.runtime.tensors import agree, cloned, distance, is_transparent, rounds_coarsely, tensors
 
 Forward = Callable[[Call, tuple[Any, dict[str, Any]]], Any]
 """Such a function runs the call's module, in the call's state, on the given inputs."""
 
 MOST_GUESSES = 40
-NUDGED_EVERY = 61
-ROUNDING_MARGIN = 2
-"""Two results may differ by this many times what the model's rounding was seen to change."""
 
 
 @dataclass(frozen=True)
@@ -122,20 +119,7 @@ def check_mixing(
 
 
 def _rounding(forward: Forward, call: Call, alone: Any) -> float:
-    """Measure how far the result moves when a few of the inputs are rounded the other way.
-
-    Summing in another order causes errors of that size inside, and a deeper model amplifies them
-    more.
-    """
-
-    def nudged(tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_floating_point() or tensor.ndim < 3:
-            return tensor
-        copy = tensor.clone(memory_format=torch.contiguous_format)
-        copy.view(-1)[::NUDGED_EVERY] *= 1 + torch.finfo(tensor.dtype).eps
-        return copy
-
-    return distance(forward(call, pytree.tree_map_only(torch.Tensor, nudged, call.inputs)), alone)
+    return rounding_of(functools.partial(forward, call), call.inputs, alone)
 
 
 def _as_if_repeated(result: Any, expected: Any, repeat: Callable[[], Any], tight: float) -> bool:

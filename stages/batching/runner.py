@@ -139,6 +139,8 @@ class Runner:
         runs[0].randomness.borrow()
         with Notices() as notices:
             outputs = self.batcher.run(calls)
+        for run in runs if calls[0].stage == DENOISER else ():
+            run.parallel = max(run.parallel, self.batcher.parallel.degree)
         for text in notices:
             for run in runs:
                 run.notices.add(text)

@@ -38,6 +38,7 @@ from stages.cut.calls import Call
 from stages.cut.estimate import decode_one_frame
 from stages.cut.records import CUT_SHORT, Recorder
 from stages.cut.resume_state import ResumeState
+from stages.cut.tiles import decode_in_tiles
 from stages.errors import CannotSplit, one_line
 from stages.features import tiling
 from stages.model import derived
@@ -86,6 +87,8 @@ class Run:
         """Among the waiting runs, the one with the lowest value goes first."""
         self.resumed = 0
         """This counts the times that it has run on."""
+        self.parallel = 1
+        """This is the most workers that have shared one of its passes."""
         self.whole = whole
         self.cancelled = cancelled
         """Another thread sets this once nobody wants the result."""
@@ -222,9 +225,9 @@ class Run:
 
     def _decode(self, intercepted: InterceptedCall) -> Any:
         # Tiling is a setting of the shared VAE, so this run must not pause while it is on.
-        if getattr(intercepted.owner, "use_tiling", False) or not self.tokens:
-            return intercepted.proceed()
-        return self._share(intercepted, self.tokens)
+        if getattr(intercepted.owner, "use_tiling", False):
+            return decode_in_tiles(self._model, intercepted)
+        return self._share(intercepted, self.tokens) if self.tokens else intercepted.proceed()
 
     def _share(self, intercepted: InterceptedCall, tokens: int | None = None) -> Any:
         attempt = functools.partial(self._model.making_room, intercepted.proceed)

@@ -52,6 +52,8 @@ class Stack:
     """Some LoRAs, loaded together."""
 
     key: str
+    loras: tuple[Lora, ...]
+    """Their scales are those of the first sample that had them."""
     places: dict[str, list[_Place]]
     """These are the wrappers, by their stage."""
     factors: Factors | None
@@ -192,7 +194,7 @@ class Adapters:
                 place = _Place(children_of(layers[parent]), name, wrapper)
                 places.setdefault(stage_of(component), []).append(place)
         factors = _factors([place.wrapper for place in places.get(DENOISER, ())], len(loras))
-        return Stack(key, places, factors, max(size, SMALLEST_BYTES), warnings)
+        return Stack(key, loras, places, factors, max(size, SMALLEST_BYTES), warnings)
 
     def _bare_weight(self, component: str, path: str) -> Any:
         """Only the model's thread may look up a weight of the model itself."""

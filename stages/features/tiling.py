@@ -1,7 +1,8 @@
 """Decoding in tiles, for an image that the VAE cannot take in one piece."""
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from stages.runtime.faults import is_out_of_memory
@@ -18,21 +19,36 @@ def decode_within_memory(vae: Any, decode: Callable[[], Any], skip: int) -> tupl
     """
     if getattr(vae, "use_tiling", None) is not False:
         return decode(), False
-    sides = {k: v for k, v in vars(vae).items() if _TILE_SIDE.fullmatch(k) and isinstance(v, int)}
+    sides = _sides_of(vae)
     # Tiles overlap by a quarter, which must stay a whole number of latents.
     divisors = [1, *(n for n in (2, 4) if all(side % (4 * n) == 0 for side in sides.values()))]
-    whole = {**sides, "use_tiling": False}
+    whole = settings_of(vae)
     tiled = [{k: side // n for k, side in sides.items()} | {"use_tiling": True} for n in divisors]
     *ways, last = whole, *tiled
-    try:
-        for way in ways[skip:]:
-            vars(vae).update(way)
-            try:
+    for way in ways[skip:]:
+        try:
+            with configured(vae, way):
                 return decode(), way is not whole
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-        vars(vae).update(last)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+    with configured(vae, last):
         return decode(), True
+
+
+def settings_of(vae: Any) -> dict[str, Any]:
+    return {**_sides_of(vae), "use_tiling": vae.use_tiling}
+
+
+@contextlib.contextmanager
+def configured(vae: Any, settings: dict[str, Any]) -> Iterator[None]:
+    before = settings_of(vae)
+    vars(vae).update(settings)
+    try:
+        yield
     finally:
-        vars(vae).update(whole)
+        vars(vae).update(before)
+
+
+def _sides_of(vae: Any) -> dict[str, int]:
+    return {k: v for k, v in vars(vae).items() if _TILE_SIDE.fullmatch(k) and isinstance(v, int)}

@@ -6,7 +6,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
@@ -20,6 +20,7 @@ from stages.features.layout import lay_out_for_processor
 from stages.features.linears import Linears
 from stages.features.lora import Adapters
 from stages.features.offloading.weights import bytes_of
+from stages.features.parallel.peers import Peers
 from stages.features.step_cache import StepCache
 from stages.model import derived
 from stages.model.component_cache import ComponentCache
@@ -65,6 +66,8 @@ class Model:
         self.stages, self.options = frozenset(stages), options
         self.device = choose_device(options.device)
         self.dtypes = choose_dtypes(checkpoint, options, self.device)
+        self.id, self.peers = "", cast(Peers | None, None)
+        """A worker that can share calls sets these. Its peers know the model by that id."""
         self.prompt_cache = cache.prompt_cache(options.prompt_cache_bytes)
 
         # 1. Load. The modules of other stages stay on the meta device.

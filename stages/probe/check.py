@@ -24,6 +24,7 @@ from stages.options import Options
 from stages.probe.capabilities import probe_capabilities, shrink
 from stages.probe.interface import conditions, first_work
 from stages.probe.stock import Stock
+from stages.probe.ways import find_ways
 from stages.runtime import packages
 from stages.runtime.devices import choose_device
 from stages.runtime.stacks import under_root
@@ -52,6 +53,9 @@ class CheckReport:
     why_not_batch: str | None = None
     batches_any_prompts: bool = False
     """If this is False, only prompts with the same number of tokens run together."""
+    parallel: list[str] = field(default_factory=list)
+    """These are the ways in which several denoisers can share a step."""
+    why_not_parallel: str | None = None
     makes: str = ""
     errors: dict[str, float] = field(default_factory=dict)
     """This is the largest difference from stock, out of 255, for each way of running.
@@ -121,7 +125,8 @@ def _whole(
 def _outline(checkpoint: Checkpoint, why_whole: str | None = None) -> CheckReport:
     classes = {checkpoint.components[name].class_name for name in checkpoint.weighted(DENOISER)}
     why_not = why_whole and "it runs whole"
-    return CheckReport(checkpoint.pipeline, sorted(classes), {}, why_whole, why_not, why_not)
+    known = checkpoint.pipeline, sorted(classes), {}, why_whole, why_not, why_not
+    return CheckReport(*known, why_not_parallel=why_not)
 
 
 def _load(checkpoint: Checkpoint, stage: str, options: Options, report: CheckReport) -> Runner:
@@ -157,6 +162,8 @@ def _denoise(
     if not capabilities.why_not_resume:
         halfway = _sent(denoiser.complete([first], steps=RESUME_AFTER)[0])
         results.append(("resumed", _sent(denoiser.complete([halfway])[0])))
+    ways = find_ways(denoiser, first)
+    report = replace(report, parallel=list(ways.names), why_not_parallel=ways.why_none)
     report = replace(report, why_not_resume=capabilities.why_not_resume)
     if capabilities.why_not_interleave:
         return replace(report, why_not_batch=capabilities.why_not_interleave), results

@@ -87,6 +87,21 @@ class Capabilities:
     why_not_interleave: str | None = None
 
 
+ULYSSES, ROWS, SAMPLES = "ulysses", "rows", "samples"
+
+
+@dataclass(frozen=True)
+class Ways:
+    """How several denoisers can share a step.
+
+    `ULYSSES` divides its tokens, and `ROWS` the rows that guidance gives even a lone sample.
+    `SAMPLES` divides only a batch, and is named only where there is no other way.
+    """
+
+    names: tuple[str, ...] = ()
+    why_none: str | None = None
+
+
 @dataclass(frozen=True)
 class ProbeResults:
     """What the probes have found so far. Each part is set once its stage has warmed up."""

@@ -55,6 +55,13 @@ def one_dnn_linear() -> Any:
     return torch.ops.mkldnn._linear_pointwise.default
 
 
+def gloo_options(device: Any, timeout: Any) -> Any:
+    """Without these, gloo listens at the address that the machine's name resolves to."""
+    options = torch.distributed.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._threads, options._timeout = [device], 1, timeout
+    return options
+
+
 def inductor() -> Any:
     """Import torch's compiler, which takes seconds, with the parts that lower an operator."""
     import torch._inductor.lowering

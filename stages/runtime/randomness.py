@@ -71,15 +71,23 @@ class Randomness:
         return len(then) != len(now) or not all(map(torch.equal, then, now))
 
     def _read(self) -> list[torch.Tensor]:
-        states = [torch.default_generator.get_state()]
-        if self._device.type != "cpu":
-            states.append(runtime(self._device).get_rng_state(self._device))
-        return states
+        return global_states(self._device)
 
     def _write(self, states: list[torch.Tensor]) -> None:
-        torch.default_generator.set_state(states[0])
-        if self._device.type != "cpu":
-            runtime(self._device).set_rng_state(states[1], self._device)
+        restore_global_states(states, self._device)
+
+
+def global_states(device: torch.device) -> list[torch.Tensor]:
+    states = [torch.default_generator.get_state()]
+    if device.type != "cpu":
+        states.append(runtime(device).get_rng_state(device))
+    return states
+
+
+def restore_global_states(states: list[torch.Tensor], device: torch.device) -> None:
+    torch.default_generator.set_state(states[0])
+    if device.type != "cpu":
+        runtime(device).set_rng_state(states[1], device)
 
 
 def _parts(state: State) -> tuple[torch.Tensor, ...]:

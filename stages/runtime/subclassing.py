@@ -1,5 +1,7 @@
 """Overriding methods on one object, without touching its class or any other instance."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -34,3 +36,17 @@ def is_overridden(owner: Any, name: str) -> bool:
 def stock_class(cls: type) -> type:
     """Give the class as it was before any `subclass`."""
     return next(base for base in cls.__mro__ if "_overridden" not in vars(base))
+
+
+@contextlib.contextmanager
+def forwards_replaced(forwards: Mapping[Any, Any]) -> Iterator[None]:
+    """Within this, each of these modules has the given `forward`."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, forward in before.items():
+            del vars(module)["forward"]
+            vars(module).update({"forward": forward} if forward else {})

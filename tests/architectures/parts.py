@@ -148,9 +148,9 @@ def qwen_vae(halvings=1, width=8, **config):
     )
 
 
-def qwen_transformer():
+def qwen_transformer(**config):
     return diffusers.QwenImageTransformer2DModel(
-        **PACKED_LATENTS, out_channels=4, num_layers=2, joint_attention_dim=16
+        **PACKED_LATENTS | config, out_channels=4, num_layers=2, joint_attention_dim=16
     )
 
 

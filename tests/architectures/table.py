@@ -11,7 +11,7 @@ from tests import families
 from tests.architectures import ARCHITECTURES
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference" / "model-support.md"
-HEAD = "| Model | Denoiser | Makes | Splits | Resumes | Batches |\n|---|---|---|---|---|---|\n"
+HEAD = "| Model | Denoiser | Makes | Splits | Resumes | Batches | Parallel |\n" + "|---" * 7 + "|\n"
 _TABLE = re.compile(re.escape(HEAD) + r"((?:\|.*\n)*)")
 
 
@@ -30,6 +30,7 @@ def row(name, report):
         "no" if report.why_not_split else "yes",
         "no" if report.why_not_resume else "yes",
         "no" if report.why_not_batch else batches,
+        ", ".join(report.parallel).replace("ulysses", "Ulysses") or "no",
     )
     return f"| {' | '.join(cells)} |"
 

@@ -7,8 +7,9 @@ from dispatch.messages import Ending, Stage
 
 
 class Promises:
-    def __init__(self, route, slots):
-        self.route, self.slots = route, slots
+    def __init__(self, route, slots, most_sharing):
+        self.route, self.slots, self.most_sharing = route, slots, most_sharing
+        self.loans, self.pausing = {}, set()
         self.endings = {}
         self.cancelled = set()
         self.results = {}
@@ -44,6 +45,8 @@ class Promises:
                 self.draining.add(worker)
             case m.Heartbeat(worker):
                 self.suspect.discard(worker)
+            case m.TeamFailed(worker):
+                self.loans.pop(worker, None)
         if hand_out := self.held.get(getattr(event, "attempt", None)):
             self.suspect.discard(hand_out.worker)
             if isinstance(event, m.Outcome):
@@ -71,12 +74,25 @@ class Promises:
                         self.tensors[sample] = 0, 0
             case m.Abort(hand_out) | m.Pause(hand_out) | m.Save(hand_out):
                 assert hand_out.attempt in self.held
+                if not isinstance(decision, m.Save):
+                    self.pausing.add(hand_out.attempt)
+            case m.Lend(worker, peers):
+                assert worker in self.ready and len(peers) < self.most_sharing
+                self.loans[worker] = peers
             case m.Suspect(worker):
                 self.suspect.add(worker)
             case m.Retire(loss):
                 self._check_retirement(loss)
             case m.End(job, ending):
                 self._check_ending(job, ending, event)
+
+    def check_the_teams(self):
+        lent = [(leader, peer) for leader, peers in self.loans.items() for peer in peers]
+        assert len({peer for _, peer in lent}) == len(lent), "a worker is in two teams"
+        for leader, peer in lent:
+            assert self._on(leader) and leader.pool == peer.pool and not self.loans.get(peer)
+            assert peer in self.ready - self.suspect - self.draining
+            assert {hand_out.attempt for hand_out in self._on(peer)} <= self.pausing
 
     def check_the_end(self, jobs):
         assert self.endings.keys() == jobs.keys()
@@ -111,6 +127,7 @@ class Promises:
 
     def _check_retirement(self, loss):
         batch = self._on(loss.worker)
+        self.loans.pop(loss.worker, None)
         assert not batch or loss.cause is not m.Cause.DRAINED
         for hand_out in batch:
             del self.held[hand_out.attempt]

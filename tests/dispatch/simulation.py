@@ -36,6 +36,7 @@ class Process:
     progress: int = 0
     stepping: bool = False
     unanswered: list = field(default_factory=list)
+    loan: m.Lend | None = None
 
 
 class Simulation:
@@ -49,7 +50,8 @@ class Simulation:
         dispatcher = PoolDispatcher(1, 1, 1, policy)
         order = rng.choice(list(Order))
         self.scheduler = scheduler_for(self.sizes, dispatcher, order, STALL_TIMEOUT)
-        self.promises = Promises(list(self.sizes), self.slots)
+        self.degrees = rng.choice([(1, 1), (1, 1), (1, 2), (1, 4), (2, 3)])
+        self.promises = Promises(list(self.sizes), self.slots, self.degrees[1])
         self.now, self.agenda, self.serial = 0.0, [], itertools.count()
         self.processes = {}
         self.jobs = {}
@@ -94,6 +96,7 @@ class Simulation:
         for decision in decisions:
             self.promises.check(decision, event)
             self.carry_out(decision)
+        self.promises.check_the_teams()
 
     def tick(self):
         self.tell(m.Tick())
@@ -113,6 +116,8 @@ class Simulation:
                 self.ask(hand_out.worker, self.leave, hand_out, type(decision))
             case m.Save(hand_out):
                 self.ask(hand_out.worker, self.save, hand_out)
+            case m.Lend(worker):
+                self.ask(worker, self.borrow, decision)
             case m.Ping(worker):
                 self.ask(worker, self.answer_ping)
             case m.End(ending=ending):
@@ -131,7 +136,8 @@ class Simulation:
 
     def hear(self, process, event):
         """The engine stops listening for a retired process's heartbeats. Results still arrive."""
-        process.heard_at = self.now
+        if not isinstance(event, m.Shared | m.TeamFailed):
+            process.heard_at = self.now
         if hasattr(event, "attempt") or self.processes.get(process.worker) is process:
             self.tell(event)
 
@@ -146,7 +152,9 @@ class Simulation:
     def become_ready(self, process):
         process.ready = True
         denoises = process.worker.stage is Stage.DENOISER
-        capacity = (self.slots, 8, self.can_pause) if denoises else ()
+        capacity = (self.slots, 8, self.can_pause, self.degrees) if denoises else ()
+        if process.worker.stage is Stage.DECODER:
+            capacity = (1, None, False, (1, self.degrees[1]))
         self.hear(process, m.WorkerReady(process.worker, *capacity))
 
     def receive(self, process, action, arguments):
@@ -177,6 +185,19 @@ class Simulation:
     def leave(self, process, hand_out, how):
         process.leaving[hand_out] = how
 
+    def borrow(self, process, loan):
+        process.loan = loan
+
+    def share(self, process):
+        """A step with peers gains by chance. One in trouble ends the loan, but not the step."""
+        loan, peers = process.loan, [self.processes.get(peer) for peer in process.loan.peers]
+        if not all(peer and not peer.trouble for peer in peers):
+            process.loan, self.seen["TeamFailed"] = None, self.seen["TeamFailed"] + 1
+            self.send(process, m.TeamFailed(process.worker, "a member hung up"))
+        elif (degree := 1 + sum(not peer.steps for peer in peers)) > 1 and loan.size is not None:
+            seconds = self.rng.uniform(1 / degree, 1.1)
+            self.send(process, m.Shared(process.worker, loan.size, degree, 1, seconds, 1))
+
     def save(self, process, hand_out):
         if hand_out in process.steps and not process.trouble:
             self.send(process, m.Saved(hand_out.attempt, process.steps[hand_out], 1000))
@@ -185,6 +206,8 @@ class Simulation:
         if process.trouble:
             return
         process.progress += 1
+        if process.loan:
+            self.share(process)
         crowd = len(process.steps)
         for hand_out in list(process.steps):
             job, attempt, stage = self.jobs[hand_out.job], hand_out.attempt, process.worker.stage

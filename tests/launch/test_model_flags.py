@@ -44,6 +44,10 @@ def test_a_models_own_settings_go_before_those_for_all(tmp_path):
         (["--models", 'b={"model": "x", "port": 2}'], "models.b.port: unknown field"),
         (["--models", 'b={"model": "x", "dtype": "int3"}'], "models.b.dtype: unknown dtype"),
         (["--default", "model=b"], "--default: the default model is the first --model"),
+        (["--parallel", "0:2"], "--parallel: must be greater than or equal to 1"),
+        (["--parallel", "all"], "--parallel: must be a whole number, or MIN:MAX"),
+        (["--parallel", "2", "--executor", "local"], "--parallel needs --executor ray"),
+        (["--parallel", "2", "--gpus-per-denoiser", "2"], "--parallel: needs all of a denoiser"),
         (["--idle-timeout", "0"], "--idle-timeout"),
     ],
 )

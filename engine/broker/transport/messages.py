@@ -74,6 +74,7 @@ class OutputInfo(Form):
     seed: int
     workers: list[str]
     bytes: int = Field(ge=0)
+    parallel: int = Field(1, ge=1)
 
 
 class Result(Message):

@@ -46,4 +46,5 @@ def as_job(result: Result, entry: Entry) -> Job:
 
 def _output(info: OutputInfo, data: bytes) -> Output:
     workers, file = tuple(info.workers), new_file_name(info.content_type)
-    return Output(info.seed, info.width, info.height, info.content_type, workers, file, data)
+    form = info.width, info.height, info.content_type
+    return Output(info.seed, *form, workers, file, data, info.parallel)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, cast
 
 from ray import ObjectRef, exceptions
 
-from dispatch.messages import Cause, Stepped
+from dispatch.messages import Cause, Report
 from engine.executors.executor import (
     Method,
     PayloadLost,
@@ -69,7 +69,7 @@ class Relay:
 
     def __init__(self) -> None:
         super().__init__()
-        self._outbox: asyncio.Queue[Stepped | _Answer | BaseException] = asyncio.Queue()
+        self._outbox: asyncio.Queue[Report | _Answer | BaseException] = asyncio.Queue()
         self._unclaimed: dict[int, Any] = {}
         self._relaying = Tasks(self._outbox.put_nowait)
         self._forwarding = False
@@ -151,14 +151,14 @@ class ActorClient(WorkerClient):
         with _as_worker_error():
             return await reference
 
-    async def progress(self) -> AsyncIterator[list[Stepped]]:
+    async def progress(self) -> AsyncIterator[list[Report]]:
         lost = WorkerError(Cause.DIED, "it has been ended")
         try:
             with _as_worker_error():
                 while True:
                     async for batch in self.actor.stream.remote():
                         news = pickle.loads(await batch)
-                        if reports := [item for item in news if isinstance(item, Stepped)]:
+                        if reports := [item for item in news if isinstance(item, Report)]:
                             yield reports
                         for answer in (item for item in news if isinstance(item, _Answer)):
                             self._take(answer)

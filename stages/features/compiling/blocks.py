@@ -1,9 +1,10 @@
 """Running each block as compiled code, once that code is seen to agree with it."""
 
+import contextlib
 import functools
 import logging
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -57,6 +58,7 @@ class Compiler:
         self.error: str | None = None
         """This is the latest reason why some calls stay uncompiled."""
         self.compiled_calls = 0
+        self.is_bypassed = False
         self.linears = linears
         cache = CompiledCache.for_device(device, folder)
         # Optional units have a builder of their own, and so use up none of the others' builds.
@@ -77,6 +79,14 @@ class Compiler:
                 self.give_up(error)
             else:
                 block.states = self._states.setdefault(block.skeleton, {})
+
+    @contextlib.contextmanager
+    def bypassed(self) -> Iterator[None]:
+        self.is_bypassed = True
+        try:
+            yield
+        finally:
+            self.is_bypassed = False
 
     def wait(self) -> None:
         """Wait until every call so far is compiled, or has failed to compile."""
@@ -121,7 +131,7 @@ class _Block:
         return [table[name] for table, name in self._places]
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.skeleton or self._has_changed():
+        if not self.skeleton or self._compiler.is_bypassed or self._has_changed():
             return self._eager(*args, **kwargs)
         leaves, tree = pytree.tree_flatten((args, kwargs))
         given = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]

@@ -20,7 +20,7 @@ def test_every_promise_holds_through_many_schedules_of_faults(seeds):
 
     causes = [Cause.DIED, Cause.SILENT, Cause.STALLED, Cause.DRAINED]
     endings = set(Ending) - {Ending.KEPT_LOSING_TENSORS}
-    for kind in (*causes, *endings, "Suspect", "Keep", "Supersede", "Pause", "Abort"):
+    for kind in (*causes, *endings, "Suspect", "Keep", "Supersede", "Pause", "Abort", "TeamFailed"):
         assert seen[kind] > len(seeds) / 20, f"the schedules hardly ever came to {kind}"
 
 
