@@ -103,8 +103,12 @@ def _attend(plan: AttentionPlan, call: Attention, shares: Shares, group: Group) 
     if not plan.keys:
         return call.compute()
     lengths = [tokens_of(plan.keys, shares, rank) for rank in range(group.size)]
-    if mask is not None and plan.mask_is_cut:
-        # The keys come in the order of the ranks, and so the mask's columns must too.
-        call = replace(call, attn_mask=gather(group, mask, -1, lengths))
+    # The keys come in the order of the ranks, and so the mask's columns must too.
+    if mask is not None and plan.mask_is_cut and plan.mask_by_query:
+        # The guess is that the block has multiplied its own tokens' mask by itself.
+        own = mask.diagonal(0, -2, -1)
+        mask = own[..., None] * gather(group, own, -1, lengths)[..., None, :]
+    elif mask is not None and plan.mask_is_cut:
+        mask = gather(group, mask, -1, lengths)
     by_heads = plan.queries == plan.keys and not plan.mask_by_query
-    return attention.across(group, call, lengths, by_heads)
+    return attention.across(group, replace(call, attn_mask=mask), lengths, by_heads)

@@ -19,7 +19,6 @@ from stages.features.parallel.links import Links, TeamBroken
 from stages.runtime.devices import synchronize
 
 WATCH_SECONDS = 0.02
-_ALIGNMENT = 16
 
 
 class Raised(NamedTuple):
@@ -91,8 +90,7 @@ class Team:
         pickler.dump(value)
         with _as_broken():
             self._connections[rank].send((file.getvalue(), [(t.shape, t.dtype) for t in found]))
-        parts = [torch.nn.functional.pad(_bytes(t), (0, -t.nbytes % _ALIGNMENT)) for t in found]
-        self.swap({rank: torch.cat([self._nothing(), *parts])}, {rank: 0})
+        self.swap({rank: torch.cat([self._nothing(), *map(_bytes, found)])}, {rank: 0})
 
     def receive(self, rank: int) -> Any:
         with _as_broken():
@@ -103,11 +101,11 @@ class Team:
             raise PeerRaised(message.problem)
         pickled, outlines = message
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in outlines]
-        padded = [size + -size % _ALIGNMENT for size in sizes]
-        parts = self.swap({rank: self._nothing()}, {rank: sum(padded)})[rank].split(padded)
+        parts = self.swap({rank: self._nothing()}, {rank: sum(sizes)})[rank].split(sizes)
+        # Each gets its own memory. Torch crashes on a generator's state that is part of a buffer.
         found = [
-            part[:size].view(dtype).view(shape)
-            for part, size, (shape, dtype) in zip(parts, sizes, outlines, strict=False)
+            part.clone().view(dtype).view(shape)
+            for part, (shape, dtype) in zip(parts, outlines, strict=False)
         ]
         unpickler = pickle.Unpickler(io.BytesIO(pickled))
         unpickler.persistent_load = found.__getitem__  # type: ignore[method-assign, assignment]

@@ -11,7 +11,7 @@ from tests.families import arguments
 from tests.stages.parallel.teams import workers
 
 SMALL_TILES = {
-    "flux": {},
+    "sd": {},
     "wan": {"tile_sample_min_height": 24, "tile_sample_min_width": 24}
     | {"tile_sample_stride_height": 16, "tile_sample_stride_width": 16},
     "cogvideox": {"tile_latent_min_height": 4, "tile_latent_min_width": 4}
@@ -56,7 +56,7 @@ def test_the_decoders_divide_the_tiles_and_give_the_same_pixels(checkpoint, fami
 
 @pytest.mark.parametrize("fault", ["raises", "draws noise"])
 def test_the_leader_decodes_alone_what_cannot_be_shared(checkpoint, fault):
-    folder, work = tiled(checkpoint, "flux")
+    folder, work = tiled(checkpoint, "sd")
 
     def strike(_, inputs):
         if fault == "raises":
