@@ -78,7 +78,7 @@ def _sized_for_the_peak(
 ) -> SimulationResult:
     """The least headroom over each model's busiest hour with which 99% meet the target."""
     hourly: defaultdict[tuple[str, float], float] = defaultdict(float)
-    for time, model, samples in arrivals:
+    for time, model, samples, _ in arrivals:
         hourly[model, time // 3600] += PROFILE.seconds(Stage.DENOISER, samples) / 3600
     peaks = {model: busy for (model, _), busy in sorted(hourly.items(), key=lambda item: item[1])}
     for headroom in itertools.count(1, 0.05):

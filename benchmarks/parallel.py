@@ -44,6 +44,7 @@ DEGREES = {"1": (1, 1), "2": (2, 2), "4": (4, 4), "--parallel 8": (1, GPUS)}
 
 
 def lone(setting: Setting) -> dict[str, Any]:
+    """`cores` is what two workers gain on two requests at once, which sharing cannot exceed."""
     ways = {"one": ["--denoisers", 1], "two": ["--denoisers", 2, "--parallel", 2]}
     workload = setting.workload("large")
     folder = setting.checkpoint(workload.model)
@@ -121,6 +122,7 @@ def _lone_pairs(
 ) -> dict[str, Any]:
     """The first pair warms up. Without an `oracle`, the first way's pixels are the right ones."""
     seconds: dict[str, list[float]] = {name: [] for name in ways}
+    halves = []
     with Arena() as arena:
         for name, flags in ways.items():
             starting = running_server("--model", folder, "--device", "cpu", *flags, env=ONE_THREAD)
@@ -131,6 +133,10 @@ def _lone_pairs(
             for name in sorted(ways, reverse=number % 2 == 1):
                 with arena.turn(name) as contender:
                     answers[name] = contender.run(requests, 1)
+                    if name == "two":
+                        halves.append(
+                            max(a.seconds for a in contender.run(workload.requests(2))) / 2
+                        )
                 seconds[name].append(answers[name][0].seconds)
     expected = stock.loop(oracle, requests) if oracle else answers["one"]
     if (error := pixel_error(answers["two"], expected)) > 1:
@@ -139,6 +145,7 @@ def _lone_pairs(
         "seconds": {name: spread(times[1:]) for name, times in seconds.items()},
         "first_request": round(seconds["one"][0] / seconds["two"][0], 2),
         "speed": ratio(seconds["one"][1:], seconds["two"][1:]),
+        "cores": ratio(seconds["one"][1:], halves[1:]),
         "pixel_error": error,
     }
 

@@ -11,7 +11,7 @@ _ORDER = (Stage.DENOISER, Stage.DECODER, Stage.ENCODER)
 
 
 @dataclass(frozen=True)
-class Claim:
+class MemoryClaim:
     """What the workers of one pool ask for."""
 
     count: int
@@ -20,11 +20,13 @@ class Claim:
     """This is the least with which a worker runs."""
 
 
-def fits_resident(placement: Placement, claims: Mapping[Stage, Claim]) -> bool:
+def fits_resident(placement: Placement, claims: Mapping[Stage, MemoryClaim]) -> bool:
     return _fits(placement, claims, {stage: claim.resident for stage, claim in claims.items()})
 
 
-def share_out(placement: Placement, claims: Mapping[Stage, Claim]) -> dict[Stage, float] | None:
+def share_out(
+    placement: Placement, claims: Mapping[Stage, MemoryClaim]
+) -> dict[Stage, float] | None:
     """Give the bytes of weights for each pool that must stream, or None if that is not enough.
 
     Every pool gets its least. The denoisers then take all that they can, since they use their
@@ -55,14 +57,14 @@ def share_out(placement: Placement, claims: Mapping[Stage, Claim]) -> dict[Stage
     return limits
 
 
-def _shares_gpus(placement: Placement, claim: Claim) -> bool:
+def _shares_gpus(placement: Placement, claim: MemoryClaim) -> bool:
     """Two denoisers that stream on one GPU would be slower than one with all its memory."""
     gpus = sum(node.gpus // claim.resident.span for node in placement.nodes.values())
     return claim.resident.gpu and claim.count > gpus
 
 
 def _fits(
-    placement: Placement, claims: Mapping[Stage, Claim], needs: Mapping[Stage, Needs]
+    placement: Placement, claims: Mapping[Stage, MemoryClaim], needs: Mapping[Stage, Needs]
 ) -> bool:
     counts = {PoolId(stage): claim.count for stage, claim in claims.items()}
     return placement.would_place({PoolId(stage): each for stage, each in needs.items()}, counts)

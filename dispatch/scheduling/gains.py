@@ -6,11 +6,13 @@ from dataclasses import dataclass
 
 from dispatch import messages as m
 
+CLEAR_GAIN = 1.1
+"""A larger team must be this much faster than a smaller one."""
 FEWEST_PASSES = 3
 KEPT_SHARE = 0.8
 """Each report leaves the earlier ones this much of their weight."""
-STALE_SECONDS = 300.0
-"""A degree that has not been used for this long is tried again, in case it was judged by noise."""
+FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 5.0, 300.0
+"""An unused degree is tried again, in case it was judged by noise. The wait doubles each time."""
 
 
 def size_class(tokens: int) -> int:
@@ -20,6 +22,7 @@ def size_class(tokens: int) -> int:
 @dataclass
 class _Record:
     at: float
+    lasts: float = FIRST_RETRY_SECONDS
     passes: int = 0
     alone: float = 0.0
     seconds: float = 0.0
@@ -35,8 +38,15 @@ class Gains:
         if not report.passes:
             return
         records = self._records[report.size]
-        if not (record := records.get(report.degree)) or now - record.at > STALE_SECONDS:
-            record = records[report.degree] = _Record(now)
+        record = records.setdefault(report.degree, _Record(now))
+        if (
+            record.passes >= FEWEST_PASSES
+            and not self._pays(report)
+            and now - record.at > record.lasts
+        ):
+            record = records[report.degree] = _Record(
+                now, min(2 * record.lasts, LAST_RETRY_SECONDS)
+            )
         record.at, record.passes = now, record.passes + report.passes
         record.alone = KEPT_SHARE * record.alone + report.alone
         record.seconds = KEPT_SHARE * record.seconds + report.seconds
@@ -48,4 +58,10 @@ class Gains:
 
     def is_due(self, size: int, degree: int, now: float) -> bool:
         record = self._records.get(size, {}).get(degree)
-        return not record or record.passes < FEWEST_PASSES or now - record.at > STALE_SECONDS
+        return not record or record.passes < FEWEST_PASSES or now - record.at > record.lasts
+
+    def _pays(self, report: m.Shared) -> bool:
+        """One that does is kept however long its steps take, and however seldom it is used."""
+        speeds = self.known(report.size)
+        smaller = max(speed for degree, speed in speeds.items() if degree < report.degree)
+        return speeds[report.degree] >= CLEAR_GAIN * smaller

@@ -14,13 +14,10 @@ from dataclasses import dataclass, field
 from dispatch import messages as m
 from dispatch.messages import PoolId, Stage
 from dispatch.scheduling.capacity import CapacityIndex
-from dispatch.scheduling.gains import Gains, size_class
+from dispatch.scheduling.gains import CLEAR_GAIN, Gains, size_class
 from dispatch.scheduling.queues import SECONDS_PER_PRIORITY
 from dispatch.scheduling.slots import Slots
 from dispatch.scheduling.work_items import WorkItem
-
-CLEAR_GAIN = 1.1
-"""A larger team must be this much faster than a smaller one."""
 
 
 @dataclass(eq=False)

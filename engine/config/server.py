@@ -90,8 +90,8 @@ class Config(JobSettings, ModelSettings):
         if self.ray_address and self.executor == "local":
             raise ValueError("--ray-address needs --executor ray")
         for model in self.served:
-            if name := self._needing_ray(model):
-                raise ValueError(f"--{name.replace('_', '-')} needs --executor ray")
+            if setting := self._needing_ray(model):
+                raise ValueError(f"--{setting.replace('_', '-')} needs --executor ray")
         return self
 
     _a_heads_address = must_match(

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from dispatch.cluster.offloading import Claim, fits_resident, share_out
+from dispatch.cluster.offloading import MemoryClaim, fits_resident, share_out
 from dispatch.cluster.placement import Needs, Placement
 from dispatch.messages import Stage
 from engine.runtime.deployment import Deployment
@@ -56,14 +56,14 @@ def _limits(model: Deployment, placement: Placement, can_grow: bool) -> dict[Sta
     return limits
 
 
-def _claims(model: Deployment, placement: Placement) -> dict[Stage, Claim]:
+def _claims(model: Deployment, placement: Placement) -> dict[Stage, MemoryClaim]:
     claims = {}
     dtype = model.likely_dtype(placement)
     for stage in model.stages:
         bare = model.bare_needs(stage, placement)
         weights = sum(model.weight_bytes(stage, dtype).values())
         least = min(weights, model.least_bytes(stage, dtype, bare.gpu))
-        claims[stage] = Claim(
+        claims[stage] = MemoryClaim(
             count=max(model.config.pool_sizes[stage].least, 1),
             resident=_filled(bare, weights, model.working_bytes(stage, streaming=False)),
             streaming=_filled(bare, least, model.working_bytes(stage, streaming=True)),

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import statistics
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
@@ -49,7 +50,7 @@ class _Kind:
     right: set[Layout] = field(default_factory=set)
     failures: Counter[Layout] = field(default_factory=Counter)
     paces: defaultdict[Hashable, deque[float]] = field(
-        default_factory=lambda: defaultdict(lambda: deque(maxlen=3))
+        default_factory=lambda: defaultdict(lambda: deque(maxlen=5))
     )
     """These are the latest seconds for a token without peers, by what else they depend on."""
 
@@ -105,7 +106,7 @@ class ParallelPasses:
             return self._alone(kind, first, inputs, forward)[0]
         is_new, paces = layout not in kind.right, kind.paces[self._conditions()]
         expected = self._alone(kind, first, inputs, forward)[0] if is_new or not paces else None
-        alone, helpers = min(paces) * first.tokens, tuple(free[: layout.size - 1])
+        alone, helpers = statistics.median(paces) * first.tokens, tuple(free[: layout.size - 1])
         # The peers may have got work of their own during that pass.
         if expected is not None and not set(helpers) <= set(peers.ask(self._model.id)):
             return expected

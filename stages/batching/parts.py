@@ -43,7 +43,7 @@ def layouts(rows: int, samples: int, workers: int, by_tokens: bool) -> list[Layo
 
 
 @dataclass(frozen=True)
-class Part:
+class LanePart:
     """What one lane of a team computes."""
 
     module: str
@@ -96,7 +96,7 @@ def by_blocks(model: Model, module: str) -> Iterator[None]:
 
 def divide(
     model: Model, inputs: Inputs, calls: Sequence[Call], layout: Layout, plans: Plans
-) -> list[Part]:
+) -> list[LanePart]:
     """Give each lane's part of `inputs`, which are those of the calls, joined if they are several.
 
     The rows are dealt out in turn, so a lane gets whole samples where their number allows.
@@ -117,7 +117,7 @@ def divide(
             ).inputs
         worn = tuple(loras[row % len(calls)] for row in range(lane, rows or 1, layout.lanes))
         parts.append(
-            Part(first.module, own, state, worn, layout, plans if layout.width > 1 else {})
+            LanePart(first.module, own, state, worn, layout, plans if layout.width > 1 else {})
         )
     return parts
 

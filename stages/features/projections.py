@@ -38,7 +38,7 @@ class PromptProjections:
     def end(self) -> None:
         self.prompt, self._parts = None, ()
 
-    def has(self, input: torch.Tensor) -> bool:
+    def has(self, input: torch.Tensor | None) -> bool:
         return input is self.prompt and version_of(input) == self._version
 
     def of(self, layer: torch.nn.Linear) -> torch.Tensor:

@@ -125,8 +125,8 @@ def _whole(
 def _outline(checkpoint: Checkpoint, why_whole: str | None = None) -> CheckReport:
     classes = {checkpoint.components[name].class_name for name in checkpoint.weighted(DENOISER)}
     why_not = why_whole and "it runs whole"
-    known = checkpoint.pipeline, sorted(classes), {}, why_whole, why_not, why_not
-    return CheckReport(*known, why_not_parallel=why_not)
+    reasons = why_whole, why_not, why_not
+    return CheckReport(checkpoint.pipeline, sorted(classes), {}, *reasons, why_not_parallel=why_not)
 
 
 def _load(checkpoint: Checkpoint, stage: str, options: Options, report: CheckReport) -> Runner:

@@ -61,7 +61,7 @@ class Links:
         """The other worker must do this at the same time, with the other rank and the same file."""
         self.drop([other])
         try:
-            store = distributed.FileStore(str(file), 2)
+            store = distributed.FileStore(str(file), 2)  # type: ignore[attr-defined]
             store.set_timeout(LINKING)
             self._links[other] = _Link(file.name, rank, self._new_group(store, rank))
         except RuntimeError as error:

@@ -87,7 +87,7 @@ def tokens_of(streams: Streams, shares: Shares, rank: int) -> int:
 
 
 def stretch(stream: torch.Tensor, counts: Sequence[int], rank: int) -> torch.Tensor:
-    return stream.split(list(counts), 1)[rank].contiguous()
+    return stream.narrow(1, sum(counts[:rank]), counts[rank]).contiguous()
 
 
 def _attend(plan: AttentionPlan, call: Attention, shares: Shares, group: Group) -> torch.Tensor:

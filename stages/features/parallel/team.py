@@ -108,7 +108,7 @@ class Team:
             for part, (shape, dtype) in zip(parts, outlines, strict=False)
         ]
         unpickler = pickle.Unpickler(io.BytesIO(pickled))
-        unpickler.persistent_load = found.__getitem__  # type: ignore[method-assign, assignment]
+        unpickler.persistent_load = found.__getitem__  # type: ignore[method-assign]
         return unpickler.load()
 
     def swap(

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from dispatch.cluster.offloading import Claim, share_out
+from dispatch.cluster.offloading import MemoryClaim, share_out
 from dispatch.cluster.placement import DeviceId, Needs, Node, Placement
 from dispatch.messages import PoolId, Stage, WorkerId
 
@@ -18,7 +18,7 @@ def cards(count, size, needs=()):
 
 
 def claim(weights, least, working=1, count=1):
-    return Claim(count, Needs(True, {}, weights, working), Needs(True, {}, least, working))
+    return MemoryClaim(count, Needs(True, {}, weights, working), Needs(True, {}, least, working))
 
 
 def test_the_denoiser_takes_all_that_the_others_can_do_without():

@@ -3,7 +3,7 @@
 from dispatch import PoolDispatcher
 from dispatch import messages as m
 from dispatch.messages import Stage, WorkerId
-from dispatch.scheduling.gains import STALE_SECONDS
+from dispatch.scheduling.gains import FIRST_RETRY_SECONDS
 from dispatch.scheduling.queues import SECONDS_PER_PRIORITY
 from tests.dispatch.world import scheduler_for
 
@@ -76,7 +76,7 @@ def test_a_lone_sample_has_the_pool_and_a_long_queue_one_worker_each():
     assert pool.degrees == {"a": 4}
 
 
-def test_a_size_that_gains_nothing_is_tried_briefly_and_again_much_later():
+def test_a_size_that_gains_nothing_is_tried_briefly_and_ever_more_seldom():
     pool = Pool()
     pool.submit("small", tokens=SMALL)
     pool.step(1)
@@ -88,9 +88,14 @@ def test_a_size_that_gains_nothing_is_tried_briefly_and_again_much_later():
     assert pool.degrees == {"small": 1, "large": 3}
 
     pool.finish("large")
-    pool.now += STALE_SECONDS + 1
+    pool.now += FIRST_RETRY_SECONDS + 1
     pool.step(1)
     assert pool.degrees == {"small": 2}
+
+    pool.step(3)
+    pool.now += FIRST_RETRY_SECONDS + 1
+    pool.step(1)
+    assert pool.degrees == {"small": 1}
 
 
 def test_an_urgent_sample_takes_the_workers_of_others_until_those_have_waited_long():
