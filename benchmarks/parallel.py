@@ -30,16 +30,15 @@ from dispatch.planning.traffic import poisson
 from launch.flags import positive
 
 ONE_THREAD = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
-GPUS, STEPS, LOADS = 8, 30, (0.3, 0.6, 0.9)
+GPUS, STEPS, LOADS = 8, 50, (0.3, 0.6, 0.9)
 STEP_SECONDS = {
     512: (0.307, 0.350, 0.349),
-    768: (0.665, 0.411, 0.350),
     1024: (1.213, 0.707, 0.397),
     1536: (3.115, 1.751, 0.923),
 }
 """Qwen-Image with guidance on 1, 2 and 4 H20s, by the picture's side, from GF-DiT's cost model."""
-SHARES = {512: 30, 768: 20, 1024: 40, 1536: 10}
-"""These percentages of the requests are an assumption."""
+SHARES = {512: 55, 1024: 35, 1536: 10}
+"""These percentages of the requests are those of GF-DiT's own workload, at its middle load."""
 DEGREES = {"1": (1, 1), "2": (2, 2), "4": (4, 4), "--parallel 8": (1, GPUS)}
 
 
@@ -102,7 +101,7 @@ def simulated(setting: Setting) -> dict[str, Any]:
     mean = statistics.fmean([STEPS * STEP_SECONDS[side][0] for side in SHARES], [*SHARES.values()])
 
     def p95(load: float, degrees: tuple[int, int], seed: int) -> float:
-        arrivals = poisson(load * GPUS / mean, setting.count(600), seed=seed)
+        arrivals = poisson(load * GPUS / mean, setting.count(400), seed=seed)
         sides = random.Random(-seed).choices([*SHARES], [*SHARES.values()], k=len(arrivals))
         mixed = [each._replace(size=str(side)) for each, side in zip(arrivals, sides, strict=True)]
         return Simulator(replace(base, degrees=degrees)).run(mixed).percentile(95)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from dispatch import messages as m
 
-CLEAR_GAIN = 1.1
+CLEAR_GAIN = 1.05
 """A larger team must be this much faster than a smaller one."""
 FEWEST_PASSES = 3
-KEPT_SHARE = 0.8
+KEPT_SHARE = 0.95
 """Each report leaves the earlier ones this much of their weight."""
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 5.0, 300.0
 """An unused degree is tried again, in case it was judged by noise. The wait doubles each time."""

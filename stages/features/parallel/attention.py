@@ -62,8 +62,13 @@ def across(group: Group, call: Attention, lengths: Sequence[int], by_heads: bool
     # Between two ranks, gathering the keys moves as many bytes as Ulysses, and in one exchange.
     if by_heads and 2 < group.size <= heads == call.key.shape[HEADS]:
         return _ulysses(group, call, lengths)
-    both = gather(group, torch.cat([call.key, call.value], -1), TOKENS, lengths)
-    key, value = both.split([call.key.shape[-1], call.value.shape[-1]], -1)
+    # Models keep the heads of a token together, and so copying is quickest in that order.
+    both = [each.transpose(HEADS, TOKENS) for each in (call.key, call.value)]
+    if call.key.shape == call.value.shape:
+        both = list(gather(group, torch.stack(both), HEADS, lengths))
+    else:
+        both = [gather(group, each, HEADS, lengths) for each in both]
+    key, value = (each.transpose(HEADS, TOKENS) for each in both)
     return replace(call, key=key, value=value).compute()
 
 
