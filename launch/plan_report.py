@@ -87,7 +87,8 @@ def _verdict(plan: Plan, best: Prediction, goal: Goal, enough: int | None) -> li
     if best is not plan.fused:
         fits = isinstance(plan.fused, Prediction)
         said = [f"Splitting wins{'' if fits else ', as the whole pipeline fits no GPU'}."]
-    [alone] = Simulator(best.setup).run([Arrival(0, "", goal.samples)]).latencies
+    # The first requests are slower, while the server finds out what sharing their steps gains.
+    alone = min(Simulator(best.setup).run([Arrival(0, "", goal.samples)] * 30, clients=1).latencies)
     if alone > goal.p95:
         said.append(f"The target cannot be met: a request takes {alone:.3g} s even alone.")
     elif not best.meets(goal):

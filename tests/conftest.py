@@ -31,6 +31,8 @@ LONGEST = [
     "engine/http/test_jobs.py",
     "engine/runtime/test_failover.py",
     "stages/probe/test_architectures.py",
+    "engine/runtime/test_parallel.py",
+    "engine/runtime/test_offloading.py",
     "launch/test_commands.py",
     "engine/test_tasks.py",
     "engine/test_fidelity.py",

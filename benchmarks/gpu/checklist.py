@@ -52,6 +52,7 @@ CHECKLIST = [
     _check("nf4", "parity", "shallow-flux"),
     _check("offload", "offloading", "shallow-flux"),
     _check("spread", "offloading", "shallow-flux"),
+    _check("parallel", "parallel", "shallow-flux"),
     _check("attention", "opt_in", "shallow-flux"),
     _check("compiled", "host", "shallow-flux", 420),
 ]

@@ -4,7 +4,17 @@ import json
 
 import pytest
 
-from benchmarks import broker, chaos, coordinator, elastic, offload, overload, planner, scheduling
+from benchmarks import (
+    broker,
+    chaos,
+    coordinator,
+    elastic,
+    offload,
+    overload,
+    parallel,
+    planner,
+    scheduling,
+)
 from benchmarks.suite.setting import Setting
 
 
@@ -86,3 +96,20 @@ def test_the_offloading_benchmark_streams_and_compares_pixels(tmp_path, forked):
 
     assert figures["pixel_error"] <= 1 and figures["budget_mb"] < figures["denoiser_mb"] / 2
     assert min(figures[name]["median"] for name in figures if name.startswith("to_")) > 0
+
+
+def test_choosing_the_degree_at_each_step_beats_every_fixed_degree(tmp_path, monkeypatch):
+    monkeypatch.setattr(parallel, "LOADS", [0.6])
+
+    p95 = parallel.simulated(Setting(tmp_path, rounds=1, scale=0.25))["60%"]
+
+    assert p95.pop("--parallel 8") < min(p95.values())
+
+
+@pytest.mark.thorough
+def test_the_parallel_benchmarks_run_and_check_their_pixels(capfd, forked):
+    parallel.main(["lone", "tiles", "saturated", "--rounds", "1", "--scale", "0.5"])
+
+    lone, tiles, saturated = lines(capfd)
+    assert lone["lone"]["pixel_error"] <= 1 and tiles["tiles"]["pixel_error"] == 0
+    assert saturated["saturated"]["kept"]["median"] > 0

@@ -34,6 +34,18 @@ def test_a_published_profile_gives_a_command_that_serve_takes_and_a_plot(tmp_pat
     assert Image.open(tmp_path / "plot.png").format == "PNG"
 
 
+def test_sharing_steps_meets_a_target_that_one_gpu_cannot(tmp_path, capsys):
+    flags = ["--profile", "flux.1-dev-h100", "--gpus", "2", "--rate", "0.001", "--steps", "4"]
+    flags += ["--p95", "0.65", "--plot", str(tmp_path / "plot.png")]
+
+    plan.main(flags)
+    assert "cannot be met" in " ".join(capsys.readouterr().out.split())
+    plan.main([*flags, "--parallel", "2"])
+
+    output = capsys.readouterr().out
+    assert "target is met" in " ".join(output.split()) and settings_of(output).parallel == 2
+
+
 @pytest.mark.slow
 def test_a_model_is_timed_here_and_its_profile_can_be_used_again(checkpoint, tmp_path, capsys):
     file, plot = tmp_path / "profile.json", ["--plot", str(tmp_path / "plot.svg")]
@@ -58,6 +70,10 @@ def test_a_model_is_timed_here_and_its_profile_can_be_used_again(checkpoint, tmp
         (["--profile", "flux-dev-h100"], "did you mean flux.1-dev-h100"),
         (["--profile", "FILE"], "step must have the seconds for a batch of 1"),
         (["--model", "/nowhere"], "not found"),
+        (
+            ["--profile", "qwen-image-h100", "--parallel", "2"],
+            "--parallel: the profile has no gains",
+        ),
         (["--dtype", "float7"], "--dtype"),
         (["--profile", "flux.1-dev-h100", "--gpu-memory", "8"], "fits these GPUs in no way"),
     ],

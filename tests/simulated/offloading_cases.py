@@ -155,7 +155,7 @@ def test_two_cards_serve_a_denoiser_that_fits_neither(checkpoint, tmp_path, card
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["offload", "spread"])
+@pytest.mark.parametrize("name", ["offload", "spread", "parallel"])
 def test_the_checks_of_a_card_pass(tmp_path, name):
     [check] = [check for check in CHECKLIST if check.name == name]
 

@@ -75,7 +75,11 @@ def test_idle_decoders_share_a_tiled_decode(client, arm, assert_stock, checkpoin
         vae.disable_tiling()
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda fault: fault.name)
+@pytest.mark.parametrize(
+    "fault",
+    [signal.SIGSTOP, pytest.param(signal.SIGKILL, marks=pytest.mark.thorough)],
+    ids=lambda fault: fault.name,
+)
 def test_a_peer_that_is_lost_costs_the_job_no_failover(client, assert_stock, log, fault):
     request, before = REQUEST | {"num_inference_steps": 100}, client.workers("denoiser")
     job, pids = client.submit(**request), {worker["id"]: worker["pid"] for worker in before}
@@ -91,6 +95,7 @@ def test_a_peer_that_is_lost_costs_the_job_no_failover(client, assert_stock, log
     until(lambda: client.generate(**REQUEST)["outputs"][0]["parallel"] == 3)
 
 
+@pytest.mark.thorough
 def test_the_peers_of_a_frozen_leader_take_its_job_over(client, assert_stock):
     request = REQUEST | {"num_inference_steps": 60}
     job = client.submit(**request)

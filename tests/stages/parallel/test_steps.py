@@ -212,7 +212,9 @@ def test_a_peer_with_work_of_its_own_is_left_out(flux_team):
 
 
 @pytest.mark.parametrize("fault", ["raises", "freezes"])
-def test_a_peer_that_fails_between_two_exchanges_costs_that_step(flux_team, fault, monkeypatch):
+def test_a_peer_that_fails_between_two_exchanges_costs_that_step(
+    flux_team, checkpoint, fault, monkeypatch
+):
     (team, assert_serves), thaw = flux_team, threading.Event()
     assert_serves()
 
@@ -230,7 +232,7 @@ def test_a_peer_that_fails_between_two_exchanges_costs_that_step(flux_team, faul
     assert ("no room" if fault == "raises" else "") in loan.failure and not loan.peers
     # The other peer does not hang, even while the frozen one stays so.
     loan = team.lend(1)
-    finish(team, [Encoder(team.folder).encode(arguments("flux"), 0)], steps=2)
+    finish(team, [Encoder(checkpoint("flux")).encode(arguments("flux"), 0)], steps=2)
     assert degrees_of(loan) == {2}
     thaw.set()
 

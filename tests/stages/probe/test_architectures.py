@@ -40,3 +40,4 @@ def test_the_table_has_every_architecture_and_25_different_denoisers():
 
     assert sorted(row[0] for row in cells) == sorted(a.title for a in ARCHITECTURES.values())
     assert len({row[1] for row in cells}) >= 25
+    assert sum("Ulysses" in row[-1] for row in cells) >= 16 and "no" not in [r[-1] for r in cells]

@@ -1,5 +1,6 @@
 """Torch and diffusers still have each private name that we use, with the meaning we rely on."""
 
+import datetime
 import inspect
 import sys
 from unittest import mock
@@ -253,3 +254,12 @@ def test_a_wrapper_has_a_shape_and_no_memory_and_is_cast_by_one_operator():
 
 def test_a_model_names_the_modules_that_stay_in_float32():
     assert "time_embedder" in getattr(diffusers.WanTransformer3DModel, private.KEPT_IN_FLOAT32)
+
+
+def test_gloo_takes_its_device_and_its_threads_from_the_options():
+    gloo, timeout = torch.distributed.ProcessGroupGloo, datetime.timedelta(seconds=7)
+    options = private.gloo_options(gloo.create_device(hostname="127.0.0.1"), timeout)
+
+    taken = gloo(torch.distributed.HashStore(), 0, 1, options).options
+
+    assert (len(taken._devices), taken._threads, taken._timeout) == (1, 1, timeout)
