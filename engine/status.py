@@ -11,6 +11,7 @@ from engine.runtime.fit_report import describe_fit
 from engine.runtime.pools import Pools
 from engine.runtime.worker_handle import WorkerHandle
 from engine.worker.protocol import WorkerStats
+from stages.probe.results import Ways
 
 
 def report(catalog: LocalCatalog, coordinator: Coordinator) -> dict[str, Any]:
@@ -45,6 +46,8 @@ def _model(model: ServedModel, pools: Pools) -> dict[str, Any]:
     if not (interface := model.interface):
         return report
     own, told = interface.own, Request.parse({}, model.config.default).settled()
+    unasked = "--parallel is 1" if model.config.parallel == 1 else None
+    ways = deployment.ways or Ways(why_none=unasked)
     width, height = own.default_size or (told.height, told.width)
     width, height = told.width or width, told.height or height
     return report | {
@@ -66,12 +69,8 @@ def _model(model: ServedModel, pools: Pools) -> dict[str, Any]:
         "why_not_split": deployment.why_whole,
         "why_not_resume": deployment.capabilities.why_not_resume,
         "why_not_interleave": deployment.capabilities.why_not_interleave,
-        "parallel": list(ways.names) if (ways := deployment.ways) else [],
-        "why_not_parallel": ways.why_none
-        if ways
-        else "--parallel is 1"
-        if model.config.parallel == 1
-        else None,
+        "parallel": list(ways.names),
+        "why_not_parallel": ways.why_none,
     }
 
 

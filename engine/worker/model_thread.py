@@ -395,9 +395,8 @@ class ModelThread:
             return None, Failure(explain(error, run, sample.work), shared)
         receipt = Receipt(step=run.step, steps=run.steps, size=payload.nbytes, tokens=run.tokens)
         seconds, notes = time.perf_counter() - sample.began, (*run.warnings, *warnings)
-        return payload, replace(
-            receipt, seconds=seconds, warnings=notes, paused=paused, parallel=run.parallel
-        )
+        receipt = replace(receipt, seconds=seconds, warnings=notes, parallel=run.parallel)
+        return payload, replace(receipt, paused=paused)
 
 
 def _all_cancelled(runs: list[Run]) -> bool:

@@ -30,7 +30,7 @@ from stages.runtime.subclassing import forwards_replaced, stock_class
 from stages.runtime.tensors import tensors
 
 PATIENCE = 2
-"""A member waits for the others this many times as long as its own tiles took, and some slack."""
+"""The leader, whose tiles are the largest, waits this many times as long as those took."""
 
 Decoded = dict[int, tuple[torch.Tensor, Any]]
 """These are the input and the output of some calls of the VAE's decoder, by their numbers."""
@@ -38,6 +38,20 @@ Decoded = dict[int, tuple[torch.Tensor, Any]]
 
 class _Enough(BaseException):
     """Ends the loop before it blends."""
+
+
+class _Chain:
+    """A video's tile takes several calls. They are known by the cache that each hands on."""
+
+    def __init__(self) -> None:
+        self._caches: list[Any] = []
+
+    def continues(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        return any(value is cache for value in (*args, *kwargs.values()) for cache in self._caches)
+
+    def note(self, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        values = *args, *kwargs.values(), *(output if isinstance(output, tuple) else ())
+        self._caches = [value for value in values if isinstance(value, list | dict)]
 
 
 @dataclass(frozen=True)
@@ -58,17 +72,17 @@ class Tiles:
             team.send(0, self.share(model, team))
 
     def share(self, model: Model, team: Team) -> Decoded:
+        """A peer may have far less to do than its leader, and so waits until that hangs up."""
         team.allow(math.inf)
-        began, inputs = time.monotonic(), copy.deepcopy(self.inputs)
+        vae, inputs = model.interceptors.modules[self.component], copy.deepcopy(self.inputs)
         before = _chance(inputs, model.device)
-        vae, is_own = (
-            model.interceptors.modules[self.component],
-            lambda t: t % team.size == team.rank,
-        )
+
+        def is_own(tile: int) -> bool:
+            return tile % team.size == team.rank
+
         decoded = _go_through(vae, inputs, is_own, self.with_cache, self.calls)[0]
         if not all(map(torch.equal, before, _chance(inputs, model.device))):
             raise ValueError("the VAE draws noise, which depends on the order of the tiles")
-        team.allow(PATIENCE * (time.monotonic() - began) + SLACK_SECONDS)
         return decoded
 
 
@@ -90,6 +104,7 @@ def decode_in_tiles(model: Model, call: InterceptedCall) -> Any:
                 for rank in range(1, team.size):
                     team.send(rank, tiles)
                 decoded = tiles.share(model, team)
+                team.allow(PATIENCE * (time.perf_counter() - began) + SLACK_SECONDS)
                 for rank in range(1, team.size):
                     decoded |= team.receive(rank)
             restore_global_states(states, model.device)
@@ -115,25 +130,21 @@ def _count(vae: Any, inputs: Any, with_cache: bool) -> tuple[int, int]:
 def _go_through(
     vae: Any, inputs: Any, is_own: Callable[[int], bool], with_cache: bool, most: float
 ) -> tuple[Decoded, int, int]:
-    """Decode the tiles that are one's own. Any other tile's latents stand in for its pixels.
-
-    A video's tile takes several calls. They are known by the cache that each hands to the next.
-    """
+    """Decode the tiles that are one's own. Any other tile's latents stand in for its pixels."""
     decoded: Decoded = {}
-    calls, tiles, caches, decoding = 0, 0, list[Any](), False
+    calls, tiles, chain, decoding = 0, 0, _Chain(), False
 
     def answer(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        nonlocal calls, tiles, caches, decoding
-        given = [value for value in (*args, *kwargs.values()) if isinstance(value, list | dict)]
-        tiles += not any(value is cache for value in given for cache in caches)
+        nonlocal calls, tiles, decoding
+        tiles += not chain.continues(args, kwargs)
         latents = tensors((args, kwargs))[0]
         output: Any = (latents.clone(), {}) if with_cache else latents.clone()
         if is_own(tiles - 1):
             decoding = True
             output, decoding = forward(*args, **kwargs), False
             decoded[calls] = latents, (output[0], {}) if with_cache else output
-        calls, caches = calls + 1, [*given, *(output[1:] if with_cache else ())]
-        if calls >= most:
+        chain.note(args, kwargs, output)
+        if (calls := calls + 1) >= most:
             raise _Enough
         return output
 
@@ -149,14 +160,17 @@ def _go_through(
 
 
 def _blend(call: InterceptedCall, decoded: Decoded) -> Any:
-    numbers = itertools.count()
+    numbers, chain = itertools.count(), _Chain()
 
     def answer(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (number := next(numbers)) not in decoded:
+            if chain.continues(args, kwargs):
+                raise ValueError("a tile was only begun, and its cache is on another worker")
             return forward(*args, **kwargs)
         latents, output = decoded.pop(number)
         if not latents.equal(tensors((args, kwargs))[0]):
             raise ValueError("a tile depends on the pixels of another")
+        chain.note(args, kwargs, output)
         return output
 
     with _answered_by(call.owner.decoder, answer):

@@ -181,9 +181,8 @@ class Peers:
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                threading.Thread(
-                    target=self._follow, args=[self._listener.accept()[0]], daemon=True
-                ).start()
+                line, _ = self._listener.accept()
+                threading.Thread(target=self._follow, args=[line], daemon=True).start()
 
     def _follow(self, line: socket.socket) -> None:
         """Answer one leader, until either side hangs up."""
