@@ -77,10 +77,10 @@ def describe(report: "CheckReport") -> str:
         "splits": verdict("split", report.why_not_split),
         "resumes": verdict("resumed", report.why_not_resume),
         "batches": verdict("batched", report.why_not_batch, batches),
-        "parallel": ", ".join(report.parallel) or f"no: {report.why_not_parallel}",
     }
     if report.why_not_split:
         rows["whole"] = error("whole")
+    rows["parallel"] = ", ".join(report.parallel) or f"no: {report.why_not_parallel}"
     for stage, parts in report.weights.items():
         rows[stage] = f"{sum(parts.values()) / 1e6:,.1f} MB  {', '.join(parts)}".rstrip()
     lines = [f"  {name:<9} {text}" for name, text in rows.items()]
