@@ -17,8 +17,8 @@ POOLS = {
 }
 
 
-MARKS = dict.fromkeys(("sd", "sd3", "pixart", "z_image", "pag"), pytest.mark.thorough)
-MARKS |= dict.fromkeys(("sdxl", "qwen_image"), pytest.mark.slow)
+MARKS = dict.fromkeys(("sd", "sdxl", "sd3", "pixart", "z_image", "pag"), pytest.mark.thorough)
+MARKS |= {"qwen_image": pytest.mark.slow}
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def remote(server):
     return ["--url", server.server.url, "--api-key", KEY]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_1000_prompts_that_are_interrupted_end_as_1000_images(remote, tmp_path, forked):
     rng, out = random.Random(0), tmp_path / "out"
     prompts = [random_scene(rng).prompt for _ in range(1000)]

@@ -34,6 +34,7 @@ def test_a_published_profile_gives_a_command_that_serve_takes_and_a_plot(tmp_pat
     assert Image.open(tmp_path / "plot.png").format == "PNG"
 
 
+@pytest.mark.thorough
 def test_sharing_steps_meets_a_target_that_one_gpu_cannot(tmp_path, capsys):
     flags = ["--profile", "flux.1-dev-h100", "--gpus", "2", "--rate", "0.001", "--steps", "4"]
     flags += ["--p95", "0.65", "--plot", str(tmp_path / "plot.png")]

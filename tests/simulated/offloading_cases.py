@@ -74,6 +74,7 @@ def test_copies_are_issued_ahead_and_only_what_does_not_fit_is_copied(checkpoint
     runner.drop(run)
 
 
+@pytest.mark.thorough
 def test_an_idle_denoiser_gives_way_to_the_busy_one(checkpoint):
     folder, request = checkpoint("wan22"), short("wan22") | {"num_inference_steps": 10}
     size = size_of(folder)
@@ -105,6 +106,7 @@ def test_weights_give_way_when_a_request_needs_more_room_than_was_planned(checkp
     assert_matches(Decoder(folder, **EXACT).decode(done), stock(folder, request, 0))
 
 
+@pytest.mark.thorough
 def test_loras_and_a_controlnet_work_on_weights_that_stream(checkpoint, tmp_path):
     folder, request, net = checkpoint("sd"), short("sd", image=picture(0)), controlnet("sd")
     net.save_pretrained(tmp_path / "net")
@@ -119,6 +121,7 @@ def test_loras_and_a_controlnet_work_on_weights_that_stream(checkpoint, tmp_path
     assert_matches(arrays[1], expected)
 
 
+@pytest.mark.thorough
 def test_a_vae_that_its_pipeline_casts_gives_exactly_stocks_pixels_each_time(checkpoint):
     folder, request = checkpoint("sdxl"), short("sdxl")
     runner = fused(folder, dtype="auto", memory_limits=dict.fromkeys(STAGES, 20_000))

@@ -410,7 +410,7 @@ def test_200_jobs_end_once_while_an_engine_a_front_end_and_the_broker_are_killed
         assert len(files) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_job_that_outlasts_the_acknowledgement_timeout_is_run_once(fleet, second, hold, rabbit):
     second()
     rabbit.kill()

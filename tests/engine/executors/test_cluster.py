@@ -85,6 +85,7 @@ def test_a_node_that_lacks_the_model_says_so_and_is_used_once_it_has_it(
     assert not any(node["error"] for node in client.json("/status")["nodes"])
 
 
+@pytest.mark.thorough
 def test_a_cut_link_loses_nothing_and_the_node_is_used_again(
     cluster, client, arm, assert_stock, assert_both_nodes_work
 ):

@@ -8,7 +8,7 @@ from benchmarks.harness.faults import until
 from tests.serving import FUSED, QUICK_PINGS, serving
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_next_start_begins_with_the_size_that_was_kept(tmp_path, monkeypatch):
     monkeypatch.delenv("TRIPTYCH_BATCH_TOKENS")
     flags, file = ["--state-dir", tmp_path, *FUSED, *QUICK_PINGS], tmp_path / "batch-sizes.json"

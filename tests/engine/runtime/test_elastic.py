@@ -71,7 +71,7 @@ def tunes(checkpoint, tmp_path_factory):
     return {"a": base, "b": fine_tune(base, tmp_path_factory.mktemp("tunes") / "b", "unet")}
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_with_a_reserve_of_one_and_two_models_exactly_one_worker_outlives_the_timeout(tunes):
     flags = [f"--model={name}={folder}" for name, folder in tunes.items()]
     flags += ["--encoders=0", "--denoisers=0:2", "--decoders=0:1", "--standby=0"]

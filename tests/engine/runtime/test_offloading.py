@@ -71,6 +71,7 @@ def test_a_killed_worker_is_replaced_within_the_same_budget(client, folder, budg
     assert until(lambda: client.workers()[0]["resident_bytes"]) <= budget
 
 
+@pytest.mark.thorough
 def test_pools_that_were_asked_for_stay_and_share_the_budget(folder, budget):
     flags = ["--model", folder, "--encoders", 1, "--decoders", 1, "--memory-budget", budget / 1e9]
 

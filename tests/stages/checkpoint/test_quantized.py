@@ -194,7 +194,7 @@ def test_every_stage_names_the_package_that_a_folder_needs(flux, package):
         Encoder(flux[0])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_folders_of_bitsandbytes_and_torchao():
     """They have their own process, since diffusers looks for these packages when it is imported."""
     optional = Path(sys.prefix) / "optional"

@@ -81,7 +81,7 @@ def test_a_block_whose_attention_the_pipeline_swapped_runs_as_it_is(checkpoint, 
     assert compiler.compiled_calls and compiler.error is None
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_one_compiled_block_serves_every_lora_and_mixes_them(
     checkpoint, kernels, tmp_path, monkeypatch
 ):
