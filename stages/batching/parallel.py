@@ -4,7 +4,7 @@ import logging
 import math
 import statistics
 import time
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,13 +16,12 @@ from stages.batching.parts import Inputs, Layout
 from stages.batching.rounding import ROUNDING_MARGIN, rounding_of
 from stages.cut.calls import Call, rows_of
 from stages.errors import one_line
-from stages.features.parallel.links import TeamBroken
 from stages.features.parallel.peers import Loan, Peers, Use
-from stages.features.parallel.team import PeerRaised
+from stages.features.parallel.team import would_recur
 from stages.features.parallel.tokens import Planner
 from stages.model.model import Model
 from stages.runtime.devices import timed
-from stages.runtime.faults import is_out_of_memory, poisons_device
+from stages.runtime.faults import poisons_device
 from stages.runtime.stopwatch import Stopwatch
 from stages.runtime.tensors import agree, cloned, is_transparent, rounds_coarsely, tensors
 
@@ -30,7 +29,8 @@ log = logging.getLogger(__name__)
 
 TIMED_EVERY = 8
 """Without a loan, one pass in so many is timed, since timing makes a GPU's host wait."""
-MOST_TRIES = 3
+MOST_LOOKS = 3
+NO_WAY = "its passes can be divided neither by rows nor by tokens"
 PATIENCE = 2
 """A team is given up after this many times what its pass would take alone, and some slack."""
 
@@ -45,10 +45,9 @@ class _Kind:
     """Its blocks have plans. It is None until they have been looked at."""
     looks: int = 0
     why_not: str | None = None
-    problem: str = "its passes can be divided neither by rows nor by tokens"
-    """This is why a layout was given up, if any was."""
     right: set[Layout] = field(default_factory=set)
-    failures: Counter[Layout] = field(default_factory=Counter)
+    wrong: dict[Layout, str] = field(default_factory=dict)
+    """These layouts were given up, each for this reason."""
     paces: defaultdict[Hashable, deque[float]] = field(
         default_factory=lambda: defaultdict(lambda: deque(maxlen=5))
     )
@@ -85,7 +84,7 @@ class ParallelPasses:
             if kind.why_not or not loan.insists:
                 return output
         if not self._layout(kind, inputs, calls, 1 + len(loan.peers)):
-            self._step_back(kind.why_not or kind.problem)
+            self._step_back(kind.why_not or next(iter(kind.wrong.values()), NO_WAY))
             output, seconds = self._alone(kind, first, inputs, forward)
             loan.note(Use(1 + len(loan.peers), (), seconds, seconds))
             return output
@@ -115,15 +114,12 @@ class ParallelPasses:
         except Exception as error:
             if poisons_device(error):
                 raise
-            problem = one_line(error)
-            is_ours = isinstance(error, PeerRaised) or not isinstance(error, TeamBroken)
-            counts = is_new and is_ours and not is_out_of_memory(error)
+            problem, is_wrong = one_line(error), is_new and would_recur(error)
         else:
             if is_new and not is_same(output, expected, inputs, forward):
                 # One sample's NaN says nothing about sharing.
                 if all(tensor.isfinite().all() for tensor in tensors(expected)):
-                    kind.failures[layout] = MOST_TRIES
-                    kind.problem = "a shared pass gave another result"
+                    kind.wrong[layout] = "a shared pass gave another result"
                 return expected
             kind.right.add(layout)
             self.degree, is_typical = layout.size, expected is None and not peers.made_links
@@ -132,9 +128,10 @@ class ParallelPasses:
             return output
         # If this raises too, as for a cancelled sample, the team was not at fault.
         output = forward(inputs) if expected is None else expected
-        if counts:
-            kind.failures[layout], kind.problem = kind.failures[layout] + 1, problem
-        peers.fail(problem)
+        if is_wrong:
+            kind.wrong[layout] = problem
+        else:
+            peers.fail(problem)
         return output
 
     def _together(
@@ -153,7 +150,7 @@ class ParallelPasses:
                 team.send(rank, lanes[rank // layout.width])
             own, coverage = lanes[0].perform(self._model, team)
             others = [team.receive(rank) for rank in range(layout.width, layout.size, layout.width)]
-        if coverage.outgrown and kind.looks < MOST_TRIES:
+        if coverage.outgrown and kind.looks < MOST_LOOKS:
             kind.by_tokens = None
         return cloned(parts.merge([own, *others], rows_of(inputs)))
 
@@ -172,7 +169,7 @@ class ParallelPasses:
         self, kind: _Kind, inputs: Inputs, calls: Sequence[Call], workers: int
     ) -> Layout | None:
         found = parts.layouts(rows_of(inputs) or 1, len(calls), workers, bool(kind.by_tokens))
-        return next((f for f in found if not kind.why_not and kind.failures[f] < MOST_TRIES), None)
+        return next((f for f in found if not kind.why_not and f not in kind.wrong), None)
 
     def _alone(
         self, kind: _Kind, first: Call, inputs: Inputs, forward: Forward

@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from stages.errors import one_line
 from stages.features.parallel.links import LINKING, Links, TeamBroken
 from stages.features.parallel.team import PeerRaised, Raised, Team
 from stages.runtime.faults import poisons_device
@@ -146,10 +145,10 @@ class Peers:
                 with self._joined(start, 0, connections) as team:
                     yield team
             except BaseException as error:
-                problem = next(filter(None, map(_last_words, connections.values())), None)
+                raised = next(filter(None, map(_last_words, connections.values())), None)
                 self._hang_up(helpers)
-                if problem and isinstance(error, TeamBroken):
-                    raise PeerRaised(problem) from None
+                if raised and isinstance(error, TeamBroken):
+                    raise PeerRaised(raised) from None
                 raise
 
     @contextlib.contextmanager
@@ -207,7 +206,7 @@ class Peers:
                 except Exception as error:
                     # It goes out before the links are dropped, so that the leader has it by then.
                     if not isinstance(error, TeamBroken):
-                        leader.send(Raised(f"{type(error).__name__}: {one_line(error)}"))
+                        leader.send(Raised.of(error))
                     raise
         except Exception as error:
             leader.close()
@@ -237,9 +236,9 @@ def _trusted(line: socket.socket) -> Connection:
         return Connection(line.detach())
 
 
-def _last_words(connection: Connection) -> str | None:
+def _last_words(connection: Connection) -> Raised | None:
     with contextlib.suppress(OSError, EOFError):
         while connection.poll():
             if isinstance(message := connection.recv(), Raised):
-                return message.problem
+                return message
     return None

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
+from stages.errors import BadRequest, one_line
 from stages.features.parallel.groups import Group, Shape
 from stages.features.parallel.links import Links, TeamBroken
 from stages.runtime.devices import synchronize
+from stages.runtime.faults import is_out_of_memory
 
 WATCH_SECONDS = 0.02
 
@@ -25,6 +27,11 @@ class Raised(NamedTuple):
     """A peer says this before it hangs up, if its own part of the call has raised."""
 
     problem: str
+    recurs: bool
+
+    @classmethod
+    def of(cls, error: Exception) -> "Raised":
+        return cls(f"{type(error).__name__}: {one_line(error)}", would_recur(error))
 
 
 class Team:
@@ -98,7 +105,7 @@ class Team:
                 self._check()
             message = self._connections[rank].recv()
         if isinstance(message, Raised):
-            raise PeerRaised(message.problem)
+            raise PeerRaised(message)
         pickled, outlines = message
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in outlines]
         parts = self.swap({rank: self._nothing()}, {rank: sum(sizes)})[rank].split(sizes)
@@ -142,6 +149,17 @@ class Team:
 
 class PeerRaised(TeamBroken):
     """A peer is alive, but could not compute its part."""
+
+    def __init__(self, raised: Raised) -> None:
+        super().__init__(raised.problem)
+        self.recurs = raised.recurs
+
+
+def would_recur(error: Exception) -> bool:
+    """Say whether it comes from how the call was divided, and not from a worker or a LoRA."""
+    if isinstance(error, PeerRaised):
+        return error.recurs
+    return not (isinstance(error, TeamBroken | BadRequest) or is_out_of_memory(error))
 
 
 class _Linked:

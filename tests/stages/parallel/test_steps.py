@@ -15,8 +15,8 @@ from tests.architectures import ARCHITECTURES, controlnet, parts
 from tests.families import arguments, assert_matches, stock
 from tests.stages.parallel.teams import workers
 
-QUICK = ["flux", "qwen_image", "sd", "wan"]
-"""They have joint attention, a masked prompt, rows of guidance, and cross-attention."""
+QUICK = ["flux", "qwen_image", "sd", "wan", "pag"]
+"""They have joint attention, a mask, rows of guidance, cross-attention, and rows that must stay."""
 
 
 def degrees_of(loan):
@@ -48,7 +48,7 @@ def test_the_degree_can_change_at_every_step(checkpoint, family):
             assert loan.failure is None
             seen |= degrees_of(loan)
 
-    assert seen == {2, 3, 4} if family in QUICK else 2 in seen
+    assert seen == {2, 3, 4} if family in QUICK[:4] else 2 in seen
     assert runs[0].parallel == max(seen) and runner.batcher.parallel.why_alone is None
     assert_matches(Decoder(folder).decode(runs[0].work()), stock(folder, request, 0))
 

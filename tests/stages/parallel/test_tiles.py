@@ -64,8 +64,9 @@ def test_the_leader_decodes_alone_what_cannot_be_shared(checkpoint, fault):
         return inputs[0] + torch.randn_like(inputs[0])
 
     with workers(Decoder, folder, 2) as team:
-        for model in team.models[fault == "raises" :]:
-            model.interceptors.modules["vae"].decoder.conv_in.register_forward_pre_hook(strike)
+        # Threads have one global generator, so only the leader may draw from it.
+        vae = team.models[fault == "raises"].interceptors.modules["vae"]
+        vae.decoder.conv_in.register_forward_pre_hook(strike)
         alone, loan = team.leader.decode(work), team.lend(1)
         shared = team.leader.decode(work)
 
