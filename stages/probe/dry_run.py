@@ -102,6 +102,9 @@ class _Functions(TorchFunctionMode):
             # A GPU's attention never holds the matrix of scores, as the meta device's would.
             named = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
             return named["query"].new_empty(*named["query"].shape[:-1], named["value"].shape[-1])
+        if func is torch.quantile and args[0].is_meta and "dim" in kwargs:
+            # A scheduler's thresholding uses it, and it would mix a real tensor in.
+            return args[0].amax(kwargs["dim"], kwargs.get("keepdim", False))
         if func in (torch.tensor, torch.as_tensor) and "device" in kwargs:
             kwargs = kwargs | {"device": CPU}
         return func(*args, **kwargs)

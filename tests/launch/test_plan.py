@@ -124,3 +124,9 @@ def test_a_components_file_on_the_hub_counts_at_its_size(checkpoint, hub, tmp_pa
     with pytest.raises(SystemExit, match="--component transformer: owner/files has no file q5"):
         denoiser_with("transformer=owner/files/q5.gguf")
     assert not hub.downloads
+
+
+def test_the_activations_of_a_model_with_thresholding_are_counted(capsys):
+    check.main(["--gpu-memory", "12"])
+
+    assert capsys.readouterr().out.splitlines()[-1].startswith("  VAE")
