@@ -88,7 +88,8 @@ def _verdict(plan: Plan, best: Prediction, goal: Goal, enough: int | None) -> li
         fits = isinstance(plan.fused, Prediction)
         said = [f"Splitting wins{'' if fits else ', as the whole pipeline fits no GPU'}."]
     # The first requests are slower, while the server finds out what sharing their steps gains.
-    alone = min(Simulator(best.setup).run([Arrival(0, "", goal.samples)] * 30, clients=1).latencies)
+    lone = [Arrival(0, "", goal.samples)] * (30 if best.setup.degrees[1] > 1 else 1)
+    alone = min(Simulator(best.setup).run(lone, clients=1).latencies)
     if alone > goal.p95:
         said.append(f"The target cannot be met: a request takes {alone:.3g} s even alone.")
     elif not best.meets(goal):

@@ -18,7 +18,7 @@ class Loans:
     @property
     def is_sharing(self) -> bool:
         """Say whether the last pass had helpers, and the next may have them too."""
-        return bool((loan := self.peers.loan) and loan.peers and loan.in_use)
+        return bool((loan := self.peers.live_loan) and loan.in_use)
 
     @property
     def has_urgent_news(self) -> bool:

@@ -231,7 +231,7 @@ class Batcher:
         outputs: list[Any] = []
         streams = bool((offloader := self._model.placer.offloader) and offloader.streams)
         seconds = timed(self._model.device, lambda: outputs.extend(self._forward(calls)), streams)
-        if self._sizer and not ((peers := self._model.peers) and peers.loan and peers.loan.peers):
+        if self._sizer and not (self._model.peers and self._model.peers.live_loan):
             self._sizer.note(kind, calls[0].tokens, len(calls), seconds, streams)
             self.learned = self._sizer.known
         return outputs

@@ -72,12 +72,12 @@ class ParallelPasses:
 
     def run(self, peers: Peers, inputs: Inputs, calls: Sequence[Call], forward: Forward) -> Any:
         """`inputs` are the calls' own, joined if they are several. `forward` runs them alone."""
-        self.degree, self._passes, loan = 1, self._passes + 1, peers.loan
-        if not (loan and loan.peers) and self._passes % TIMED_EVERY:
+        self.degree, self._passes, loan = 1, self._passes + 1, peers.live_loan
+        if not loan and self._passes % TIMED_EVERY:
             return forward(inputs)
         first = calls[0]
         kind = self._kinds[first.structure, len(calls), round(2 * math.log2(first.tokens))]
-        if not (loan and loan.peers):
+        if not loan:
             return self._alone(kind, first, inputs, forward)[0]
         if kind.by_tokens is None:
             output = self._look_at(kind, first, inputs, forward)

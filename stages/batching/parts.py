@@ -102,23 +102,13 @@ def divide(
     The rows are dealt out in turn, so a lane gets whole samples where their number allows.
     """
     first, rows = calls[0], rows_of(inputs)
-    whole, state = (
-        Call(first.module, inputs, first.state),
-        PortableState.of(model, first.state, layout.size),
-    )
+    state = PortableState.of(model, first.state, layout.size)
     loras = [PortableLoras.of(call.state.adapters) for call in calls]
+    needed = plans if layout.width > 1 else {}
     parts = []
-    for lane in range(layout.lanes):
-        own = inputs
-        if layout.lanes > 1:
-            pairs = zip(whole.leaves, whole.roles, strict=True)
-            own = whole.with_leaves(
-                _dealt(*pair, rows, lane, layout.lanes) for pair in pairs
-            ).inputs
+    for lane, own in enumerate(_inputs_by_lane(first, inputs, layout.lanes)):
         worn = tuple(loras[row % len(calls)] for row in range(lane, rows or 1, layout.lanes))
-        parts.append(
-            LanePart(first.module, own, state, worn, layout, plans if layout.width > 1 else {})
-        )
+        parts.append(LanePart(first.module, own, state, worn, layout, needed))
     return parts
 
 
@@ -142,6 +132,15 @@ def merge(outputs: Sequence[Any], rows: int) -> Any:
         return torch.cat([entries[row % lanes][row // lanes] for row in range(rows)])
 
     return pytree.tree_map(merged, *outputs, is_leaf=is_row_list)
+
+
+def _inputs_by_lane(first: Call, inputs: Inputs, lanes: int) -> list[Inputs]:
+    if lanes == 1:
+        return [inputs]
+    whole = Call(first.module, inputs, first.state)
+    pairs = list(zip(whole.leaves, whole.roles, strict=True))
+    dealt = ([_dealt(*pair, whole.rows, lane, lanes) for pair in pairs] for lane in range(lanes))
+    return [whole.with_leaves(leaves).inputs for leaves in dealt]
 
 
 def _dealt(leaf: Any, role: Role, rows: int, lane: int, lanes: int) -> Any:

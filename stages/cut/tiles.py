@@ -89,7 +89,7 @@ class Tiles:
 def decode_in_tiles(model: Model, call: InterceptedCall) -> Any:
     """Make the call of a VAE whose tiling is on. If the team fails, decode alone."""
     peers, vae = model.peers, call.owner
-    if not (peers and (loan := peers.loan) and loan.peers and hasattr(vae, "decoder")):
+    if not (peers and (loan := peers.live_loan) and hasattr(vae, "decoder")):
         return call.proceed()
     began, states = time.perf_counter(), global_states(model.device)
     counts = {form: _count(vae, call.inputs, form) for form in (False, True)}

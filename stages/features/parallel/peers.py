@@ -93,6 +93,11 @@ class Peers:
         self._listener.listen()
         threading.Thread(target=self._accept, name="peers", daemon=True).start()
 
+    @property
+    def live_loan(self) -> Loan | None:
+        """Give the loan, unless it has failed."""
+        return self.loan if self.loan and self.loan.peers else None
+
     def close(self) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
