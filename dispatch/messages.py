@@ -69,6 +69,8 @@ class Submitted:
     """A worker that has these loaded is preferred."""
     previews: int = 0
     model: str = ""
+    since: float | None = None
+    """A later phase of a job has the time at which the job came, and so keeps its place."""
 
 
 @dataclass(frozen=True)

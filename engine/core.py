@@ -86,7 +86,9 @@ class EngineCore(Service):
             admission = Admission(config.max_queue, config.max_wait, config.order)
             self.live = LiveJobs(admission, config.max_upload_mb)
             self.coordinator = Coordinator(config, self._executor, self.timeline, self._crash)
-            self.runner = LocalRunner(self.live, self.coordinator, self._tasks, traces)
+            self.runner = LocalRunner(
+                self._catalog, self.live, self.coordinator, self._tasks, traces
+            )
             self._models = ModelLifecycle(self._catalog, self.runner, self.coordinator, self._tasks)
             self._admin = Administration(config, self._models)
             yield
@@ -111,7 +113,7 @@ class EngineCore(Service):
     async def _start(self, checkpoints: dict[ServedModel, Checkpoint]) -> None:
         self._tasks.spawn(self.runner.keep_following())
         await self.coordinator.start()
-        for name in {job.entry.model for job in self.live.values()}:
+        for name in {name for job in self.live.values() for name in job.entry.models}:
             if not self.catalog.get(name):
                 self.runner.fail_waiting(name)
         await asyncio.gather(*itertools.starmap(self._models.load, checkpoints.items()))

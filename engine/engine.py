@@ -20,7 +20,7 @@ from engine.store import JobStore
 
 
 class Engine(EngineCore):
-    """Starts the pools on entering a `with` block, and stops them on leaving it.
+    """Starts the pools on entering a `with` or `async with` block, and stops them on leaving it.
 
         with Engine("stabilityai/stable-diffusion-xl-base-1.0") as engine:
             engine.generate("a lighthouse", seed=7).outputs[0].image.save("out.png")
@@ -43,6 +43,20 @@ class Engine(EngineCore):
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    async def __aenter__(self) -> Self:
+        """Start on another thread. If this is cancelled, the engine stops once it has started."""
+        starting = asyncio.ensure_future(asyncio.to_thread(self.__enter__))
+        try:
+            return await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            await asyncio.wait([starting])
+            if not starting.exception():
+                await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.shield(asyncio.to_thread(self.__exit__))
 
     def generate(
         self, prompt: str | None = None, *, on_progress: OnProgress | None = None, **fields: Any

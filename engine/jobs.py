@@ -1,6 +1,7 @@
 """A job and its outputs, as callers see them."""
 
 import base64
+import html
 import io
 import secrets
 from collections.abc import Mapping
@@ -58,6 +59,19 @@ class Output:
     @property
     def image(self) -> Image.Image:
         return Image.open(io.BytesIO(self.data))
+
+    def _repr_html_(self) -> str | None:
+        """A notebook shows this."""
+        if not self.data:
+            return None
+        source = f"data:{self.content_type};base64,{base64.b64encode(self.data).decode()}"
+        if self.content_type.startswith("video/"):
+            return f'<video controls loop src="{html.escape(source)}"></video>'
+        return f'<img alt="seed {self.seed}" title="seed {self.seed}" src="{html.escape(source)}">'
+
+    def _repr_png_(self) -> bytes | None:
+        """This is for viewers that show no HTML."""
+        return self.data if self.data and self.content_type == "image/png" else None
 
     def as_json(self, base_url: str, inline: bool) -> dict[str, Any]:
         return {
@@ -118,6 +132,12 @@ class Job:
             error=fields["error"] and JobError.from_json(fields["error"]),
             failovers=tuple(Failover(**failover) for failover in fields["failovers"]),
         )
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the outputs, above the job's state and warnings."""
+        lines = [f"{self.id}: {self.error or self.status}", *self.warnings]
+        shown = " ".join(filter(None, map(Output._repr_html_, self.outputs)))
+        return shown + "".join(f"<div>{html.escape(line)}</div>" for line in lines)
 
     def as_json(self, base_url: str, inline: bool = False) -> dict[str, Any]:
         timings = ("queue", "encode", "denoise", "decode", "total")

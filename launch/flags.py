@@ -78,7 +78,7 @@ class Parser(argparse.ArgumentParser):
     def pairs(self, flag: str, texts: list[str], verbatim: bool = False) -> dict[str, Any]:
         """Parse KEY=VALUE pairs.
 
-        Any value but a JSON object stays text, for its field to convert.
+        Any value but a JSON object, or a list of them, stays text, for its field to convert.
         """
         pairs = {}
         for text in texts:
@@ -86,7 +86,9 @@ class Parser(argparse.ArgumentParser):
             if not equals:
                 self.error(f"{flag}: expected KEY=VALUE, not {text!r}")
             name = key if verbatim else key.replace("-", "_")
-            pairs[name] = self._json(f"{flag} {key}", value) if value[:1] == "{" else value
+            pairs[name] = (
+                self._json(f"{flag} {key}", value) if value.startswith(("{", "[{")) else value
+            )
         return pairs
 
     def keywords(self, texts: list[str]) -> dict[str, Any]:

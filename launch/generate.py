@@ -15,12 +15,15 @@ from tqdm import tqdm
 
 from engine import Client, Config, Job, JobError
 from engine.models.loras import Loras
-from engine.requests.request import Request
+from engine.requests.request import PICTURE_FIELDS, Request
 from engine.telemetry import job_log
-from launch import bulk
+from launch.catalogue import bulk
+from launch.catalogue.errors import BadLine
+from launch.catalogue.files import FORMATS
+from launch.catalogue.manifest import write_manifest
+from launch.catalogue.prompt_file import read_prompts
 from launch.flags import Parser, fail, flag_of, positive
 from launch.process import failing_in_one_line, interrupt_once, show_log
-from launch.prompt_file import BadLine, read_prompts
 
 if TYPE_CHECKING:
     from engine.engine import Engine
@@ -28,8 +31,8 @@ if TYPE_CHECKING:
 _FIELDS = ["seed", "n", "size", "width", "height", "num_inference_steps", "guidance_scale"]
 """The request fields that have a flag of the same name."""
 _FIELDS += ["negative_prompt", "class_label", "strength", "num_frames", "fps"]
+_FIELDS += ["upscale", "prompt_syntax"]
 _SHORT_FLAGS = {"n": ["-n"], "num_inference_steps": ["--steps"], "num_frames": ["--frames"]}
-_FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".mp4": "mp4"}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -37,13 +40,15 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("prompt", nargs="?", help="if the model takes one")
     add("-o", "--output", type=Path, metavar="FILE", help="out.png, or out.mp4")
-    add("--prompts", type=Path, metavar="FILE", help="text, CSV or JSONL")
+    add("--prompts", type=Path, metavar="FILE", help="text, CSV, .xlsx or JSONL")
     add("--out", type=Path, metavar="DIR", help="for the outputs of --prompts")
+    add("--manifest", type=Path, metavar="FILE", help="a CSV of what became of each row")
     add("--concurrency", type=positive(int), metavar="N", help="jobs at once; by default, plenty")
     picture = functools.partial(add, type=_as_base64, metavar="FILE")
     picture("--image", action="append", help="to start from, or to edit")
     picture("--mask", "--mask-image", dest="mask_image", help="white or transparent repaints")
     picture("--control-image", action="append", help="for a ControlNet")
+    picture("--ip-adapter-image", action="append", help="for an IP-Adapter")
     add("--url", help="a running server")
     add("--api-key", help="for that server; or set TRIPTYCH_API_KEY")
     for name in _FIELDS:
@@ -60,7 +65,7 @@ def main(argv: list[str] | None = None) -> None:
     if bool(options.prompts) != bool(options.out) or (options.prompts and options.output):
         parser.error("--prompts FILE goes with --out DIR, and one prompt with -o FILE")
 
-    names = [*_FIELDS, "image", "mask_image", "control_image"]
+    names = [*_FIELDS, *PICTURE_FIELDS]
     fields = {name: getattr(options, name) for name in names} | parser.pairs("--set", options.set)
     if options.url and options.model:
         fields["model"] = options.model[-1]
@@ -100,13 +105,13 @@ def _maker(options: argparse.Namespace, config: Config | None) -> Iterator["Clie
 
 def _make_one(options: argparse.Namespace, fields: dict[str, Any], config: Config | None) -> None:
     output: Path = options.output or Path("out.png")
-    if output.suffix.lower() not in _FORMATS:
-        fail(f"--output: the name must end in {', '.join(_FORMATS)}")
+    if output.suffix.lower() not in FORMATS:
+        fail(f"--output: the name must end in {', '.join(FORMATS)}")
     if output.is_dir() or not os.access(output.parent, os.W_OK):
         fail(f"--output: cannot write to {output}")
     fields = {**fields, "prompt": options.prompt}
     if options.output:
-        fields["output_format"] = _FORMATS[output.suffix.lower()]
+        fields["output_format"] = FORMATS[output.suffix.lower()]
     Request.parse(fields, {}).settled()
     if config:
         # For one request, a single worker starts sooner than three and runs as fast.
@@ -138,7 +143,9 @@ def _make_many(options: argparse.Namespace, fields: dict[str, Any], config: Conf
     model, folder = config.served[0].name if config and config.model else "default", options.out
     lora_digest = functools.cache(functools.partial(_lora_digest, options, config))
     try:
-        prompts = bulk.plan(read_prompts(options.prompts), fields, model, lora_digest)
+        rows = read_prompts(options.prompts)
+        prompts = bulk.plan(rows, fields, model, lora_digest, options.prompts.parent)
+        bulk.refuse_overwriting(prompts, folder)
     except BadLine as error:
         fail(f"{options.prompts}, {error}")
     if not prompts:
@@ -146,13 +153,23 @@ def _make_many(options: argparse.Namespace, fields: dict[str, Any], config: Conf
     folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         fail(f"--out: cannot write to {folder}")
-    if left := bulk.unfinished(prompts, folder):
-        with _maker(options, config) as maker:
-            threads = options.concurrency or bulk.in_flight(maker.status())
-            with tqdm(total=len(prompts), initial=len(prompts) - len(left), unit="prompt") as bar:
-                failed = bulk.run(left, maker.generate, folder, threads, bar)
-        if failed:
-            fail(f"{failed} of {len(prompts)} prompts failed; this command tries only those again")
+    # A file of bare prompts gets no manifest unasked, so that its folder holds only outputs.
+    is_a_catalogue = any(prompt.digest or prompt.own for prompt in prompts)
+    manifest = options.manifest or (folder / "manifest.csv" if is_a_catalogue else None)
+    if manifest and manifest.resolve() == options.prompts.resolve():
+        fail(f"the manifest would take the place of {manifest}; give another --manifest")
+    outcomes = bulk.finished(prompts, folder)
+    try:
+        if left := [prompt for prompt in prompts if prompt.line not in outcomes]:
+            with _maker(options, config) as maker:
+                threads = options.concurrency or bulk.in_flight(maker.status())
+                with tqdm(total=len(prompts), initial=len(outcomes), unit="prompt") as bar:
+                    outcomes.update(bulk.run(left, maker.generate, folder, threads, bar))
+    finally:
+        if manifest:
+            write_manifest(manifest, prompts, outcomes)
+    if failed := sum(outcome.status == "failed" for outcome in outcomes.values()):
+        fail(f"{failed} of {len(prompts)} prompts failed; this command tries only those again")
     print(f"{sum(len(prompt.stems) for prompt in prompts)} outputs are in {folder}")
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from stages.checkpoint import DENOISER, stage_of
 from stages.checkpoint.components import Component, FileChoice
@@ -16,6 +17,13 @@ QUANTIZATIONS = {"int8": "Int8WeightOnlyConfig", "float8": "Float8WeightOnlyConf
 """The values are torchao's names for these methods. Each stores a weight in one byte."""
 STEP_CACHES = {"first_block": 0.05, "taylorseer": 5}
 """The values are diffusers' defaults: a threshold for the first, and an interval for the second."""
+
+
+class IpAdapterSource(NamedTuple):
+    name: str
+    path: str
+    image_encoder: str | None = None
+    """This is a folder or a hub id. With None, the model has an image encoder of its own."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,8 @@ class Options:
 
     Without any, all the weights are resident.
     """
+    controlnet_cache_bytes: int = 6 * 2**30
+    ip_adapters: tuple[IpAdapterSource, ...] = ()
 
     def __post_init__(self) -> None:
         parse_dtype(self.dtype)

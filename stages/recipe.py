@@ -1,6 +1,8 @@
 """What a request chooses besides the arguments of the pipeline's `__call__`."""
 
 import hashlib
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,36 @@ class Lora:
     scale: float = 1.0
     target: str | None = None
     """This names the only component to apply it to. With None, the pipeline decides."""
+    encoder_scale: float | None = None
+    """This is its scale in the text encoders, if that is not `scale` too."""
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """A textual inversion, whose name is a word of the prompt."""
+
+    name: str
+    path: Path
+    digest: str
+
+
+@dataclass(frozen=True)
+class WeightedPrompt:
+    sections: tuple[tuple[tuple[str, float], ...], ...]
+    """These are the parts between `BREAK`s. Each is some pieces of text with their weights."""
+
+    @classmethod
+    def of(cls, text: str) -> "WeightedPrompt":
+        return cls((((text, 1.0),),))
+
+    @property
+    def text(self) -> str:
+        """The pipeline is given this."""
+        return " ".join("".join(text for text, _ in section) for section in self.sections)
+
+    @property
+    def has_weights(self) -> bool:
+        return any(weight != 1 for section in self.sections for _, weight in section)
 
 
 @dataclass(frozen=True)
@@ -25,6 +57,13 @@ class Recipe:
     controlnets: tuple[str, ...] = ()
     loras: tuple[Lora, ...] = ()
     generator_device: str = "cpu"
+    ip_adapters: tuple[tuple[str, float], ...] = ()
+    """Each pair holds an IP-Adapter's name and its scale."""
+    embeddings: tuple[Embedding, ...] = ()
+    prompts: tuple[WeightedPrompt, ...] = ()
+    """These are the prompt and the negative one, if they were written as for AUTOMATIC1111."""
+    gives_latents: bool = False
+    """The sample's result is its latents, for another pipeline to go on from."""
 
     @property
     def adapters(self) -> str | None:
@@ -35,3 +74,9 @@ class Recipe:
 def digest_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def whole_words(words: Iterable[str]) -> re.Pattern[str]:
+    """Match any of these words in any letter case, as group 1. The longest is tried first."""
+    choices = "|".join(map(re.escape, sorted(words, key=len, reverse=True)))
+    return re.compile(rf"(?<!\w)(?ai:({choices}))(?!\w)")

@@ -55,18 +55,27 @@ def as_json(value):
     return [as_json(item) for item in value] if isinstance(value, list) else value
 
 
-def stock_with(folder, arguments, seed, pipeline=None, loras=(), scheduler=None, **components):
-    """From a pipeline that is loaded anew. `loras` has (file, scale, keywords for loading)."""
+def loaded(folder, pipeline=None, scheduler=None, **components):
     cls = getattr(diffusers, pipeline or "DiffusionPipeline")
     made = cls.from_pretrained(folder, **components)
     made.set_progress_bar_config(disable=True)
     if scheduler:
         name, options = scheduler
         made.scheduler = getattr(diffusers, name).from_config(made.scheduler.config, **options)
+    return made
+
+
+def called(pipeline, seed, output_type="np", **arguments):
+    torch.manual_seed(seed)
+    generator = torch.Generator("cpu").manual_seed(seed)
+    return pipeline(**arguments, generator=generator, output_type=output_type)[0]
+
+
+def stock_with(folder, arguments, seed, pipeline=None, loras=(), scheduler=None, **components):
+    """From a pipeline that is loaded anew. `loras` has (file, scale, keywords for loading)."""
+    made = loaded(folder, pipeline, scheduler, **components)
     for number, (file, _, keywords) in enumerate(loras):
         made.load_lora_weights(file.parent, f"l{number}", weight_name=file.name, **keywords)
     if loras:
         made.set_adapters([f"l{n}" for n in range(len(loras))], [scale for _, scale, _ in loras])
-    generator = torch.Generator("cpu").manual_seed(seed)
-    torch.manual_seed(seed)
-    return made(**arguments, generator=generator, output_type="np")[0]
+    return called(made, seed, **arguments)

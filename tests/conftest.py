@@ -14,6 +14,7 @@ from stages.checkpoint import single_file
 from stages.checkpoint.converting import conversion
 from stages.runtime.process import collect_seldom
 from tests import families, forking, odd_pipelines, offloading
+from tests.architectures.parts import amplified
 from tests.mock_hub import mock_hub
 
 collect_seldom()
@@ -82,6 +83,13 @@ def checkpoint(tmp_path_factory):
         if name == "deep_flux":
             torch.manual_seed(0)
             offloading.deep_flux().save_pretrained(folder)
+            return folder
+        if name == "keen_flux":
+            # The plain miniature's picture hardly depends on its attention or its prompt.
+            pipeline = families.stock_pipeline.__wrapped__(build("flux"))
+            torch.manual_seed(0)
+            amplified(pipeline.transformer)
+            pipeline.save_pretrained(folder)
             return folder
         if name in odd_pipelines.ODDITIES:
             return odd_pipelines.build(name, build("sd"), folder)

@@ -16,6 +16,7 @@ FAMILIES = [*IMAGE_FAMILIES, "wan"]
 def arguments(family, **changes):
     """A small request that this family accepts."""
     common = {"prompt": "a photo of a cat", "num_inference_steps": 12, "width": 32, "height": 32}
+    family = family.removeprefix("keen_")
     own = ARCHITECTURES[family].arguments if family in ARCHITECTURES else {}
     taken = {name: value for name, value in {**common, **own}.items() if value is not None}
     return {**taken, **changes}

@@ -1,5 +1,7 @@
 """The manual's examples run, on a demo server that stands for `localhost:8000`."""
 
+import csv
+import io
 import json
 import os
 import re
@@ -20,8 +22,9 @@ from engine.http.keys import Keys
 from engine.requests.request import Request
 from launch.flags import Parser
 from stages.demo import CHECKPOINT
-from tests.adapting import picture, write_lora
+from tests.adapting import called, left_half, loaded, picture, write_lora
 from tests.launch.commands import command
+from tests.pictures import distance, saved
 from tests.serving import serving
 
 ROOT = Path(__file__).parents[1]
@@ -53,7 +56,14 @@ def folder(tmp_path, monkeypatch, forked):
         picture(0, (64, 64)).save(name)
     from_pillow(picture(1, (64, 64))).save("house.heic")
     write_lora(CHECKPOINT, "ink.safetensors", ["unet"])
-    Path("prompts.csv").write_text(examples("csv")[0].values[1])
+    for name, table in zip(("products.csv", "prompts.csv"), examples("csv"), strict=True):
+        Path(name).write_text(table.values[1])
+    for seed, name in enumerate(("boot.jpg", "bag.heic")):
+        for kind, image in (("photos", picture(seed, (96, 96))), ("masks", left_half((96, 96)))):
+            Path(kind).mkdir(exist_ok=True)
+            image.save(
+                Path(kind, name).with_suffix(".png") if kind == "masks" else Path(kind, name)
+            )
     Path("stages").symlink_to(ROOT / "stages")
     Path(".curlrc").write_text("fail-with-body\nsilent\nshow-error\n")
     monkeypatch.setenv("CURL_HOME", str(tmp_path))
@@ -74,7 +84,9 @@ def settings(*flags, name="serve"):
     return parser.settings(config, parser.parse(list(flags)))
 
 
-@pytest.mark.parametrize(("language", "text"), examples("sh", "console"))
+@pytest.mark.parametrize(
+    ("language", "text"), [e for e in examples("sh", "console") if "catalogue" not in e.id]
+)
 def test_a_command_runs_or_if_it_starts_a_server_has_sound_flags(
     language, text, client, folder, monkeypatch
 ):
@@ -94,6 +106,61 @@ def test_a_command_runs_or_if_it_starts_a_server_has_sound_flags(
         elif words and not line.startswith(ABOUT_THE_MACHINE):
             done = subprocess.run(here(line, client), shell=True, capture_output=True, text=True)
             assert done.returncode == 0, (line, done.stdout, done.stderr)
+
+
+def test_the_product_shots_are_the_scripts_and_a_new_row_changes_no_other(client, folder):
+    [text] = (e.values[1] for e in examples("sh") if e.id.startswith("catalogue"))
+    table, shots = Path("products.csv"), Path("shots")
+
+    def run():
+        subprocess.run(here(text, client), shell=True, check=True, capture_output=True)
+        return list(csv.DictReader((shots / "manifest.csv").read_text("utf-8-sig").splitlines()))
+
+    boot, bag = run()
+
+    assert (
+        " | ".join(boot.values()).replace("  ", " ")
+        in (ROOT / "docs/guides/catalogue.md").read_text()
+    )
+    photo, mask = (
+        Image.open(name).convert(mode)
+        for name, mode in (("photos/bag.heic", "RGB"), ("masks/bag.png", "L"))
+    )
+    seed, small = int(bag["seed"]), {"width": 64, "height": 64}
+    [painted] = called(
+        loaded(CHECKPOINT, "StableDiffusionInpaintPipeline"),
+        seed,
+        "pil",
+        prompt=bag["prompt"],
+        image=photo,
+        mask_image=mask,
+        **small,
+    )
+    pasted = Image.composite(
+        painted, photo.resize((64, 64), Image.LANCZOS), mask.resize((64, 64), Image.BOX)
+    )
+    second = {
+        "prompt": bag["prompt"],
+        "image": pasted.resize((128, 128), Image.LANCZOS),
+        "strength": 0.3,
+    }
+    [expected] = called(loaded(CHECKPOINT, "StableDiffusionImg2ImgPipeline"), seed, "pil", **second)
+    assert Image.open(shots / bag["file"]).format == "JPEG"
+    assert (
+        distance(
+            Image.open(shots / bag["file"]),
+            Image.open(io.BytesIO(saved(expected, "JPEG", quality=95))),
+        )
+        < 0.5
+    )
+
+    made = {row["file"]: (shots / row["file"]).stat().st_mtime_ns for row in (boot, bag)}
+    header, rows = table.read_text().split("\n", 1)
+    table.write_text(f"{header}\n9,green,photos/boot.jpg,masks/boot.png,new\n{rows}")
+    assert [(row["file"], row["status"]) for row in run()] == [
+        (n, "succeeded") for n in ("new.png", *made)
+    ]
+    assert {name: (shots / name).stat().st_mtime_ns for name in made} == made
 
 
 @pytest.mark.parametrize(("language", "text"), examples("python"))

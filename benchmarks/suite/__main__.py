@@ -16,6 +16,7 @@ from typing import Any
 from benchmarks import idle
 from benchmarks.harness.workloads import WORKLOADS
 from benchmarks.suite import ablations, machine, plots, starts
+from benchmarks.suite.chains import chains
 from benchmarks.suite.comparison import ON_SMALL, compare
 from benchmarks.suite.loras import loras
 from benchmarks.suite.setting import Setting
@@ -36,6 +37,7 @@ PARTS: dict[str, Callable[[Setting], dict[str, Any]]] = {
     "order": ablations.order,
     "trades": trades,
     "loras": loras,
+    "chains": chains,
     "steadiness": starts.steadiness,
     "first-image": starts.first_image,
     "coordinator": coordinator,

@@ -123,7 +123,8 @@ class Scheduler:
         """
         match event:
             case m.Submitted(job_id, samples):
-                job = self._jobs[job_id] = ScheduledJob(event, self._now, next(self._serial))
+                since = self._now if event.since is None else event.since
+                job = self._jobs[job_id] = ScheduledJob(event, since, next(self._serial))
                 route = self._route(job)
                 route.jobs[job] = None
                 for stage, pool in route.pools.items():

@@ -21,7 +21,9 @@ from dispatch import Stage, create_dispatch_policy
 from dispatch.cluster.sizing import Size
 from stages.checkpoint.dtypes import parse_dtype
 from stages.checkpoint.replacing import Source
-from stages.options import Options, parse_quantization, parse_step_cache
+from stages.options import IpAdapterSource, Options, parse_quantization, parse_step_cache
+
+_NAMED = ("lora", "controlnet", "component", "embedding", "ip_adapter", "image_encoder")
 
 Resources = dict[str, Annotated[float, Field(ge=0)]]
 
@@ -118,6 +120,13 @@ class ModelSettings(BaseModel):
     lora_dir: Path | None = Field(None, description="a folder of LoRAs, named after their files")
     lora_cache_mb: int = Field(2048, ge=0, description="LoRAs kept loaded by each worker")
     controlnet: tuple[str, ...] = Field((), description="NAME=FOLDER_OR_HUB_ID of a ControlNet")
+    controlnet_cache_mb: int = Field(6144, ge=0, description="ControlNets kept by each denoiser")
+    embedding: tuple[str, ...] = Field((), description="WORD=PATH of a textual inversion")
+    embedding_dir: Path | None = Field(None, description="a folder of those, named by their files")
+    ip_adapter: tuple[str, ...] = Field((), description="NAME=PATH of an IP-Adapter's file")
+    image_encoder: tuple[str, ...] = Field(
+        (), description="NAME=FOLDER_OR_HUB_ID for that IP-Adapter; without it, the one beside it"
+    )
 
     encoders: PoolSize = Field(1, description="N or MIN:MAX workers; 0 encodes on the denoisers")
     denoisers: PoolSize = Field(1, description="N workers, or MIN:MAX for an elastic pool")
@@ -146,12 +155,12 @@ class ModelSettings(BaseModel):
         2**27, ge=1, description="most pixels in a request's pictures together"
     )
 
-    @field_validator("lora", "controlnet", "component", mode="before")
+    @field_validator(*_NAMED, mode="before")
     @classmethod
     def _table_as_pairs(cls, value: Any) -> Any:
         return [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else value
 
-    @field_validator("lora", "controlnet", "component")
+    @field_validator(*_NAMED)
     @classmethod
     def _named_once(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
         if not all(re.fullmatch(r"[^=/]+=.+", pair) for pair in pairs):
@@ -180,6 +189,8 @@ class ModelSettings(BaseModel):
     def _not_the_model(cls, default: dict[str, Any]) -> dict[str, Any]:
         if "model" in default:
             raise ValueError("the default model is the first --model")
+        if "then" in default:
+            raise ValueError("only a request can have further phases")
         return default
 
     @field_validator("gpus_per_denoiser")
@@ -207,8 +218,17 @@ class ModelSettings(BaseModel):
     def replaced(self) -> dict[str, Source]:
         return {name: Source(_anchored(source)) for name, source in self.named("component")}
 
-    def named(self, setting: Literal["lora", "controlnet", "component"]) -> list[tuple[str, str]]:
+    def named(self, setting: str) -> list[tuple[str, str]]:
         return [pair.partition("=")[::2] for pair in getattr(self, setting)]
+
+    def image_encoder_of(self, ip_adapter: str) -> str | None:
+        """Give the one that was named, or else the folder beside the adapter's file, if any."""
+        if named := dict(self.named("image_encoder")).get(ip_adapter):
+            return _anchored(named)
+        beside = (
+            Path(_anchored(dict(self.named("ip_adapter"))[ip_adapter])).parent / "image_encoder"
+        )
+        return str(beside) if beside.is_dir() else None
 
     @property
     def pool_sizes(self) -> dict[Stage, Size]:
@@ -228,6 +248,11 @@ class ModelSettings(BaseModel):
             prompt_cache_bytes=self.prompt_cache_mb * 2**20,
             lora_cache_bytes=self.lora_cache_mb * 2**20,
             controlnets=tuple((name, _anchored(at)) for name, at in self.named("controlnet")),
+            controlnet_cache_bytes=self.controlnet_cache_mb * 2**20,
+            ip_adapters=tuple(
+                IpAdapterSource(name, _anchored(path), self.image_encoder_of(name))
+                for name, path in self.named("ip_adapter")
+            ),
             compile_dir=self.compile_dir and self.compile_dir.expanduser().absolute(),
         )
 

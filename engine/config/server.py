@@ -19,7 +19,15 @@ from engine.validation import refuse_unknown, validated
 from stages import demo
 
 MODEL_NAME = re.compile(r"[\w.-]{1,200}")
-_OF_THE_FIRST_MODEL = {"base_model", "revision", "variant", "controlnet", "component"}
+_OF_THE_FIRST_MODEL = {
+    "base_model",
+    "revision",
+    "variant",
+    "controlnet",
+    "component",
+    "ip_adapter",
+    "image_encoder",
+}
 _NOT_FOR_ADMINS = {"trust_remote_code", "compile_dir", "allow_pickle"}
 """Each of these settings could let whoever has the admin key run code."""
 

@@ -1,15 +1,17 @@
 // The request form. It shows the fields that the model takes with the pictures that are given.
 
 import { call, pause, report } from "./api.js";
+import * as adapters from "./adapters.js";
 import { $, flag, offer, say } from "./dom.js";
+import { onEdit } from "./follow_ups.js";
 import * as pictures from "./pictures.js";
 import { onReuse, picturesOf, show } from "./viewer.js";
 
 const PREVIEWS = 6;
 /** A second click within this time is part of a double one. */
 const DOUBLE_CLICK_MS = 600;
-const PICTURES = { image: "an image", mask_image: "a mask", control_image: "a control image" };
-const CHOICES = { scheduler: "schedulers", lora: "loras", controlnet: "controlnets" };
+const PICTURES = { image: "an image", mask_image: "a mask", control_image: "a control image", ip_adapter_image: "a style image" };
+const CHOICES = { scheduler: "schedulers", lora: "loras", controlnet: "controlnets", ip_adapter: "ip_adapters" };
 
 const form = $("#form");
 const settings = [...$("#settings").querySelectorAll("[name]")];
@@ -50,10 +52,11 @@ async function loadModel() {
 
 function arrange() {
   const tasks = Object.values(accepts?.tasks ?? {});
-  pictures.allow(new Set(tasks.flatMap((task) => task.pictures)));
-  const given = String(pictures.given());
+  pictures.allow(new Set([...tasks.flatMap((task) => task.pictures), ...(form.ip_adapter.value ? ["ip_adapter_image"] : [])]));
+  const given = String(pictures.given().filter((field) => field !== "ip_adapter_image"));
   task = tasks.find((task) => String(task.pictures) === given) ?? tasks[0];
   const shown = new Set([...(task?.fields ?? []), "seed", "n"]);
+  if (shown.has("prompt")) shown.add("prompt_syntax");
   if (accepts?.video) shown.add("fps");
   for (const field of ["scheduler", "lora"]) if (accepts?.[CHOICES[field]].length) shown.add(field);
   form.prompt.disabled = form.prompt.parentElement.hidden = task?.fields.includes("prompt") === false;
@@ -61,6 +64,7 @@ function arrange() {
     input.disabled = input.parentElement.hidden = !shown.has(input.name);
     if (task?.fields.includes(input.name)) input.placeholder = task.defaults[input.name] ?? "default";
   }
+  adapters.arrange(accepts);
   for (const [side, length] of Object.entries(fitted())) form[side].placeholder = length;
   const missing = wanted.filter((field) => !pictures.given().includes(field));
   $("#wanted").hidden = !missing.length;
@@ -85,23 +89,27 @@ function fitted() {
 
 /** As the form would hold it, or undefined if it cannot. */
 function plain(name, value) {
+  if (name === "prompt_syntax") return value === "plain" ? "" : value;
   if (!(name in CHOICES)) return value;
   const [only, ...others] = [value].flat();
   const offered = accepts?.[CHOICES[name]].includes(only.name);
-  return offered && !others.length && Object.keys(only).length === 1 ? only.name : undefined;
+  return offered && !others.length && adapters.fill(name, only) ? only.name : undefined;
 }
 
-async function reuse(job) {
+/** With a `file`, that is the picture to start from, and the settings need no other. */
+async function reuse(job, file = null) {
   const { model, prompt = "", keep_unmasked: keep = false, ...rest } = job.settings;
   choose(model);
   sessionStorage.setItem("model", form.model.value);
   complain(null);
-  if (sentWith.get(job.id) !== pictures.version) pictures.clear();
-  wanted = picturesOf(job);
+  if (file || sentWith.get(job.id) !== pictures.version) pictures.clear();
+  if (file) pictures.startFrom(file);
+  wanted = file ? [] : picturesOf(job);
   if (wanted.includes("mask_image")) $("#keep-unmasked").checked = keep;
   form.prompt.value = prompt;
   await loadModel();
   extras = { ...rest };
+  adapters.clear();
   for (const input of settings) {
     const value = input.name in rest ? plain(input.name, rest[input.name]) : "";
     input.value = value ?? "";
@@ -115,7 +123,7 @@ async function request() {
   const fields = { ...extras, ...fitted(), model: form.model.value || undefined };
   if (!form.prompt.disabled) fields.prompt = form.prompt.value;
   for (const input of settings.filter((input) => !input.disabled && input.value !== "")) {
-    fields[input.name] = input.type === "number" ? input.valueAsNumber : input.value;
+    fields[input.name] = input.type === "number" ? input.valueAsNumber : adapters.chosen(input);
   }
   if (pictures.given().includes("mask_image")) fields.keep_unmasked = $("#keep-unmasked").checked;
   if (accepts?.previews) fields.previews = PREVIEWS;
@@ -167,6 +175,7 @@ form.model.onchange = () => {
   loadModel().catch(complain);
 };
 form.width.oninput = form.height.oninput = arrange;
+form.lora.onchange = form.controlnet.onchange = form.ip_adapter.onchange = arrange;
 $("#wanted button").onclick = () => {
   wanted = [];
   complain(null);
@@ -177,5 +186,6 @@ $("#extras button").onclick = () => {
   arrange();
 };
 pictures.onChange(arrange);
+onEdit((settings, file) => reuse({ settings }, file).catch(complain));
 onReuse((job) => reuse(job).catch(complain));
 arrange();

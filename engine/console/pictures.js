@@ -1,11 +1,11 @@
-// The pictures of a request: two uploads, and a mask that is painted over the first.
+// The pictures of a request: three uploads, and a mask that is painted over the first.
 
 import { $ } from "./dom.js";
 
 const KEY_STEP = 0.04;
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
-const uploads = { image: $("#image"), control_image: $("#control") };
+const uploads = { image: $("#image"), control_image: $("#control"), ip_adapter_image: $("#style") };
 const photo = $("#painter img"), canvas = $("#painter canvas"), ring = $("#painter .brush");
 let allowed = new Set();
 let painted = false;
@@ -29,7 +29,14 @@ export const proportions = () =>
 export const inputOf = (field) => ({ ...uploads, mask_image: canvas.hidden ? uploads.image : canvas })[field];
 
 export function clear() {
-  uploads.image.value = uploads.control_image.value = "";
+  for (const input of Object.values(uploads)) input.value = "";
+  uploads.image.onchange();
+}
+
+export function startFrom(file) {
+  const files = new DataTransfer();
+  files.items.add(file);
+  uploads.image.files = files.files;
   uploads.image.onchange();
 }
 
@@ -43,7 +50,7 @@ export function allow(fields) {
 }
 
 export function given() {
-  const has = { image: uploads.image.value, mask_image: painted, control_image: uploads.control_image.value };
+  const has = { image: uploads.image.value, mask_image: painted, control_image: uploads.control_image.value, ip_adapter_image: uploads.ip_adapter_image.value };
   return Object.keys(has).filter((field) => has[field] && allowed.has(field));
 }
 
@@ -120,7 +127,7 @@ uploads.image.onchange = () => {
   else photo.removeAttribute("src");
   clearMask();
 };
-uploads.control_image.onchange = () => changed();
+uploads.control_image.onchange = uploads.ip_adapter_image.onchange = () => changed();
 $("#clear-mask").onclick = clearMask;
 $("#remove-image").onclick = () => {
   uploads.image.value = "";

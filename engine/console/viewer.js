@@ -7,11 +7,15 @@ const RETRY_MS = 1000;
 
 let job = null;
 let previews = new Map();
+let drawn = () => {};
 let following = new AbortController();
 
 export const shownId = () => job?.id;
 
 export const onReuse = (listener) => ($("#reuse").onclick = () => listener(job));
+
+/** The listener gets the job whenever it is drawn. */
+export const onDraw = (listener) => (drawn = listener);
 
 export const isOver = ({ status }) => !["queued", "running"].includes(status);
 
@@ -20,7 +24,7 @@ export const isVideo = (output) => output.content_type.startsWith("video/");
 /** The console notes them with its jobs. Of another client's, the settings tell what they can. */
 export function picturesOf({ settings, metadata }) {
   const noted = [metadata?.pictures].flat();
-  const has = { image: "strength" in settings || settings.keep_unmasked, mask_image: settings.keep_unmasked, control_image: settings.controlnet };
+  const has = { image: "strength" in settings || settings.keep_unmasked, mask_image: settings.keep_unmasked, control_image: settings.controlnet, ip_adapter_image: settings.ip_adapter };
   return Object.keys(has).filter((field) => has[field] || noted.includes(field));
 }
 
@@ -109,6 +113,7 @@ function draw() {
   $("#viewer-state").ariaLive = job.status === "running" ? "off" : "polite";
   say($("#viewer-state"), state());
   if (over) report($("#viewer-error"), null, job.error?.message);
+  drawn(job);
 }
 
 $("#cancel").onclick = () =>

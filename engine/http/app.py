@@ -20,6 +20,7 @@ from engine.http.exchange import Json, error_response
 from engine.http.guard import Guard
 from engine.http.job_routes import job_routes
 from engine.http.keys import Keys
+from engine.http.sdapi.routes import sdapi_routes
 from engine.http.status_routes import status_routes
 from engine.http.v1 import chat, images, models, videos
 from engine.service import Service
@@ -58,6 +59,7 @@ def create_app(service: Service, config: FrontEndConfig, keys: Keys) -> FastAPI:
     for routes in (images.image_routes, videos.video_routes, models.model_routes, chat.chat_routes):
         v1.include_router(routes(service, config))
     app.include_router(v1)
+    app.include_router(sdapi_routes(service, config))
     app.include_router(status_routes(service))
     app.include_router(console_routes())
     app.openapi = reference.with_short_names(app.openapi)  # type: ignore[method-assign]

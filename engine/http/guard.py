@@ -1,5 +1,7 @@
 """Who may call which route. A new route needs a key unless it is listed here."""
 
+import base64
+import contextlib
 import ipaddress
 import re
 import socket
@@ -25,6 +27,16 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost" or host.endswith(".localhost")
+
+
+def _key_in(authorization: str, path: str) -> str:
+    """AUTOMATIC1111's clients can only send a name and a password, of which that is the key."""
+    scheme, _, value = authorization.partition(" ")
+    if scheme.lower() == "basic" and path.startswith("/sdapi/"):
+        with contextlib.suppress(ValueError):
+            name, colon, password = base64.b64decode(value).decode().partition(":")
+            return password if colon else name
+    return value.strip() if scheme.lower() == "bearer" else ""
 
 
 class Guard:
@@ -53,8 +65,7 @@ class Guard:
             await self._app(scope, receive, send)
 
     def _identify(self, scope: Scope, headers: Headers) -> Caller:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        caller = self._keys.identify(key.strip() if scheme.lower() == "bearer" else "")
+        caller = self._keys.identify(_key_in(headers.get("authorization", ""), scope["path"]))
         if caller is None:
             raise JobError("unauthorized", "send a valid key as `Authorization: Bearer KEY`")
         if _ADMIN.fullmatch(scope["path"]) and not caller.admin:

@@ -63,14 +63,16 @@ class LiveJob:
         waited = (progress.denoising_since or now) - self._admitted - timings["encode"]
         position = self._admission.position(self.id)
         wait = position and self._admission.estimated_wait(self.id, position, now)
-        asked = self.entry.request.get("num_inference_steps")
+        asked = (
+            None if "then" in self.entry.request else self.entry.request.get("num_inference_steps")
+        )
         return self.entry.as_job(
             self.status,
             position=position,
             estimated_wait=None if wait is None else round(wait, 1),
             step=int(progress.step),
             steps=asked if progress.steps is None else progress.steps,
-            timings=timings | {"queue": waited, "total": now - self._admitted},
+            timings=timings | {"queue": max(waited, 0), "total": now - self._admitted},
             warnings=tuple(dict.fromkeys((*self._warnings, *progress.warnings))),
             failovers=progress.failovers,
         )
@@ -84,7 +86,7 @@ class LiveJobs(dict[JobId, LiveJob]):
 
     def __init__(self, admission: Admission, max_upload_mb: int) -> None:
         self.admission = admission
-        self._most_bytes = max_upload_mb * 2**20
+        self.most_bytes = max_upload_mb * 2**20
         self._picture_bytes = 0
         """The size of the live jobs' pictures, and of those that are being checked."""
         self._timer: asyncio.TimerHandle | None = None
@@ -109,7 +111,7 @@ class LiveJobs(dict[JobId, LiveJob]):
     @contextlib.contextmanager
     def holding_pictures(self, size: int) -> Iterator[None]:
         held = self._picture_bytes
-        if size and held and held + size > self._most_bytes:
+        if size and held and held + size > self.most_bytes:
             problem = f"unfinished jobs hold {held >> 20} MB of pictures (--max-upload-mb)"
             raise JobError("queue_full", problem, retry_after=self.admission.retry_after)
         self._picture_bytes += size

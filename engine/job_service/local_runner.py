@@ -6,14 +6,16 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from dispatch.messages import Ending, JobId, Serving
+from dispatch.messages import JobId, Serving
 from engine.errors import JobError
 from engine.job_service import refusals
+from engine.job_service.chain import Chain
 from engine.job_service.live_job import LiveJob, LiveJobs
 from engine.jobs import Status
-from engine.requests.catalog import ListedModel
-from engine.requests.intake import prepare_spec
-from engine.requests.request import Request
+from engine.requests.catalog import Catalog, ListedModel
+from engine.requests.intake import prepare_plan
+from engine.requests.phases import Plan
+from engine.requests.request import Request, models_of
 from engine.requests.spec import Spec
 from engine.runtime.coordinator import Coordinator
 from engine.runtime.execution import Execution
@@ -32,16 +34,30 @@ class LocalRunner:
     may_resend = False
 
     def __init__(
-        self, live: LiveJobs, coordinator: Coordinator, tasks: Tasks, traces: "Traces | None"
+        self,
+        catalog: Catalog[ListedModel],
+        live: LiveJobs,
+        coordinator: Coordinator,
+        tasks: Tasks,
+        traces: "Traces | None",
     ) -> None:
         self.live, self._coordinator, self._tasks, self._traces = live, coordinator, tasks, traces
-        self._executions: dict[JobId, Execution] = {}
+        self._catalog = catalog
+        self._chains: dict[LiveJob, Chain] = {}
+        self._jobs: dict[Execution, LiveJob] = {}
+        self._loaded: set[str] = set()
         self._closing = False
 
-    async def start(self, job: LiveJob, spec: Spec) -> None:
+    async def start(self, job: LiveJob, plan: Plan) -> None:
+        def submit(spec: Spec) -> Execution:
+            execution = self._coordinator.submit(
+                spec, job.entry.request.get("request_id", job.id.name)
+            )
+            self._jobs[execution] = job
+            return execution
+
         if not self._closing and not job.outcome:
-            name = job.entry.request.get("request_id", job.id.name)
-            self._executions[job.id] = self._coordinator.submit(spec, name)
+            self._chains[job] = Chain(plan, submit)
         self._tasks.spawn(self._stop_when_ended(job))
 
     async def keep_following(self) -> None:
@@ -49,39 +65,40 @@ class LocalRunner:
             update = await self._coordinator.updates.get()
             if isinstance(update, Serving):
                 self.live.set_serving(update.serving, update.model)
-            elif (
-                self._executions.get(job_id := update.spec.demand.job) is update
-                and job_id in self.live
-            ):
-                self._apply(self.live[job_id], update)
+            elif update in self._jobs:
+                self._apply(self._jobs[update])
             del update  # It may hold the last job's files.
 
     async def resume(self, model: ListedModel) -> None:
-        """Run the stored jobs of a model that has loaded, and then accept new ones."""
-        restored = self._unfinished(model.name)
+        """Run the stored jobs that waited for this model to load, and then accept new ones."""
+        self._loaded.add(model.name)
+        restored = [job for job in self._unfinished(model.name) if job.entry.models <= self._loaded]
         for job in restored:
             await asyncio.sleep(0)  # There may be thousands, and requests are answered meanwhile.
             try:
-                spec = await prepare_spec(Request.parse(job.entry.request, {}), job.id, model)
+                request, first = (
+                    Request.parse(job.entry.request, {}),
+                    self._catalog.find(job.entry.model),
+                )
+                plan = await prepare_plan(request, job.id, first, self._catalog)
             except JobError as error:
                 self.live.end(job, Status.FAILED, error)
             if not self._closing and not job.outcome:
-                self.live.admit(
-                    spec.demand, job.entry.request.get("lease_seconds"), spec.recipe.loras
-                )
-                await self.start(job, spec)
+                self.live.admit(plan.demand, job.entry.request.get("lease_seconds"), plan.loras)
+                await self.start(job, plan)
         if restored:
             log.info("resuming %d stored jobs", len(restored))
         self.live.admission.accepting = not self._closing
 
     async def finish(self, model: str) -> None:
         """Return once the coordinator has no job left of a model that takes no new ones."""
+        self._loaded.discard(model)
         await _all_ended(self._unfinished(model))
-        for execution in [e for e in self._executions.values() if e.model.name == model]:
+        for execution in [e for e in self._jobs if e.model.name == model]:
             self._coordinator.withdraw(execution)
 
     def _unfinished(self, model: str) -> list[LiveJob]:
-        return [job for job in self.live.values() if job.entry.model == model and not job.outcome]
+        return [job for job in self.live.values() if model in job.entry.models and not job.outcome]
 
     def fail_waiting(self, model: str) -> None:
         for job in self._unfinished(model):
@@ -98,15 +115,15 @@ class LocalRunner:
             self.live.publish(job)
 
         model.require_ready()
-        spec = await prepare_spec(request, job_id, model)
-        model.require_ready()
+        fields = request.model_dump(exclude_defaults=True)
+        plan = await prepare_plan(request, job_id, model, self._catalog)
+        self._catalog.require_together(models_of(fields, model.name))
         if not self.live.admission.accepting or job_id in self.live:
             raise refusals.closed()
-        fields = request.model_dump(exclude_defaults=True)
         entry = Entry(job_id, model.name, fields, False, "", time.time())
-        job = self.live.enter(entry, (*warnings, *spec.output_spec.warnings))
-        self.live.admit(spec.demand, None, spec.recipe.loras)
-        await self.start(job, spec)
+        job = self.live.enter(entry, (*warnings, *plan.warnings))
+        self.live.admit(plan.demand, None, plan.loras)
+        await self.start(job, plan)
         self._tasks.spawn(release())
         return job
 
@@ -126,33 +143,38 @@ class LocalRunner:
         self._set_aside(list(self.live.values()))
         await self.live.shelve()
 
-    def _apply(self, job: LiveJob, execution: Execution) -> None:
-        self.live.advance(job, execution.progress())
-        for sample, preview in execution.previews.items():
-            self.live.show(job, sample, *preview)
-        if execution.end and execution.end.ending is Ending.SUCCEEDED:
-            outputs = map(execution.output, range(len(execution.samples)))
-            self.live.end(job, Status.SUCCEEDED, outputs=outputs)
-        elif execution.end:
-            self.live.end(
-                job, Status.FAILED, execution.error or refusals.given_up(execution.end.loss)
-            )
+    def _apply(self, job: LiveJob) -> None:
+        if job.outcome:
+            return
+        chain = self._chains[job]
+        self.live.advance(job, progress := chain.progress())
+        for preview in chain.previews(progress.steps):
+            self.live.show(job, *preview)
+        try:
+            if outputs := chain.go_on():
+                self.live.end(job, Status.SUCCEEDED, outputs=outputs)
+        except JobError as error:
+            self.live.end(job, Status.FAILED, error)
 
     async def _stop_when_ended(self, job: LiveJob) -> None:
         """It may end from outside too: it can be cancelled, or wait too long."""
         await job.ended.wait()
-        if execution := self._executions.pop(job.id, None):
-            self._coordinator.withdraw(execution)
+        self._withdraw(job)
+        chain = self._chains.pop(job, None)
         if self._traces and job.outcome:
-            self._traces.send(job.entry, job.outcome, execution.spans if execution else ())
+            self._traces.send(job.entry, job.outcome, chain.spans if chain else ())
+
+    def _withdraw(self, job: LiveJob) -> None:
+        for execution in self._chains[job].executions if job in self._chains else ():
+            self._coordinator.withdraw(execution)
+            self._jobs.pop(execution, None)
 
     def _set_aside(self, jobs: list[LiveJob]) -> None:
         # The newest go first, so that no slot that comes free is given to one of the others.
         for job in reversed(jobs):
             if not job.entry.detached:
                 self.live.end(job, Status.FAILED, refusals.closed())
-            if execution := self._executions.get(job.id):
-                self._coordinator.withdraw(execution)
+            self._withdraw(job)
 
 
 async def _all_ended(jobs: list[LiveJob]) -> None:

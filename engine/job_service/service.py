@@ -10,13 +10,14 @@ from dispatch.admission.admission import Tenant
 from dispatch.messages import JobId, Submitted
 from engine.errors import JobError, invalid
 from engine.job_service import refusals
+from engine.job_service.earlier_outputs import with_earlier_outputs
 from engine.job_service.finalizer import Finalizer
 from engine.job_service.live_job import LiveJob
 from engine.jobs import Job, Status
 from engine.requests.catalog import Catalog, ListedModel
-from engine.requests.intake import check_adapters, check_model, picture_bytes, prepare_spec
-from engine.requests.request import JOB_ID, Request
-from engine.requests.spec import Spec
+from engine.requests.intake import check_model, picture_bytes, prepare_plan
+from engine.requests.phases import Plan
+from engine.requests.request import JOB_ID, Request, models_of, pictures_in
 from engine.store import Entry, Row, StoreError
 
 REMEMBERED_DELETES = 10_000
@@ -28,7 +29,7 @@ class JobRunner(Protocol):
     may_resend: bool
     """Whether even a job whose client waits for it may have to be read back from the store."""
 
-    async def start(self, job: LiveJob, spec: Spec) -> None:
+    async def start(self, job: LiveJob, plan: Plan) -> None:
         """Raise `JobError` to refuse it after all. It must stop working on a job that has ended."""
 
 
@@ -62,13 +63,18 @@ class JobService:
         try:
             request = request.settled()
             fields = request.model_dump(exclude_defaults=True)
-            spec, own_warnings = await self._check(request, tenant, picture_bytes(fields))
-            entry = Entry(spec.demand.job, spec.demand.model, fields, detached, url, time.time())
+            if any(isinstance(picture, dict) for *_, picture in pictures_in(fields)):
+                asked = tenant.name, self._present, self.store, self.live.most_bytes
+                request = await with_earlier_outputs(request, *asked)
+                fields = request.model_dump(exclude_defaults=True)
+            plan, own_warnings = await self._check(request, tenant, fields)
+            demand = plan.demand
+            entry = Entry(demand.job, demand.model, fields, detached, url, time.time())
             job = self.live.enter(entry, (*warnings, *own_warnings))
             # Someone who waits for the answer in one piece has a connection, which is a lease too.
             lease = request.lease_seconds if detached or request.stream else None
-            self.live.admit(spec.demand, lease, spec.recipe.loras)
-            return await self._accept(job, spec)
+            self.live.admit(demand, lease, plan.loras)
+            return await self._accept(job, plan)
         except JobError as error:
             self.metrics.count_refusal(error)
             raise
@@ -126,8 +132,13 @@ class JobService:
     def renew(self, job_id: JobId) -> None:
         self.live.admission.renew(job_id, time.monotonic())
 
-    async def _check(self, request: Request, tenant: Tenant, size: int) -> tuple[Spec, list[str]]:
-        """`size` is that of its pictures. Give the job as it will run, and its warnings."""
+    async def _present(self, job_id: JobId) -> Job:
+        return present(await self.find(job_id))
+
+    async def _check(
+        self, request: Request, tenant: Tenant, fields: dict[str, Any]
+    ) -> tuple[Plan, list[str]]:
+        """`fields` are the request's own. Give the job as it will run, and its warnings."""
         self.live.require_accepting()
         model = self.catalog.find(request.model)
         job_id = JobId(tenant.name, str(request.request_id))
@@ -135,25 +146,24 @@ class JobService:
         model.require_ready()
         if request.webhook_url is not None:
             self._finalizer.webhooks.check(request.webhook_url)
-        check_adapters(request, tenant)
-        if size:
+        if size := picture_bytes(fields):
             # A full queue is to say so before any picture is decoded.
             self.live.require_room(
                 Submitted(job_id, priority=request.priority, model=model.name), tenant
             )
         with self.live.holding_pictures(size):
-            spec = await prepare_spec(request, job_id, model)
-        model.require_ready()
-        self.live.require_room(spec.demand, tenant)
-        warnings = list(spec.output_spec.warnings)
+            plan = await prepare_plan(request, job_id, model, self.catalog, tenant)
+        self.catalog.require_together(models_of(fields, model.name))
+        self.live.require_room(plan.demand, tenant)
+        warnings = list(plan.warnings)
         if request.previews and not model.has_previews:
             warnings.append("there are no previews, as the decoders have no pool of their own")
-        return spec, warnings
+        return plan, warnings
 
-    async def _accept(self, job: LiveJob, spec: Spec) -> LiveJob:
+    async def _accept(self, job: LiveJob, plan: Plan) -> LiveJob:
         """The storing goes on in the background, even if the client hangs up meanwhile."""
         storing = self._storing[job.id] = asyncio.Event()
-        self._finalizer.tasks.spawn(self._store_and_follow(job, spec))
+        self._finalizer.tasks.spawn(self._store_and_follow(job, plan))
         try:
             await storing.wait()
         except asyncio.CancelledError:
@@ -164,13 +174,13 @@ class JobService:
             raise job.outcome.error
         return job
 
-    async def _store_and_follow(self, job: LiveJob, spec: Spec) -> None:
+    async def _store_and_follow(self, job: LiveJob, plan: Plan) -> None:
         refusal, keep_pictures = None, job.entry.detached or self._runner.may_resend
         try:
             self.live.note_stored(job, await self.store.add(job.entry, keep_pictures))
             if job.serial is None:
                 raise refusals.duplicate()
-            await self._runner.start(job, spec)
+            await self._runner.start(job, plan)
         except StoreError as error:
             refusal = JobError("unavailable", f"the server cannot store new jobs: {error}")
         except JobError as error:

@@ -14,12 +14,13 @@ from dispatch.messages import Stage
 from engine.config import Config
 from engine.config.model import ModelConfig
 from engine.errors import JobError, StartError
+from engine.models.embeddings import Embeddings
 from engine.models.loras import Loras
 from engine.requests.catalog import Catalog, ListedModel, State
 from engine.runtime.deployment import Deployment
 from engine.store.folder import read_versioned, write_durably
 from stages.probe.results import Interface
-from stages.recipe import Lora
+from stages.recipe import Embedding, Lora
 
 VERSION = 1
 
@@ -27,6 +28,7 @@ VERSION = 1
 @dataclass(eq=False)
 class ServedModel(ListedModel):
     loras: Loras = field(kw_only=True)
+    embeddings: Embeddings = field(kw_only=True)
     deployment: Deployment | None = None
 
     @property
@@ -42,6 +44,12 @@ class ServedModel(ListedModel):
 
     async def find_lora(self, name: str) -> Lora:
         return await asyncio.to_thread(self.loras.find, name)
+
+    async def embedding_names(self) -> list[str]:
+        return sorted(await asyncio.to_thread(self.embeddings.files)) if self.embeddings else []
+
+    async def find_embeddings(self, text: str) -> list[Embedding]:
+        return await asyncio.to_thread(self.embeddings.named_in, text) if self.embeddings else []
 
 
 class LocalCatalog(Catalog[ServedModel]):
@@ -63,7 +71,7 @@ class LocalCatalog(Catalog[ServedModel]):
         return next(iter(self))
 
     def prepare(self, config: ModelConfig) -> ServedModel:
-        return ServedModel(config, loras=Loras(config, self._state))
+        return ServedModel(config, loras=Loras(config, self._state), embeddings=Embeddings(config))
 
     def put(self, model: ServedModel) -> None:
         self._served[model.name] = model

@@ -8,7 +8,7 @@ from engine.config.model import ModelConfig
 from engine.errors import JobError, StartError, invalid
 from engine.job_service.local_runner import LocalRunner
 from engine.models.catalog import LocalCatalog, ServedModel
-from engine.models.preflight import check_controlnets, check_defaults, find_checkpoint
+from engine.models.preflight import check_adapters_run, check_defaults, find_checkpoint
 from engine.requests.catalog import State
 from engine.runtime.coordinator import Coordinator
 from engine.runtime.deployment import Deployment
@@ -126,7 +126,7 @@ class ModelLifecycle:
             self._undeploy(model)
             interface = await self._open(model, Deployment(config, checkpoint, {}, str(reason)))
         check_defaults(config, interface)
-        check_controlnets(config, interface)
+        check_adapters_run(config, interface)
 
     async def _open(self, model: ServedModel, deployment: Deployment) -> Interface:
         for _ in range(MOST_FITS):

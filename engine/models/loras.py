@@ -20,7 +20,7 @@ from engine.config.model import ModelConfig
 from engine.errors import JobError, StartError, invalid
 from engine.store.folder import read_versioned, write_durably
 from engine.validation import suggest
-from stages.checkpoint.lora_formats import LOKR, LORA, kinds_in
+from stages.checkpoint.lora_formats import LOHA, LOKR, LORA, kinds_in
 from stages.recipe import Lora, digest_of
 
 INDEX_VERSION = 1
@@ -153,8 +153,8 @@ def _digest(file: Path, *_stamp: int) -> str:
     """Check and hash the file. `_stamp` only keeps a changed file from hitting the cache."""
     with safe_open(file, "numpy") as weights:
         names = weights.keys()
-    if (kinds := kinds_in(names)) and not kinds & {LORA, LOKR}:
-        raise ValueError(f"is a {min(kinds)} adapter; diffusers loads only LoRA and LoKr")
+    if (kinds := kinds_in(names)) and not kinds & {LORA, LOKR, LOHA}:
+        raise ValueError(f"holds {min(kinds)} weights; only LoRA, DoRA, LoKr and LoHa are served")
     if not (kinds or any("lora" in name.lower() for name in names)):
         raise ValueError("holds no LoRA weights; a whole model goes to --model")
     return digest_of(file)

@@ -1,6 +1,7 @@
 """Checks of the settings that need a look at the model."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from dispatch.messages import JobId
 from engine.config.model import ModelConfig
@@ -35,12 +36,33 @@ def find_checkpoint(
     weighted = {name for name, part in checkpoint.components.items() if part.parameters}
     if unknown := parse_quantization(config.quantize or "none").keys() - {"", *weighted}:
         raise StartError(f"--quantize: the model has no component {min(unknown)!r} with weights")
+    _check_ip_adapters(config, checkpoint)
     return checkpoint
 
 
-def check_controlnets(config: ModelConfig, interface: Interface) -> None:
+def _check_ip_adapters(config: ModelConfig, checkpoint: Checkpoint) -> None:
+    if unknown := dict(config.named("image_encoder")).keys() - dict(config.named("ip_adapter")):
+        raise StartError(f"--image-encoder {min(unknown)}: there is no --ip-adapter of this name")
+    for name, path, image_encoder in config.options.ip_adapters:
+        if not Path(path).is_file():
+            raise StartError(f"--ip-adapter {name}: {path} is not a file")
+        if not (path.endswith(".safetensors") or config.allow_pickle):
+            raise StartError(
+                f"--ip-adapter {name}: must end in .safetensors, or needs --allow-pickle"
+            )
+        if not (image_encoder or "image_encoder" in checkpoint.components):
+            advice = (
+                f"put its image_encoder folder beside it, or give --image-encoder {name}=SOURCE"
+            )
+            raise StartError(f"--ip-adapter {name}: {advice}")
+
+
+def check_adapters_run(config: ModelConfig, interface: Interface) -> None:
+    if config.ip_adapter and not any(task.takes_image_prompts for task in interface.tasks.values()):
+        raise StartError(f"--ip-adapter: {interface.pipeline} takes none")
     if config.controlnet and not any(task.needs_controlnet for task in interface.tasks.values()):
-        reason = interface.why_not.get("control", "diffusers has no pipeline for that")
+        reasons = (why for task, why in interface.why_not.items() if "control" in task)
+        reason = next(reasons, "diffusers has no pipeline for that")
         name = config.named("controlnet")[0][0]
         raise StartError(f"--controlnet {name} does not run with {interface.pipeline}: {reason}")
 

@@ -9,10 +9,11 @@ from typing import Any, Generic, TypeVar
 
 from engine.config.model import ModelConfig
 from engine.errors import JobError
-from engine.requests.request import Request
+from engine.requests.inheritance import with_defaults
+from engine.requests.request import Request, blaming_phase
 from engine.validation import suggest
 from stages.probe.results import Interface
-from stages.recipe import Lora
+from stages.recipe import Embedding, Lora
 
 DEFAULT_NAMES = re.compile(r"default|dall-e-\d|(gpt-image|chatgpt-image|sora)-[\w.-]+")
 
@@ -47,6 +48,18 @@ class ListedModel(ABC):
 
     @abstractmethod
     async def find_lora(self, name: str) -> Lora: ...
+
+    @abstractmethod
+    async def embedding_names(self) -> list[str]: ...
+
+    async def find_embeddings(self, text: str) -> list[Embedding]:
+        """Find those that the text names. Only an engine needs them, and not a front end."""
+        return []
+
+    async def adapter_names(self, field: str) -> list[str]:
+        if field == "lora":
+            return await self.lora_names()
+        return [name for name, _ in self.config.named(field)]
 
     def require_ready(self) -> Interface:
         if self.state is State.READY and self.interface:
@@ -91,5 +104,29 @@ class Catalog(ABC, Generic[M]):
         asked = fields.get("model") if isinstance(fields, Mapping) else None
         return self.find(asked if isinstance(asked, str) else None)
 
-    def parse(self, fields: Any) -> Request:
-        return Request.parse(fields, self.named_in(fields).config.default)
+    def ends_in_a_video(self, request: Request) -> bool:
+        """Say whether the request has further phases, of which the last makes a video."""
+        if not request.then:
+            return False
+        interface = self.find(request.then[-1].get("model") or request.model).require_ready()
+        return interface.video and request.then[-1].get("num_frames") != 1
+
+    def require_together(self, names: set[str]) -> None:
+        """Raise `JobError` unless one job can use all these models."""
+        for name in names:
+            self.find(name).require_ready()
+
+    def parse(self, fields: Any, defaults: Mapping[str, Any] | None = None) -> Request:
+        """`defaults` stand for those of the request's own model. Each phase gets its model's."""
+        defaults = self.named_in(fields).config.default if defaults is None else defaults
+        request = Request.parse(fields, defaults)
+        if not request.then:
+            return request
+        phases = []
+        for number, phase in enumerate(request.then, 1):
+            with blaming_phase(number):
+                named = self.find(phase["model"]) if phase.get("model") else None
+            own = named.config.default if named else defaults
+            phase = {**phase, "model": named.name} if named else phase
+            phases.append(with_defaults(phase, fields, defaults, own))
+        return Request.parse({**fields, "then": phases}, defaults)

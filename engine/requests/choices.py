@@ -1,26 +1,30 @@
 """What a request's fields choose: the task, the scheduler and the adapters."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from engine.config.model import ModelSettings
 from engine.errors import invalid
+from engine.requests import adapters
 from engine.requests.pipeline_args import check_arguments
-from engine.requests.request import PICTURE_FIELDS, Request
+from engine.requests.request import TASK_PICTURES, Request
 from engine.requests.samplers import find_scheduler
-from engine.validation import suggest
 from stages.probe.results import TASK_INPUTS, Interface, Task
 from stages.recipe import Lora, Recipe
 
 
 def choose_task(request: Request, interface: Interface) -> Task:
-    given = tuple(field for field in PICTURE_FIELDS if getattr(request, field) is not None)
+    given = tuple(field for field in TASK_PICTURES if getattr(request, field) is not None)
     if request.controlnet and "control_image" not in given:
         raise invalid("control_image", "is needed for a controlnet")
     if "mask_image" in given and "image" not in given:
         raise invalid("image", "is needed with a mask")
     name = next(name for name, inputs in TASK_INPUTS.items() if inputs == given)
+    if adapters.needs_union_pipeline(request, interface):
+        name = name.replace("control", "control+union")
+    elif name not in interface.tasks and not _names_plain_controlnet(request, interface):
+        # The ControlNet is missing or unknown, which a later check says.
+        name = next((n for n in interface.tasks if TASK_INPUTS[n] == given), name)
     if task := interface.tasks.get(name):
         return task
     needed = TASK_INPUTS[next(iter(interface.tasks))]
@@ -31,10 +35,16 @@ def choose_task(request: Request, interface: Interface) -> Task:
     raise invalid(given[-1], f"{problem}: {interface.why_not.get(name, hint)}")
 
 
+def _names_plain_controlnet(request: Request, interface: Interface) -> bool:
+    return any(choice.name in interface.controlnets for choice in request.controlnet or ())
+
+
 def require_conditions(request: Request, task: Task) -> None:
     """Refuse a request that lacks the prompt, the class label or the mask which it needs."""
     if request.keep_unmasked and request.mask_image is None:
         raise invalid("keep_unmasked", "needs a mask_image")
+    if request.upscale and not request.image:
+        raise invalid("upscale", "needs an image, or belongs in a phase of then")
     if "prompt" in task.parameters and request.prompt is None:
         raise invalid("prompt", "field required")
     if task.classes and class_label(request, task) is None:
@@ -66,9 +76,10 @@ def choose_recipe(
         pipeline=None if task.pipeline == interface.pipeline else task.pipeline,
         scheduler=scheduler,
         scheduler_options=tuple(sorted(options.items())),
-        controlnets=_controlnets(request, task, config),
-        loras=_loras(request, loras, interface),
+        controlnets=adapters.choose_controlnets(request, task, config),
+        loras=adapters.choose_loras(request, loras, interface),
         generator_device=request.generator_device or "cpu",
+        ip_adapters=adapters.choose_ip_adapters(request, task, config),
     )
 
 
@@ -91,33 +102,3 @@ def _scheduler(
             raise invalid("flow_shift", f"{name} does not take this")
         options[keys[0]] = request.flow_shift
     return name, options
-
-
-def _controlnets(request: Request, task: Task, config: ModelSettings) -> tuple[str, ...]:
-    known, chosen = dict(config.named("controlnet")), request.controlnet or []
-    for choice in chosen:
-        if choice.name not in known or not task.needs_controlnet:
-            problem = f"there is none called {choice.name[:100]!r}{suggest(choice.name, known)}"
-            raise invalid("controlnet", problem)
-        if choice.target is not None:
-            raise invalid("controlnet", "takes no target")
-    if task.needs_controlnet and not chosen:
-        raise invalid("controlnet", f"is needed for a control_image: {', '.join(known)}")
-    if chosen and len(chosen) != len(request.control_image or ()):
-        raise invalid("control_image", "give one for each controlnet")
-    return tuple(choice.name for choice in chosen)
-
-
-def _loras(request: Request, found: Sequence[Lora], interface: Interface) -> tuple[Lora, ...]:
-    if not request.lora:
-        return ()
-    if not interface.lora_targets:
-        raise invalid("lora", f"{interface.pipeline} takes none")
-    if any(choice.target not in (None, *interface.lora_targets) for choice in request.lora):
-        raise invalid("lora", f"a target must be one of {', '.join(interface.lora_targets)}")
-    for key, value in request.pipeline_args.items():
-        # The pipeline would apply this scale to layers that other samples are using too.
-        if key.endswith("attention_kwargs") and isinstance(value, dict) and "scale" in value:
-            raise invalid(f"pipeline_args.{key}", "give the scale in the field lora")
-    pairs = zip(found, request.lora, strict=True)
-    return tuple(replace(lora, scale=choice.scale, target=choice.target) for lora, choice in pairs)

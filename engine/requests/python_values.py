@@ -13,17 +13,14 @@ from PIL import Image, ImageOps
 
 from engine.errors import invalid
 from engine.jobs import Output
-from engine.requests.request import PICTURE_FIELDS
+from engine.requests.request import with_pictures
 
 _ENCODED = re.compile(rb"data:|[\w+/=\s-]*\Z")
 
 
 def as_json(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Convert the fields, or raise `JobError`. This blocks while it reads and encodes pictures."""
-    return {
-        name: _picture(name, value) if name in PICTURE_FIELDS else _plain(value)
-        for name, value in fields.items()
-    }
+    return {name: _plain(value) for name, value in with_pictures(fields, _picture).items()}
 
 
 def _plain(value: Any) -> Any:
@@ -36,8 +33,6 @@ def _plain(value: Any) -> Any:
 
 
 def _picture(field: str, value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_picture(field, item) for item in value]
     try:
         data = _file_of(value)
     except (OSError, TypeError, ValueError) as error:

@@ -1,25 +1,42 @@
 """A request as users write it, with the checks that need no model."""
 
+import contextlib
 import json
 import re
 import secrets
 import unicodedata
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PlainValidator,
+    field_validator,
+)
 
-from engine.errors import invalid
+from engine.errors import JobError, invalid
 from engine.validation import refuse_unknown, validated
 
 MAX_TEXT = 10_000
 MAX_TRACEPARENT = 200
 JOB_ID = re.compile(r"[\w.:@=+~-]{1,200}", re.ASCII)
 MAX_JSON_BYTES = {"metadata": 4096, "pipeline_args": 65536, "scheduler": 4096}
-PICTURE_FIELDS = ("image", "mask_image", "control_image")
+MAX_ADAPTERS = MAX_PHASES = 8
+TASK_PICTURES = ("image", "mask_image", "control_image")
+"""Which of these a request has chooses its task."""
+PICTURE_FIELDS = (*TASK_PICTURES, "ip_adapter_image")
+_OF_THE_JOB = {
+    *("n", "previews", "request_id", "priority", "metadata", "lease_seconds"),
+    *("webhook_url", "stream", "traceparent", "then"),
+}
+INCOMING = "<incoming>"
+"""Among the pictures of a phase, this stands for the result of the phase before."""
 _NOT_SETTINGS = {
-    *PICTURE_FIELDS,
     *("size", "previews", "request_id", "priority", "metadata", "lease_seconds"),
     *("webhook_url", "stream", "traceparent"),
 }
@@ -30,21 +47,26 @@ _SIZE = re.compile(rf"{_SIDE}(?: ?(?:[x\u00d7\u0445*]|by|(?<=\d\d),) ?{_SIDE})?"
 
 
 class Choice(BaseModel):
-    """A LoRA or a ControlNet, by the name that the server knows it under."""
+    """An adapter, by the name that the server knows it under."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     name: str = Field(min_length=1, max_length=200)
     scale: float = Field(1, ge=-100, le=100)
     target: str | None = Field(None, max_length=200, description="the only component to change")
+    text_encoder_scale: float | None = Field(
+        None, ge=-100, le=100, description="a LoRA's scale there; without it, scale"
+    )
+    mode: int | None = Field(None, ge=0, description="the kind of picture, for a union ControlNet")
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _from_a_name(cls, value: Any) -> Any:
         if not isinstance(value, Mapping):
             return {"name": value} if isinstance(value, str) else value
-        if isinstance(value.get("scale"), bool):
-            raise ValueError("scale cannot be true or false")
+        for key in ("scale", "text_encoder_scale", "mode"):
+            if isinstance(value.get(key), bool):
+                raise ValueError(f"{key} cannot be true or false")
         return {key: item for key, item in value.items() if item is not None}
 
 
@@ -59,12 +81,37 @@ def _named(value: Any) -> Any:
     return {"name": value} if isinstance(value, str) else value
 
 
+class EarlierOutput(BaseModel):
+    """An output of one of this key's jobs."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    job: str = Field(pattern=r"^[A-Za-z0-9_.:@=+~-]{1,200}$")
+    output: int = Field(0, ge=0, le=15)
+
+
+def _picture(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    try:
+        return EarlierOutput.model_validate(value).model_dump()
+    except pydantic.ValidationError:
+        raise ValueError('must be base64, a data URL, or {"job": id, "output": 0}') from None
+
+
+_Picture = Annotated[Any, PlainValidator(_picture, json_schema_input_type=str | EarlierOutput)]
 _Pictures = Annotated[
-    Annotated[list[str], Field(max_length=16)] | None,
-    BeforeValidator(_listed, json_schema_input_type=str | list[str] | None),
+    Annotated[list[_Picture], Field(max_length=16)] | None,
+    BeforeValidator(
+        _listed, json_schema_input_type=str | EarlierOutput | list[str | EarlierOutput] | None
+    ),
+]
+_Phases = Annotated[
+    Annotated[list[dict[str, Any]], Field(max_length=MAX_PHASES)] | None,
+    BeforeValidator(_listed, json_schema_input_type=list[dict[str, Any]] | None),
 ]
 _Choices = Annotated[
-    Annotated[list[Choice], Field(max_length=8)] | None,
+    Annotated[list[Choice], Field(max_length=MAX_ADAPTERS)] | None,
     BeforeValidator(_listed, json_schema_input_type=str | Choice | list[str | Choice] | None),
 ]
 _Scheduler = Annotated[
@@ -87,6 +134,9 @@ class Request(BaseModel):
     class_label: int | None = Field(None, ge=0, description="for a class-conditional model")
     model: str | None = Field(None, max_length=1000)
     negative_prompt: str | None = Field(None, max_length=MAX_TEXT)
+    prompt_syntax: Literal["plain", "a1111"] | None = Field(
+        None, description="a1111 has (weights:1.3), BREAK, <lora:name:0.8> and any length"
+    )
     num_inference_steps: int | None = Field(None, ge=1)
     guidance_scale: float | None = Field(None, ge=-100, le=100)
     guidance_scale_2: float | None = Field(None, ge=-100, le=100, description="for transformer_2")
@@ -103,13 +153,17 @@ class Request(BaseModel):
     generator_device: Literal["cpu", "cuda"] | None = Field(None, description="draws the noise")
 
     image: _Pictures = Field(None, repr=False, description="base64 or data URLs")
-    mask_image: str | None = Field(None, repr=False, description="white is repainted")
+    mask_image: _Picture | None = Field(None, repr=False, description="white is repainted")
     keep_unmasked: bool = Field(False, description="paste the image back outside the mask")
     control_image: _Pictures = Field(None, repr=False, description="one for each ControlNet")
+    ip_adapter_image: _Pictures = Field(None, repr=False, description="one for each IP-Adapter")
+    upscale: float | None = Field(None, ge=1, le=16, description="first enlarge the image so much")
     lora: _Choices = None
     controlnet: _Choices = None
+    ip_adapter: _Choices = None
     scheduler: _Scheduler = Field(None, description='a name, or {"name", ...options}')
     flow_shift: float | None = Field(None, ge=0.01, le=100, description="the scheduler's shift")
+    then: _Phases = Field(None, repr=False, description="further phases, each with such fields")
 
     output_format: Literal["png", "jpeg", "webp", "mp4"] | None = Field(
         None, description="without it png, or mp4 from a video model"
@@ -158,7 +212,7 @@ class Request(BaseModel):
             raise ValueError('must be a class name, or an object with that as "name"')
         return value
 
-    @field_validator("output_format", "generator_device", mode="before")
+    @field_validator("output_format", "generator_device", "prompt_syntax", mode="before")
     @classmethod
     def _any_spelling(cls, value: Any) -> Any:
         return value.lower().replace("jpg", "jpeg") if isinstance(value, str) else value
@@ -187,10 +241,16 @@ class Request(BaseModel):
         overridden = {"width", "height"} if "size" in given else set()
         if "size" in defaults and given.keys() & {"width", "height"}:
             overridden = {"size"}
+        if "upscale" in given:
+            overridden = {"size", "width", "height"}
         kept = {name: value for name, value in defaults.items() if name not in overridden}
-        return validated(cls, kept | given)
+        request = validated(cls, kept | given)
+        if not request.then:
+            return request
+        phases = [_checked_phase(number, own) for number, own in enumerate(request.then, 1)]
+        return request.model_copy(update={"then": phases})
 
-    def settled(self) -> "Request":
+    def settled(self) -> Self:
         """Give a copy that has an id and a seed, and `size` spelled out as width and height."""
         drawn = {"request_id": secrets.token_hex(16), "seed": secrets.randbits(31)}
         missing = {name: value for name, value in drawn.items() if getattr(self, name) is None}
@@ -211,6 +271,86 @@ class Request(BaseModel):
         return width, height
 
 
+class PhaseRequest(Request):
+    """One of the phases in `then`."""
+
+    denoising_start: float | None = Field(None, gt=0, lt=1)
+
+    @classmethod
+    def own_fields(cls) -> set[str]:
+        return cls.model_fields.keys() - _OF_THE_JOB
+
+
+def _checked_phase(number: int, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the fields in their one spelling. Nulls are kept, as they say what not to inherit."""
+    with blaming_phase(number):
+        refuse_unknown(fields, PhaseRequest)
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name in given.keys() & _OF_THE_JOB:
+            raise invalid(name, "holds for the whole job, so give it beside then")
+        phase = validated(PhaseRequest, given)
+        phase.settled()
+    nulls = dict.fromkeys(name for name in fields if getattr(phase, name) is None)
+    return phase.model_dump(exclude_defaults=True) | {
+        k: None for k in nulls if k not in _OF_THE_JOB
+    }
+
+
+def phase_name(number: int) -> str:
+    return f"then[{number - 1}]"
+
+
+def in_phase(number: int, error: JobError) -> JobError:
+    """Name the phase in an error. Number 0 is the request itself."""
+    if not number:
+        return error
+    param = ".".join(filter(None, (phase_name(number), error.param)))
+    problem = error.message.removeprefix(f"{error.param}: ")
+    return JobError(error.code, f"{param}: {problem}", param, error.retry_after)
+
+
+@contextlib.contextmanager
+def blaming_phase(number: int) -> Iterator[None]:
+    try:
+        yield
+    except JobError as error:
+        raise in_phase(number, error) from None
+
+
+def models_of(fields: Mapping[str, Any], first: str) -> set[str]:
+    """Name the models that a stored request needs."""
+    return {first, *(phase.get("model") or first for phase in fields.get("then", ()))}
+
+
+def pictures_in(fields: Mapping[str, Any]) -> Iterator[tuple[int, str, Any]]:
+    """Give each picture of a checked request, after its phase's number and its field."""
+    for number, phase in enumerate((fields, *(fields.get("then") or ()))):
+        for field in PICTURE_FIELDS:
+            yield from ((number, field, picture) for picture in _listed(phase.get(field)) or ())
+
+
+def with_pictures(fields: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """Give the fields with `change(field, picture)` in place of each picture, in every phase."""
+    changed = dict(fields)
+    for name, value in fields.items():
+        several = isinstance(value, list | tuple)
+        items = value if several else [value]
+        if name in PICTURE_FIELDS and value is not None:
+            items = [change(name, item) for item in items]
+        elif name == "then":
+            items = [with_pictures(p, change) if isinstance(p, Mapping) else p for p in items]
+        else:
+            continue
+        changed[name] = items if several else items[0]
+    return changed
+
+
+def without_pictures(fields: Mapping[str, Any]) -> dict[str, Any]:
+    rest = {name: value for name, value in fields.items() if name not in PICTURE_FIELDS}
+    return rest | ({"then": [*map(without_pictures, rest["then"])]} if "then" in rest else {})
+
+
 def settings_of(fields: Mapping[str, Any], model: str) -> dict[str, Any]:
     """Give the fields of a settled request that decide its outputs, apart from its pictures."""
-    return {k: v for k, v in fields.items() if k not in _NOT_SETTINGS} | {"model": model}
+    kept = {k: v for k, v in without_pictures(fields).items() if k not in _NOT_SETTINGS}
+    return kept | {"model": model}

@@ -16,7 +16,7 @@ def _multistep(order: int, algorithm: str, solver: str = "midpoint") -> Choice:
     return "DPMSolverMultistepScheduler", options
 
 
-_SAMPLERS: dict[str, Choice] = {
+SAMPLERS: dict[str, Choice] = {
     "Euler": ("EulerDiscreteScheduler", {}),
     "Euler a": ("EulerAncestralDiscreteScheduler", {}),
     "Heun": ("HeunDiscreteScheduler", {}),
@@ -35,7 +35,7 @@ _SAMPLERS: dict[str, Choice] = {
     "UniPC BH2": ("UniPCMultistepScheduler", {"solver_type": "bh2"}),
 }
 _FOR_FLOWS = {"Euler": "FlowMatchEulerDiscreteScheduler", "Heun": "FlowMatchHeunDiscreteScheduler"}
-_SPACINGS = ("karras", "exponential", "beta")
+SPACINGS = ("karras", "exponential", "beta")
 
 
 def find_scheduler(asked: str, interface: Interface, field: str) -> Choice:
@@ -47,18 +47,18 @@ def find_scheduler(asked: str, interface: Interface, field: str) -> Choice:
         return choice
     if choice and (package := interface.lacking.get(choice[0])):
         raise invalid(field, f"{choice[0]} needs a package; run `pip install {package}`")
-    known = {name.lower(): name for name in (*_SAMPLERS, *classes)}
+    known = {name.lower(): name for name in (*SAMPLERS, *classes)}
     hint = re.sub(r"(?<=mean ).*(?=\?)", lambda found: known[found[0]], suggest(asked, known))
     raise invalid(field, f"there is none called {asked[:100]!r}{hint}")
 
 
 def _sampler(asked: str, interface: Interface) -> Choice | None:
     spelled = _spelled(asked)
-    spacing = next((word for word in _SPACINGS if spelled.endswith(word)), "")
-    sampler = next((s for s in _SAMPLERS if _spelled(s) + spacing == spelled), None)
+    spacing = next((word for word in SPACINGS if spelled.endswith(word)), "")
+    sampler = next((s for s in SAMPLERS if _spelled(s) + spacing == spelled), None)
     if sampler is None:
         return None
-    name, options = _SAMPLERS[sampler]
+    name, options = SAMPLERS[sampler]
     if (shift := interface.flow_shift) is not None:
         if sampler in _FOR_FLOWS:
             name, options = _FOR_FLOWS[sampler], {"shift": shift}
@@ -68,7 +68,7 @@ def _sampler(asked: str, interface: Interface) -> Choice | None:
         else:
             raise invalid("scheduler", f"diffusers has no {sampler} for a flow-matching model")
     # The model's own config may ask for a spacing that this name does not.
-    spacings = {f"use_{word}_sigmas": word == spacing for word in _SPACINGS}
+    spacings = {f"use_{word}_sigmas": word == spacing for word in SPACINGS}
     offered = interface.schedulers.get(name, spacings)
     if spacing and f"use_{spacing}_sigmas" not in offered:
         raise invalid("scheduler", f"diffusers has no {sampler} with {spacing} sigmas")

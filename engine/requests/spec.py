@@ -8,6 +8,7 @@ from typing import Any
 from dispatch.messages import JobId, Submitted
 from engine.config.model import ModelConfig
 from engine.errors import invalid
+from engine.requests.adapters import control_arguments, one_or_all
 from engine.requests.catalog import ListedModel
 from engine.requests.choices import choose_recipe, choose_task, class_label
 from engine.requests.pictures import Pictures
@@ -16,7 +17,7 @@ from engine.requests.request import Request, settings_of
 from stages.media.rendering import OutputSpec
 from stages.media.uploads import Input
 from stages.probe.results import Interface, Task, size_arguments
-from stages.recipe import Lora, Recipe
+from stages.recipe import Embedding, Lora, Recipe, WeightedPrompt
 
 PASSED_ON = (
     "prompt",
@@ -38,13 +39,29 @@ Size = tuple[int, int]
 
 @dataclass(frozen=True)
 class Spec:
-    """A job as it will run."""
+    """One phase of a job as it will run."""
 
     demand: Submitted
     arguments: Mapping[str, Any]
     seed: int
     output_spec: OutputSpec
     recipe: Recipe
+    size: Size = (0, 0)
+    """The output is expected to have this size, and to take about `steps` steps."""
+    steps: int = 1
+
+
+@dataclass(frozen=True)
+class Found:
+    """What was looked up for a request, or read from its prompts."""
+
+    loras: Sequence[Lora] = ()
+    embeddings: Sequence[Embedding] = ()
+    prompts: tuple[WeightedPrompt, ...] = ()
+    as_written: Request | None = None
+
+
+_NOTHING = Found()
 
 
 def specify(
@@ -53,20 +70,31 @@ def specify(
     interface: Interface,
     config: ModelConfig,
     pictures: Pictures = _NO_PICTURES,
-    loras: Sequence[Lora] = (),
+    found: Found = _NOTHING,
+    shares: tuple[float | None, float | None] = (None, None),
 ) -> Spec:
+    """`shares` of the steps are where it takes latents over, and where it hands them on."""
     assert request.seed is not None, "the request must be settled"
-    task = choose_task(request, interface)
-    recipe = choose_recipe(request, task, loras, interface, config)
+    seed, written, task = request.seed, found.as_written or request, choose_task(request, interface)
+    recipe = choose_recipe(request, task, found.loras, interface, config)
+    recipe = replace(recipe, embeddings=tuple(found.embeddings), prompts=found.prompts)
+    recipe = replace(recipe, gives_latents=bool(shares[1]))
+    if request.upscale or (pictures.follows and not shares[0]):
+        request, pictures = _following_the_image(request, task, pictures, config.max_pixels)
     size = _size_to_make(request, task, pictures, interface.size_multiple, config.max_pixels)
     arguments = _plain_arguments(request, task, interface, config)
+    for keyword, share in zip(("denoising_start", "denoising_end"), shares, strict=True):
+        arguments |= {keyword: share} if share else {}
     arguments = (size_arguments(task.parameters, *size) if size else {}) | arguments
     arguments |= _picture_arguments(request, task, pictures, size, config)
+    arguments |= control_arguments(request, interface)
 
     width, height = size or _default_size(task, pictures) or (1024, 1024)
     pixels = width * height * arguments.get("num_frames", task.default_frames or 1)
-    adapters = recipe.adapters
-    work = request.n * pixels * (request.num_inference_steps or task.default_steps or 1)
+    steps = request.num_inference_steps or task.default_steps or 1
+    start = shares[0] or 1 - arguments.get("strength", task.default_strength or 1)
+    taken = max(1, int(steps * ((shares[1] or 1) - start) + 1e-6))
+    work, adapters = request.n * pixels * taken, recipe.adapters
     demand = Submitted(
         job, request.n, request.priority, work, pixels, adapters, request.previews, config.name
     )
@@ -74,9 +102,31 @@ def specify(
     if not output_spec.stretch:
         output_spec = replace(output_spec, planned=size)
     if output_spec.format == "png" and not config.no_png_settings:
-        fields = request.model_dump(exclude_defaults=True, exclude={"n"})
+        fields = written.model_dump(exclude_defaults=True, exclude={"n"})
         output_spec = replace(output_spec, settings=settings_of(fields, config.name))
-    return Spec(demand, arguments, request.seed, output_spec, recipe)
+    expected = output_spec.width or width, output_spec.height or height
+    if "padding_mask_crop" in arguments and "width" in task.parameters and pictures.images:
+        expected = pictures.images[0].width, pictures.images[0].height
+    return Spec(demand, arguments, seed, output_spec, recipe, expected, taken)
+
+
+def _following_the_image(
+    request: Request, task: Task, pictures: Pictures, max_pixels: int
+) -> tuple[Request, Pictures]:
+    """Enlarge the first image, and give the request its size or at least its proportions."""
+    if not pictures.images:
+        return request, pictures
+    image = pictures.images[0].enlarged(request.upscale or 1)
+    if request.upscale and image.width * image.height > max_pixels:
+        problem = f"{image.width}x{image.height} is over {max_pixels} pixels (--max-pixels)"
+        raise invalid("upscale", problem)
+    pictures = replace(pictures, images=(image, *pictures.images[1:]))
+    if task.enlarges > 1:
+        return request, pictures
+    scale = (request.width or 0) / image.width or (request.height or 0) / image.height or 1
+    width, height = (max(1, round(side * scale)) for side in (image.width, image.height))
+    sides = {"width": request.width or width, "height": request.height or height}
+    return request.model_copy(update=sides), pictures
 
 
 def rough_work(fields: Mapping[str, Any], model: ListedModel | None) -> float:
@@ -85,7 +135,8 @@ def rough_work(fields: Mapping[str, Any], model: ListedModel | None) -> float:
     width, height = own.default_size or (1024, 1024)
     usual: dict[str, int | None] = {"n": 1, "width": width, "height": height}
     usual |= {"num_frames": own.default_frames, "num_inference_steps": own.default_steps}
-    return float(math.prod(fields.get(name) or default or 1 for name, default in usual.items()))
+    work = math.prod(fields.get(name) or default or 1 for name, default in usual.items())
+    return float(work * (1 + len(fields.get("then", ()))))
 
 
 def _plain_arguments(
@@ -153,7 +204,7 @@ def _picture_arguments(
     masks = [pictures.mask] if pictures.mask else []
     given = {"image": pictures.images, "mask_image": masks, "control_image": pictures.controls}
     arguments: dict[str, Any] = {
-        keyword: _one_or_all([Input(upload, fitted) for upload in given[field]])
+        keyword: one_or_all([Input(upload, fitted) for upload in given[field]])
         for field, keyword in task.keywords.items()
     }
     if pictures.mask and request.pipeline_args.get("padding_mask_crop") is not None:
@@ -164,14 +215,9 @@ def _picture_arguments(
             problem = f"the output has the image's size, which is over {config.max_pixels} pixels"
             raise invalid("pipeline_args.padding_mask_crop", f"{problem} (--max-pixels)")
         arguments[task.keywords["mask_image"]] = Input(pictures.mask, whole)
-    if request.controlnet and "controlnet_conditioning_scale" not in request.pipeline_args:
-        scales = [float(choice.scale) for choice in request.controlnet]
-        arguments["controlnet_conditioning_scale"] = _one_or_all(scales)
+    if pictures.prompts:
+        arguments["ip_adapter_image"] = one_or_all([Input(p, None) for p in pictures.prompts])
     return arguments
-
-
-def _one_or_all(values: list[Any]) -> Any:
-    return values[0] if len(values) == 1 else values
 
 
 def _default_size(task: Task, pictures: Pictures) -> Size | None:

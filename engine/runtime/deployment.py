@@ -166,6 +166,8 @@ class Deployment:
         held, config = self.stages[stage], self.config
         parts = (self.checkpoint.components[n] for s in held for n in self.checkpoint.weighted(s))
         extra = WIDENING_BYTES * any(part.quantizer == QUANTIZED for part in parts)
+        if self.footprint:
+            extra += sum(self.footprint.image_prompt_bytes.get(name, 0) for name in held)
         if Stage.DENOISER in held:
             extra += config.lora_cache_mb * 2**20 if config.lora or config.lora_dir else 0
             extra += self.footprint.controlnet_bytes if self.footprint and not streaming else 0

@@ -8,7 +8,7 @@ from typing import Any
 from dispatch.messages import JobId
 from engine.errors import JobError
 from engine.jobs import Failover, Job, Output, Status
-from engine.requests.request import PICTURE_FIELDS, settings_of
+from engine.requests.request import models_of, pictures_in, settings_of, without_pictures
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,16 @@ class Entry:
 
     @property
     def pictures(self) -> dict[str, Any]:
-        return {name: self.request[name] for name in PICTURE_FIELDS if name in self.request}
+        """Give the fields that have pictures. `then` is whole among them, if any phase has one."""
+        names = {"then" if number else field for number, field, _ in pictures_in(self.request)}
+        return {name: self.request[name] for name in sorted(names)}
+
+    @property
+    def models(self) -> set[str]:
+        return models_of(self.request, self.model)
 
     def without_pictures(self) -> "Entry":
-        rest = {name: value for name, value in self.request.items() if name not in PICTURE_FIELDS}
-        return replace(self, request=rest)
+        return replace(self, request=without_pictures(self.request))
 
     def as_job(self, status: Status, **progress: Any) -> Job:
         metadata = self.request.get("metadata")

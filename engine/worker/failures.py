@@ -9,7 +9,12 @@ from stages.errors import BadRequest, one_line
 from stages.runtime.faults import is_out_of_memory
 from stages.work import Work
 
-_OWN_ARGUMENTS = {*Request.model_fields, "max_area", "controlnet_conditioning_scale"}
+_OWN_ARGUMENTS = {
+    *Request.model_fields,
+    "max_area",
+    "controlnet_conditioning_scale",
+    "control_mode",
+}
 
 
 def explain(error: Exception, run: Run, work: Work) -> JobError:

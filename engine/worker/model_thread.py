@@ -379,7 +379,8 @@ class ModelThread:
                 raise run.error
             payload: Any
             if DECODER in sample.runner.model.stages and not paused:
-                payload, *others = rendering.pixels(run.result)
+                take = rendering.latents if sample.work.recipe.gives_latents else rendering.pixels
+                payload, *others = take(run.result)
                 warnings = rendering.warnings(run.result)
                 if others and isinstance(sample.work.arguments.get("image"), list):
                     raise BadRequest("image", "this model takes only one")

@@ -8,7 +8,7 @@ from typing import Any
 
 from engine.errors import JobError
 from stages.checkpoint import Checkpoint
-from stages.media.rendering import OutputSpec
+from stages.media.rendering import LATENTS, OutputSpec
 from stages.options import BatchSize, Options
 from stages.recipe import Recipe
 
@@ -64,8 +64,9 @@ class Assignment:
 
     def as_preview(self, source_bytes: int) -> "Assignment":
         """A preview is a still picture, and must take nothing from the real work."""
-        form = "jpeg" if self.output_spec.format == "mp4" else self.output_spec.format
+        form = "jpeg" if self.output_spec.format in ("mp4", LATENTS) else self.output_spec.format
         still = replace(self, output_spec=replace(self.output_spec, settings=None, format=form))
+        still = replace(still, recipe=replace(self.recipe, gives_latents=False))
         modest = replace(still, pass_order=(math.inf,), threads=1, previews=0)
         return replace(modest, source_bytes=source_bytes, preview=True)
 

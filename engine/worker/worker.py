@@ -231,9 +231,8 @@ class Worker:
         def prepare() -> tuple[Mapping[str, Any], object]:
             if recipe.generator_device not in ("cpu", model.device.type):
                 raise BadRequest("generator_device", "must be cpu, unless every worker has a GPU")
-            model.interceptors_for(recipe)
             opened = {name: _opened(value) for name, value in arguments.items()}
-            return opened, model.adapters.choose(recipe)
+            return opened, model.prepare(recipe)
 
         plain = recipe == Recipe() and not any(map(_is_picture, arguments.values()))
         return (arguments, None) if plain else await asyncio.to_thread(prepare)

@@ -89,9 +89,11 @@ class Forwarder:
                 kind = first.structure, first.tokens.bit_length()
                 model.attention.prepare(first.module, kind, trial)
 
-            # 3. Replay a graph. It would fix LoRAs in place, and blocks that are not compiled yet.
+            # 3. Replay a graph. It would fix adapters in place, and blocks not yet compiled.
             settled = not (model.compiler and model.compiler.busy) and not tokens.is_watching()
-            if model.graphs and settled and not (stateful or slots.worn or first.state.adapters):
+            adapted = slots.worn or first.state.adapters or first.state.image_prompts
+            lasts = model.graphs and first.module not in model.controlnets.modules
+            if model.graphs and settled and lasts and not (stateful or adapted):
                 return model.graphs.run((first.module, first.state), module, inputs)
 
             # 4. Reuse projected prompts. A GPU would take as long to gather as to compute them.

@@ -65,6 +65,7 @@ class LanePart:
 
     @contextlib.contextmanager
     def prepared(self, model: Model) -> Iterator[None]:
+        _held = model.controlnets.hold_module(self.module)
         loaded = {loras: loras.on(model) for loras in set(self.loras) if loras}
         worn = [
             adapted.worn if loras and (adapted := loaded[loras]) else None for loras in self.loras

@@ -116,7 +116,9 @@ class Call:
     def structure(self) -> Hashable:
         """Give what decides whether joining is right: everything but lengths and numbers."""
         kinds = tuple(_kind(leaf) for leaf in self.leaves)
-        state = self.state._replace(adapters=None), bool(self.wrapped)
+        worn = self.state.image_prompts
+        bare = self.state._replace(adapters=None, image_prompts=None)
+        state = bare, bool(self.wrapped), worn and worn.stack.names
         return self.module, state, self.rows, self._tree, tuple(self.roles), kinds
 
     @cached_property
@@ -124,7 +126,7 @@ class Call:
         """Calls can be joined if this is equal."""
         pairs = zip(self.leaves, self.roles, strict=True)
         outlines = tuple(_outline(leaf, role is Role.SHARED) for leaf, role in pairs)
-        return self.structure, self.wrapped, outlines
+        return self.structure, self.wrapped, self.state.image_prompts, outlines
 
     @cached_property
     def tokens(self) -> int:

@@ -45,7 +45,7 @@ class Recorder:
         self.recording = False
         self._model = model
         self._interceptors = interceptors
-        self._seed = work.seed
+        self._seed, self._recipe = work.seed, work.recipe
         self._pipeline = pipeline
         self._randomness = randomness
         self._position = 0
@@ -88,8 +88,14 @@ class Recorder:
         if text and call.kwargs.get("truncation"):
             limit = call.kwargs.get("max_length") or call.owner.model_max_length
             if _longest(call.owner, text) > limit:
-                self._note_cut(call.source, limit)
+                self.note_cut(call.source, limit)
         return call.proceed()
+
+    def note(self, warning: str) -> None:
+        self._warnings.append(warning)
+
+    def note_cut(self, cause: str, limit: int) -> None:
+        self.note(f"{CUT_SHORT}: {cause} allows {limit} tokens")
 
     def _misfit(self, record: Record, call: InterceptedCall, leaves: list[Any]) -> str | None:
         if record.source != call.source:
@@ -122,12 +128,18 @@ class Recorder:
         # Settings are inputs too: an encoder may ask the pipeline whether guidance is on.
         settings = self._interceptors.settings(self._pipeline)
         worn = self._model.states.read().adapters
-        adapters = (worn.stack.key, worn.scales) if worn and worn.stack.changes_prompts else None
+        adapters = (
+            (worn.stack.key, worn.encoder_scales) if worn and worn.stack.changes_prompts else None
+        )
+        recipe = self._recipe
+        chosen = recipe.prompts, recipe.embeddings, [name for name, _ in recipe.ip_adapters[:1]]
         # Some methods are handed the components to use.
         names = {id(part): name for name, part in self._interceptors.parts.items()}
         inputs = pytree.tree_map(lambda v: names.get(id(v), v), call.inputs)
         owner = type(call.owner).__name__
-        return self._model.prompt_cache.key((owner, call.source, inputs, settings, adapters))
+        return self._model.prompt_cache.key(
+            (owner, call.source, inputs, settings, adapters, chosen)
+        )
 
     def _encode(self, call: InterceptedCall, leaves: list[Any]) -> Record:
         before, outline = self._interceptors.settings(self._pipeline), _outline(leaves)
@@ -156,10 +168,7 @@ class Recorder:
         text, limit = given.get("prompt"), given.get("max_sequence_length")
         tokenizers = self._model.interceptors.tokenizers.values()
         if text and limit and min((_longest(t, text) for t in tokenizers), default=0) > limit:
-            self._note_cut("max_sequence_length", limit)
-
-    def _note_cut(self, cause: str, limit: int) -> None:
-        self._warnings.append(f"{CUT_SHORT}: {cause} allows {limit} tokens")
+            self.note_cut("max_sequence_length", limit)
 
 
 def _outline(leaves: list[Any]) -> tuple[Any, ...]:

@@ -36,6 +36,7 @@ from greenlet import GreenletExit, getcurrent, greenlet
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.cut.calls import Call
 from stages.cut.estimate import decode_one_frame
+from stages.cut.prompts import Prompts
 from stages.cut.records import CUT_SHORT, Recorder
 from stages.cut.resume_state import ResumeState
 from stages.cut.tiles import decode_in_tiles
@@ -103,8 +104,13 @@ class Run:
         self._recorder = Recorder(model, self._interceptors, work, self._pipeline, self.randomness)
         self._finished = False
         self._tiled = False
+        recipe = work.recipe
+        worded = recipe.prompts or recipe.embeddings
+        self._prompts = Prompts(self._interceptors, recipe, self._recorder) if worded else None
+        self._controlnets = model.controlnets.hold(recipe.controlnets)
+        adapters = model.adapters.choose(recipe, work.arguments)
         self._state = model.states.for_new_sample(
-            model.adapters.choose(work.recipe, work.arguments)
+            adapters, model.ip_adapters.choose(recipe.ip_adapters)
         )
         step_cache = self._state.cache
         self._resume_state = ResumeState(self._stateful, self.randomness, step_cache, model.device)
@@ -129,8 +135,9 @@ class Run:
         of_loras = adapted.stack.warnings if adapted else []
         told = [*self._recorder.warnings, *self.notices, *[tiling.WARNING] * self._tiled]
         told += (f"lora: {loras[index].name!r}: {text}" for index, text in of_loras)
+        told += self._prompts.warnings if self._prompts else ()
         # The libraries also warn of these things, but in words that are meant for programmers.
-        cut = any(text.startswith(CUT_SHORT) for text in told)
+        cut = bool(self._prompts) or any(text.startswith(CUT_SHORT) for text in told)
         said = r"Potential NSFW" + r"|was truncated|Token indices sequence length" * cut
         return [text for text in dict.fromkeys(told) if not re.search(said, text)]
 
@@ -150,7 +157,7 @@ class Run:
         finally:
             self._state = self._model.states.leave()
         if self._greenlet.dead:
-            self.ended, self.call = True, None
+            self.ended, self.call, self._controlnets = True, None, []
 
     def close(self) -> None:
         """Unwind the pipeline's call, if it is still under way."""
@@ -176,7 +183,9 @@ class Run:
                 self._resume_state.follow(self._work.cursor, self._model.pins_copies)
             with self.notices:
                 arguments, generator = self._work.arguments, self.randomness.generator
-                self.result = self._interceptors.call(self._pipeline, arguments, generator)
+                own = self._interceptors
+                call = own.call_for_latents if self._work.recipe.gives_latents else own.call
+                self.result = call(self._pipeline, arguments, generator)
             self._finished = True
             if DECODER not in self._stages and not self.step:
                 raise CannotSplit("it ends without a step of its scheduler")
@@ -192,11 +201,14 @@ class Run:
 
     def _answer(self, intercepted: InterceptedCall) -> Any:
         if intercepted.kind is CallKind.TOKENIZE:
-            return self._recorder.tokenize(intercepted)
+            noted = self._prompts and self._prompts.note_tokens(intercepted)
+            return intercepted.proceed() if noted else self._recorder.tokenize(intercepted)
+        encodes = intercepted.kind is CallKind.ENCODE
+        if encodes and self._prompts and (weighted := self._prompts.weighted(intercepted)):
+            intercepted, encodes = weighted, False
         if self._recorder.recording:
-            modules = self._model.interceptors.modules
-            encodes = intercepted.kind is CallKind.ENCODE and intercepted.source in modules
-            return self._share(intercepted) if encodes else intercepted.proceed()
+            joins = encodes and intercepted.source in self._model.interceptors.modules
+            return self._share(intercepted) if joins else intercepted.proceed()
         match intercepted.kind:
             case CallKind.ENCODE if not self.whole:
                 return self._recorder.answer(intercepted, ENCODER in self._stages)
@@ -234,8 +246,9 @@ class Run:
         alone = functools.partial(with_second_try, self._model.device, attempt)
         if not self._sharing:
             return alone()
-        # A step cache concerns only the denoiser, so it need not keep these calls from joining.
-        state = self._model.states.read()._replace(cache=self._model.states.initial.cache)
+        # What concerns only the denoiser need not keep these calls from joining.
+        states = self._model.states
+        state = states.read()._replace(cache=states.initial.cache, image_prompts=None)
         self.call = Call(intercepted.source, intercepted.inputs, state)
         self.call.tokens = tokens or self.call.tokens
         assert self._greenlet.parent is not None

@@ -96,7 +96,9 @@ def decode_in_tiles(model: Model, call: InterceptedCall) -> Any:
     calls, count = counts[with_cache := max(counts, key=counts.__getitem__)]
     problem = None
     if count > 1 and (helpers := tuple(peers.ask(model.id)[: count - 1])):
-        state = PortableState.of(model, model.states.read(), 1 + len(helpers))._replace(loras=None)
+        state = PortableState.of(model, model.states.read(), 1 + len(helpers))._replace(
+            loras=None, ip_adapters=()
+        )
         component, settings = call.source.partition(".")[0], tiling.settings_of(vae)
         tiles = Tiles(component, call.inputs, settings, state, with_cache, calls)
         try:

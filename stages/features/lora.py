@@ -1,14 +1,15 @@
 """LoRAs that are on the model only while their own sample runs.
 
-The pipeline's `load_lora_weights` reads every format, and has PEFT wrap the layers. It is given a
-*clone* of the model, with the same tensors in other modules, so the model itself is never changed,
-and loading needs no pause in denoising.
+The pipeline's `load_lora_weights` reads plain LoRAs in every format, and has PEFT wrap the layers.
+It is given a clone of the model, so the model itself is never changed, and loading needs no pause
+in denoising. `stages.features.lycoris` reads the other kinds, and has wrappers of its own.
 
 Plain LoRAs on a denoiser's linear layers are then taken out of their wrappers, for
 `stages.features.lora_slots` to add. Any other wrappers, such as an encoder's or a DoRA's, are kept
 aside, and `stages.model.model_state` puts them in their layers' places for one sample's calls.
 """
 
+import contextlib
 import copy
 import functools
 import shutil
@@ -26,19 +27,25 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from stages.checkpoint import DECODER, DENOISER, ENCODER, stage_of
-from stages.checkpoint.lora_formats import LOKR, kinds_in
+from stages.checkpoint.lora_formats import is_lycoris, kinds_in
 from stages.checkpoint.weight_files import tensors_in
 from stages.errors import BadRequest, one_line
+from stages.features import lycoris
+from stages.features.clones import clone_of, is_meta
+from stages.features.layer_names import find_layers
 from stages.features.lora_slots import Factor, Factors, LoraSlots, Worn
 from stages.recipe import Lora, Recipe, digest_of
 from stages.runtime.faults import raise_if_grave
 from stages.runtime.notices import Notices
-from stages.runtime.private import MODULE_TABLES, buffers_of, children_of, parameters_of
+from stages.runtime.private import children_of
 from stages.runtime.process import BUILDING_MODULES
 
 SMALLEST_BYTES = 2**16
 """A stack counts as at least this large, which also limits those with no layers on this stage."""
 _FILE = "lora.safetensors"
+
+_Updates = dict[tuple[str, str], list[lycoris.Update]]
+"""These are by component and by the path of the layer."""
 
 
 class _Place(NamedTuple):
@@ -74,6 +81,7 @@ class Adapted(NamedTuple):
     scales: tuple[float, ...]
     slots: LoraSlots | None
     """With None, the denoiser wears its wrappers too."""
+    encoder_scales: tuple[float, ...] = ()
 
     @property
     def worn(self) -> Worn | None:
@@ -84,13 +92,11 @@ class Adapted(NamedTuple):
 
     def put_on(self) -> None:
         for stage in filter(self.wraps, self.stack.places):
-            rescale, self.stack.scales[stage] = (
-                self.stack.scales.get(stage) != self.scales,
-                self.scales,
-            )
+            scales = self.encoder_scales if stage == ENCODER else self.scales
+            rescale, self.stack.scales[stage] = self.stack.scales.get(stage) != scales, scales
             for siblings, name, wrapper in self.stack.places[stage]:
                 siblings[name] = wrapper
-                for index, scale in enumerate(self.scales if rescale else ()):
+                for index, scale in enumerate(scales if rescale else ()):
                     wrapper.set_scale(_adapter_name(index), scale)
         if self.slots:
             self.slots.wear([self.worn])
@@ -119,7 +125,7 @@ class Adapters:
         self._pipeline = pipeline
         self._max_bytes, self._device = max_bytes, device
         # Both are taken now, because later another sample's wrappers may be on the model.
-        self._bare = {name: _clone(modules[name]) for name in self.targets}
+        self._bare = {name: clone_of(modules[name]) for name in self.targets}
         self._layers = {name: dict(modules[name].named_modules()) for name in self.targets}
         self._recent: OrderedDict[str, Stack] = OrderedDict()
         self._alive: WeakValueDictionary[str, Stack] = WeakValueDictionary()
@@ -133,7 +139,7 @@ class Adapters:
 
     def choose(self, recipe: Recipe, arguments: Mapping[str, Any] = {}) -> Adapted | None:
         """`arguments` are those of the pipeline's call."""
-        if not (key := recipe.adapters) or all(map(_is_meta, self._bare.values())):
+        if not (key := recipe.adapters) or all(map(is_meta, self._bare.values())):
             return None
         if not (stack := self._alive.get(key)):
             with BUILDING_MODULES:
@@ -146,34 +152,36 @@ class Adapters:
         # Diffusers applies a `scale` among the attention's keywords only to wrappers.
         rescaled = any(isinstance(v, Mapping) and "scale" in v for v in arguments.values())
         slots = self.slots if stack.factors and not rescaled else None
-        return (
-            Adapted(stack, tuple(lora.scale for lora in recipe.loras), slots)
-            if stack.places
-            else None
-        )
+        scales = tuple(lora.scale for lora in recipe.loras)
+        own = (r.scale if r.encoder_scale is None else r.encoder_scale for r in recipe.loras)
+        return Adapted(stack, scales, slots, tuple(own)) if stack.places else None
 
     def try_out(self, lora: Lora) -> list[str]:
         """Load the LoRA only to give its warnings. Raise `BadRequest` if it does not fit."""
-        if all(map(_is_meta, self._bare.values())):
+        if all(map(is_meta, self._bare.values())):
             return []
         with BUILDING_MODULES:
             return [text for _, text in self._load("", (lora,)).warnings]
 
     @torch.no_grad()
     def _load(self, key: str, loras: tuple[Lora, ...]) -> Stack:
-        clones = {name: _clone(module) for name, module in self._bare.items()}
+        clones = {name: clone_of(module) for name, module in self._bare.items()}
+        updates: _Updates = {}
         warnings: list[tuple[int, str]] = []
         for index, lora in enumerate(loras):
             try:
-                with Notices() as notices:
-                    left_out = self._load_into(clones, lora, _adapter_name(index))
+                with Notices() as notices, _copy_of(lora) as file:
+                    if is_lycoris(tensors_in(file)):
+                        left_out = self._read_updates(updates, lora, file, _adapter_name(index))
+                    else:
+                        left_out = self._load_into(clones, lora, file, _adapter_name(index))
                 warnings += ((index, text) for text in (*left_out, *notices))
             except Exception as error:
                 raise_if_grave(error)
                 raise BadRequest("lora", f"{lora.name!r}: {one_line(error)}") from None
 
-        places: dict[str, list[_Place]] = {}
-        size = 0
+        wrappers: dict[tuple[str, str], Any] = {}
+        size = sum(update.nbytes for own in updates.values() for update in own)
         for component, clone in clones.items():
             layers = self._layers[component]
             for path, wrapper in _wrappers(clone):
@@ -190,9 +198,16 @@ class Adapters:
                 own = wrapper.named_parameters()
                 size += sum(w.nbytes for name, w in own if not name.startswith("base_layer"))
                 wrapper.eval().base_layer = layers[path]
-                parent, _, name = path.rpartition(".")
-                place = _Place(children_of(layers[parent]), name, wrapper)
-                places.setdefault(stage_of(component), []).append(place)
+                wrappers[component, path] = wrapper
+        for (component, path), own in updates.items():
+            layer, inner = self._layers[component][path], wrappers.get((component, path))
+            wrappers[component, path] = lycoris.UpdatedLayer(layer, inner, own)
+
+        places: dict[str, list[_Place]] = {}
+        for (component, path), wrapper in wrappers.items():
+            parent, _, name = path.rpartition(".")
+            place = _Place(children_of(self._layers[component][parent]), name, wrapper)
+            places.setdefault(stage_of(component), []).append(place)
         factors = _factors([place.wrapper for place in places.get(DENOISER, ())], len(loras))
         return Stack(key, loras, places, factors, max(size, SMALLEST_BYTES), warnings)
 
@@ -200,7 +215,38 @@ class Adapters:
         """Only the model's thread may look up a weight of the model itself."""
         return self._bare[component].get_submodule(path).weight
 
-    def _load_into(self, clones: Mapping[str, Any], lora: Lora, adapter: str) -> list[str]:
+    def _read_updates(self, updates: _Updates, lora: Lora, file: Path, adapter: str) -> list[str]:
+        """Add those of one LyCORIS file, and say what was left out."""
+        layers, unknown = lycoris.layers_in(load_file(file))
+        try:
+            shapes = {name: lycoris.shape_of(parts) for name, parts in layers.items()}
+        except KeyError as error:
+            raise ValueError(f"one of its layers lacks its {error.args[0]}") from None
+        # A file's names mean the first denoiser among these.
+        modules = {name: bare for name, bare in self._bare.items() if lora.target in (None, name)}
+        found = find_layers(shapes, modules, self._pipeline)
+        if not found:
+            raise ValueError(f"its keys match no layer of {lora.target or 'this model'}")
+        for name, parts in found.items():
+            if not is_meta(self._bare[parts[0].component]):
+                targets = [(self._bare_weight(c, path), rows) for c, path, rows in parts]
+                made = lycoris.updates_of(adapter, layers[name], targets, self._device)
+                for (component, path, _), update in zip(parts, made, strict=True):
+                    updates.setdefault((component, path), []).append(update)
+        told = []
+        if not lora.target and (lost := sorted(layers.keys() - found.keys())):
+            told.append(
+                f"{len(lost)} of its layers, such as {lost[0][:100]}, match none of the model's"
+            )
+        if unknown:
+            told.append(
+                f"{len(unknown)} of its tensors, such as {min(unknown)[:100]}, are of another kind"
+            )
+        return [f"{text}, and were left out" for text in told]
+
+    def _load_into(
+        self, clones: Mapping[str, Any], lora: Lora, file: Path, adapter: str
+    ) -> list[str]:
         """Load one LoRA into the clones. Say what was left out, as diffusers often does not."""
         pipeline = copy.copy(self._pipeline)
         given = dict(clones)
@@ -219,32 +265,38 @@ class Adapters:
             prefixes = tuple(f"{name}." for name, other in given.items() if other is clone)
             own = {key for key in keys if key.startswith(prefixes)}
             offered.update(keys)
-            # Diffusers assumes that all the keys of a component belong to one kind of adapter.
-            taken.update({key for key in own if LOKR in kinds_in([key])} or own)
+            taken.update(own)
             if clone in wanted and own:
                 addressed.append(clone)
-                if not _is_meta(clone):
+                if not is_meta(clone):
                     load(keys, *args, **kwargs)
 
         for name in dir(type(pipeline)):
             if name.startswith("load_lora_into_"):
                 vars(pipeline)[name] = functools.partial(load_part, getattr(pipeline, name))
-        with tempfile.TemporaryDirectory() as folder:
-            # The file is copied, because the weights stay mapped from it and users overwrite their
-            # files. Diffusers would also mistake a file with its suffix in capitals for a pickle.
-            if digest_of(file := shutil.copyfile(lora.path, Path(folder, _FILE))) != lora.digest:
-                raise ValueError("its file has changed since the job was accepted")
-            stored = tensors_in(file)
-            if any(dtype.startswith("F8") for dtype, _ in stored.values()):
-                _widen(file)
-            pipeline.load_lora_weights(folder, weight_name=_FILE, adapter_name=adapter)
-        if not addressed or not all(_is_meta(t) or _wears(t, adapter) for t in addressed):
+        stored = tensors_in(file)
+        if any(dtype.startswith("F8") for dtype, _ in stored.values()):
+            _widen(file)
+        pipeline.load_lora_weights(file.parent, weight_name=file.name, adapter_name=adapter)
+        if not addressed or not all(is_meta(t) or _wears(t, adapter) for t in addressed):
             raise ValueError(f"its keys match no layer of {lora.target or 'this model'}")
         kinds = sorted(kinds_in(stored) - kinds_in(taken))
         parts = {key.partition(".")[0] for key in offered} - {k.partition(".")[0] for k in taken}
         missed = [f"its {kind} weights" for kind in kinds]
         missed += (f"its weights for {part[:100]}" for part in sorted(parts)[:5])
         return [f"{part} were left out, as diffusers cannot apply them here" for part in missed]
+
+
+@contextlib.contextmanager
+def _copy_of(lora: Lora) -> Iterator[Path]:
+    """The file is copied, because the weights stay mapped from it and users overwrite their files.
+
+    Diffusers would also mistake a file with its suffix in capitals for a pickle.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        if digest_of(file := shutil.copyfile(lora.path, Path(folder, _FILE))) != lora.digest:
+            raise ValueError("its file has changed since the job was accepted")
+        yield file
 
 
 def _factors(wrappers: list[Any], count: int) -> Factors | None:
@@ -289,36 +341,3 @@ def _wrappers(clone: torch.nn.Module) -> Iterator[tuple[str, Any]]:
 
 def _wears(clone: torch.nn.Module, adapter: str) -> bool:
     return any(adapter in wrapper.r for _, wrapper in _wrappers(clone))
-
-
-def _is_meta(module: torch.nn.Module) -> bool:
-    return next(module.parameters()).is_meta
-
-
-def _clone(module: torch.nn.Module) -> Any:
-    clone = _copy_tree(module)
-    own = {name for name, _ in clone.named_parameters()}
-
-    def load_state_dict(state: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        # Loading these would write into the tensors that the clone shares with the model.
-        if clash := own & state.keys():
-            raise ValueError(f"it replaces the model's own weights, such as {min(clash)}")
-        return type(module).load_state_dict(clone, state, *args, **kwargs)
-
-    vars(clone)["load_state_dict"] = load_state_dict
-    return clone
-
-
-def _copy_tree(module: Any) -> Any:
-    clone = object.__new__(type(module))
-    children = {name: m if m is None else _copy_tree(m) for name, m in children_of(module).items()}
-    weights = {name: _alias(weight) for name, weight in parameters_of(module).items()}
-    tables = zip(MODULE_TABLES, (children, weights, dict(buffers_of(module))), strict=True)
-    vars(clone).update(vars(module) | dict(tables))
-    return clone
-
-
-def _alias(weight: Any) -> Any:
-    """A weight of bitsandbytes stays as it is, since its attributes say how to read it."""
-    plain = type(weight) is torch.nn.Parameter or hasattr(weight, "__tensor_flatten__")
-    return torch.nn.Parameter(weight.detach(), False) if plain else weight

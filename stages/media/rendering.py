@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from av import VideoFrame
 
 CONTENT_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp", "mp4": "video/mp4"}
+LATENTS = "latents"
+"""This format is for the next phase of a job, and never for its outputs."""
 
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     # Level 1 is several times faster than the default, and lossless all the same.
@@ -58,7 +60,10 @@ class OutputSpec:
     """The pipeline was given this size. Any other is scaled, as a crop would lose the edges."""
 
     def with_seed(self, seed: int) -> "OutputSpec":
-        return replace(self, settings=self.settings and {**self.settings, "seed": seed})
+        """The settings of a chain have their seeds already, of which this is the last phase's."""
+        if not self.settings or "then" in self.settings:
+            return self
+        return replace(self, settings={**self.settings, "seed": seed})
 
     @property
     def warnings(self) -> list[str]:
@@ -68,7 +73,7 @@ class OutputSpec:
 
     def warnings_about(self, array: np.ndarray) -> list[str]:
         made = array.shape[-2], array.shape[-3]
-        if self.planned in (None, made):
+        if self.planned in (None, made) or self.format == LATENTS:
             return []
         return [f"size: the pipeline chose {made[0]}x{made[1]}, which was scaled to fit"]
 
@@ -95,6 +100,12 @@ def pixels(output: Any) -> np.ndarray:
     return array
 
 
+def latents(output: Any) -> np.ndarray:
+    """Give the latents in a stock pipeline's output. Float32 holds those of any dtype exactly."""
+    array: np.ndarray = output[0].float().cpu().numpy()
+    return array
+
+
 def warnings(output: Any) -> list[str]:
     flagged = any(getattr(output, "nsfw_content_detected", None) or ())
     return ["the model's safety checker blacked out an image"] if flagged else []
@@ -105,6 +116,9 @@ def render(array: np.ndarray, spec: OutputSpec) -> Media:
 
     Surplus frames are dropped from a video's end. In an image format, its middle frame is used.
     """
+    if spec.format == LATENTS:
+        np.save(file := io.BytesIO(), array)
+        return Media(file.getvalue(), "application/x-npy", 0, 0)
     frames = (array if array.ndim == 4 else array[None])[: spec.frames]
     if spec.format != "mp4":
         frames = frames[len(frames) // 2][None]

@@ -2,7 +2,8 @@
 
 import contextlib
 import io
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pillow_heif
@@ -33,7 +34,21 @@ class Upload:
 
     def open(self) -> Image.Image:
         """Give it upright in sRGB, or for a mask in mode L, where white is repainted."""
-        return _decode(self.data, self.is_mask)
+        image = _decode(self.data, self.is_mask)
+        return image.resize((self.width, self.height), Image.Resampling.LANCZOS)
+
+    def enlarged(self, factor: float) -> "Upload":
+        return replace(self, width=round(self.width * factor), height=round(self.height * factor))
+
+
+@dataclass(frozen=True)
+class Latents(Upload):
+    """What a pipeline left undecoded, as a NumPy file. The size is that of their picture."""
+
+    def tensor(self) -> Any:
+        import torch
+
+        return torch.from_numpy(np.load(io.BytesIO(self.data)))[None]
 
 
 @dataclass(frozen=True)
@@ -43,7 +58,9 @@ class Input:
     upload: Upload
     size: tuple[int, int] | None
 
-    def open(self) -> Image.Image:
+    def open(self) -> Any:
+        if isinstance(self.upload, Latents):
+            return self.upload.tensor()
         image = self.upload.open()
         return image.resize(self.size, Image.Resampling.LANCZOS) if self.size else image
 

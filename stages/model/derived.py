@@ -14,6 +14,7 @@ from stages.recipe import Recipe
 
 _WORDS = {
     "control": "ControlNet",
+    "union": "Union",
     "image": "Img2Img|ImageToVideo|Image2Video",
     "mask": "Inpainting|Inpaint",
 }
@@ -27,6 +28,11 @@ def class_for(own: str, task: str) -> str | None:
     return next((name for name in names if _take_apart(name) == wanted), None)
 
 
+def is_union(class_name: str) -> bool:
+    """Say whether this ControlNet has pipelines of its own, or this pipeline is one of those."""
+    return _WORDS["union"] in class_name
+
+
 def _take_apart(name: str) -> tuple[str, set[str]]:
     kinds = {kind for kind, words in _WORDS.items() if re.search(words, name)}
     return re.sub("|".join(_WORDS.values()), "", name), kinds
@@ -38,7 +44,9 @@ def build(pipeline: Any, recipe: Recipe, controlnets: Mapping[str, Any]) -> Any:
         cls, nets = getattr(diffusers, recipe.pipeline), map(controlnets.get, recipe.controlnets)
         offered = {**pipeline.config, **pipeline.components}
         if recipe.controlnets:
-            offered["controlnet"] = next(nets) if len(recipe.controlnets) == 1 else list(nets)
+            # A union ControlNet takes all its pictures in one call.
+            names = set(recipe.controlnets) if is_union(recipe.pipeline) else recipe.controlnets
+            offered["controlnet"] = next(nets) if len(names) == 1 else list(nets)
         _, *parameters = inspect.signature(cls.__init__).parameters.values()
         needed = (p.name for p in parameters if p.name in offered or p.default is p.empty)
         pipeline = cls(**{name: offered.get(name) for name in needed})

@@ -167,6 +167,11 @@ class Interceptors:
     def call(self, pipeline: Any, arguments: Mapping[str, Any], generator: torch.Generator) -> Any:
         return pipeline(**self._keywords(arguments) | self._imposed(arguments, generator))
 
+    def call_for_latents(
+        self, pipeline: Any, arguments: Mapping[str, Any], generator: torch.Generator
+    ) -> Any:
+        return pipeline(**self._keywords(arguments), generator=generator, output_type="latent")
+
     def _imposed(self, arguments: Mapping[str, Any], generator: torch.Generator) -> dict[str, Any]:
         """Give the keywords that a request cannot choose."""
         # A pipeline can paste the part that it has cropped back in only with PIL images.

@@ -19,11 +19,9 @@ from diffusers.pipelines import pipeline_loading_utils
 from diffusers.utils import HF_MODULES_CACHE
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 
-from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, hub, stage_of
-from stages.checkpoint.components import FileChoice, Place, find_components
+from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint, stage_of
 from stages.checkpoint.converting.filling import unfilled
-from stages.checkpoint.index import IndexEntry
-from stages.errors import CannotSplit, CheckpointError, one_line
+from stages.errors import CannotSplit, CheckpointError
 from stages.model.component_cache import ComponentCache
 from stages.model.placing import Placer
 from stages.model.quantizers import load_component, require_quantizers
@@ -250,24 +248,3 @@ def class_of(checkpoint: Checkpoint, name: str) -> Any:
     config = json.loads((component.folder / "config.json").read_bytes())
     named = config.get("_class_name") or config["architectures"][0]
     return getattr(importlib.import_module(component.library), named)
-
-
-def load_controlnet(source: str, dtype: str, device: torch.device | None, pickle: bool) -> Any:
-    """Load it from a folder or hub id. Without a device, as on other stages, it has no weights."""
-    torch_dtype = getattr(torch, dtype)
-    try:
-        place = Place(Path(source))
-        if not place.folder.exists() and hub.is_hub_id(source):
-            snapshot = hub.Snapshot.of(source, first="config.json")
-            place = Place(snapshot.folder, "", snapshot)
-        config = diffusers.ControlNetModel.load_config(place.folder)
-        cls = getattr(diffusers, config["_class_name"])
-        if device is None:
-            with init_empty_weights():
-                return torch.nn.Module.to(cls.from_config(config), dtype=torch_dtype).eval()
-        parts = {"controlnet": (IndexEntry("diffusers", cls.__name__, ""), place)}
-        [found] = find_components(parts, FileChoice(allow_pickle=pickle, dtype=dtype)).values()
-        return cls.from_pretrained(found.folder, dtype=torch_dtype, **found.file_options).to(device)
-    except (OSError, ValueError, KeyError, AttributeError) as error:
-        advice = "give a diffusers folder or its hub id"
-        raise CheckpointError(f"--controlnet {source}: {advice}: {one_line(error)}") from None

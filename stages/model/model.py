@@ -5,17 +5,17 @@ import logging
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import replace
 from typing import TypeVar, cast
 
 import torch
 
-from stages.checkpoint import DENOISER, Checkpoint, stage_of
+from stages.checkpoint import DENOISER, ENCODER, Checkpoint, stage_of
 from stages.features.attention import AUTO, AttentionChooser, set_attention_backend
 from stages.features.compiling.blocks import Compiler
 from stages.features.compiling.requests import CannotCompile
 from stages.features.compiling.units import find_units
 from stages.features.graphs import Graphs
+from stages.features.ip_adapters import IpAdapters
 from stages.features.layout import lay_out_for_processor
 from stages.features.linears import Linears
 from stages.features.lora import Adapters
@@ -24,8 +24,9 @@ from stages.features.parallel.peers import Peers
 from stages.features.step_cache import StepCache
 from stages.model import derived
 from stages.model.component_cache import ComponentCache
+from stages.model.controlnets import ControlNets
 from stages.model.interceptors import Interceptors
-from stages.model.loading import choose_dtypes, load_controlnet, load_pipeline
+from stages.model.loading import choose_dtypes, load_pipeline
 from stages.model.model_state import ModelStates
 from stages.model.modular import ModularInterceptors
 from stages.model.placing import Placer
@@ -72,21 +73,17 @@ class Model:
 
         # 1. Load. The modules of other stages stay on the meta device.
         self.placer = placer = Placer(self.device, options, DENOISER in stages)
-        self.controlnets = {}
         with BUILDING_MODULES:
             parts = checkpoint, stages, self.device, options
             pipeline = load_pipeline(*parts, cache, keys or {}, placer)
-            for name, source in options.controlnets:
-                with placer.loading() as place:
-                    dtype, device = self.dtypes["controlnet"], place if DENOISER in stages else None
-                    net = load_controlnet(source, dtype, device, options.allow_pickle)
-                self.controlnets[name] = net
+            own = placer if DENOISER in stages else None
+            self.controlnets = ControlNets(options, self.dtypes["controlnet"], self.device, own)
         modules = {n: m for n, m in pipeline.components.items() if isinstance(m, torch.nn.Module)}
         denoisers = {n: m for n, m in modules.items() if stage_of(n) == DENOISER in stages}
 
         # 2. Choose layouts, places and attention. This goes by the layers' exact classes, which
         # step 3 changes.
-        nets = {f"controlnet_{n}": net for n, net in enumerate(self.controlnets.values())}
+        nets = self.controlnets.modules
         for name, module in (modules | nets).items():
             in_float32 = self.dtypes.get("controlnet" if name in nets else name) == "float32"
             if self.device.type == "cpu" and in_float32:
@@ -103,8 +100,10 @@ class Model:
         kind = ModularInterceptors if checkpoint.modular else Interceptors
         self.interceptors = kind(pipeline, self.device)
 
-        # 4. Clone the modules for LoRAs to be loaded into, while no `forward` is replaced yet.
+        # 4. Clone the modules for adapters to be loaded into, while no `forward` is replaced yet.
         self.adapters = Adapters(pipeline, modules, options.lora_cache_bytes, self.device)
+        dtype = getattr(torch, self.dtypes["controlnet"])
+        self.ip_adapters = IpAdapters(pipeline, modules, options, self.device, dtype)
 
         # 5. Give the denoisers' linear layers their LoRA slots. They never change again.
         self.linears = Linears(denoisers.values(), self.adapters.slots)
@@ -141,14 +140,24 @@ class Model:
         self._derived = functools.lru_cache(64)(self._derive)
 
     def _derive(self, recipe: Recipe) -> Interceptors:
-        pipeline = derived.build(self.interceptors.pipeline, recipe, self.controlnets)
+        pipeline = derived.build(self.interceptors.pipeline, recipe, self.controlnets.by_name)
+        if recipe.ip_adapters and ENCODER in self.stages:
+            vars(pipeline).update(self.ip_adapters.components(recipe.ip_adapters[0][0]))
         return self.interceptors.of(pipeline)
 
     def interceptors_for(self, recipe: Recipe) -> Interceptors:
         """Give the interceptors of the recipe's pipeline. Any thread may call this."""
-        if not (recipe.pipeline or recipe.scheduler):
+        if not (recipe.pipeline or recipe.scheduler or recipe.ip_adapters):
             return self.interceptors
-        return self._derived(replace(recipe, loras=()))
+        chosen = recipe.pipeline, recipe.scheduler, recipe.scheduler_options, recipe.controlnets
+        first = tuple((name, 1.0) for name, _ in recipe.ip_adapters[:1])
+        return self._derived(Recipe(*chosen, ip_adapters=first))
+
+    def prepare(self, recipe: Recipe) -> object:
+        """Load all that the recipe needs, on any thread. It stays while the result is kept."""
+        self.interceptors_for(recipe)
+        nets = self.controlnets.hold(recipe.controlnets)
+        return nets, self.adapters.choose(recipe), self.ip_adapters.choose(recipe.ip_adapters)
 
     def making_room(self, attempt: Callable[[], T], repeatable: bool = True) -> T:
         """If the device's memory runs out, have offloaded weights give way, and try again."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from stages.checkpoint import DECODER, DENOISER, stage_of
+from stages.features.ip_adapters import ImagePrompts
 from stages.features.lora import Adapted
 from stages.features.step_cache import CacheState, StepCache
 from stages.runtime.private import parameters_of
@@ -22,6 +23,8 @@ class ModelState(NamedTuple):
     autocast_dtype: torch.dtype
     cache: CacheState | None
     adapters: Adapted | None
+    image_prompts: ImagePrompts | None = None
+    """Their processors are not among `processors`, which has those that they replace."""
 
 
 class ModelStates:
@@ -36,6 +39,7 @@ class ModelStates:
         self._step_cache = step_cache
         self._cache = step_cache.fresh() if step_cache else None
         self._adapters: Adapted | None = None
+        self._image_prompts: ImagePrompts | None = None
         self._device_type = device.type
         denoisers = (module for name, module in modules.items() if stage_of(name) == DENOISER)
         layers = (m for module in denoisers for m in module.modules() if hasattr(m, "processor"))
@@ -46,9 +50,11 @@ class ModelStates:
         self._decoder_weights = [_first_weight(module) for module in self._decoders]
         self.initial = self.read()
 
-    def for_new_sample(self, adapters: Adapted | None) -> ModelState:
+    def for_new_sample(
+        self, adapters: Adapted | None, image_prompts: ImagePrompts | None
+    ) -> ModelState:
         cache = self._step_cache.fresh() if self._step_cache else None
-        return self.initial._replace(cache=cache, adapters=adapters)
+        return self.initial._replace(cache=cache, adapters=adapters, image_prompts=image_prompts)
 
     def read(self) -> ModelState:
         # This runs three times in every step, and `getattr` on a module is slow.
@@ -56,6 +62,9 @@ class ModelStates:
         if not all(processors):
             # A processor that has weights is kept among the layer's submodules instead.
             processors = tuple(layer.processor for layer in self._attention)
+        if self._image_prompts:
+            replaced = self._image_prompts.stack.replaced
+            processors = tuple(replaced.get(processor, processor) for processor in processors)
         return ModelState(
             processors,
             tuple([weight().dtype for weight in self._decoder_weights]),
@@ -63,6 +72,7 @@ class ModelStates:
             torch.get_autocast_dtype(self._device_type),
             self._cache,
             self._adapters,
+            self._image_prompts,
         )
 
     def enter(self, state: ModelState) -> None:
@@ -87,10 +97,15 @@ class ModelStates:
         if self._step_cache and old.cache and new.cache:
             self._step_cache.swap(old.cache, new.cache)
             self._cache = new.cache
+        if old.image_prompts:
+            old.image_prompts.take_off()
         if old.processors != new.processors:
             for layer, processor in zip(self._attention, new.processors, strict=True):
                 if layer.processor is not processor:
                     layer.set_processor(processor)
+        if new.image_prompts:
+            new.image_prompts.put_on()
+        self._image_prompts = new.image_prompts
         changes = zip(self._decoders, old.decoder_dtypes, new.decoder_dtypes, strict=True)
         for module, old_dtype, dtype in changes:
             if old_dtype != dtype:

@@ -38,6 +38,7 @@ class PortableState(NamedTuple):
     autocast_dtype: torch.dtype
     loras: PortableLoras | None
     threads: int
+    ip_adapters: tuple[tuple[str, float], ...]
 
     @classmethod
     def of(cls, model: Model, state: ModelState, members: int) -> "PortableState":
@@ -46,7 +47,9 @@ class PortableState(NamedTuple):
         swapped = {place: now for place, (now, own) in pairs if now is not own}
         plain = state.decoder_dtypes, state.autocast, state.autocast_dtype
         threads = max(1, torch.get_num_threads() // members)
-        return cls(swapped, *plain, PortableLoras.of(state.adapters), threads)
+        worn = state.image_prompts
+        ip_adapters = tuple(zip(worn.stack.names, worn.scales, strict=True)) if worn else ()
+        return cls(swapped, *plain, PortableLoras.of(state.adapters), threads, ip_adapters)
 
     @contextlib.contextmanager
     def in_place(self, model: Model) -> Iterator[None]:
@@ -54,7 +57,8 @@ class PortableState(NamedTuple):
         initial = model.states.initial
         processors = tuple(self.processors.get(i, own) for i, own in enumerate(initial.processors))
         adapters = self.loras.on(model) if self.loras else None
-        model.states.enter(ModelState(processors, *self[1:4], initial.cache, adapters))
+        worn = adapters, model.ip_adapters.choose(self.ip_adapters)
+        model.states.enter(ModelState(processors, *self[1:4], initial.cache, *worn))
         try:
             with with_threads(self.threads), torch.inference_mode():
                 yield

@@ -2,14 +2,17 @@
 
 import contextlib
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from stages.checkpoint import DECODER, DENOISER, STAGES, Checkpoint, stage_of
+from stages.checkpoint import DECODER, DENOISER, ENCODER, STAGES, Checkpoint, stage_of
 from stages.errors import one_line
+from stages.model.controlnets import ControlNets, bytes_of_net
 from stages.model.interceptors import CallKind, InterceptedCall, Interceptors, call_handler
-from stages.model.loading import assemble, choose_dtypes, empty_module, load_controlnet
+from stages.model.loading import assemble, choose_dtypes, empty_module
 from stages.model.modular import ModularInterceptors
 from stages.options import Options
 from stages.probe.dry_run import CPU, DryRun
@@ -26,13 +29,24 @@ class _Done(BaseException):
 def find_footprint(checkpoint: Checkpoint, options: Options, size: DefaultSize) -> Footprint:
     """Estimate it for one sample of the default size. `options.best_dtype` stands for the GPU."""
     dtypes = choose_dtypes(checkpoint, options, CPU)
-    dtype, pickle = dtypes["controlnet"], options.allow_pickle
-    nets = (load_controlnet(source, dtype, None, pickle) for _, source in options.controlnets)
-    added = sum(weight.nbytes for net in nets for weight in net.parameters())
+    nets = ControlNets(options, dtypes["controlnet"], CPU, None).by_name.values()
+    sizes = [*map(bytes_of_net, nets), 0]
+    added = min(sum(sizes), max(options.controlnet_cache_bytes, *sizes))
+    known = Footprint(dtypes, added, {}, None, _image_prompt_bytes(options))
     try:
-        return Footprint(dtypes, added, _activations(checkpoint, dtypes, size))
+        return replace(known, activations=_activations(checkpoint, dtypes, size))
     except Exception as error:
-        return Footprint(dtypes, added, {}, f"{type(error).__name__}: {one_line(error)}")
+        return replace(known, why_unknown=f"{type(error).__name__}: {one_line(error)}")
+
+
+def _image_prompt_bytes(options: Options) -> dict[str, int]:
+    """Go by the sizes of the files. An image encoder that is still on the hub is not counted."""
+    folders = {Path(source.image_encoder) for source in options.ip_adapters if source.image_encoder}
+    files = {
+        DENOISER: [Path(source.path) for source in options.ip_adapters],
+        ENCODER: [file for folder in folders for file in folder.glob("*.safetensors")],
+    }
+    return {stage: sum(file.stat().st_size for file in own) for stage, own in files.items()}
 
 
 def _activations(

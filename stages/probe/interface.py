@@ -1,5 +1,6 @@
 """Finding out what a model can be asked for, from signatures and from small requests."""
 
+import hashlib
 import inspect
 import re
 from collections.abc import Collection, Mapping
@@ -15,10 +16,19 @@ from PIL import Image
 from stages.batching.runner import Runner
 from stages.checkpoint import DENOISER, ENCODER, stage_of
 from stages.errors import CannotSplit, CheckpointError, one_line
+from stages.features.linears import linears_of
 from stages.model import derived
 from stages.model.interceptors import Interceptors
-from stages.probe.results import TASK_INPUTS, DefaultSize, Interface, Task, size_arguments
+from stages.probe.results import (
+    TASK_INPUTS,
+    ControlNetKind,
+    DefaultSize,
+    Interface,
+    Task,
+    size_arguments,
+)
 from stages.recipe import Recipe
+from stages.runtime.packing import unpack
 from stages.runtime.private import AUTO_RESIZE, missing_packages_of
 from stages.work import Work
 
@@ -54,11 +64,15 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
     interceptors, own_class = model.interceptors, type(model.interceptors.pipeline).__name__
     own, work = _own_task(runner)
     works, why_not = {own: work}, {}
+    kinds = {name: _kind_of(net) for name, net in model.controlnets.by_name.items()}
     for task, inputs in TASK_INPUTS.items():
         recipe = Recipe()
-        if "control" in task and model.controlnets:
-            first_net = next(iter(model.controlnets))
-            recipe = Recipe(derived.class_for(own_class, task), controlnets=(first_net,))
+        if "control" in task and kinds:
+            suiting = (n for n, kind in kinds.items() if kind.own_pipelines == ("union" in task))
+            if first_net := next(suiting, None):
+                recipe = Recipe(derived.class_for(own_class, task), controlnets=(first_net,))
+        elif "union" in task:
+            continue
         elif not (interceptors.parameters.keys() >= set(inputs) >= set(TASK_INPUTS[own])):
             recipe = Recipe(derived.class_for(own_class, task) if "control" not in task else None)
         elif task not in works:
@@ -87,8 +101,44 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
         why_not=why_not,
         flow_shift=scheduler and _flow_shift(scheduler),
         lacking={cls.__name__: missing_packages_of(cls)[-1] for cls in placeholders},
+        controlnets=kinds,
+        layout=_layout(interceptors),
+        latents=_latents(runner, works["image"]) if "image" in works else (),
     )
     return interface, works
+
+
+def _kind_of(controlnet: Any) -> ControlNetKind:
+    modes = controlnet.config.get("num_control_type") or controlnet.config.get("num_mode") or 0
+    return ControlNetKind(modes, derived.is_union(type(controlnet).__name__))
+
+
+def _layout(interceptors: Interceptors) -> str:
+    sizes = [
+        (name, path, layer.in_features, layer.out_features)
+        for name, module in sorted(interceptors.modules.items())
+        if stage_of(name) == DENOISER and "controlnet" not in name
+        for path, layer in linears_of(module).items()
+    ]
+    return hashlib.sha256(repr(sizes).encode()).hexdigest()[:16]
+
+
+def _latents(runner: Runner, work: Work) -> tuple[float, ...]:
+    """Encode a smooth picture as the pipeline does, and give a coarse copy of its latents."""
+    interceptors = runner.model.interceptors_for(work.recipe)
+    if "denoising_start" not in interceptors.parameters or runner.whole:
+        return ()
+    ramp = Image.linear_gradient("L")
+    colours = [ramp, ramp.rotate(90), Image.radial_gradient("L")]
+    picture = Image.merge("RGB", colours).resize(work.arguments["image"].size)
+    work = replace(work, arguments={**work.arguments, "image": picture}, records=())
+    for record in runner.complete([work], {ENCODER})[0].work().records:
+        result = unpack(record.result, torch.device("cpu"))[0]
+        if distribution := getattr(result, "latent_dist", None):
+            latents = distribution.mean.float() * interceptors.pipeline.vae.config.scaling_factor
+            coarse = torch.nn.functional.adaptive_avg_pool2d(latents, 4)
+            return tuple(round(value, 4) for value in coarse.nan_to_num().flatten().tolist())
+    return ()
 
 
 def _own_task(runner: Runner) -> tuple[str, Work]:
@@ -148,6 +198,9 @@ def _encoded(runner: Runner, task: str, recipe: Recipe) -> Work:
         # Pictures are encoded at their final size, so later stages cannot make these smaller.
         small = {"num_frames": 9, AUTO_RESIZE: False, **size_arguments(parameters, side, side)}
         arguments |= {name: value for name, value in small.items() if name in parameters}
+    nets = runner.model.controlnets.by_name
+    if any(_kind_of(nets[name]).modes for name in recipe.controlnets):
+        arguments["control_mode"] = 0
     work = Work(arguments, seed=0, recipe=recipe)
     if not runner.whole:
         return runner.complete([work], {ENCODER})[0].work()
@@ -218,6 +271,8 @@ def _describe(runner: Runner, task: str, work: Work) -> Task:
         default_strength=default("strength"),
         classes=_classes(interceptors),
         strength_rounding=_strength_rounding(runner, work) if default("strength") else None,
+        takes_image_prompts="ip_adapter_image" in interceptors.parameters
+        and hasattr(interceptors.pipeline, "load_ip_adapter"),
     )
 
 

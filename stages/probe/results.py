@@ -1,5 +1,6 @@
 """What the probes find out about a model when it is loaded."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,8 +15,11 @@ TASK_INPUTS = {
     "control": ("control_image",),
     "control+image": ("image", "control_image"),
     "control+mask": ("image", "mask_image", "control_image"),
+    "control+union": ("control_image",),
+    "control+union+image": ("image", "control_image"),
+    "control+union+mask": ("image", "mask_image", "control_image"),
 }
-"""A task is known by the pictures that a request comes with."""
+"""A task is known by the pictures that a request comes with, and by the kind of its ControlNets."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,14 @@ class Task:
     """An upscaler multiplies the sides of its picture by this."""
     strength_rounding: str | None = None
     """This says whether `strength` times the steps is rounded "down" or "up" to whole steps."""
+    takes_image_prompts: bool = False
+
+
+@dataclass(frozen=True)
+class ControlNetKind:
+    modes: int = 0
+    """A union ControlNet is told which of so many kinds of picture it is given."""
+    own_pipelines: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,11 @@ class Interface:
     """This is the shift of the model's own scheduler, if it is a flow-matching model."""
     lacking: Mapping[str, str] = field(default_factory=dict)
     """This gives the missing package for each scheduler that is not available."""
+    controlnets: Mapping[str, ControlNetKind] = field(default_factory=dict)
+    layout: str = ""
+    """This is a digest of the denoisers' layers. Models with the same one share adapters."""
+    latents: tuple[float, ...] = ()
+    """These are the latents of a test picture, from a model that can hand its latents over."""
 
     @property
     def own(self) -> Task:
@@ -73,6 +90,12 @@ class Interface:
     @property
     def default_frames(self) -> int | None:
         return self.own.default_frames
+
+    def reads_latents_of(self, other: "Interface") -> bool:
+        """A VAE that was only tuned, as for half precision, gives nearly the same latents."""
+        if not (self.latents and len(self.latents) == len(other.latents)):
+            return False
+        return math.dist(self.latents, other.latents) < 0.25 * math.hypot(*self.latents)
 
     def without(self, task: str, reason: str) -> "Interface":
         kept = {name: other for name, other in self.tasks.items() if name != task}
@@ -129,6 +152,8 @@ class Footprint:
     """This is the peak in bytes of each stage's tensors, for one sample of the default size."""
     why_unknown: str | None = None
     """This says why `activations` is empty, if it is."""
+    image_prompt_bytes: Mapping[str, int] = field(default_factory=dict)
+    """These are the IP-Adapters on a denoiser, and their image encoders on an encoder."""
 
 
 def size_arguments(parameters: Collection[str], width: int, height: int) -> dict[str, Any]:

@@ -7,9 +7,17 @@ from tests.architectures import parts
 
 # One halving, as in the miniature VAEs.
 _HINT = {"conditioning_embedding_out_channels": (8, 16)}
+_UNION = {
+    "num_control_type": 4,
+    "num_trans_channel": 16,
+    "num_trans_head": 2,
+    "num_proj_channel": 16,
+}
 _CONTROLNETS = {
     "sd": ("ControlNetModel", parts.UNET | _HINT),
     "sdxl": ("ControlNetModel", parts.SDXL_UNET | _HINT),
+    "sdxl_union": ("ControlNetUnionModel", parts.SDXL_UNET | _HINT | _UNION),
+    "flux_union": ("FluxControlNetModel", parts.FLUX_TRANSFORMER | {"num_mode": 3}),
     "sd3": ("SD3ControlNetModel", parts.SD3_TRANSFORMER),
     "flux": ("FluxControlNetModel", parts.FLUX_TRANSFORMER),
 }

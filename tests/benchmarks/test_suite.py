@@ -79,6 +79,13 @@ def test_the_parts_about_starts_and_idle_workers_give_their_figures(run_suite, m
     assert results["first-image"]["ratio"]["median"] > 0 and results["idle"]["empty"]["median"] > 0
 
 
+@pytest.mark.thorough
+def test_the_part_about_chains_has_the_scripts_pixels(run_suite):
+    figures = run_suite("--only", "chains")["chains"]["triptych, eager"]
+
+    assert figures["pixel_error"] <= 1 and figures["ratios"]["tuned script"]["median"] > 0
+
+
 def test_a_race_stops_at_a_wrong_image():
     class Painter(Contender):
         ours = True

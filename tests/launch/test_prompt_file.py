@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from launch.bulk import plan
-from launch.prompt_file import BadLine, read_prompts
+from launch.catalogue.bulk import plan
+from launch.catalogue.errors import BadLine
+from launch.catalogue.prompt_file import read_prompts
 
 FIRST, SECOND = 'a café, with a "sign"; at night', "007"
 EXPECTED = [
@@ -65,7 +66,9 @@ def test_a_column_of_the_users_own_is_ignored_with_one_warning(tmp_path, caplog)
     read = orders(tmp_path, "a.jsonl", '{"prompt": " a cat ", "Remarks": "good"}\n' * 2)
 
     assert read[0].fields == {"prompt": "a cat", "seed": 0, "n": 1}
-    assert caplog.messages == ["warning: line 1: 'Remarks' is no field, and is ignored"]
+    assert caplog.messages == [
+        "warning: line 1: 'Remarks' is no field, and goes only into the manifest"
+    ]
 
 
 def test_the_word_prompt_within_a_text_file_is_a_prompt(tmp_path):

@@ -28,13 +28,14 @@ from stages.options import Options
 from stages.probe.footprint import find_footprint
 from stages.probe.results import DefaultSize, ProbeResults
 from stages.probe.warm_up import FULL_SIZE, warm_up
-from stages.recipe import Lora, Recipe, digest_of
+from stages.recipe import Lora, Recipe, WeightedPrompt, digest_of
 from stages.runtime import devices
 from stages.runtime.faults import poisons_device
 from tests.adapting import left_half, picture, stock_with, write_lora
 from tests.architectures import controlnet
 from tests.families import arguments, assert_matches, stock
 from tests.simulated.device import DEVICE, card, waits
+from tests.styles import styled
 
 EXACT = {"device": "sim", "dtype": "float32", "batch_tokens": 10**6}
 MAIN = ["sdxl", "flux", "qwen_image", "wan", "ddpm"]
@@ -108,6 +109,17 @@ def test_a_task_gives_stocks_pixels(checkpoint, family, pipeline, pictures):
 
     for seed, array in enumerate(through_the_stages(folder, request, Recipe(pipeline))):
         assert_matches(array, stock_with(folder, request, seed, pipeline))
+
+
+@pytest.mark.parametrize("limit", [None, 1], ids=["resident", "streamed"])
+def test_an_ip_adapter_a_loha_and_a_long_prompt_stay_on_the_device(checkpoint, tmp_path, limit):
+    options, recipe, request, expected = styled(folder := checkpoint("sd"), tmp_path)
+    options |= {"memory_limits": dict.fromkeys(STAGES, limit)} if limit else {}
+    # Repeating a whole prompt changes nothing.
+    twice = WeightedPrompt(WeightedPrompt.of(request["prompt"]).sections * 2)
+    recipe, request = replace(recipe, prompts=(twice,)), request | {"prompt": twice.text}
+
+    assert_matches(through_the_stages(folder, request, recipe, **options)[1], expected(1))
 
 
 def test_a_controlnet_gives_stocks_pixels(checkpoint, tmp_path):

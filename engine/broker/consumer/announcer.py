@@ -93,9 +93,11 @@ class Announcer:
         """Answer the waiting questions. Those that arrive meanwhile share the next report."""
         while questions := self._questions:
             self._questions, catalog = [], self._engine.catalog
-            loras = {model: await model.lora_names() for model in catalog}
+            names = {m: (await m.lora_names(), await m.embedding_names()) for m in catalog}
             status = messages.EngineStatus.model_validate(await self._engine.report())
-            models = [Description.of(m, m is catalog.default, loras.get(m, [])) for m in catalog]
+            models = [
+                Description.of(m, m is catalog.default, *names.get(m, ([], []))) for m in catalog
+            ]
             if session := self._connection.session:
                 self._connection.tell(self._heartbeat(session))
             seconds = max(question.timeline_seconds for question in questions)

@@ -1,5 +1,6 @@
 """Running one job that came from the broker, and passing on its previews."""
 
+import asyncio
 import time
 import zlib
 from collections.abc import Callable
@@ -61,8 +62,15 @@ class JobHandler:
         submission = self._submission
         if not (model := self._core.catalog.get(self._model)):
             raise JobError("unavailable", "the model has gone")
-        defaults = model.config.default if submission.defaults else {}
-        request = Request.parse(submission.request, defaults)
+        catalog = self._core.catalog
+        if submission.defaults:
+            request = catalog.parse(submission.request, model.config.default)
+        else:
+            request = Request.parse(submission.request, {})
+        if not all(catalog.get(phase.get("model") or model.name) for phase in request.then or ()):
+            # The job may come straight back, until an engine that has all its models is free.
+            await asyncio.sleep(1)
+            raise JobError("unavailable", "a later phase's model is on another engine")
         if request.seed is None:
             # The seed comes from the ticket, since a job that runs twice must give the same pixels.
             seed = zlib.crc32(submission.ticket.encode()) >> 1

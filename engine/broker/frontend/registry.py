@@ -13,7 +13,7 @@ from typing import Any
 from engine.broker.transport.connection import Connection
 from engine.broker.transport.description import Description
 from engine.broker.transport.messages import EngineHeartbeat, Question, Report
-from engine.errors import JobError
+from engine.errors import JobError, invalid
 from engine.job_service.live_job import LiveJobs
 from engine.models.loras import no_such_lora
 from engine.requests.catalog import Catalog, ListedModel, State
@@ -44,6 +44,10 @@ class AnnouncedModel(ListedModel):
     async def lora_names(self) -> list[str]:
         await self.registry.refresh()
         return self.description.loras
+
+    async def embedding_names(self) -> list[str]:
+        await self.registry.refresh()
+        return self.description.embeddings
 
     async def find_lora(self, name: str) -> Lora:
         """Check the name. The result has no path or digest, as only the engine knows the file."""
@@ -99,6 +103,13 @@ class Registry(Catalog[AnnouncedModel]):
         if found := self.get(self._default) if self._default else next(firsts, None):
             return found
         raise JobError("unavailable", "no engine has announced the default model", retry_after=5)
+
+    def require_together(self, names: set[str]) -> None:
+        """A job stays on one engine. While some of its models are away, it may wait for one."""
+        super().require_together(names)
+        engines = (peer.heartbeat.models.keys() for peer in self.peers.values())
+        if names <= self.serving and not any(names <= models for models in engines):
+            raise invalid("then", f"no engine serves all of {', '.join(sorted(names))}")
 
     def on_heartbeat(self, heartbeat: EngineHeartbeat) -> None:
         peer, now = self.peers.get(heartbeat.engine), time.monotonic()

@@ -17,7 +17,8 @@ from engine.job_service.finalizer import Finalizer
 from engine.job_service.live_job import LiveJob
 from engine.job_service.service import JobService
 from engine.jobs import Status
-from engine.requests.spec import Spec, rough_work
+from engine.requests.phases import Plan
+from engine.requests.spec import rough_work
 from engine.store import Entry, Row, StoreError
 from stages.media.rendering import Media
 
@@ -38,7 +39,7 @@ class BrokerRunner:
         self.tickets: dict[str, RemoteJob] = {}
         self._doubted: set[str] = set()
 
-    async def start(self, job: LiveJob, spec: Spec) -> None:
+    async def start(self, job: LiveJob, plan: Plan) -> None:
         async def offer() -> None:
             await self.outbox.offer(remote)
 
@@ -81,7 +82,7 @@ class BrokerRunner:
         """Fail the model's jobs that no engine holds."""
         held = {ticket for peer in self._registry.peers.values() for ticket in peer.heartbeat.jobs}
         for ticket, remote in self.tickets.items():
-            if remote.job.entry.model == model and ticket not in held:
+            if model in remote.job.entry.models and ticket not in held:
                 self._live.end(remote.job, Status.FAILED, refusals.model_gone(model))
 
     async def drain(self, grace: float, hurry: asyncio.Event) -> None:

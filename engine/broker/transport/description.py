@@ -44,13 +44,15 @@ class Description(BaseModel):
     limits: dict[str, Any]
     controlnets: list[str]
     loras: list[str]
+    ip_adapters: list[str] = []
+    embeddings: list[str] = []
     previews: bool
     interface: (
         Annotated[Interface, BeforeValidator(_with_types), PlainSerializer(_with_names)] | None
     )
 
     @classmethod
-    def of(cls, model: ListedModel, default: bool, loras: list[str]) -> Self:
+    def of(cls, model: ListedModel, default: bool, loras: list[str], embeddings: list[str]) -> Self:
         return cls(
             name=model.name,
             source=model.config.source,
@@ -60,6 +62,8 @@ class Description(BaseModel):
             limits=model.config.model_dump(include=_LIMITS),
             controlnets=[name for name, _ in model.config.named("controlnet")],
             loras=loras,
+            ip_adapters=[name for name, _ in model.config.named("ip_adapter")],
+            embeddings=embeddings,
             previews=model.has_previews,
             interface=model.interface,
         )
@@ -73,5 +77,6 @@ class Description(BaseModel):
 
     def as_config(self) -> ModelConfig:
         limits = {name: value for name, value in self.limits.items() if name in _LIMITS}
-        controlnet = tuple(f"{name}=elsewhere" for name in self.controlnets)
-        return ModelConfig(name=self.name, source=self.source, controlnet=controlnet, **limits)
+        for setting, names in (("controlnet", self.controlnets), ("ip_adapter", self.ip_adapters)):
+            limits[setting] = tuple(f"{name}=elsewhere" for name in names)
+        return ModelConfig(name=self.name, source=self.source, **limits)

@@ -21,7 +21,7 @@ _Keys = tuple[str, ...]
 _NAME = re.compile(r"([^\[\]]+)((?:\[[^\[\]]*\]){1,6})")
 _UNTYPED = ("pipeline_args", "diffusers_kwargs", "scheduler")
 """No schema says what is inside these fields, so a value that is valid JSON is read as JSON."""
-_STRUCTURED = (*_UNTYPED, "lora", "controlnet", "metadata", "extra_body")
+_STRUCTURED = (*_UNTYPED, "lora", "controlnet", "ip_adapter", "then", "metadata", "extra_body")
 _NULLS = ("", "null", "None", "undefined")
 
 

@@ -101,9 +101,11 @@ def parse_for_images(sent: Translation, service: Service) -> schema.Request:
     defaults = {**model.config.default, **({"num_frames": 1} if interface.video else {})}
     if defaults.get("output_format", "mp4") == "mp4":
         defaults["output_format"] = "png"
-    asked = sent.parse(defaults)
+    asked = sent.parse(service.catalog, defaults)
     if asked.output_format == "mp4":
         raise invalid("output_format", "must be png, jpeg or webp; videos are at /v1/videos")
+    if service.catalog.ends_in_a_video(asked):
+        raise invalid("then", "must end in a picture; a video is made at /jobs")
     if (asked.num_frames or 1) > 1:
         raise sent.reword(invalid("num_frames", "must be 1; videos are at /v1/videos"))
     return asked if asked.stream else asked.model_copy(update={"previews": 0})

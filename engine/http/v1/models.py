@@ -37,6 +37,9 @@ class Accepts(BaseModel):
     schedulers: list[str]
     loras: list[str]
     controlnets: list[str]
+    control_modes: dict[str, int] = Field(description="how many modes each union ControlNet has")
+    ip_adapters: list[str]
+    embeddings: list[str]
 
 
 class ModelDetails(ModelSchema):
@@ -107,13 +110,17 @@ async def _accepts(model: ListedModel, tenant: Tenant) -> Accepts | None:
 
     if model.state is not State.READY or not (interface := model.interface):
         return None
+    modes = {name: kind.modes for name, kind in interface.controlnets.items() if kind.modes}
     return Accepts(
         tasks={name: _task(name, task, model) for name, task in interface.tasks.items()},
         video=interface.video,
         previews=model.has_previews,
         schedulers=sorted(interface.schedulers),
         loras=allowed(await model.lora_names()) if interface.lora_targets else [],
-        controlnets=allowed([name for name, _ in model.config.named("controlnet")]),
+        controlnets=allowed(await model.adapter_names("controlnet")),
+        control_modes={name: modes[name] for name in allowed(list(modes))},
+        ip_adapters=allowed(await model.adapter_names("ip_adapter")),
+        embeddings=await model.embedding_names(),
     )
 
 
@@ -123,6 +130,7 @@ def _task(name: str, task: probe_results.Task, model: ListedModel) -> TaskSchema
     sized = "width" in task.parameters or (bool(pictures) and task.enlarges == 1)
     optional = {"width": sized, "height": sized, "class_label": task.classes}
     optional |= {"keep_unmasked": "mask_image" in pictures, "controlnet": task.needs_controlnet}
+    optional |= {"ip_adapter": task.takes_image_prompts and bool(model.config.ip_adapter)}
     fields += [field for field, taken in optional.items() if taken]
     width, height = task.default_size or (None, None)
     own = {

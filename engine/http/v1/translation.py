@@ -10,6 +10,7 @@ from engine.config.front_end import FrontEndConfig
 from engine.errors import JobError, invalid
 from engine.http.exchange import traced
 from engine.http.v1.forms import read_fields
+from engine.requests.catalog import Catalog, ListedModel
 from engine.requests.request import PICTURE_FIELDS, Request
 from engine.validation import suggest
 
@@ -78,6 +79,10 @@ class Translation:
             self.warnings.append(f"{self._names[field]}: ignored, since {name} is given too")
         self.fields[field], self._names[field] = value, name
 
+    def rename(self, param: str, sent_as: str) -> None:
+        """Have an error about `param` name the client's field."""
+        self._names[param] = sent_as
+
     def pop(self, field: str) -> Any:
         return self.fields.pop(field, None)
 
@@ -85,7 +90,7 @@ class Translation:
         if self.pop(field):
             self.warnings.append(f"{self._names[field]}: ignored, {reason}")
 
-    def parse(self, defaults: Mapping[str, Any]) -> Request:
+    def parse(self, catalog: Catalog[ListedModel], defaults: Mapping[str, Any]) -> Request:
         unknown = [name for name in self.fields if name not in Request.model_fields]
         for name in unknown[:MAX_WARNINGS]:
             hint = suggest(name, Request.model_fields)
@@ -96,7 +101,7 @@ class Translation:
         # waits.
         self.fields = {k: v for k, v in self.fields.items() if k in Request.model_fields}
         with self.in_clients_words():
-            return Request.parse(self.fields, defaults)
+            return catalog.parse(self.fields, defaults)
 
     def reword(self, error: JobError) -> JobError:
         param = error.param or ""
@@ -125,7 +130,7 @@ def _picture(name: str, value: Any) -> Any:
     """Unwrap a picture that is written as OpenAI's `{"image_url": ...}`."""
 
     def unwrap(item: Any) -> Any:
-        if not isinstance(item, dict):
+        if not isinstance(item, dict) or "job" in item:
             return item
         url = item.get("image_url")
         if url is None:

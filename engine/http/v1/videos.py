@@ -19,6 +19,7 @@ from engine.job_service.live_job import LiveJob
 from engine.job_service.service import present
 from engine.jobs import Status
 from engine.requests import request as schema
+from engine.requests.catalog import Catalog, ListedModel
 from engine.requests.spec import DEFAULT_FPS
 from engine.service import Service
 from engine.store import Row
@@ -117,7 +118,7 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         model = service.catalog.named_in(sent.fields)
         if not (interface := model.require_ready()).video:
             raise invalid("model", f"{interface.pipeline} makes images, not videos")
-        asked, url = _parse(sent, model.config.default), base_url(request, config)
+        asked, url = _parse(sent, service.catalog, model.config.default), base_url(request, config)
         with sent.in_clients_words():
             live = await jobs.submit(asked, request.state.tenant, url, True, sent.warnings)
         return Json(video(request, live))
@@ -167,12 +168,14 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     return router
 
 
-def _parse(sent: Translation, defaults: Mapping[str, Any]) -> schema.Request:
+def _parse(
+    sent: Translation, catalog: Catalog[ListedModel], defaults: Mapping[str, Any]
+) -> schema.Request:
     sent.ignore("stream", "since a video's events are at /jobs/{id}/events")
     if "num_frames" in sent.fields:
         sent.ignore("seconds", "since num_frames is given too")
     seconds = sent.pop("seconds")
-    asked = sent.parse({**defaults, "output_format": "mp4"})
+    asked = sent.parse(catalog, {**defaults, "output_format": "mp4"})
     if asked.output_format != "mp4":
         raise invalid("output_format", "must be mp4; images are at /v1/images")
     if seconds is None:

@@ -74,3 +74,15 @@ def test_a_cancelled_job_is_not_drawn():
     scene.tell(m.Cancelled(shown.job))
 
     assert not scene.step(shown, 9) and not scene.tell(m.Previewed(DECODER), m.Preview)
+
+
+def test_a_later_phase_goes_before_the_jobs_that_came_after_its_first():
+    scene = Scene()
+    running = [scene.submit(str(number)) for number in range(6)]
+    scene.scheduler.handle(m.Submitted(m.JobId("", "newer")), 5)
+    scene.scheduler.handle(m.Submitted(m.JobId("", "phase"), since=1), 9)
+
+    decisions = scene.scheduler.handle(m.Finished(running[0].attempt), 10)
+
+    started = [d.job.name for d in decisions if isinstance(d, m.HandOut) and d.worker in DENOISERS]
+    assert started == ["phase"]

@@ -14,9 +14,10 @@ from PIL import Image
 
 from benchmarks.harness.server import free_port
 from engine.broker.transport.session import PART_BYTES
+from tests.adapting import called, loaded
 from tests.engine.broker.stranger import stranger
 from tests.families import arguments, assert_image_is_stock
-from tests.pictures import encoded
+from tests.pictures import distance, encoded
 from tests.serving import (
     ENDLESS_STEPS,
     FUSED,
@@ -470,3 +471,28 @@ def test_engines_that_stop_give_their_jobs_back_and_new_ones_wait(fleet, second,
     fleet.a.delete("/models/flux").raise_for_status()
     assert fleet.b.ended(waiting)["error"]["code"] == "model_not_found"
     until(lambda: not fleet.b.json("/v1/models")["data"])
+
+
+def test_a_chain_goes_on_from_an_output_that_another_front_end_made(fleet, checkpoint):
+    first = fleet.a.generate(**REQUEST, seed=1)
+    fields = {
+        "image": {"job": first["id"]},
+        "strength": 0.5,
+        "then": [{"upscale": 2, "strength": 0.5}],
+    }
+
+    job = fleet.b.generate(**REQUEST, **fields, seed=2)
+
+    stock, image = (
+        loaded(checkpoint("flux"), "FluxImg2ImgPipeline"),
+        fleet.a.image(first["outputs"][0]),
+    )
+    for side in (32, 64):
+        sized = REQUEST | {
+            "width": side,
+            "height": side,
+            "image": image.resize((side, side), Image.LANCZOS),
+        }
+        [image] = called(stock, 2, "pil", **sized, strength=0.5)
+    assert distance(fleet.b.image(job["outputs"][0]), image) < 0.05
+    assert job["progress"] == {"step": 4, "steps": 4}

@@ -12,7 +12,9 @@ import pytest
 from standardwebhooks import Webhook
 
 from benchmarks.harness.server import free_port
+from tests.adapting import as_json, left_half
 from tests.families import arguments
+from tests.pictures import distance
 from tests.serving import (
     ENDLESS_STEPS,
     FUSED,
@@ -144,3 +146,19 @@ def test_a_full_disk_refuses_new_jobs_and_loses_none(flags, small_disk, checkpoi
         filler.write_bytes(bytes(os.statvfs(small_disk).f_bavail * disk.f_frsize))
         client.delete("/jobs").raise_for_status()
         assert not list((small_disk / "outputs").iterdir())
+
+
+def test_a_chain_over_two_models_survives_a_restart_with_its_pictures(flags, checkpoint):
+    flags += ["--model", f"other={checkpoint('sd')}", *FUSED, "--max-batch-size", 1, "--grace", 0]
+    phase = {"model": "other", "mask_image": as_json(left_half()), "strength": 1}
+    with serving(*flags) as client:
+        expected = client.generate(**REQUEST, seed=1, then=[phase])
+        holder = client.reached(client.submit(**ENDLESS), "running")["id"]
+        job = client.submit(**REQUEST, seed=1, then=[phase])
+
+    with serving(*flags) as client:
+        client.cancel(holder)
+        [output] = client.ended(job)["outputs"]
+
+        assert distance(client.image(output), client.image(expected["outputs"][0])) < 0.1
+        assert "mask_image" not in client.job(job)["settings"]["then"][0]

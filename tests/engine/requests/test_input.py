@@ -16,12 +16,16 @@ from engine.http import bodies
 from engine.http.bodies import Bodies, parse_json
 from engine.http.v1.forms import read_fields
 from engine.http.v1.translation import Translation
-from engine.requests.pictures import read_pictures
+from engine.requests.pictures import PictureReader
 from engine.requests.request import Request
 from tests.pictures import encoded, photo, region, saved
 
 PNG = saved(photo())
 MB = bytes(2**20)
+
+
+def read_pictures(request, config):
+    return PictureReader(config).read(request)
 
 
 def parse(**fields):

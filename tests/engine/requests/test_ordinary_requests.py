@@ -142,27 +142,28 @@ def test_what_diffusers_warns_of_reaches_that_job_every_time_and_no_other(client
 
 
 def test_what_is_left_out_of_a_lora_is_named_on_every_job_and_at_its_upload(client, loras):
-    file = write_kohya_lora(CHECKPOINT, loras / "dora.safetensors", {"unet": "lora_unet"})
+    file = write_kohya_lora(CHECKPOINT, loras / "odd.safetensors", {"unet": "lora_unet"})
     weights = {key: value.clone() for key, value in load_file(file).items()}
-    ups = {k: v for k, v in weights.items() if k.endswith("lora_up.weight")}
-    scales = {k.replace("lora_up.weight", "dora_scale"): torch.ones(len(v)) for k, v in ups.items()}
-    save_file(weights | scales, file)
+    alphas = (key for key in weights if key.endswith(".alpha"))
+    strange = {key.replace("alpha", "oft_blocks"): torch.ones(2) for key in alphas}
+    cores = {k.replace("lora_up", "lora_mid"): torch.eye(4) for k in weights if "lora_up" in k}
+    save_file(weights | cores | strange, file)
 
     uploaded = client.put("/models/demo/loras/again", content=file.read_bytes()).json()
 
-    assert "its DoRA weights were left out" in uploaded["warnings"][0]
-    for name in ("dora", "dora", "again"):
+    assert "oft_blocks, are of another kind, and were left out" in uploaded["warnings"][0]
+    for name in ("odd", "odd", "again"):
         first, *_ = client.generate(**REQUEST, lora=name)["warnings"]
-        assert first.startswith(f"lora: {name!r}: its DoRA weights were left out")
+        assert first == f"lora: {name!r}: {uploaded['warnings'][0]}"
     write_lora(CHECKPOINT, loras / "whole.safetensors", ["unet", "text_encoder"])
     assert client.generate(**REQUEST, lora="whole")["warnings"] == []
     assert client.generate(**REQUEST, lora=["whole", "whole"])["warnings"] == []
 
 
-def test_an_adapter_that_diffusers_cannot_load_is_named_for_what_it_is(client, loras):
-    save_file({"lora_unet_mid.hada_w1_a": torch.ones(2, 2)}, loras / "loha.safetensors")
+def test_an_adapter_that_is_not_served_is_named_for_what_it_is(client, loras):
+    save_file({"lora_unet_mid.oft_blocks": torch.ones(2, 2)}, loras / "oft.safetensors")
 
-    assert "is a LoHa adapter" in refusal(client, "lora", lora="loha")
+    assert "holds OFT weights" in refusal(client, "lora", lora="oft")
 
 
 @pytest.mark.parametrize("route", ["/jobs", "/v1/images/generations"])

@@ -1,7 +1,5 @@
 """Files that are not plain LoRAs: they give stock's picture, and what is left out is named."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
@@ -67,16 +65,13 @@ def test_a_lokr_file_gives_stocks_picture(checkpoint, served, expected):
     assert warnings == []
 
 
-def test_of_a_mixed_file_the_kind_and_the_component_that_are_left_out_are_named(checkpoint, served):
+def test_a_component_that_is_left_out_is_named(checkpoint, served):
     pipeline = stock_pipeline(checkpoint("flux"))
     plain = random_lora({"transformer": pipeline.transformer}, 4, 0)
     t5 = {f"text_encoder_2.encoder.q.lora_{half}.weight": torch.ones(4, 4) for half in "AB"}
 
     [warning] = served("flux", plain | t5)[1]
     assert "weights for text_encoder_2 were left out" in warning
-
-    mixed = plain | lokr(pipeline.transformer, "transformer")
-    assert re.search("its (LoKr|LoRA) weights were left out", served("flux", mixed)[1][0])
 
 
 def kohya_flux(transformer, dtype):

@@ -18,6 +18,7 @@ from tests.adapting import picture, stock_with, write_lora
 from tests.architectures import controlnet
 from tests.families import arguments, assert_matches, stock
 from tests.offloading import limits, size_of
+from tests.styles import styled
 
 TINY = dict.fromkeys(STAGES, 1)
 """With these limits, no more than the window is ever resident."""
@@ -90,6 +91,14 @@ def test_different_loras_share_a_pass_and_reach_the_encoder(checkpoint, tmp_path
     assert max(denoiser.runner.batcher.batch_sizes) > 1
     for seed, (array, file) in enumerate(zip(arrays, files, strict=True)):
         assert_matches(array, stock_with(folder, request, seed, loras=[(file, 0.7, {})]))
+
+
+def test_an_ip_adapter_and_a_loha_work_on_weights_that_stream(checkpoint, tmp_path):
+    options, recipe, request, expected = styled(checkpoint("sd"), tmp_path)
+
+    [array], _ = streamed(checkpoint("sd"), request, [recipe], **options)
+
+    assert_matches(array, expected(0))
 
 
 def test_a_controlnet_streams_within_the_same_limit(checkpoint, tmp_path):

@@ -14,6 +14,7 @@ from tests.adapting import picture, stock_with, write_lora
 from tests.architectures import ARCHITECTURES, controlnet, parts
 from tests.families import arguments, assert_matches, stock
 from tests.stages.parallel.teams import workers
+from tests.styles import styled
 
 QUICK = ["flux", "qwen_image", "sd", "wan", "pag"]
 """They have joint attention, a mask, rows of guidance, cross-attention, and rows that must stay."""
@@ -127,6 +128,17 @@ def test_a_controlnet_is_shared_too(checkpoint, tmp_path, family, pipeline, fiel
     assert degrees_of(loan) == {2} and len(loan.uses) == 2 * 3
     expected = stock_with(folder, request, 0, pipeline, controlnet=net)
     assert_matches(Decoder(folder, controlnets=nets).decode(work), expected)
+
+
+def test_a_peer_loads_an_ip_adapter_and_a_loha(checkpoint, tmp_path):
+    options, recipe, request, expected = styled(folder := checkpoint("sd"), tmp_path)
+    work = Encoder(folder, **options).encode(request, 0, recipe)
+    with workers(Denoiser, folder, 2, **options) as team:
+        loan = team.lend(1)
+        [work] = finish(team, [work])
+
+    assert degrees_of(loan) == {2}
+    assert_matches(Decoder(folder, **options).decode(work), expected(0))
 
 
 def test_every_member_streams_its_own_weights(checkpoint):

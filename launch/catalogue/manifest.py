@@ -1,0 +1,37 @@
+"""The table that says what became of each row."""
+
+import csv
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from launch.catalogue.bulk import Outcome, Prompt
+
+COLUMNS = ("line", "file", "seed", "status", "error", "warnings", "prompt")
+
+
+def write_manifest(file: Path, prompts: Sequence[Prompt], outcomes: Mapping[int, Outcome]) -> None:
+    """Write a row for each output: the user's own columns, and then `COLUMNS`."""
+    own = list(dict.fromkeys(name for prompt in prompts for name in prompt.own))
+    titles = [f"{name} (yours)" if name.lower() in COLUMNS else name for name in own]
+    part = file.with_name(f".{file.name}.part")
+    # Excel needs the byte order mark to take the file for UTF-8.
+    with part.open("w", encoding="utf-8-sig", errors="replace", newline="") as opened:
+        table = csv.writer(opened)
+        table.writerow(map(_as_text, (*titles, *COLUMNS)))
+        for prompt in prompts:
+            outcome = outcomes.get(prompt.line, Outcome("pending"))
+            notes = outcome.error, "; ".join(outcome.warnings), prompt.fields.get("prompt")
+            for index, name in enumerate(outcome.files or [""] * len(prompt.stems)):
+                ours = prompt.line, name, prompt.fields["seed"] + index, outcome.status, *notes
+                table.writerow(map(_as_text, (*map(prompt.own.get, own), *ours)))
+    part.replace(file)
+
+
+def _as_text(value: Any) -> str:
+    """Keep a spreadsheet from running a cell as a formula."""
+    text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
+    is_formula = re.match(r"\s*[=+@-]|[\t\r]", text) and not re.fullmatch(r"[+-]?[\d.,]+", text)
+    return f"'{text}" if is_formula else text
