@@ -10,10 +10,18 @@ import numpy as np
 import pytest
 
 from stages.media import rendering
-from tests.adapting import as_json, left_half, picture, stock_with, write_kohya_lora, write_lora
+from tests.adapting import (
+    as_json,
+    called,
+    left_half,
+    picture,
+    stock_with,
+    write_kohya_lora,
+    write_lora,
+)
 from tests.architectures import controlnet
-from tests.families import arguments, stock
-from tests.serving import serving, until
+from tests.families import arguments, stock, stock_pipeline
+from tests.serving import FUSED, serving, until
 
 IMAGE, MASK, EDGES = picture(1), left_half(), picture(2)
 
@@ -156,6 +164,24 @@ def test_each_matches_stock_beside_the_others_and_after_a_kill(checkpoint, tmp_p
             [output] = job["outputs"]
             assert [worker[:3] for worker in output["workers"]] == ["enc", "den", "dec"]
             assert_is(client, output, array, expected[-1 if array is expected[0] else 0])
+
+
+@pytest.mark.slow
+def test_a_death_in_a_later_phase_repeats_no_finished_one(checkpoint):
+    folder, request = checkpoint("flux"), arguments("flux")
+    later = {"strength": 0.9, "num_inference_steps": 500}
+
+    with serving("--model", folder, *FUSED, ray=True) as client:
+        job = client.submit(**request, seed=1, then=[later])
+        until(lambda: client.job(job)["progress"]["step"] > request["num_inference_steps"])
+        os.kill(client.workers("denoiser")[0]["pid"], signal.SIGKILL)
+        [first] = called(stock_pipeline(folder), 1, "pil", **request)
+        second = request | later | {"image": first}
+        [expected] = stock_with(folder, second, 1, "FluxImg2ImgPipeline")
+
+        assert_is(client, client.ended(job)["outputs"][0], expected, np.asarray(first) / 255)
+        ends = [span["end"] for span in client.json("/timeline")["spans"]]
+        assert ends == ["finished", "lost", "finished"] and len(client.job(job)["failovers"]) == 1
 
 
 def oracle(folder, plain, case, seed):

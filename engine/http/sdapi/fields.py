@@ -107,9 +107,8 @@ class Translator:
         phases = [*self._refiner(), *(self._hires_fix() if sent.enable_hr and not edits else ())]
         fields.set("then", phases or None)
         defaults = {**self.model.config.default, "output_format": "png"}
-        request = fields.parse(
-            self._catalog, defaults | ({"num_frames": 1} if interface.video else {})
-        )
+        defaults |= {"num_frames": 1} if interface.video else {}
+        request = fields.parse(defaults, self._catalog)
         if self._catalog.ends_in_a_video(request) or (request.num_frames or 1) > 1:
             raise invalid("num_frames", "must be 1, as these routes answer with pictures")
         return request.model_copy(update={"stream": False})

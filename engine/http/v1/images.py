@@ -101,7 +101,7 @@ def parse_for_images(sent: Translation, service: Service) -> schema.Request:
     defaults = {**model.config.default, **({"num_frames": 1} if interface.video else {})}
     if defaults.get("output_format", "mp4") == "mp4":
         defaults["output_format"] = "png"
-    asked = sent.parse(service.catalog, defaults)
+    asked = sent.parse(defaults, service.catalog)
     if asked.output_format == "mp4":
         raise invalid("output_format", "must be png, jpeg or webp; videos are at /v1/videos")
     if service.catalog.ends_in_a_video(asked):

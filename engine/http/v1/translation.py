@@ -90,7 +90,10 @@ class Translation:
         if self.pop(field):
             self.warnings.append(f"{self._names[field]}: ignored, {reason}")
 
-    def parse(self, catalog: Catalog[ListedModel], defaults: Mapping[str, Any]) -> Request:
+    def parse(
+        self, defaults: Mapping[str, Any], catalog: Catalog[ListedModel] | None = None
+    ) -> Request:
+        """The `catalog` has the defaults of further phases' models."""
         unknown = [name for name in self.fields if name not in Request.model_fields]
         for name in unknown[:MAX_WARNINGS]:
             hint = suggest(name, Request.model_fields)
@@ -101,7 +104,7 @@ class Translation:
         # waits.
         self.fields = {k: v for k, v in self.fields.items() if k in Request.model_fields}
         with self.in_clients_words():
-            return catalog.parse(self.fields, defaults)
+            return (catalog or Request).parse(self.fields, defaults)
 
     def reword(self, error: JobError) -> JobError:
         param = error.param or ""

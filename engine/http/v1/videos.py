@@ -175,7 +175,7 @@ def _parse(
     if "num_frames" in sent.fields:
         sent.ignore("seconds", "since num_frames is given too")
     seconds = sent.pop("seconds")
-    asked = sent.parse(catalog, {**defaults, "output_format": "mp4"})
+    asked = sent.parse({**defaults, "output_format": "mp4"}, catalog)
     if asked.output_format != "mp4":
         raise invalid("output_format", "must be mp4; images are at /v1/images")
     if seconds is None:

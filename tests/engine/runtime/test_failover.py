@@ -6,13 +6,11 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import numpy as np
 import psutil
 import pytest
 import torch
 
 from benchmarks.harness.server import family_of
-from tests.adapting import called, loaded
 from tests.families import stock_pipeline
 from tests.faulty_pipeline import SLOW_SECONDS
 from tests.serving import FUSED, QUICK_PINGS, assert_error, serving, survivors, until
@@ -59,25 +57,6 @@ def test_a_denoiser_killed_at_step_150_of_200_costs_only_some_steps(client, arm,
     assert client.job(job["id"])["failovers"] == [failover]
     until(client.all_ready)
     assert first in {o["workers"][1] for o in client.generate(**REQUEST, n=2)["outputs"]}
-
-
-def test_a_death_in_a_later_phase_repeats_no_finished_one(client, arm, checkpoint):
-    arm("unet", "die", 12 + 20)
-    # With one denoiser, the calls of both phases count toward its death.
-    client.patch("/pools", json={"denoisers": 1}).raise_for_status()
-    until(lambda: len(client.workers("denoiser")) == 1)
-
-    job = client.generate(**REQUEST, seed=1, then=[{"strength": 1, "num_inference_steps": 40}])
-
-    first = called(stock_pipeline(checkpoint("sd")), 1, "pil", **REQUEST)[0]
-    second = loaded(checkpoint("sd"), "StableDiffusionImg2ImgPipeline")
-    expected = called(second, 1, prompt="a cat", image=first, strength=1, num_inference_steps=40)
-    assert np.abs(np.asarray(client.image(job["outputs"][0])) - 255 * expected[0]).max() < 1.5
-    spans = [s for s in client.json("/timeline")["spans"] if s["job"] == job["id"]]
-    assert [(s["stage"][:3], s["end"]) for s in spans if s["end"] != "finished"] == [
-        ("den", "lost")
-    ]
-    assert len(spans) == 7 and len(job["failovers"]) == 1
 
 
 def test_jobs_wait_while_a_pool_is_empty_and_a_worker_that_cannot_start_says_why(
