@@ -10,9 +10,11 @@ import inspect
 import itertools
 import json
 import statistics
+import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 from dispatch.cluster.placement import DeviceId, Node
@@ -125,7 +127,9 @@ class CoordinatorBench:
         config = Config.model_validate({**pools, "batch_tokens": 1024, "dispatch_policy": policy})
         self._model = Deployment(config.served[0], Checkpoint.find(demo.CHECKPOINT))
         self.workers = workers
-        self.coordinator = Coordinator(config, executor, Timeline(), _crash)
+        self.coordinator = Coordinator(
+            config, executor, Timeline(), Path(tempfile.gettempdir()), _crash
+        )
         self._endings: dict[Execution, asyncio.Future[Ending]] = {}
         self._names = map(str, itertools.count())
 

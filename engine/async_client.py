@@ -2,15 +2,20 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any, Self
+from urllib.parse import quote
 
 import httpx
 
 from engine import wire
+from engine.errors import JobError
 from engine.jobs import Job, Output
+from engine.requests.python_values import large_inputs, with_uploads
+from stages.media.files import PIECE_BYTES, opened
 
 
 class AsyncClient:
@@ -43,11 +48,27 @@ class AsyncClient:
         on_queued: Callable[[int], None] | None = None,
         **fields: Any,
     ) -> Job:
-        body = {"prompt": prompt, **fields, "stream": True}
-        return await self._follow("POST", "/generate", body, wire.Listener(on_progress, on_queued))
+        listener = wire.Listener(on_progress, on_queued)
+        async with self._uploading({"prompt": prompt, **fields, "stream": True}) as body:
+            return await self._follow("POST", "/generate", body, listener)
 
     async def submit(self, prompt: str | None = None, **fields: Any) -> Job:
-        return await self._job("POST", "/jobs", {"prompt": prompt, **fields})
+        async with self._uploading({"prompt": prompt, **fields}) as body:
+            return await self._job("POST", "/jobs", body)
+
+    async def upload(self, file: bytes | str | os.PathLike[str]) -> dict[str, str]:
+        async def pieces() -> AsyncIterator[bytes]:
+            with opened(content) as stream:
+                while piece := await asyncio.to_thread(stream.read, PIECE_BYTES):
+                    yield piece
+
+        content = wire.content_of(file)
+        async with self._call("POST", "/uploads", file=pieces()) as answer:
+            return wire.upload_in(await answer.aread())
+
+    async def delete_upload(self, upload: Mapping[str, str]) -> None:
+        async with self._call("DELETE", f"/uploads/{quote(upload['upload'], safe='')}"):
+            pass
 
     async def wait(self, job_id: str, on_progress: Callable[[int, int], None] | None = None) -> Job:
         path = f"{wire.job_path(job_id)}/events"
@@ -63,6 +84,18 @@ class AsyncClient:
     async def status(self) -> dict[str, Any]:
         async with self._call("GET", "/status") as answer:
             return wire.status_in(await answer.aread())
+
+    @asynccontextmanager
+    async def _uploading(self, fields: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        uploads: dict[int, dict[str, str]] = {}
+        try:
+            for key, content in large_inputs(fields).items():
+                uploads[key] = await self.upload(content)
+            yield with_uploads(fields, uploads)
+        finally:
+            for upload in uploads.values():
+                with suppress(JobError):
+                    await self.delete_upload(upload)
 
     async def _job(self, method: str, path: str, body: Any = None) -> Job:
         async with self._call(method, path, body) as answer:
@@ -88,9 +121,9 @@ class AsyncClient:
 
     @asynccontextmanager
     async def _call(
-        self, method: str, path: str, body: Any = None
+        self, method: str, path: str, body: Any = None, file: AsyncIterator[bytes] | None = None
     ) -> AsyncIterator[httpx.Response]:
-        content = None if body is None else await asyncio.to_thread(wire.encoded, body)
+        content = file if body is None else await asyncio.to_thread(wire.encoded, body)
         with wire.as_job_errors(self.url):
             async with self._http.stream(method, self.url + path, content=content) as answer:
                 if not answer.is_success:

@@ -1,16 +1,20 @@
 """A client for a server's HTTP API. It gives the same jobs and errors as an `Engine`."""
 
 import json
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 from urllib.parse import quote
 
 import httpx
 
 from engine import wire
+from engine.errors import JobError
 from engine.jobs import Job, Output
+from engine.requests.python_values import large_inputs, with_uploads
+from stages.media.files import opened
 
 
 class Client:
@@ -50,12 +54,25 @@ class Client:
         **fields: Any,
     ) -> Job:
         """Run a job with the fields of `POST /generate`. Interrupting the call cancels the job."""
-        body = {"prompt": prompt, **fields, "stream": True}
-        return self._follow("POST", "/generate", body, wire.Listener(on_progress, on_queued))
+        with self._uploading({"prompt": prompt, **fields, "stream": True}) as body:
+            return self._follow("POST", "/generate", body, wire.Listener(on_progress, on_queued))
 
     def submit(self, prompt: str | None = None, **fields: Any) -> Job:
         """Queue a job that outlasts this program, and a restart of the server."""
-        return self._job("POST", "/jobs", {"prompt": prompt, **fields})
+        with self._uploading({"prompt": prompt, **fields}) as body:
+            return self._job("POST", "/jobs", body)
+
+    def upload(self, file: bytes | str | os.PathLike[str]) -> dict[str, str]:
+        """Send a file once. The result can be any picture, video or sound of later jobs."""
+        with (
+            opened(wire.content_of(file)) as stream,
+            self._call("POST", "/uploads", file=stream) as answer,
+        ):
+            return wire.upload_in(answer.read())
+
+    def delete_upload(self, upload: Mapping[str, str]) -> None:
+        with self._call("DELETE", f"/uploads/{quote(upload['upload'], safe='')}"):
+            pass
 
     def wait(self, job_id: str, on_progress: Callable[[int, int], None] | None = None) -> Job:
         """Wait until a submitted job has succeeded, and give it with its outputs' data."""
@@ -82,6 +99,19 @@ class Client:
             digest: str | None = json.loads(answer.read()).get("lora_sha256")
             return digest
 
+    @contextmanager
+    def _uploading(self, fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Upload the large inputs. The server keeps them only as long as their job needs them."""
+        uploads: dict[int, dict[str, str]] = {}
+        try:
+            for key, content in large_inputs(fields).items():
+                uploads[key] = self.upload(content)
+            yield with_uploads(fields, uploads)
+        finally:
+            for upload in uploads.values():
+                with suppress(JobError):
+                    self.delete_upload(upload)
+
     def _job(self, method: str, path: str, body: Any = None) -> Job:
         with self._call(method, path, body) as answer:
             return Job.from_json(json.loads(answer.read()))
@@ -103,8 +133,10 @@ class Client:
             yield from filter(None, map(listener.read, answer.iter_lines()))
 
     @contextmanager
-    def _call(self, method: str, path: str, body: Any = None) -> Iterator[httpx.Response]:
-        content = None if body is None else wire.encoded(body)
+    def _call(
+        self, method: str, path: str, body: Any = None, file: BinaryIO | None = None
+    ) -> Iterator[httpx.Response]:
+        content = file if body is None else wire.encoded(body)
         with (
             wire.as_job_errors(self.url),
             self._http.stream(method, self.url + path, content=content) as answer,

@@ -85,7 +85,9 @@ class EngineCore(Service):
             self._executor = _executor(config)
             admission = Admission(config.max_queue, config.max_wait, config.order)
             self.live = LiveJobs(admission, config.max_upload_mb)
-            self.coordinator = Coordinator(config, self._executor, self.timeline, self._crash)
+            self.coordinator = Coordinator(
+                config, self._executor, self.timeline, self.folder.spool, self._crash
+            )
             self.runner = LocalRunner(
                 self._catalog, self.live, self.coordinator, self._tasks, traces
             )

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Self
 
+from dispatch.admission.admission import Tenant
 from engine.config import Config
 from engine.core import EngineCore
-from engine.job_service import refusals
 from engine.job_service.finalizer import Finalizer
 from engine.job_service.service import JobService
 from engine.jobs import Job, Status
 from engine.models.lifecycle import ModelLifecycle
-from engine.requests.python_values import as_json
-from engine.requests.request import Request
+from engine.requests.python_values import as_json, large_inputs, with_uploads
 from engine.runtime.supervisor import Supervisor
 from engine.service import OnProgress
 from engine.store import JobStore
+from stages.media.files import LocalFile
 
 
 class Engine(EngineCore):
@@ -65,15 +65,14 @@ class Engine(EngineCore):
 
         `on_progress(step, steps)` is called on the engine's thread, and must be quick.
         """
-        request = self._parse({"prompt": prompt, **fields})
-        return self.wait(self.run(request, on_progress=on_progress))
+        return self.wait(self._generate({"prompt": prompt, **fields}, on_progress))
 
     async def generate_async(
         self, prompt: str | None = None, *, on_progress: OnProgress | None = None, **fields: Any
     ) -> Job:
         """Like `generate`. Cancelling the task cancels the job."""
-        request = await asyncio.to_thread(self._parse, {"prompt": prompt, **fields})
-        return await asyncio.wrap_future(self._schedule(self.run(request, on_progress=on_progress)))
+        job = self._generate({"prompt": prompt, **fields}, on_progress)
+        return await asyncio.wrap_future(self._schedule(job))
 
     @property
     def fleet(self) -> Supervisor:
@@ -100,7 +99,8 @@ class Engine(EngineCore):
 
     async def _restore(self, finalizer: Finalizer) -> None:
         for row in await finalizer.store.unfinished():
-            self.live.note_stored(job := self.live.enter(row.entry), row.serial)
+            uploaded = await finalizer.store.uploads.files(row.entry.uploads)
+            self.live.note_restored(job := self.live.enter(row.entry), row.serial, uploaded)
             if not row.entry.detached:
                 self.live.end(job, Status.CANCELLED)
             self._tasks.spawn(finalizer.finalize(job))
@@ -109,7 +109,15 @@ class Engine(EngineCore):
     def _status(self) -> dict[str, Any]:
         return self.job_service.report() | super()._status()
 
-    def _parse(self, fields: dict[str, Any]) -> Request:
-        if self._loop is None:
-            raise refusals.closed()
-        return self.catalog.parse(as_json(fields))
+    async def _generate(self, fields: dict[str, Any], on_progress: OnProgress | None) -> Job:
+        """A large input goes through the store, as an upload does, and is never in memory."""
+        uploads, named = self.job_service.store.uploads, dict[int, dict[str, str]]()
+        try:
+            for key, content in large_inputs(fields).items():
+                if isinstance(content, LocalFile):
+                    named[key] = {"upload": (await uploads.add(Tenant().name, content)).id}
+            plain = await asyncio.to_thread(as_json, with_uploads(fields, named))
+            return await self.run(self.catalog.parse(plain), on_progress=on_progress)
+        finally:
+            for upload in named.values():
+                await uploads.delete(upload["upload"])

@@ -12,6 +12,8 @@ from typing import Any
 from PIL import Image
 
 from engine.errors import JobError
+from stages.media.files import LocalFile
+from stages.media.rendering import FORMAT_OF
 
 _PLAIN_OUTPUT_FIELDS = ("seed", "width", "height", "content_type")
 
@@ -41,6 +43,10 @@ class Output:
     """This is empty when the job is read back from the store."""
     parallel: int = 1
     """This is the most denoisers that shared one of its steps."""
+    duration: float | None = None
+    """This is the length of a video or a sound, in seconds. A sound's width and height are 0."""
+    spooled: LocalFile | None = field(default=None, repr=False, compare=False)
+    """Within the server, a large output is in this file and not in `data`."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Output":
@@ -50,11 +56,12 @@ class Output:
             file=fields["url"].rpartition("/")[2],
             data=base64.b64decode(fields.get("b64_json", "")),
             parallel=fields.get("parallel", 1),
+            duration=fields.get("duration"),
         )
 
     @property
     def suffix(self) -> str:
-        return "." + self.content_type.partition("/")[2]
+        return f".{FORMAT_OF[self.content_type]}"
 
     @property
     def image(self) -> Image.Image:
@@ -67,6 +74,8 @@ class Output:
         source = f"data:{self.content_type};base64,{base64.b64encode(self.data).decode()}"
         if self.content_type.startswith("video/"):
             return f'<video controls loop src="{html.escape(source)}"></video>'
+        if self.content_type.startswith("audio/"):
+            return f'<audio controls src="{html.escape(source)}"></audio>'
         return f'<img alt="seed {self.seed}" title="seed {self.seed}" src="{html.escape(source)}">'
 
     def _repr_png_(self) -> bytes | None:
@@ -80,11 +89,12 @@ class Output:
             **({"b64_json": base64.b64encode(self.data).decode()} if inline else {}),
             "workers": list(self.workers),
             "parallel": self.parallel,
+            "duration": self.duration,
         }
 
 
 def new_file_name(content_type: str) -> str:
-    return f"{secrets.token_hex(16)}.{content_type.partition('/')[2]}"
+    return f"{secrets.token_hex(16)}.{FORMAT_OF[content_type]}"
 
 
 @dataclass(frozen=True)

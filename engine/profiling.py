@@ -16,6 +16,7 @@ from stages.batching.runner import Runner
 from stages.checkpoint import Checkpoint
 from stages.errors import CannotSplit
 from stages.media import rendering
+from stages.media.made import Made
 from stages.model.model import Model
 from stages.options import Options
 from stages.probe.interface import first_work
@@ -123,8 +124,9 @@ class _Timer:
 
     def _render(self, work: Work) -> None:
         assert self._runner
-        pixels = rendering.pixels(self._runner.complete([work])[0].result)
-        rendering.render(pixels, rendering.OutputSpec("mp4" if pixels.ndim == 5 else "png"))
+        made = Made.of(self._runner.complete([work])[0].result)
+        form = {"image": "png", "sound": "wav"}.get(made.kind, "mp4")
+        rendering.render_all(made, rendering.OutputSpec(form, sample_rate=48_000))
 
     def _seconds(self, action: Callable[[], object], repeats: int = REPEATS) -> float:
         """Time an action. Each one ends by copying to the host, so it waits for the device."""

@@ -62,6 +62,7 @@ def _model(model: ServedModel, pools: Pools) -> dict[str, Any]:
             *own.keywords,
         ],
         "video": interface.video,
+        "sample_rate": interface.sample_rate,
         "tasks": {name: task.pipeline for name, task in interface.tasks.items()},
         "why_not_tasks": interface.why_not,
         "scheduler": interface.scheduler,

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -12,6 +13,7 @@ import httpx
 from engine.errors import JobError, cancelled, invalid
 from engine.jobs import Job, Status
 from engine.requests.python_values import as_json
+from stages.media.files import Content, LocalFile
 
 
 class Listener:
@@ -76,6 +78,18 @@ def encoded(fields: dict[str, Any]) -> str:
         except (TypeError, ValueError) as error:
             raise invalid(name, str(error)) from None
     return f"{{{', '.join(parts)}}}"
+
+
+def content_of(file: bytes | str | os.PathLike[str]) -> Content:
+    """Raise `OSError` for a file that is not there, before anything is sent."""
+    if isinstance(file, bytes):
+        return file
+    (path := Path(file).expanduser()).open("rb").close()
+    return LocalFile(str(path))
+
+
+def upload_in(body: bytes) -> dict[str, str]:
+    return {"upload": json.loads(body)["id"]}
 
 
 def status_in(body: bytes) -> dict[str, Any]:

@@ -84,7 +84,8 @@ def describe(report: "CheckReport") -> str:
     for stage, parts in report.weights.items():
         rows[stage] = f"{sum(parts.values()) / 1e6:,.1f} MB  {', '.join(parts)}".rstrip()
     lines = [f"  {name:<9} {text}" for name, text in rows.items()]
-    return "\n".join([f"{report.pipeline} makes {report.makes}s", *lines])
+    makes = {"sound": "sound", "video with sound": "videos with sound"}.get(report.makes)
+    return "\n".join([f"{report.pipeline} makes {makes or report.makes + 's'}", *lines])
 
 
 if __name__ == "__main__":

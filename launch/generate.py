@@ -1,4 +1,4 @@
-"""Make images or videos: on a server if --url is given, else with an engine of its own."""
+"""Make images, videos or sound: on a server if --url is given, else with an engine of its own."""
 
 import argparse
 import base64
@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from engine import Client, Config, Job, JobError
 from engine.models.loras import Loras
-from engine.requests.request import PICTURE_FIELDS, Request
+from engine.requests.request import INPUT_FIELDS, Request, with_inputs
 from engine.telemetry import job_log
 from launch.catalogue import bulk
 from launch.catalogue.errors import BadLine
@@ -24,13 +24,14 @@ from launch.catalogue.manifest import write_manifest
 from launch.catalogue.prompt_file import read_prompts
 from launch.flags import Parser, fail, flag_of, positive
 from launch.process import failing_in_one_line, interrupt_once, show_log
+from stages.media.fields import FURTHER_INPUTS
 
 if TYPE_CHECKING:
     from engine.engine import Engine
 
 _FIELDS = ["seed", "n", "size", "width", "height", "num_inference_steps", "guidance_scale"]
 """The request fields that have a flag of the same name."""
-_FIELDS += ["negative_prompt", "class_label", "strength", "num_frames", "fps"]
+_FIELDS += ["negative_prompt", "class_label", "strength", "num_frames", "fps", "duration"]
 _FIELDS += ["upscale", "prompt_syntax"]
 _SHORT_FLAGS = {"n": ["-n"], "num_inference_steps": ["--steps"], "num_frames": ["--frames"]}
 
@@ -39,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = Parser("generate", __doc__)
     add = parser.add_argument
     add("prompt", nargs="?", help="if the model takes one")
-    add("-o", "--output", type=Path, metavar="FILE", help="out.png, or out.mp4")
+    add("-o", "--output", type=Path, metavar="FILE", help="out.png, out.mp4 or out.wav")
     add("--prompts", type=Path, metavar="FILE", help="text, CSV, .xlsx or JSONL")
     add("--out", type=Path, metavar="DIR", help="for the outputs of --prompts")
     add("--manifest", type=Path, metavar="FILE", help="a CSV of what became of each row")
@@ -49,6 +50,13 @@ def main(argv: list[str] | None = None) -> None:
     picture("--mask", "--mask-image", dest="mask_image", help="white or transparent repaints")
     picture("--control-image", action="append", help="for a ControlNet")
     picture("--ip-adapter-image", action="append", help="for an IP-Adapter")
+    for name in FURTHER_INPUTS:
+        add(
+            flag_of(name),
+            type=_readable,
+            metavar="FILE",
+            help=Request.model_fields[name].description,
+        )
     add("--url", help="a running server")
     add("--api-key", help="for that server; or set TRIPTYCH_API_KEY")
     for name in _FIELDS:
@@ -65,7 +73,7 @@ def main(argv: list[str] | None = None) -> None:
     if bool(options.prompts) != bool(options.out) or (options.prompts and options.output):
         parser.error("--prompts FILE goes with --out DIR, and one prompt with -o FILE")
 
-    names = [*_FIELDS, *PICTURE_FIELDS]
+    names = [*_FIELDS, *INPUT_FIELDS]
     fields = {name: getattr(options, name) for name in names} | parser.pairs("--set", options.set)
     if options.url and options.model:
         fields["model"] = options.model[-1]
@@ -80,10 +88,17 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _as_base64(path: str) -> str:
+    return base64.b64encode(_readable(path).read_bytes()).decode()
+
+
+def _readable(name: str) -> Path:
     try:
-        return base64.b64encode(Path(path).read_bytes()).decode()
+        # Opening a pipe would use it up.
+        if not (path := Path(name).absolute()).is_fifo():
+            path.open("rb").close()
     except OSError as error:
-        raise argparse.ArgumentTypeError(f"{path}: {error.strerror}") from None
+        raise argparse.ArgumentTypeError(f"{name}: {error.strerror}") from None
+    return path
 
 
 @contextmanager
@@ -112,7 +127,8 @@ def _make_one(options: argparse.Namespace, fields: dict[str, Any], config: Confi
     fields = {**fields, "prompt": options.prompt}
     if options.output:
         fields["output_format"] = FORMATS[output.suffix.lower()]
-    Request.parse(fields, {}).settled()
+    unread = with_inputs(fields, lambda _, file: "" if isinstance(file, Path) else file)
+    Request.parse(unread, {}).settled()
     if config:
         # For one request, a single worker starts sooner than three and runs as fast.
         fused = {"encoders", "decoders"} - config.model_fields_set
@@ -136,7 +152,9 @@ def _save(job: Job, path: Path) -> None:
     for index, output in enumerate(job.outputs):
         file = path.with_stem(f"{path.stem}-{index}") if len(job.outputs) > 1 else path
         file.write_bytes(output.data)
-        print(f"{file} ({output.width}x{output.height}, seed {output.seed})")
+        size = f"{output.width}x{output.height}, " if output.width else ""
+        length = f"{output.duration:.3g} s, " if output.duration else ""
+        print(f"{file} ({size}{length}seed {output.seed})")
 
 
 def _make_many(options: argparse.Namespace, fields: dict[str, Any], config: Config | None) -> None:

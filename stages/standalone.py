@@ -11,7 +11,7 @@ from stages.batching.runner import Runner
 from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint
 from stages.checkpoint.replacing import Source
 from stages.errors import CannotSplit
-from stages.media import rendering
+from stages.media.made import pixels
 from stages.model.model import Model
 from stages.options import Options
 from stages.probe.capabilities import probe_capabilities, start_compiling
@@ -98,4 +98,4 @@ class Decoder(_Stage):
         """Give the same pixels as stock `pipeline(..., output_type="np")[0]`."""
         if not work.finished:
             raise ValueError(f"this work is only at step {work.step}; denoise it to the end first")
-        return rendering.pixels(self.runner.complete([work])[0].result)
+        return pixels(self.runner.complete([work])[0].result)

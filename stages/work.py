@@ -62,6 +62,8 @@ class Work:
     recipe: Recipe = field(default_factory=Recipe)
     preview: bool = False
     """If this is set, only one frame of a video is decoded."""
+    in_pieces: bool = False
+    """If this is set, a long video is decoded in pieces, and only `Made.of` can read the result."""
 
     @property
     def step(self) -> int:

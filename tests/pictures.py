@@ -7,7 +7,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from stages.media.rendering import levels_of
+from stages.media.clips import levels_of
 
 
 def photo(width=48, height=32):

@@ -11,10 +11,10 @@ from benchmarks.gpu.bench import Bench, levels
 from dispatch.cluster.placement import CONTEXT_BYTES, HEADROOM
 from stages import Work
 from stages.checkpoint import DECODER, DENOISER, ENCODER, Checkpoint
-from stages.media import rendering
+from stages.media import made
 from stages.options import Options
+from stages.probe.examples import default_request
 from stages.probe.footprint import find_footprint
-from stages.probe.interface import default_request
 from stages.runtime.devices import best_dtype, is_shared, release_memory, runtime
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ def sharing(bench: Bench) -> None:
         neighbour.stdin.flush()
         [run] = stages.decoder.runner.complete([work])
     bench.note(warnings=run.warnings)
-    bench.expect(levels(rendering.pixels(run.result), expected) <= 1, "the picture changed")
+    bench.expect(levels(made.pixels(run.result), expected) <= 1, "the picture changed")
 
 
 def preview(bench: Bench) -> None:

@@ -112,6 +112,7 @@ class FrontEndConfig(BrokerSettings, JobSettings):
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
     port: int = Field(8000, ge=0, le=65535, description="0 takes any free port")
     max_body_mb: int = Field(64, ge=1, description="the largest request body")
+    max_file_mb: int = Field(4096, ge=1, description="the largest file that /uploads takes")
     max_lora_mb: int = Field(4096, ge=1, description="the largest LoRA that an admin can add")
     public_url: BaseUrl | None = Field(
         None, description="where clients reach the server, for links"

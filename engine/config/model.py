@@ -151,6 +151,8 @@ class ModelSettings(BaseModel):
     max_steps: int = Field(1000, ge=1, description="most steps in a request")
     max_pixels: int = Field(4096 * 4096, ge=1, description="most pixels in an image")
     max_frames: int = Field(1024, ge=1, description="most frames in a video")
+    max_seconds: float = Field(600, gt=0, description="the longest sound that is made")
+    max_input_seconds: float = Field(1800, gt=0, description="the longest video or sound sent in")
     max_input_pixels: int = Field(
         2**27, ge=1, description="most pixels in a request's pictures together"
     )

@@ -44,7 +44,7 @@ async function send(path, { method = "GET", body, key = storedKey(), signal }) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   let error;
   try {
-    const answer = await fetch(path, { method, headers, signal, body: body && stringify(body) });
+    const answer = await fetch(path, { method, headers, signal, body: body instanceof Blob ? body : body && stringify(body) });
     if (answer.ok) return answer;
     ({ error } = await answer.json());
   } catch {
@@ -91,6 +91,8 @@ export const jobPath = (id) => `jobs/${encodeURIComponent(id)}`;
 
 export const fileOf = (output) => `files/${output.url.split("/").pop()}`;
 
+export const suffixOf = (contentType) => contentType.split("/")[1].replace(/^mpeg$/, "mp3");
+
 /** A job's events as [name, data]. EventSource cannot send a key. */
 export async function* events(id, signal) {
   const answer = await send(`${jobPath(id)}/events`, { signal });
@@ -112,7 +114,7 @@ export function asCurl({ n = 1, seed, ...fields }, contentType) {
   const key = storedKey() ? ' -H "Authorization: Bearer $KEY"' : "";
   const start = `curl --fail ${quoted(new URL("generate", location).href)}${key} -H 'Accept: ${contentType}'`;
   const seeds = Array.from({ length: n }, (_, index) => String(BigInt(seed) + BigInt(index)));
-  return seeds.map((seed) => `${start} -d ${quoted(stringify({ ...fields, seed }))} -o ${seed}.${contentType.split("/")[1]}`).join("\n");
+  return seeds.map((seed) => `${start} -d ${quoted(stringify({ ...fields, seed }))} -o ${seed}.${suffixOf(contentType)}`).join("\n");
 }
 
 export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

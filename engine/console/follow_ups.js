@@ -2,7 +2,7 @@
 
 import { call, fileOf, report } from "./api.js";
 import { $, offer } from "./dom.js";
-import { isVideo, onDraw, show } from "./viewer.js";
+import { kindOf, onDraw, show } from "./viewer.js";
 
 const STRENGTH = { upscale: 0.35, vary: 0.6 };
 const ALWAYS_KEPT = ["model", "prompt_syntax", "lora", "scheduler", "flow_shift"];
@@ -20,7 +20,7 @@ onDraw(async (drawn) => {
   if (drawn.id === job?.id && drawn.status === job.status) return;
   job = drawn;
   $("#follow-ups").hidden = true;
-  if (job.status !== "succeeded" || isVideo(job.outputs[0])) return;
+  if (job.status !== "succeeded" || kindOf(job.outputs[0]) !== "image") return;
   const model = await call(`v1/models/${encodeURIComponent(job.model)}`).catch(() => null);
   if (job !== drawn) return;
   task = model?.accepts?.video ? null : model?.accepts?.tasks.image;

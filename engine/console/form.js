@@ -10,7 +10,11 @@ import { onReuse, picturesOf, show } from "./viewer.js";
 const PREVIEWS = 6;
 /** A second click within this time is part of a double one. */
 const DOUBLE_CLICK_MS = 600;
-const PICTURES = { image: "an image", mask_image: "a mask", control_image: "a control image", ip_adapter_image: "a style image" };
+const PICTURES = {
+  image: "an image", mask_image: "a mask", control_image: "a control image", ip_adapter_image: "a style image",
+  last_image: "a last image", video: "a video", mask_video: "a mask video", control_video: "a control video",
+  face_video: "a face video", audio: "a sound", reference_audio: "a reference sound",
+};
 const CHOICES = { scheduler: "schedulers", lora: "loras", controlnet: "controlnets", ip_adapter: "ip_adapters" };
 
 const form = $("#form");
@@ -57,7 +61,6 @@ function arrange() {
   task = tasks.find((task) => String(task.pictures) === given) ?? tasks[0];
   const shown = new Set([...(task?.fields ?? []), "seed", "n"]);
   if (shown.has("prompt")) shown.add("prompt_syntax");
-  if (accepts?.video) shown.add("fps");
   for (const field of ["scheduler", "lora"]) if (accepts?.[CHOICES[field]].length) shown.add(field);
   form.prompt.disabled = form.prompt.parentElement.hidden = task?.fields.includes("prompt") === false;
   for (const input of settings) {
@@ -78,7 +81,7 @@ function arrange() {
 /** The sides that are left empty, so that the image keeps its proportions at the model's usual area. */
 function fitted() {
   const ratio = pictures.proportions(), usual = task?.defaults ?? {};
-  if (!ratio || form.width.disabled) return {};
+  if (!ratio || form.width.disabled || task?.pictures.some((field) => field.endsWith("video"))) return {};
   const even = (length) => Math.max(2 * Math.round(length / 2), 2);
   const [width, height] = [form.width.valueAsNumber, form.height.valueAsNumber];
   if (width) return height ? {} : { height: even(width / ratio) };
@@ -126,7 +129,7 @@ async function request() {
     fields[input.name] = input.type === "number" ? input.valueAsNumber : adapters.chosen(input);
   }
   if (pictures.given().includes("mask_image")) fields.keep_unmasked = $("#keep-unmasked").checked;
-  if (accepts?.previews) fields.previews = PREVIEWS;
+  if (accepts?.previews && (accepts.video || !accepts.sound)) fields.previews = PREVIEWS;
   // The server does not keep pictures, and a command that repeats the job must ask for them.
   if (pictures.given().length) fields.metadata = { pictures: pictures.given() };
   return { ...fields, ...(await pictures.read()) };

@@ -1,8 +1,8 @@
 // The key's jobs, newest first.
 
 import { call, fileOf } from "./api.js";
-import { $, flag, html, keep } from "./dom.js";
-import { captionOf, isOver, isVideo, refreshWait, show, shownId } from "./viewer.js";
+import { $, flag, html, keep, seconds } from "./dom.js";
+import { captionOf, isOver, kindOf, refreshWait, show, shownId } from "./viewer.js";
 
 const PAGE = 24;
 const MOST = 1000;
@@ -23,12 +23,13 @@ function drawTile(item, job) {
   if (item.dataset.state !== waiting) {
     item.dataset.state = waiting;
     const tile = !output ? html("span", {}, waiting)
-      : isVideo(output) ? html("video", { src: fileOf(output), preload: "metadata", tabindex: -1 })
+      : kindOf(output) === "sound" ? html("span", {}, `♪ ${seconds(output.duration)}`)
+      : kindOf(output) === "video" ? html("video", { src: fileOf(output), preload: "metadata", tabindex: -1 })
       : html("img", { src: fileOf(output), alt: "", loading: "lazy" });
     tile.className = "tile";
     button.replaceChildren(tile, html("span", { class: "caption" }, captionOf(job).slice(0, 200)));
-    const count = job.settings.n ?? 1, kind = !output ? "output" : isVideo(output) ? "video" : "image";
-    const what = count > 1 ? `${count} ${kind}s` : kind === "video" ? kind : "";
+    const count = job.outputs.length || (job.settings.n ?? 1), kind = output ? kindOf(output) : "output";
+    const what = count > 1 ? `${count} ${kind}s` : ["video", "sound"].includes(kind) ? kind : "";
     const facts = [what, job.model].filter(Boolean).join(" · ");
     button.append(html("span", { class: "caption facts", title: facts }, facts));
     button.ariaBusy = !isOver(job);

@@ -1,11 +1,12 @@
-// The pictures of a request: three uploads, and a mask that is painted over the first.
+// The inputs of a request: its files, and a mask that is painted over the image.
 
+import * as clips from "./clips.js";
 import { $ } from "./dom.js";
 
 const KEY_STEP = 0.04;
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
-const uploads = { image: $("#image"), control_image: $("#control"), ip_adapter_image: $("#style") };
+const uploads = { image: $("#image"), control_image: $("#control"), ...clips.inputs, ip_adapter_image: $("#style") };
 const photo = $("#painter img"), canvas = $("#painter canvas"), ring = $("#painter .brush");
 let allowed = new Set();
 let painted = false;
@@ -43,6 +44,7 @@ export function startFrom(file) {
 export function allow(fields) {
   allowed = fields;
   for (const [field, input] of Object.entries(uploads)) input.parentElement.hidden = !fields.has(field);
+  clips.draw(given());
   $("#painter").hidden = !given().includes("image");
   // A browser may be unable to show a file, such as HEIC, that the server can read.
   $(".easel").hidden = !photo.naturalWidth;
@@ -50,14 +52,15 @@ export function allow(fields) {
 }
 
 export function given() {
-  const has = { image: uploads.image.value, mask_image: painted, control_image: uploads.control_image.value, ip_adapter_image: uploads.ip_adapter_image.value };
-  return Object.keys(has).filter((field) => has[field] && allowed.has(field));
+  const [first, ...others] = Object.keys(uploads);
+  return [first, "mask_image", ...others].filter((field) => (uploads[field]?.value ?? painted) && allowed.has(field));
 }
 
 export async function read() {
   const fields = {};
   for (const field of given()) {
-    fields[field] = field in uploads ? await dataUrl(uploads[field].files[0]) : whiteOnBlack();
+    const file = uploads[field]?.files[0];
+    fields[field] = !file ? whiteOnBlack() : await (field in clips.inputs ? clips.uploaded(field) : dataUrl(file));
   }
   return fields;
 }
@@ -127,7 +130,7 @@ uploads.image.onchange = () => {
   else photo.removeAttribute("src");
   clearMask();
 };
-uploads.control_image.onchange = uploads.ip_adapter_image.onchange = () => changed();
+for (const input of Object.values(uploads).slice(1)) input.onchange = () => changed();
 $("#clear-mask").onclick = clearMask;
 $("#remove-image").onclick = () => {
   uploads.image.value = "";

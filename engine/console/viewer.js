@@ -1,6 +1,7 @@
 // One job at a time, followed live. Browsers allow too few connections to follow them all.
 
-import { asCurl, call, events, fileOf, jobPath, pause, report } from "./api.js";
+import { asCurl, call, events, fileOf, jobPath, pause, report, suffixOf } from "./api.js";
+import * as clips from "./clips.js";
 import { $, html, keep, say, seconds } from "./dom.js";
 
 const RETRY_MS = 1000;
@@ -19,13 +20,14 @@ export const onDraw = (listener) => (drawn = listener);
 
 export const isOver = ({ status }) => !["queued", "running"].includes(status);
 
-export const isVideo = (output) => output.content_type.startsWith("video/");
+/** "image", "video" or "sound". */
+export const kindOf = (output) => output.content_type.split("/")[0].replace("audio", "sound");
 
 /** The console notes them with its jobs. Of another client's, the settings tell what they can. */
 export function picturesOf({ settings, metadata }) {
   const noted = [metadata?.pictures].flat();
   const has = { image: "strength" in settings || settings.keep_unmasked, mask_image: settings.keep_unmasked, control_image: settings.controlnet, ip_adapter_image: settings.ip_adapter };
-  return Object.keys(has).filter((field) => has[field] || noted.includes(field));
+  return [...Object.keys(has), ...Object.keys(clips.inputs)].filter((field) => has[field] || noted.includes(field));
 }
 
 /** Events come only when a job's place changes, and its wait shrinks in between. */
@@ -81,8 +83,9 @@ function state() {
   }
   if (status === "running") return `Step ${progress.step} of ${progress.steps ?? "?"}`;
   if (status !== "succeeded") return status === "failed" ? "Failed" : "Cancelled";
-  const [{ width, height, seed }] = outputs;
-  return [`Done in ${seconds(timings.total)}`, `${width} × ${height}`, `seed ${seed}`, ...job.warnings].join(" · ");
+  const [{ width, height, duration, seed }] = outputs;
+  const facts = [width && `${width} × ${height}`, duration && `${seconds(duration)} long`].filter(Boolean);
+  return [`Done in ${seconds(timings.total)}`, ...facts, `seed ${seed}`, ...job.warnings].join(" · ");
 }
 
 /** A job for a model that takes no prompt is known by its class, or else by its seed. */
@@ -93,8 +96,8 @@ function draw() {
   const over = isOver(job), bar = $("#viewer progress");
   if (over) {
     keep($("#outputs"), job.outputs, fileOf, (output) =>
-      isVideo(output)
-        ? html("video", { src: fileOf(output), controls: "", loop: "", playsinline: "" })
+      kindOf(output) === "video" ? html("video", { src: fileOf(output), controls: "", loop: "", playsinline: "" })
+        : kindOf(output) === "sound" ? html("audio", { src: fileOf(output), controls: "" })
         : html("img", { src: fileOf(output), alt: `Output with seed ${output.seed}` }));
   } else {
     const latest = [...previews.values()].sort((a, b) => a.sample - b.sample);
@@ -102,7 +105,7 @@ function draw() {
       html("img", { src: `data:${preview.content_type};base64,${preview.b64_json}`, alt: "Preview" }));
   }
   keep($("#downloads"), job.outputs, fileOf, (output) => {
-    const name = `${output.seed}.${output.content_type.split("/")[1]}`;
+    const name = `${output.seed}.${suffixOf(output.content_type)}`;
     return html("a", { href: fileOf(output), download: name }, job.outputs.length > 1 ? `Download ${name}` : "Download");
   });
   bar.hidden = $("#cancel").hidden = over;
@@ -120,9 +123,10 @@ $("#cancel").onclick = () =>
   call(`${jobPath(job.id)}/cancel`, { method: "POST" }).catch((error) => report($("#viewer-error"), error));
 
 $("#curl").onclick = async () => {
-  const asked = picturesOf(job).map((field) => [field, "YOUR PICTURE AS BASE64"]);
-  const format = job.settings.output_format ?? (job.settings.num_frames > 1 ? "mp4" : "png");
-  const type = job.outputs[0]?.content_type ?? `${format === "mp4" ? "video" : "image"}/${format}`;
+  const asked = picturesOf(job).map((field) => [field, `YOUR ${field.endsWith("image") ? "PICTURE" : "FILE"} AS BASE64`]);
+  const format = job.settings.output_format ?? (job.settings.num_frames > 1 ? "mp4" : job.settings.duration ? "wav" : "png");
+  const types = { mp4: "video/mp4", wav: "audio/wav", flac: "audio/flac", mp3: "audio/mpeg" };
+  const type = job.outputs[0]?.content_type ?? types[format] ?? `image/${format}`;
   const command = asCurl({ ...job.settings, ...Object.fromEntries(asked) }, type);
   say($("#command"), command);
   $("#command").hidden = false;

@@ -22,6 +22,7 @@ from engine.http.job_routes import job_routes
 from engine.http.keys import Keys
 from engine.http.sdapi.routes import sdapi_routes
 from engine.http.status_routes import status_routes
+from engine.http.upload_routes import upload_routes
 from engine.http.v1 import chat, images, models, videos
 from engine.service import Service
 from engine.store import StoreError
@@ -54,6 +55,7 @@ def create_app(service: Service, config: FrontEndConfig, keys: Keys) -> FastAPI:
     for kind in (JobError, StoreError, ClientDisconnect, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _answer_error)
     app.include_router(job_routes(service, config))
+    app.include_router(upload_routes(service, config))
     app.include_router(admin_routes(service, config))
     v1 = APIRouter(prefix="/v1", tags=["OpenAI"])
     for routes in (images.image_routes, videos.video_routes, models.model_routes, chat.chat_routes):

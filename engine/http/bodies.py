@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import Request
 
 from engine.errors import JobError, invalid
+from stages.media.files import PIECE_BYTES
 
 SMALL_BYTES = 2**16
 """A body up to this size is always read, so that uploads cannot lock plain requests out."""
@@ -47,6 +48,22 @@ class Bodies:
         finally:
             self._held -= len(body)
         return body
+
+
+async def pieces_of(request: Request, max_mb: int) -> AsyncIterator[bytearray]:
+    """Read a body that goes to the disk, and so takes nothing of the budget."""
+    too_large = JobError("too_large", f"a file can be at most {max_mb} MB (--max-file-mb)")
+    if int(request.headers.get("content-length", 0)) > max_mb * 2**20:
+        raise too_large
+    piece, size, chunks = bytearray(), 0, request.stream()
+    while chunk := await _next(chunks):
+        piece += chunk
+        if (size := size + len(chunk)) > max_mb * 2**20:
+            raise too_large
+        if len(piece) >= PIECE_BYTES:
+            yield piece
+            piece = bytearray()
+    yield piece
 
 
 async def _next(chunks: AsyncIterator[bytes]) -> bytes:

@@ -14,10 +14,9 @@ from engine.job_service.service import present
 from engine.jobs import Status
 from engine.service import Service
 from engine.store import Row
-from stages.media.rendering import CONTENT_TYPES
+from stages.media.rendering import FORMAT_OF
 
-_FORMATS = {content_type: name for name, content_type in CONTENT_TYPES.items()}
-_MEDIA = ("image/", "video/")
+_MEDIA = ("image/", "video/", "audio/")
 
 
 def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
@@ -33,19 +32,19 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     @router.post(
         "/generate",
         response_model=reference.JobSchema,
-        responses=reference.gives(*_FORMATS, "text/event-stream"),
+        responses=reference.gives(*FORMAT_OF, "text/event-stream"),
         openapi_extra=takes_a_request,
     )
     async def generate(request: Request) -> Response:
-        """Make images or videos, and answer with the job. Hanging up cancels it.
+        """Make images, videos or sound, and answer with the job. Hanging up cancels it.
 
         With `Accept: image/png` the answer is the first output, and with `stream` the job's events.
         """
         fields = await read_fields(request)
         tenant, url = request.state.tenant, base_url(request, config)
         first = _first_accepted(request)
-        if first in _FORMATS and isinstance(fields, dict) and fields.get("output_format") is None:
-            fields["output_format"] = _FORMATS[first]
+        if first in FORMAT_OF and isinstance(fields, dict) and fields.get("output_format") is None:
+            fields["output_format"] = FORMAT_OF[first]
         asked = service.catalog.parse(fields)
         if asked.stream:
             live = await jobs.submit(asked, tenant, url, detached=False)
@@ -113,7 +112,7 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         event_format = job_events(job.name, base_url(request, config))
         return EventStream(found if isinstance(found, LiveJob) else found.job, event_format)
 
-    @router.get("/files/{name}", response_class=Response, responses=reference.gives(*_FORMATS))
+    @router.get("/files/{name}", response_class=Response, responses=reference.gives(*FORMAT_OF))
     @router.head("/files/{name}", include_in_schema=False)
     async def output_file(request: Request, name: str) -> Response:
         """An output, or a range of it. It needs no key, since its name cannot be guessed."""
@@ -123,7 +122,7 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
 
 
 def _first_accepted(request: Request) -> str:
-    """Give the first type in `Accept` that is an image, a video or JSON, if there is one."""
+    """Give the first type in `Accept` that is that of an output or of JSON, if there is one."""
     parts = request.headers.get("accept", "").split(",")
     types = (part.partition(";")[0].strip().lower() for part in parts)
     return next((kind for kind in types if kind.startswith((*_MEDIA, "application/json"))), "")

@@ -40,6 +40,7 @@ class OutputSchema(BaseModel):
     b64_json: str = Field("", description="from /generate only")
     workers: list[str]
     parallel: int = Field(description="the most denoisers that shared one of its steps")
+    duration: float | None = Field(description="the seconds of a video or a sound")
 
 
 class JobSchema(BaseModel):

@@ -48,13 +48,15 @@ class Chain:
             if last.end.ending is not Ending.SUCCEEDED:
                 raise self._error(len(own), last)
             if len(own) < len(self._plan.later):
-                result = last.samples[place].payload
+                result = last.samples[place].payload.outputs[0]
                 spec = self._plan.spec_after(len(own) + 1, last.spec, sample, result)
                 own.append(
                     self._submit(replace(spec, demand=replace(spec.demand, since=self._since)))
                 )
         samples = range(len(self._later))
-        return [*map(self._output, samples)] if all(self._last(s)[0].end for s in samples) else None
+        if not all(self._last(sample)[0].end for sample in samples):
+            return None
+        return [output for sample in samples for output in self._outputs(sample)]
 
     def progress(self) -> Progress:
         first = self._first.progress()
@@ -99,12 +101,14 @@ class Chain:
     def _last(self, sample: int) -> tuple[Execution, int]:
         return (self._later[sample][-1], 0) if self._later[sample] else (self._first, sample)
 
-    def _output(self, sample: int) -> Output:
+    def _outputs(self, sample: int) -> list[Output]:
         last, place = self._last(sample)
         parts = [execution.samples[index] for execution, index in self._path(sample)]
         workers = tuple(worker for part in parts for worker in part.workers)
         seed, parallel = self._first.spec.seed + sample, max(part.parallel for part in parts)
-        return replace(last.output(place), seed=seed, workers=workers, parallel=parallel)
+        return [
+            replace(o, seed=seed, workers=workers, parallel=parallel) for o in last.outputs(place)
+        ]
 
     def _error(self, number: int, execution: Execution) -> JobError:
         assert execution.end

@@ -1,16 +1,20 @@
-"""Pictures that a request names as `{"job": id, "output": 0}`."""
+"""Inputs that a request names as `{"job": id, "output": 0}`."""
 
 import asyncio
 import base64
 from collections.abc import Awaitable, Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from dispatch.messages import JobId
 from engine.errors import JobError, invalid
 from engine.jobs import Job, Status
-from engine.requests.request import Request, blaming_phase, pictures_in, with_pictures
+from engine.requests.reader import Uploaded
+from engine.requests.request import Request, blaming_phase, inputs_in, with_inputs
 from engine.store import JobStore
+from stages.media.fields import Kind, kind_of
+from stages.media.files import LocalFile
+
+_TYPES = {Kind.PICTURE: ("image/",), Kind.VIDEO: ("video/",), Kind.SOUND: ("audio/", "video/")}
 
 
 async def with_earlier_outputs(
@@ -19,31 +23,48 @@ async def with_earlier_outputs(
     find: Callable[[JobId], Awaitable[Job]],
     store: JobStore,
     max_bytes: int,
-) -> Request:
-    """Put each named output's file in its place, so that the job outlasts the earlier one."""
+) -> tuple[Request, Uploaded]:
+    """Put a copy in each named output's place, so that the job outlasts the earlier one.
+
+    A picture's copy is base64. That of a video or a sound is an upload, which is given too.
+    """
     fields = request.model_dump(exclude_defaults=True)
-    texts: dict[tuple[str, int], str] = {}
-    size = 0
-    for number, field, picture in pictures_in(fields):
-        if not isinstance(picture, Mapping):
-            continue
-        key = picture["job"], picture["output"]
-        with blaming_phase(number):
-            if key not in texts:
-                texts[key] = await _as_base64(field, JobId(tenant, key[0]), key[1], find, store)
-            if (size := size + len(texts[key])) > max_bytes:
-                problem = f"a request's pictures can have {max_bytes >> 20} MB (--max-upload-mb)"
-                raise invalid(field, problem)
+    copies: dict[tuple[str, int, Kind], Any] = {}
+    uploaded, size = dict[str, LocalFile](), 0
 
-    def filled(_: str, picture: Any) -> Any:
-        return texts[picture["job"], picture["output"]] if isinstance(picture, Mapping) else picture
+    def key_of(field: str, named: Any) -> Any:
+        is_output = isinstance(named, Mapping) and "job" in named
+        return (named["job"], named["output"], kind_of(field)) if is_output else None
 
-    return Request.parse(with_pictures(fields, filled), {})
+    async def copy(field: str, job: str, index: int, kind: Kind) -> Any:
+        file = await _file_of(field, JobId(tenant, job), index, find, store)
+        if kind is Kind.PICTURE:
+            return await asyncio.to_thread(lambda: base64.b64encode(file.read()).decode())
+        upload = await store.uploads.add(tenant, file, listed=False)
+        uploaded.update(await store.uploads.files([upload.id]))
+        return {"upload": upload.id}
+
+    for number, field, named in inputs_in(fields):
+        if key := key_of(field, named):
+            with blaming_phase(number):
+                try:
+                    copies[key] = copies.get(key) or await copy(field, *key)
+                except FileNotFoundError:
+                    raise invalid(
+                        field, f"the output of the job {key[0]!r} has been deleted"
+                    ) from None
+                if (size := size + len(copies[key])) > max_bytes:
+                    most = f"{max_bytes >> 20} MB (--max-upload-mb)"
+                    raise invalid(field, f"a request's pictures can have {most}")
+    if not copies:
+        return request, uploaded
+    filled = with_inputs(fields, lambda field, named: copies.get(key_of(field, named), named))
+    return Request.parse(filled, {}), uploaded
 
 
-async def _as_base64(
+async def _file_of(
     field: str, job_id: JobId, index: int, find: Callable[[JobId], Awaitable[Job]], store: JobStore
-) -> str:
+) -> LocalFile:
     try:
         job = await find(job_id)
     except JobError:
@@ -52,13 +73,8 @@ async def _as_base64(
         raise invalid(field, f"the job {job.id!r} has no outputs, as it is {job.status}")
     if index >= len(job.outputs):
         raise invalid(field, f"the outputs of the job {job.id!r} are 0 to {len(job.outputs) - 1}")
-    if not job.outputs[index].content_type.startswith("image/"):
-        raise invalid(field, f"the output of the job {job.id!r} is not a picture")
-    try:
-        if file := await store.file(job.outputs[index].file):
-            return await asyncio.to_thread(
-                lambda: base64.b64encode(Path(file).read_bytes()).decode()
-            )
-    except FileNotFoundError:
-        pass
-    raise invalid(field, f"the output of the job {job.id!r} has been deleted")
+    if not job.outputs[index].content_type.startswith(_TYPES[kind_of(field)]):
+        raise invalid(field, f"the output of the job {job.id!r} is not a {kind_of(field)}")
+    if not (file := await store.file(job.outputs[index].file)):
+        raise FileNotFoundError
+    return file

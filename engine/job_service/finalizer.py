@@ -59,6 +59,9 @@ class Finalizer:
             else:
                 self.live.forget(job)
         self.live.publish(job)
+        await self.make_room()
+
+    async def make_room(self) -> None:
         if self.store.is_over_its_size:
             await self._prune()
 
@@ -73,8 +76,8 @@ class Finalizer:
         self.metrics.count(outcome)
         log_job(outcome, job.id.tenant, self._config.log_prompts)
         if "webhook_url" in job.entry.request:
-            outputs = tuple(replace(output, data=b"") for output in outcome.outputs)
-            row = Row(serial, job.entry.without_pictures(), replace(outcome, outputs=outputs))
+            outputs = tuple(replace(output, data=b"", spooled=None) for output in outcome.outputs)
+            row = Row(serial, job.entry.without_inputs(), replace(outcome, outputs=outputs))
             self.tasks.spawn(self._call_back(row))
 
     async def _take_up_webhooks(self, ended_before: float) -> None:

@@ -14,6 +14,7 @@ from engine.errors import JobError
 from engine.job_service import refusals
 from engine.jobs import Job, Output, Status
 from engine.requests.intake import picture_bytes
+from engine.requests.reader import Uploaded
 from engine.runtime.execution import TIMINGS, Progress
 from engine.store import Entry
 from engine.tasks import Changes
@@ -41,6 +42,8 @@ class LiveJob:
         self.serial: int | None = None
         """Its row in the store."""
         self.loras: tuple[Lora, ...] = ()
+        self.uploaded: Uploaded = {}
+        """These are the files of a job that was restored from the store."""
         self.status = Status.QUEUED
         self.progress = Progress()
         self.previews: list[SamplePreview | None] = [None] * entry.request.get("n", 1)
@@ -137,6 +140,9 @@ class LiveJobs(dict[JobId, LiveJob]):
 
     def note_stored(self, job: LiveJob, serial: int | None) -> None:
         job.serial = serial
+
+    def note_restored(self, job: LiveJob, serial: int, uploaded: Uploaded) -> None:
+        job.serial, job.uploaded = serial, uploaded
 
     def advance(self, job: LiveJob, progress: Progress) -> None:
         if job.outcome:

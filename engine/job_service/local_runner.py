@@ -15,6 +15,7 @@ from engine.jobs import Status
 from engine.requests.catalog import Catalog, ListedModel
 from engine.requests.intake import prepare_plan
 from engine.requests.phases import Plan
+from engine.requests.reader import Uploaded
 from engine.requests.request import Request, models_of
 from engine.requests.spec import Spec
 from engine.runtime.coordinator import Coordinator
@@ -80,12 +81,12 @@ class LocalRunner:
                     Request.parse(job.entry.request, {}),
                     self._catalog.find(job.entry.model),
                 )
-                plan = await prepare_plan(request, job.id, first, self._catalog)
+                plan = await prepare_plan(request, job.id, first, self._catalog, job.uploaded)
             except JobError as error:
                 self.live.end(job, Status.FAILED, error)
             if not self._closing and not job.outcome:
                 self.live.admit(plan.demand, job.entry.request.get("lease_seconds"), plan.loras)
-                await self.start(job, plan)
+                await self.start(job, plan.on_disk())
         if restored:
             log.info("resuming %d stored jobs", len(restored))
         self.live.admission.accepting = not self._closing
@@ -105,7 +106,13 @@ class LocalRunner:
             self.live.end(job, Status.FAILED, refusals.model_gone(model))
 
     async def take(
-        self, request: Request, job_id: JobId, model: ListedModel, warnings: Sequence[str]
+        self,
+        request: Request,
+        job_id: JobId,
+        model: ListedModel,
+        warnings: Sequence[str],
+        uploaded: Uploaded,
+        on_disk: bool,
     ) -> LiveJob:
         """Run a settled request that was admitted elsewhere, and is stored there."""
 
@@ -116,7 +123,8 @@ class LocalRunner:
 
         model.require_ready()
         fields = request.model_dump(exclude_defaults=True)
-        plan = await prepare_plan(request, job_id, model, self._catalog)
+        plan = await prepare_plan(request, job_id, model, self._catalog, uploaded)
+        plan = plan.on_disk() if on_disk else plan
         self._catalog.require_together(models_of(fields, model.name))
         if not self.live.admission.accepting or job_id in self.live:
             raise refusals.closed()

@@ -17,8 +17,11 @@ from engine.jobs import Job, Status
 from engine.requests.catalog import Catalog, ListedModel
 from engine.requests.intake import check_model, picture_bytes, prepare_plan
 from engine.requests.phases import Plan
-from engine.requests.request import JOB_ID, Request, models_of, pictures_in
+from engine.requests.reader import Uploaded
+from engine.requests.request import JOB_ID, Request, inputs_in, models_of, uploads_in
 from engine.store import Entry, Row, StoreError
+from engine.store.uploads import StoredUpload
+from stages.media.files import LocalFile
 
 REMEMBERED_DELETES = 10_000
 
@@ -63,11 +66,12 @@ class JobService:
         try:
             request = request.settled()
             fields = request.model_dump(exclude_defaults=True)
-            if any(isinstance(picture, dict) for *_, picture in pictures_in(fields)):
-                asked = tenant.name, self._present, self.store, self.live.most_bytes
-                request = await with_earlier_outputs(request, *asked)
+            uploaded: Uploaded = {}
+            if any(isinstance(file, dict) for *_, file in inputs_in(fields)):
+                request, uploaded = await self._with_named_files(request, tenant.name, fields)
                 fields = request.model_dump(exclude_defaults=True)
-            plan, own_warnings = await self._check(request, tenant, fields)
+            plan, own_warnings = await self._check(request, tenant, fields, uploaded)
+            plan = plan.on_disk() if detached else plan
             demand = plan.demand
             entry = Entry(demand.job, demand.model, fields, detached, url, time.time())
             job = self.live.enter(entry, (*warnings, *own_warnings))
@@ -78,6 +82,11 @@ class JobService:
         except JobError as error:
             self.metrics.count_refusal(error)
             raise
+
+    async def keep_upload(self, tenant: str, file: LocalFile) -> StoredUpload:
+        upload = await self.store.uploads.add(tenant, file)
+        self._finalizer.tasks.spawn(self._finalizer.make_room())
+        return upload
 
     async def find(self, job_id: JobId) -> LiveJob | Row:
         if storing := self._storing.get(job_id):
@@ -135,8 +144,16 @@ class JobService:
     async def _present(self, job_id: JobId) -> Job:
         return present(await self.find(job_id))
 
+    async def _with_named_files(
+        self, request: Request, tenant: str, fields: dict[str, Any]
+    ) -> tuple[Request, Uploaded]:
+        own = await self.store.uploads.use(tenant, uploads_in(fields))
+        asked = tenant, self._present, self.store, self.live.most_bytes
+        request, copies = await with_earlier_outputs(request, *asked)
+        return request, {**own, **copies}
+
     async def _check(
-        self, request: Request, tenant: Tenant, fields: dict[str, Any]
+        self, request: Request, tenant: Tenant, fields: dict[str, Any], uploaded: Uploaded
     ) -> tuple[Plan, list[str]]:
         """`fields` are the request's own. Give the job as it will run, and its warnings."""
         self.live.require_accepting()
@@ -146,13 +163,13 @@ class JobService:
         model.require_ready()
         if request.webhook_url is not None:
             self._finalizer.webhooks.check(request.webhook_url)
-        if size := picture_bytes(fields):
+        if (size := picture_bytes(fields)) or uploaded:
             # A full queue is to say so before any picture is decoded.
             self.live.require_room(
                 Submitted(job_id, priority=request.priority, model=model.name), tenant
             )
         with self.live.holding_pictures(size):
-            plan = await prepare_plan(request, job_id, model, self.catalog, tenant)
+            plan = await prepare_plan(request, job_id, model, self.catalog, uploaded, tenant)
         self.catalog.require_together(models_of(fields, model.name))
         self.live.require_room(plan.demand, tenant)
         warnings = list(plan.warnings)

@@ -105,11 +105,11 @@ class Catalog(ABC, Generic[M]):
         return self.find(asked if isinstance(asked, str) else None)
 
     def ends_in_a_video(self, request: Request) -> bool:
-        """Say whether the request has further phases, of which the last makes a video."""
+        """Say whether the request has further phases, of which the last makes no picture."""
         if not request.then:
             return False
         interface = self.find(request.then[-1].get("model") or request.model).require_ready()
-        return interface.video and request.then[-1].get("num_frames") != 1
+        return interface.makes != "images" and request.then[-1].get("num_frames") != 1
 
     def require_together(self, names: set[str]) -> None:
         """Raise `JobError` unless one job can use all these models."""

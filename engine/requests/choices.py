@@ -7,32 +7,40 @@ from engine.config.model import ModelSettings
 from engine.errors import invalid
 from engine.requests import adapters
 from engine.requests.pipeline_args import check_arguments
-from engine.requests.request import TASK_PICTURES, Request
+from engine.requests.request import Request
 from engine.requests.samplers import find_scheduler
-from stages.probe.results import TASK_INPUTS, Interface, Task
+from stages.media.fields import INPUTS
+from stages.probe.results import Interface, Task
+from stages.probe.tasks import inputs_of, task_of
 from stages.recipe import Lora, Recipe
 
 
 def choose_task(request: Request, interface: Interface) -> Task:
-    given = tuple(field for field in TASK_PICTURES if getattr(request, field) is not None)
+    given = tuple(field for field in INPUTS if getattr(request, field) is not None)
     if request.controlnet and "control_image" not in given:
         raise invalid("control_image", "is needed for a controlnet")
     if "mask_image" in given and "image" not in given:
+        if "video" in given:
+            raise invalid("mask_image", "is for an image; a video takes a mask_video")
         raise invalid("image", "is needed with a mask")
-    name = next(name for name, inputs in TASK_INPUTS.items() if inputs == given)
+    for field in given:
+        if (needed := INPUTS[field].needs) and needed not in given:
+            raise invalid(needed, f"is needed with {field}")
+    name = task_of(given)
     if adapters.needs_union_pipeline(request, interface):
         name = name.replace("control", "control+union")
     elif name not in interface.tasks and not _names_plain_controlnet(request, interface):
         # The ControlNet is missing or unknown, which a later check says.
-        name = next((n for n in interface.tasks if TASK_INPUTS[n] == given), name)
+        name = next((n for n in interface.tasks if inputs_of(n) == given), name)
     if task := interface.tasks.get(name):
         return task
-    needed = TASK_INPUTS[next(iter(interface.tasks))]
-    if missing := [field for field in needed if field not in given]:
+    if missing := [field for field in interface.own.keywords if field not in given]:
         raise invalid(missing[0], f"{interface.pipeline} needs one")
     problem = f"{interface.pipeline} cannot work from {' with '.join(given)}"
-    hint = "see --controlnet" if given[-1] == "control_image" else "diffusers has no such pipeline"
-    raise invalid(given[-1], f"{problem}: {interface.why_not.get(name, hint)}")
+    taken = {field for other in interface.tasks for field in inputs_of(other)}
+    field = next((field for field in reversed(given) if field not in taken), given[-1])
+    hint = "see --controlnet" if field == "control_image" else "diffusers has no such pipeline"
+    raise invalid(field, f"{problem}: {interface.why_not.get(name, hint)}")
 
 
 def _names_plain_controlnet(request: Request, interface: Interface) -> bool:

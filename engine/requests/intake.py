@@ -1,4 +1,4 @@
-"""From a request to its plan. Pictures and adapters' files are read off the event loop."""
+"""From a request to its plan. Its inputs and adapters' files are read off the event loop."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -13,14 +13,14 @@ from engine.requests.catalog import Catalog, ListedModel
 from engine.requests.choices import choose_task, require_conditions
 from engine.requests.inheritance import ADAPTERS, OF_THE_OUTPUT, phase_request
 from engine.requests.phases import Phase, Plan, check_handover
-from engine.requests.pictures import PictureReader, Pictures
 from engine.requests.prompt_syntax import read_prompts, without_loras
+from engine.requests.reader import InputReader, Inputs, Uploaded
 from engine.requests.request import (
     PhaseRequest,
     Request,
     blaming_phase,
+    inputs_in,
     phase_name,
-    pictures_in,
     settings_of,
 )
 from engine.requests.spec import PASSED_ON, Found
@@ -43,10 +43,11 @@ async def prepare_plan(
     job: JobId,
     model: ListedModel,
     catalog: Catalog[ListedModel],
+    uploaded: Uploaded,
     tenant: Tenant | None = None,
 ) -> Plan:
     """Check every phase. Without a `tenant`, as for a job that was admitted, no key limits it."""
-    reader = PictureReader(model.config)
+    reader = InputReader(model.config, uploaded)
     if not request.then:
         phase, warnings = await _gather(0, request, model, reader, tenant)
         spec = phase.first_spec(job)
@@ -83,7 +84,7 @@ async def prepare_plan(
 
 
 async def _gather(
-    number: int, request: Request, model: ListedModel, reader: PictureReader, tenant: Tenant | None
+    number: int, request: Request, model: ListedModel, reader: InputReader, tenant: Tenant | None
 ) -> tuple[Phase, list[str]]:
     interface = model.interface
     assert interface
@@ -94,11 +95,14 @@ async def _gather(
     require_conditions(request, task := choose_task(request, interface))
     loras = [await model.find_lora(choice.name) for choice in request.lora or ()]
     embeddings = await model.find_embeddings(f"{request.prompt}\n{request.negative_prompt or ''}")
-    pictures = Pictures()
+    inputs = Inputs()
     if task.keywords or request.ip_adapter_image:
-        pictures = await on_picture_thread(reader.read, request)
+        inputs = await on_picture_thread(reader.read, request)
     found = Found(loras, embeddings, wording.prompts, wording.original)
-    return Phase(number, request, interface, model.config, pictures, found), wording.warnings
+    warnings = ["previews: a sound has none"] * bool(request.previews and interface.sound_only)
+    return Phase(
+        number, request, interface, model.config, inputs, found
+    ), wording.warnings + warnings
 
 
 async def _as_far_as_it_takes(
@@ -153,4 +157,4 @@ def check_adapters(request: Request, tenant: Tenant) -> None:
 
 
 def picture_bytes(fields: Mapping[str, Any]) -> int:
-    return sum(len(picture) for _, _, picture in pictures_in(fields) if isinstance(picture, str))
+    return sum(len(picture) for _, _, picture in inputs_in(fields) if isinstance(picture, str))

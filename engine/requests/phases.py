@@ -8,7 +8,7 @@ from dispatch.messages import JobId, Submitted
 from engine.config.model import ModelConfig
 from engine.errors import invalid
 from engine.requests.choices import choose_task
-from engine.requests.pictures import Pictures
+from engine.requests.reader import Inputs
 from engine.requests.request import INCOMING, PhaseRequest, Request, blaming_phase
 from engine.requests.spec import Found, Spec, specify
 from stages.media.rendering import LATENTS, Media
@@ -26,7 +26,7 @@ class Phase:
     request: Request
     interface: Interface
     config: ModelConfig
-    pictures: Pictures
+    inputs: Inputs
     found: Found
     ends_at: float | None = None
     """It hands its latents over at this share of the steps."""
@@ -37,7 +37,7 @@ class Phase:
         return self.request.denoising_start if isinstance(self.request, PhaseRequest) else None
 
     def first_spec(self, job: JobId) -> Spec:
-        return self._spec(self.request, job, self.pictures)
+        return self._spec(self.request, job, self.inputs)
 
     def spec_after(self, before: Spec, job: JobId, sample: int, result: Media | None) -> Spec:
         """Specify one sample. Without a `result` it is only for checks, with the expected size."""
@@ -48,16 +48,16 @@ class Phase:
             changes |= {"width": before.output_spec.width, "height": before.output_spec.height}
         with blaming_phase(self.number):
             request = self.request.model_copy(update=changes)
-            spec = self._spec(request, job, self.pictures.after(incoming))
+            spec = self._spec(request, job, self.inputs.after(incoming))
         if not self.starts_at:
             return spec
         stretch, planned = before.output_spec.stretch, before.output_spec.planned
         output_spec = replace(spec.output_spec, stretch=stretch, planned=planned)
         return replace(spec, output_spec=output_spec, size=before.size)
 
-    def _spec(self, request: Request, job: JobId, pictures: Pictures) -> Spec:
+    def _spec(self, request: Request, job: JobId, inputs: Inputs) -> Spec:
         shares = self.starts_at, self.ends_at
-        spec = specify(request, job, self.interface, self.config, pictures, self.found, shares)
+        spec = specify(request, job, self.interface, self.config, inputs, self.found, shares)
         if self.is_last:
             return spec
         # A picture that is handed on loses nothing to compression, and needs no settings.
@@ -87,6 +87,12 @@ class Plan:
     def loras(self) -> tuple[Lora, ...]:
         return tuple(lora for spec in self.specs for lora in spec.recipe.loras)
 
+    def on_disk(self) -> "Plan":
+        """Give the plan of a job whose large outputs nobody needs in memory."""
+        *earlier, last = self.specs
+        last = replace(last, output_spec=replace(last.output_spec, on_disk=True))
+        return replace(self, specs=[*earlier, last])
+
     def spec_after(self, number: int, before: Spec, sample: int, result: Media) -> Spec:
         """Specify phase `number` of one sample, under an id that no job can have."""
         job = self.specs[0].demand.job
@@ -95,14 +101,17 @@ class Plan:
         if number < len(self.later):
             return spec
         settings = self.settings and _for_sample(self.settings, sample)
-        return replace(spec, output_spec=replace(spec.output_spec, settings=settings))
+        on_disk = self.specs[-1].output_spec.on_disk
+        output_spec = replace(spec.output_spec, settings=settings, on_disk=on_disk)
+        return replace(spec, output_spec=output_spec)
 
 
 def check_handover(before: Phase, phase: Phase) -> None:
     """Refuse a phase that cannot start from what the one before it makes."""
     request = phase.request
-    if before.interface.video and before.request.num_frames != 1:
-        raise invalid(None, "the phase before makes a video, and a phase starts from a picture")
+    if before.interface.makes != "images" and before.request.num_frames != 1:
+        made = "a video" if before.interface.video else "sound"
+        raise invalid(None, f"the phase before makes {made}, and a phase starts from a picture")
     if not phase.starts_at:
         return
     if "denoising_start" not in (task := choose_task(request, phase.interface)).parameters:

@@ -64,10 +64,10 @@ def _problems(name: str, value: Any, config: ModelSettings) -> Iterator[str]:
     elif isinstance(value, int | float):
         limit, flag = _limit(name, config)
         if abs(value) > limit:
-            yield f"must be at most {limit}{flag}"
+            yield f"must be at most {limit:.10g}{flag}"
 
 
-def _limit(name: str, config: ModelSettings) -> tuple[int, str]:
+def _limit(name: str, config: ModelSettings) -> tuple[float, str]:
     words = set(name.lower().split("_"))
     if words & {"area", "pixels"}:
         return config.max_pixels, " (--max-pixels)"
@@ -77,6 +77,8 @@ def _limit(name: str, config: ModelSettings) -> tuple[int, str]:
         return config.max_steps, " (--max-steps)"
     if "frames" in words or words >= {"video", "length"}:
         return config.max_frames, " (--max-frames)"
+    if words & {"duration", "seconds"} or name.endswith("_in_s"):
+        return config.max_seconds, " (--max-seconds)"
     if words & {"length", "len", "tokens"}:
         return 4096, ""
     if words & {"num", "layers", "order", "repeat", "chunks"} and "timesteps" not in words:

@@ -21,15 +21,15 @@ from pydantic import (
 
 from engine.errors import JobError, invalid
 from engine.validation import refuse_unknown, validated
+from stages.media.fields import INPUTS, Kind, kind_of
 
 MAX_TEXT = 10_000
 MAX_TRACEPARENT = 200
 JOB_ID = re.compile(r"[\w.:@=+~-]{1,200}", re.ASCII)
 MAX_JSON_BYTES = {"metadata": 4096, "pipeline_args": 65536, "scheduler": 4096}
 MAX_ADAPTERS = MAX_PHASES = 8
-TASK_PICTURES = ("image", "mask_image", "control_image")
-"""Which of these a request has chooses its task."""
-PICTURE_FIELDS = (*TASK_PICTURES, "ip_adapter_image")
+INPUT_FIELDS = (*INPUTS, "ip_adapter_image")
+UPLOAD_ID = re.compile(r"[0-9a-f]{32}")
 _OF_THE_JOB = {
     *("n", "previews", "request_id", "priority", "metadata", "lease_seconds"),
     *("webhook_url", "stream", "traceparent", "then"),
@@ -70,7 +70,7 @@ class Choice(BaseModel):
         return {key: item for key, item in value.items() if item is not None}
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     """Turn a single item into a list, and an empty list into None."""
     if isinstance(value, list | tuple):
         return list(value) or None
@@ -90,29 +90,38 @@ class EarlierOutput(BaseModel):
     output: int = Field(0, ge=0, le=15)
 
 
-def _picture(value: Any) -> Any:
+class UploadedFile(BaseModel):
+    """A file that this key has sent to `/uploads`."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    upload: str = Field(pattern=f"^{UPLOAD_ID.pattern}$")
+
+
+def _file(value: Any) -> Any:
     if isinstance(value, str):
         return value
+    form = UploadedFile if isinstance(value, Mapping) and "upload" in value else EarlierOutput
     try:
-        return EarlierOutput.model_validate(value).model_dump()
+        return form.model_validate(value).model_dump()
     except pydantic.ValidationError:
-        raise ValueError('must be base64, a data URL, or {"job": id, "output": 0}') from None
+        named = '{"upload": id}, or {"job": id, "output": 0}'
+        raise ValueError(f"must be base64, a data URL, {named}") from None
 
 
-_Picture = Annotated[Any, PlainValidator(_picture, json_schema_input_type=str | EarlierOutput)]
+_Sent = str | EarlierOutput | UploadedFile
+_File = Annotated[Any, PlainValidator(_file, json_schema_input_type=_Sent)]
 _Pictures = Annotated[
-    Annotated[list[_Picture], Field(max_length=16)] | None,
-    BeforeValidator(
-        _listed, json_schema_input_type=str | EarlierOutput | list[str | EarlierOutput] | None
-    ),
+    Annotated[list[_File], Field(max_length=16)] | None,
+    BeforeValidator(listed, json_schema_input_type=_Sent | list[_Sent] | None),
 ]
 _Phases = Annotated[
     Annotated[list[dict[str, Any]], Field(max_length=MAX_PHASES)] | None,
-    BeforeValidator(_listed, json_schema_input_type=list[dict[str, Any]] | None),
+    BeforeValidator(listed, json_schema_input_type=list[dict[str, Any]] | None),
 ]
 _Choices = Annotated[
     Annotated[list[Choice], Field(max_length=MAX_ADAPTERS)] | None,
-    BeforeValidator(_listed, json_schema_input_type=str | Choice | list[str | Choice] | None),
+    BeforeValidator(listed, json_schema_input_type=str | Choice | list[str | Choice] | None),
 ]
 _Scheduler = Annotated[
     dict[str, JsonValue] | None,
@@ -145,6 +154,7 @@ class Request(BaseModel):
     strength: float | None = Field(None, ge=0, le=1)
     clip_skip: int | None = Field(None, ge=0, le=64)
     num_frames: int | None = Field(None, ge=1)
+    duration: float | None = Field(None, gt=0, le=1e6, description="seconds of sound or video")
     width: int | None = Field(None, ge=1)
     height: int | None = Field(None, ge=1)
     size: str | None = Field(None, max_length=40, description='"1024x768", or "auto"')
@@ -153,10 +163,17 @@ class Request(BaseModel):
     generator_device: Literal["cpu", "cuda"] | None = Field(None, description="draws the noise")
 
     image: _Pictures = Field(None, repr=False, description="base64 or data URLs")
-    mask_image: _Picture | None = Field(None, repr=False, description="white is repainted")
+    mask_image: _File | None = Field(None, repr=False, description="white is repainted")
     keep_unmasked: bool = Field(False, description="paste the image back outside the mask")
     control_image: _Pictures = Field(None, repr=False, description="one for each ControlNet")
     ip_adapter_image: _Pictures = Field(None, repr=False, description="one for each IP-Adapter")
+    last_image: _File | None = Field(None, repr=False, description="the frame to end on")
+    video: _File | None = Field(None, repr=False, description="to start from, or to edit")
+    mask_video: _File | None = Field(None, repr=False, description="white is repainted")
+    control_video: _File | None = Field(None, repr=False, description="poses, depth or edges")
+    face_video: _File | None = Field(None, repr=False, description="the expressions to follow")
+    audio: _File | None = Field(None, repr=False, description="a sound to start from")
+    reference_audio: _File | None = Field(None, repr=False, description="a timbre to follow")
     upscale: float | None = Field(None, ge=1, le=16, description="first enlarge the image so much")
     lora: _Choices = None
     controlnet: _Choices = None
@@ -165,10 +182,10 @@ class Request(BaseModel):
     flow_shift: float | None = Field(None, ge=0.01, le=100, description="the scheduler's shift")
     then: _Phases = Field(None, repr=False, description="further phases, each with such fields")
 
-    output_format: Literal["png", "jpeg", "webp", "mp4"] | None = Field(
-        None, description="without it png, or mp4 from a video model"
+    output_format: Literal["png", "jpeg", "webp", "mp4", "wav", "flac", "mp3"] | None = Field(
+        None, description="without it png, mp4 or wav, by what the model makes"
     )
-    fps: int | float | None = Field(None, ge=1, le=240)
+    fps: int | float | None = Field(None, ge=1, le=240, description='or a text like "30000/1001"')
     previews: int = Field(0, ge=0, le=8, description="how many `preview` events of each output")
     pipeline_args: dict[str, JsonValue] = Field(
         {}, description="further keywords of the pipeline's __call__"
@@ -204,6 +221,13 @@ class Request(BaseModel):
         """Accept numbers too: a form's `1024` is one by now, and Python code says `(1024, 768)`."""
         sides = value if isinstance(value, list | tuple) and len(value) == 2 else [value]
         return "x".join(map(str, sides)) if all(type(side) is int for side in sides) else value
+
+    @field_validator("fps", mode="before")
+    @classmethod
+    def _as_number(cls, value: Any) -> Any:
+        pattern = r" *([0-9]{1,9}) */ *([1-9][0-9]{0,8}) *"
+        fraction = re.fullmatch(pattern, value) if isinstance(value, str) else None
+        return int(fraction[1]) / int(fraction[2]) if fraction else value
 
     @field_validator("scheduler")
     @classmethod
@@ -243,6 +267,8 @@ class Request(BaseModel):
             overridden = {"size"}
         if "upscale" in given:
             overridden = {"size", "width", "height"}
+        if given.keys() & {"duration", "num_frames"}:
+            overridden |= {"duration", "num_frames"}
         kept = {name: value for name, value in defaults.items() if name not in overridden}
         request = validated(cls, kept | given)
         if not request.then:
@@ -322,35 +348,41 @@ def models_of(fields: Mapping[str, Any], first: str) -> set[str]:
     return {first, *(phase.get("model") or first for phase in fields.get("then", ()))}
 
 
-def pictures_in(fields: Mapping[str, Any]) -> Iterator[tuple[int, str, Any]]:
-    """Give each picture of a checked request, after its phase's number and its field."""
+def inputs_in(fields: Mapping[str, Any]) -> Iterator[tuple[int, str, Any]]:
+    """Give each file of a checked request, after its phase's number and its field."""
     for number, phase in enumerate((fields, *(fields.get("then") or ()))):
-        for field in PICTURE_FIELDS:
-            yield from ((number, field, picture) for picture in _listed(phase.get(field)) or ())
+        for field in INPUT_FIELDS:
+            yield from ((number, field, file) for file in listed(phase.get(field)) or ())
 
 
-def with_pictures(fields: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
-    """Give the fields with `change(field, picture)` in place of each picture, in every phase."""
+def uploads_in(fields: Mapping[str, Any]) -> set[str]:
+    files = (file for *_, file in inputs_in(fields) if isinstance(file, Mapping))
+    return {file["upload"] for file in files if "upload" in file}
+
+
+def with_inputs(fields: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """Give the fields with `change(field, file)` in place of each file, in every phase."""
     changed = dict(fields)
     for name, value in fields.items():
-        several = isinstance(value, list | tuple)
+        # A Python program's video can be a list too.
+        several = isinstance(value, list | tuple) and kind_of(name) is Kind.PICTURE
         items = value if several else [value]
-        if name in PICTURE_FIELDS and value is not None:
+        if name in INPUT_FIELDS and value is not None:
             items = [change(name, item) for item in items]
         elif name == "then":
-            items = [with_pictures(p, change) if isinstance(p, Mapping) else p for p in items]
+            items = [with_inputs(p, change) if isinstance(p, Mapping) else p for p in items]
         else:
             continue
         changed[name] = items if several else items[0]
     return changed
 
 
-def without_pictures(fields: Mapping[str, Any]) -> dict[str, Any]:
-    rest = {name: value for name, value in fields.items() if name not in PICTURE_FIELDS}
-    return rest | ({"then": [*map(without_pictures, rest["then"])]} if "then" in rest else {})
+def without_inputs(fields: Mapping[str, Any]) -> dict[str, Any]:
+    rest = {name: value for name, value in fields.items() if name not in INPUT_FIELDS}
+    return rest | ({"then": [*map(without_inputs, rest["then"])]} if "then" in rest else {})
 
 
 def settings_of(fields: Mapping[str, Any], model: str) -> dict[str, Any]:
-    """Give the fields of a settled request that decide its outputs, apart from its pictures."""
-    kept = {k: v for k, v in without_pictures(fields).items() if k not in _NOT_SETTINGS}
+    """Give the fields of a settled request that decide its outputs, apart from its files."""
+    kept = {k: v for k, v in without_inputs(fields).items() if k not in _NOT_SETTINGS}
     return kept | {"model": model}

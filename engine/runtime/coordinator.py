@@ -5,10 +5,12 @@ Work is never polled for, and no tensor is loaded here: it goes from worker to w
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from dispatch import messages as m
@@ -22,6 +24,7 @@ from engine.config import Config
 from engine.errors import JobError
 from engine.executors.executor import Executor, PayloadLost, WorkerError, WorkerRaised
 from engine.requests.spec import Spec
+from engine.runtime import transfers
 from engine.runtime.deployment import Deployment
 from engine.runtime.execution import Execution
 from engine.runtime.supervisor import Supervisor
@@ -48,6 +51,7 @@ class Coordinator:
         config: Config,
         executor: Executor,
         timeline: Timeline,
+        spool: Path,
         on_crash: Callable[[BaseException], None],
     ) -> None:
         self.scheduler = Scheduler(config.order, config.stall_timeout, config.ping_interval)
@@ -56,6 +60,7 @@ class Coordinator:
         self.updates: asyncio.Queue[Execution | m.Serving] = asyncio.Queue()
         self.closed = self._stopped = False
         self._timeline, self._ping_seconds = timeline, config.ping_interval
+        self._spool = spool
         self._tasks, self._cores = Tasks(self.supervisor.fail), Cores()
         self._core_changes = Changes()
         self._executions: dict[m.JobId, Execution] = {}
@@ -255,9 +260,13 @@ class Coordinator:
         last_stage, payload = Stage.DECODER in execution.model.stages[worker.id.stage], None
         try:
             source = [sample.payload, sample.cursor]
-            payload, header = await worker.client.request(Worker.run, assignment, source)
+            payload, header = await transfers.run(worker.client, assignment, source)
             is_file = isinstance(header, Receipt) and last_stage and not header.paused
-            payload = await worker.client.fetch(payload) if is_file else payload
+            if is_file:
+                wanted = functools.partial(self._is_wanted, execution)
+                payload = await transfers.collect(
+                    worker.client, attempt, payload, self._spool, wanted
+                )
         except WorkerRaised as raised:
             header = Failure(JobError("generation_failed", f"{worker.id}: {raised.detail}"))
         except PayloadLost:
@@ -348,9 +357,9 @@ class Coordinator:
             if taken and self._is_wanted(execution):
                 plain = execution.assignment(preview.attempt, index, decoder)
                 assignment = plain.as_preview(taken.size)
-                media, header = await decoder.client.request(Worker.run, assignment, [work, None])
+                media, header = await transfers.run(decoder.client, assignment, [work, None])
                 if isinstance(header, Receipt):
-                    file = await decoder.client.fetch(media)
+                    file = (await decoder.client.fetch(media)).outputs[0]
                     execution.previews[index] = taken.step, taken.steps, file
                     self.updates.put_nowait(execution)
         self._tell(m.Previewed(preview.decoder))

@@ -13,6 +13,7 @@ from engine.runtime.deployment import Deployment
 from engine.runtime.worker_handle import WorkerHandle
 from engine.telemetry.timeline import Span
 from engine.worker.protocol import Assignment, Receipt
+from stages.media.inputs import with_contents
 from stages.media.rendering import Media
 
 TIMINGS = {Stage.ENCODER: "encode", Stage.DENOISER: "denoise", Stage.DECODER: "decode"}
@@ -36,7 +37,7 @@ class Progress:
 @dataclass
 class Sample:
     payload: Any = None
-    """A reference to the last stage's work, or at the end the `Media` itself."""
+    """A reference to the last stage's work, or at the end its `Rendered` outputs."""
     payload_bytes: int = 0
     cursor: Any = None
     """A reference to a later cursor than the payload's. The records are not sent again with it."""
@@ -83,26 +84,34 @@ class Execution:
         notes = tuple(self._warnings), tuple(self._failovers)
         return Progress(self.started, step, self._steps, self._denoising_since, timings, *notes)
 
-    def output(self, index: int) -> Output:
-        media, workers = self.samples[index].payload, tuple(self.samples[index].workers)
-        form, file = (
-            (media.width, media.height, media.content_type),
-            new_file_name(media.content_type),
-        )
-        return Output(
-            self.spec.seed + index, *form, workers, file, media.data, self.samples[index].parallel
-        )
+    def outputs(self, index: int) -> list[Output]:
+        sample, seed = self.samples[index], self.spec.seed + index
+        return [
+            Output(
+                *(seed, media.width, media.height, media.content_type, tuple(sample.workers)),
+                *(new_file_name(media.content_type), media.data, sample.parallel),
+                duration=media.duration,
+                spooled=media.file,
+            )
+            for media in sample.payload.outputs
+        ]
 
     def assignment(self, attempt: int, index: int, worker: WorkerHandle) -> Assignment:
+        """It has only those inputs that the worker's stages use."""
         spec, sample, seed = self.spec, self.samples[index], self.spec.seed + index
+        arguments, output_spec, stage = spec.arguments, spec.output_spec, worker.id.stage
+        if unused := spec.unused_on(stage, index):
+            arguments = with_contents(arguments, lambda name, d: b"" if name in unused else d)
+        if output_spec.unmasked and Stage.DECODER not in self.model.stages[stage]:
+            output_spec = replace(output_spec, unmasked=None)
         return Assignment(
             attempt=attempt,
             model=self.model.id,
             load_spec=worker.load_spec(self.model),
-            arguments=spec.arguments,
+            arguments=arguments,
             recipe=spec.recipe,
             seed=seed,
-            output_spec=spec.output_spec.with_seed(seed),
+            output_spec=output_spec.with_seed(seed),
             source_bytes=sample.payload_bytes + sample.cursor_bytes,
             threads=worker.threads,
             previews=spec.demand.previews,

@@ -3,10 +3,12 @@
 import fcntl
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
 from engine.errors import StartError
+from stages.media.files import Content, opened
 
 
 class StateFolder:
@@ -15,6 +17,8 @@ class StateFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self.outputs = self.path / "outputs"
+        self.spool = self.path / "spool"
+        """Large files wait here on their way to the store, or to a worker."""
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             self.outputs.mkdir(0o700, exist_ok=True)
@@ -28,6 +32,7 @@ class StateFolder:
             self._lock.close()
             problem = f"another server is using {path}; choose another --state-dir"
             raise StartError(problem) from None
+        shutil.rmtree(self.spool, ignore_errors=True)
 
     def close(self) -> None:
         self._lock.close()
@@ -46,12 +51,13 @@ def read_versioned(path: Path, version: int, key: str) -> dict[str, Any]:
         raise StartError(f"{path} is damaged: {error!r}") from None
 
 
-def write_durably(path: Path, data: bytes) -> None:
+def write_durably(path: Path, data: Content) -> None:
     """Write a file atomically, and flush it to the disk. A failure leaves no partial file."""
     partial = path.with_name(path.name + ".part")
     try:
         with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(data)
+            with opened(data) as source:
+                shutil.copyfileobj(source, file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

@@ -4,13 +4,13 @@ import asyncio
 import functools
 import itertools
 import json
-import os
+import math
+import shutil
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from dispatch.messages import JobId
@@ -19,10 +19,12 @@ from engine.jobs import Job, Status
 from engine.store.database import Database
 from engine.store.folder import StateFolder
 from engine.store.group_commit import GroupCommit
-from engine.store.outputs import FILE_NAME, Bucket, Folder, Outputs
+from engine.store.outputs import FILE_NAME, RESERVE_BYTES, Bucket, Folder, Outputs
 from engine.store.rows import Entry, Row, decode, encode_result
 from engine.store.sqlite import Sqlite
+from engine.store.uploads import Uploads, file_name
 from stages.errors import one_line
+from stages.media.files import LocalFile
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -69,12 +71,16 @@ class JobStore:
         self._db, self._outputs = shared or (Sqlite(folder.path), Folder(folder.outputs))
         self._commits = GroupCommit(self._db, self._thread)
         self.remote = isinstance(self._outputs, Bucket)
+        self.uploads = Uploads(self._outputs, self._execute, self._on_files)
         self._pruning = self._prune_again = False
         try:
             self.id: str = self._db.execute("SELECT id FROM identity")[0]["id"]
-            self._bytes = 0 if shared else self._count_bytes()
+            self._bytes, self.uploads.bytes = (0, 0) if shared else self._count_bytes()
             if not shared:
-                Folder(folder.outputs).sweep({name for (name,) in self._db.execute(_FILES)})
+                uploads = (
+                    file_name(row["id"]) for row in self._db.execute("SELECT id FROM uploads")
+                )
+                Folder(folder.outputs).sweep({*uploads, *(n for (n,) in self._db.execute(_FILES))})
         except self._db.error as error:
             raise StartError(f"cannot open the job store: {one_line(error)}") from None
 
@@ -91,7 +97,7 @@ class JobStore:
     @property
     def is_over_its_size(self) -> bool:
         """Say whether `prune` should not wait for its time. A shared store's size is not known."""
-        return not self.shared and self._bytes > self._keep_bytes
+        return not self.shared and self._excess > 0
 
     async def add(self, entry: Entry, keep_pictures: bool = True) -> int | None:
         """Store a new job and give its serial, or None if its id is taken."""
@@ -114,13 +120,25 @@ class JobStore:
         await self._remove({output.file for output in job.outputs})
         return False
 
-    async def file(self, name: str) -> os.PathLike[str] | None:
-        valid = FILE_NAME.fullmatch(name)
-        return await self._on_files(self._outputs.fetch, name) if valid else None
+    async def new_spool(self) -> LocalFile:
+        """Make a temporary file, for an upload to arrive in."""
+        return await self._on_files(LocalFile.temporary, self.folder.spool)
+
+    async def spool(self, file: LocalFile, start: int, piece: bytes | bytearray) -> None:
+        def write() -> None:
+            # The file is still to be copied into the store, and accepted jobs need their reserve.
+            if shutil.disk_usage(file).free < RESERVE_BYTES + start + 2 * len(piece):
+                raise StoreError("the disk is full")
+            file.write(start, piece)
+
+        await self._on_files(write)
+
+    async def file(self, name: str) -> LocalFile | None:
+        return await self._on_files(self._outputs.fetch, name) if _is_output(name) else None
 
     async def file_size(self, name: str) -> int | None:
         """Give the size of a file in the bucket, or None if there is no such file or no bucket."""
-        if isinstance(self._outputs, Bucket) and FILE_NAME.fullmatch(name):
+        if isinstance(self._outputs, Bucket) and _is_output(name):
             return await self._on_files(self._outputs.size, name)
         return None
 
@@ -135,7 +153,7 @@ class JobStore:
         for output in job.outputs:
             if not (file := await self.file(output.file)):
                 return None
-            outputs.append(replace(output, data=await self._on_files(Path(file).read_bytes)))
+            outputs.append(replace(output, data=await self._on_files(file.read)))
         return replace(job, outputs=tuple(outputs))
 
     async def get(self, job: JobId) -> Row | None:
@@ -173,7 +191,7 @@ class JobStore:
 
     @_off_the_loop
     def unfinished(self, only: int | None = None) -> list[Row]:
-        """Give the unfinished jobs with their input pictures. `only` selects one by its serial."""
+        """Give the unfinished jobs with their inputs. `only` selects one by its serial."""
         rows = self._db.execute(
             "SELECT * FROM jobs LEFT JOIN pictures USING (serial)"
             f" WHERE ended_at IS NULL {f'AND {_among([only])}' if only else ''} ORDER BY serial"
@@ -224,7 +242,7 @@ class JobStore:
         return deleted
 
     async def prune(self) -> None:
-        """Delete the jobs that are too old, and then the oldest until the rest fit `keep_bytes`.
+        """Delete what is too old, and then the oldest until the rest fits `keep_bytes`.
 
         The newest job always stays. If a call is already under way, that one does the work.
         """
@@ -239,21 +257,30 @@ class JobStore:
         finally:
             self._pruning = False
 
+    @property
+    def _excess(self) -> float:
+        return self._bytes + self.uploads.bytes - self._keep_bytes
+
     async def _prune(self) -> None:
         while rows := await self._next_to_delete("ended_at < ?", time.time() - self._keep_seconds):
             await self._delete(rows)
+        await self.uploads.prune(time.time() - self._keep_seconds)
         if self.shared:
-            self._bytes = await self._run_on(self._thread, self._count_bytes)
+            self._bytes, self.uploads.bytes = await self._run_on(self._thread, self._count_bytes)
         oldest = "ended_at < (SELECT max(ended_at) FROM jobs) ORDER BY ended_at"
-        while self._bytes > self._keep_bytes and (rows := await self._next_to_delete(oldest)):
+        while (excess := self._excess) > 0:
+            rows = await self._next_to_delete(oldest)
+            if await self.uploads.delete_oldest(rows[0]["ended_at"] if rows else math.inf):
+                continue
+            if not rows:
+                return
             before = itertools.accumulate((row["bytes"] for row in rows), initial=0)
-            excess = self._bytes - self._keep_bytes
             needed = [row for row, freed in zip(rows, before, strict=False) if freed < excess]
             await self._delete(needed)
 
     async def _next_to_delete(self, condition: str, *values: object) -> list[Any]:
-        query = f"SELECT serial, result, bytes FROM jobs WHERE {condition} LIMIT {DELETED_AT_ONCE}"
-        return await self._execute(query, *values)
+        query = f"SELECT serial, result, bytes, ended_at FROM jobs WHERE {condition}"
+        return await self._execute(f"{query} LIMIT {DELETED_AT_ONCE}", *values)
 
     async def _delete(self, rows: list[Any]) -> int:
         """Delete the files first. That makes room on a full disk, and a failure orphans no file."""
@@ -285,14 +312,14 @@ class JobStore:
     def _write_outputs(self, job: Job) -> None:
         try:
             for output in job.outputs:
-                self._outputs.write(output.file, output.data)
+                self._outputs.write(output.file, output.spooled or output.data)
         except OSError:
             self._outputs.remove(output.file for output in job.outputs)
             raise
 
     def _insert(self, entry: Entry, keep_pictures: bool) -> int | None:
         self._require_room()
-        request, pictures = json.dumps(entry.without_pictures().request), entry.pictures
+        request, pictures = json.dumps(entry.without_inputs().request), entry.pictures
         added = self._db.change(
             "INSERT INTO jobs (tenant, id, model, request, output_format, detached, base_url,"
             " created_at, status) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'queued') ON CONFLICT DO NOTHING",
@@ -305,14 +332,18 @@ class JobStore:
         serial: int = self._db.execute(query, *entry.id)[0]["serial"]
         if keep_pictures and pictures:
             self._db.execute("INSERT INTO pictures VALUES (?, ?)", serial, json.dumps(pictures))
+        for upload in entry.uploads if pictures else ():
+            self._db.execute("INSERT INTO upload_uses VALUES (?, ?)", serial, upload)
+            self._db.execute("UPDATE uploads SET used_at = 0 WHERE id = ? AND listed = 0", upload)
         return serial
 
     def _note_end(self, serial: int, entry: Entry, job: Job) -> int | None:
         """Give the bytes that the job takes, or None if it has an end already."""
         result = encode_result(job)
-        request = json.dumps(entry.without_pictures().request)
+        request = json.dumps(entry.without_inputs().request)
         block = self._outputs.block
-        blocks = sum(-(-len(output.data) // block) for output in job.outputs)
+        sizes = (o.spooled.size if o.spooled else len(o.data) for o in job.outputs)
+        blocks = sum(-(-size // block) for size in sizes)
         size = len(request) + len(result) + blocks * block
         first = self._db.change(
             "UPDATE jobs SET status = ?, result = ?, ended_at = ?, bytes = ?, webhook_due = ?"
@@ -320,7 +351,8 @@ class JobStore:
             *(str(job.status), result, time.time(), size),
             *(int("webhook_url" in entry.request), serial),
         )
-        self._db.execute("DELETE FROM pictures WHERE serial = ?", serial)
+        for table in ("pictures", "upload_uses"):
+            self._db.execute(f"DELETE FROM {table} WHERE serial = ?", serial)
         return size if first else None
 
     async def _commit(self, write: Callable[[], T]) -> T:
@@ -346,13 +378,23 @@ class JobStore:
         except (OSError, self._db.error) as error:
             raise StoreError(getattr(error, "strerror", None) or one_line(error)) from error
 
-    def _count_bytes(self) -> int:
-        return int(self._db.execute("SELECT sum(bytes) AS bytes FROM jobs")[0]["bytes"] or 0)
+    def _count_bytes(self) -> tuple[int, int]:
+        """Give those of the jobs, and those of the uploads."""
+        sums = (
+            self._db.execute(f"SELECT sum(bytes) AS bytes FROM {t}") for t in ("jobs", "uploads")
+        )
+        jobs, uploads = (int(rows[0]["bytes"] or 0) for rows in sums)
+        return jobs, uploads
 
     @_off_the_loop
     def _select(self, condition: str, *values: object) -> list[Row]:
         rows = self._db.execute(f"SELECT * FROM jobs WHERE {condition}", *values)
         return [decode(row) for row in rows]
+
+
+def _is_output(name: str) -> bool:
+    """Outputs are given to anyone who knows their names, and uploads never are."""
+    return bool(FILE_NAME.fullmatch(name)) and name != file_name(name.partition(".")[0])
 
 
 def _files_in(rows: list[Any]) -> set[str]:

@@ -1,4 +1,4 @@
-"""Output files, in a folder or in any file system of fsspec. Every method blocks."""
+"""Outputs and uploads, in a folder or in any file system of fsspec. Every method blocks."""
 
 import contextlib
 import logging
@@ -6,15 +6,15 @@ import os
 import re
 import shutil
 import tempfile
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from engine.errors import StartError
 from engine.store.folder import write_durably
 from stages.errors import one_line
+from stages.media.files import Content, LocalFile, opened
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -32,10 +32,10 @@ class Outputs(ABC):
     """The space that a file takes is a multiple of this many bytes."""
 
     @abstractmethod
-    def write(self, name: str, data: bytes) -> None: ...
+    def write(self, name: str, data: Content) -> None: ...
 
     @abstractmethod
-    def fetch(self, name: str) -> os.PathLike[str] | None:
+    def fetch(self, name: str) -> LocalFile | None:
         """Give a local path of the file, which stays valid while the caller holds the result."""
 
     @abstractmethod
@@ -51,11 +51,11 @@ class Folder(Outputs):
         self._path = path
         self.block = os.statvfs(path).f_frsize
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: Content) -> None:
         self._within(lambda path: write_durably(path / name, data))
 
-    def fetch(self, name: str) -> Path | None:
-        return self._path / name if (self._path / name).is_file() else None
+    def fetch(self, name: str) -> LocalFile | None:
+        return LocalFile(str(self._path / name)) if (self._path / name).is_file() else None
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -94,13 +94,20 @@ class Bucket(Outputs):
         with _as_os_error():
             self._files, self._prefix = fsspec.url_to_fs(url, use_listings_cache=False)
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: Content) -> None:
         with _as_os_error():
-            self._files.pipe_file(f"{self._prefix}/{name}", data)
+            if isinstance(data, bytes):
+                self._files.pipe_file(f"{self._prefix}/{name}", data)
+                return
+            with opened(data) as source, self._open(name, "wb") as file:
+                shutil.copyfileobj(source, file)
 
-    def fetch(self, name: str) -> os.PathLike[str] | None:
+    def fetch(self, name: str) -> LocalFile | None:
         with contextlib.suppress(FileNotFoundError), _as_os_error():
-            return _Copy(self._files.cat_file(f"{self._prefix}/{name}"))
+            copy = LocalFile.temporary(Path(tempfile.gettempdir()))
+            with self._open(name, "rb") as source, open(copy, "wb") as file:
+                shutil.copyfileobj(source, file)
+            return copy
         return None
 
     def size(self, name: str) -> int | None:
@@ -124,18 +131,9 @@ class Bucket(Outputs):
             with contextlib.suppress(FileNotFoundError), _as_os_error():
                 self._files.rm_file(path)
 
-
-class _Copy(os.PathLike[str]):
-    """A temporary file that is deleted when this object is collected."""
-
-    def __init__(self, data: bytes) -> None:
-        descriptor, self._path = tempfile.mkstemp()
-        weakref.finalize(self, os.unlink, self._path)
-        with open(descriptor, "wb") as file:
-            file.write(data)
-
-    def __fspath__(self) -> str:
-        return self._path
+    def _open(self, name: str, mode: str) -> Any:
+        """Only one block is in memory at a time. S3 takes none that is smaller."""
+        return self._files.open(f"{self._prefix}/{name}", mode, block_size=5 * 2**20)
 
 
 def shared_outputs(url: str) -> Outputs:

@@ -50,10 +50,26 @@ MIGRATIONS = [
     CREATE TABLE identity (id TEXT NOT NULL);
     INSERT INTO identity VALUES (left(md5(gen_random_uuid()::text), 16));
     """,
+    """
+    CREATE TABLE uploads (
+        id TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        bytes BIGINT NOT NULL,
+        created_at DOUBLE PRECISION NOT NULL,
+        used_at DOUBLE PRECISION NOT NULL,
+        listed INTEGER NOT NULL         -- 0 if no new job can name it
+    );
+    CREATE TABLE upload_uses (          -- by the jobs that have not ended
+        serial BIGINT NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        upload TEXT NOT NULL,
+        PRIMARY KEY (serial, upload)
+    );
+    """,
 ]
 """Script i takes the schema `triptych` from version i to the next, and adds a row to `versions`."""
 
-_TABLE = re.compile(r"\b(FROM|INTO|UPDATE|JOIN) (?=(jobs|pictures|models|identity|versions)\b)")
+_TABLES = "jobs|pictures|models|identity|versions|uploads|upload_uses"
+_TABLE = re.compile(rf"\b(FROM|INTO|UPDATE|JOIN) (?=({_TABLES})\b)")
 _TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10}
 """Without these, a database that has vanished would hold the store's one thread for minutes."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from dispatch.messages import JobId
 from engine.errors import JobError
 from engine.jobs import Failover, Job, Output, Status
-from engine.requests.request import models_of, pictures_in, settings_of, without_pictures
+from engine.requests.request import inputs_in, models_of, settings_of, uploads_in, without_inputs
 
 
 @dataclass(frozen=True)
@@ -18,23 +18,27 @@ class Entry:
     id: JobId
     model: str
     request: Mapping[str, Any] = field(repr=False)
-    """An entry that is read from the store has its input pictures only if they were asked for."""
+    """An entry that is read from the store has its inputs only if they were asked for."""
     detached: bool
     base_url: str
     created_at: float
 
     @property
     def pictures(self) -> dict[str, Any]:
-        """Give the fields that have pictures. `then` is whole among them, if any phase has one."""
-        names = {"then" if number else field for number, field, _ in pictures_in(self.request)}
+        """Give the fields that have files. `then` is whole among them, if any phase has one."""
+        names = {"then" if number else field for number, field, _ in inputs_in(self.request)}
         return {name: self.request[name] for name in sorted(names)}
 
     @property
     def models(self) -> set[str]:
         return models_of(self.request, self.model)
 
-    def without_pictures(self) -> "Entry":
-        return replace(self, request=without_pictures(self.request))
+    @property
+    def uploads(self) -> set[str]:
+        return uploads_in(self.request)
+
+    def without_inputs(self) -> "Entry":
+        return replace(self, request=without_inputs(self.request))
 
     def as_job(self, status: Status, **progress: Any) -> Job:
         metadata = self.request.get("metadata")
@@ -51,7 +55,7 @@ class Row:
 
 
 def encode_result(job: Job) -> str:
-    keys = ("seed", "width", "height", "content_type", "workers", "file", "parallel")
+    keys = ("seed", "width", "height", "content_type", "workers", "file", "parallel", "duration")
     error = job.error
     return json.dumps(
         {

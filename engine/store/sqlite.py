@@ -55,6 +55,21 @@ MIGRATIONS = [
     CREATE TABLE identity (id TEXT NOT NULL);
     INSERT INTO identity VALUES (lower(hex(randomblob(8))));
     """,
+    """
+    CREATE TABLE uploads (
+        id TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        bytes INTEGER NOT NULL,
+        created_at REAL NOT NULL,
+        used_at REAL NOT NULL,
+        listed INTEGER NOT NULL         -- 0 if no new job can name it
+    );
+    CREATE TABLE upload_uses (          -- by the jobs that have not ended
+        serial INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+        upload TEXT NOT NULL,
+        PRIMARY KEY (serial, upload)
+    );
+    """,
 ]
 """Script i takes a store from version i to the next. SQLite's `user_version` holds the version."""
 

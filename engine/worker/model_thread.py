@@ -37,7 +37,7 @@ from stages.cut.records import StaleRecord
 from stages.cut.run import Run
 from stages.errors import BadRequest, one_line
 from stages.features.parallel.peers import Peers
-from stages.media import rendering
+from stages.media import made, rendering
 from stages.model.component_cache import ComponentCache
 from stages.model.model import Model, weights_of
 from stages.runtime import packages
@@ -208,7 +208,7 @@ class ModelThread:
         return self._inbox.call(function)
 
     def begin(self, assignment: Assignment, work: Work) -> Future[Result]:
-        """The result is work for the next stage, or an array of pixels after the last."""
+        """The result is work for the next stage, or what was made, after the last."""
         sample = _Sample(assignment, work, self.runners[assignment.model], reported=work.step)
         if not self._unanswered:
             self._progress.beat()
@@ -379,13 +379,12 @@ class ModelThread:
                 raise run.error
             payload: Any
             if DECODER in sample.runner.model.stages and not paused:
-                take = rendering.latents if sample.work.recipe.gives_latents else rendering.pixels
-                payload, *others = take(run.result)
-                warnings = rendering.warnings(run.result)
-                if others and isinstance(sample.work.arguments.get("image"), list):
+                take = made.latents if sample.work.recipe.gives_latents else made.Made.of
+                payload, warnings = take(run.result), rendering.warnings(run.result)
+                if payload.pictures[1:] and isinstance(sample.work.arguments.get("image"), list):
                     raise BadRequest("image", "this model takes only one")
             else:
-                # Every hand-out brings the arguments along, with the pictures still small.
+                # Every hand-out brings the arguments along, with the inputs still as files.
                 payload, warnings = replace(self._work_of(run, sample), arguments={}), []
         except StaleRecord:
             return None, Restart.STALE_ENCODING

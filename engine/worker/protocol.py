@@ -1,14 +1,16 @@
 """What the coordinator and a worker say to each other. Tensors travel beside it, by reference."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
 from engine.errors import JobError
 from stages.checkpoint import Checkpoint
-from stages.media.rendering import LATENTS, OutputSpec
+from stages.media.files import Content, LocalFile
+from stages.media.inputs import files_in, with_contents
+from stages.media.rendering import OutputSpec
 from stages.options import BatchSize, Options
 from stages.recipe import Recipe
 
@@ -62,9 +64,22 @@ class Assignment:
     """Whether it may take turns with other samples while it is encoded or decoded."""
     preview: bool = False
 
+    @property
+    def files(self) -> list[LocalFile]:
+        """Give the inputs that are on the serving machine's disk."""
+        sent = (*files_in(self.arguments), *(self.output_spec.unmasked or ()))
+        return [*dict.fromkeys(file.data for file in sent if isinstance(file.data, LocalFile))]
+
+    def with_contents(self, change: Callable[[Content], Content]) -> "Assignment":
+        spec, arguments = self.output_spec, with_contents(self.arguments, lambda _, d: change(d))
+        if spec.unmasked:
+            picture, mask = (replace(file, data=change(file.data)) for file in spec.unmasked)
+            spec = replace(spec, unmasked=(picture, mask))
+        return replace(self, arguments=arguments, output_spec=spec)
+
     def as_preview(self, source_bytes: int) -> "Assignment":
         """A preview is a still picture, and must take nothing from the real work."""
-        form = "jpeg" if self.output_spec.format in ("mp4", LATENTS) else self.output_spec.format
+        form = self.output_spec.format if self.output_spec.format in ("png", "webp") else "jpeg"
         still = replace(self, output_spec=replace(self.output_spec, settings=None, format=form))
         still = replace(still, recipe=replace(self.recipe, gives_latents=False))
         modest = replace(still, pass_order=(math.inf,), threads=1, previews=0)
@@ -127,6 +142,13 @@ class Restart(Enum):
     TENSORS_LOST = auto()
     STALE_ENCODING = auto()
     """It was given another seed's encoding, and the pipeline's encoding depends on the seed."""
+
+
+@dataclass(frozen=True)
+class Lacking:
+    """The worker is on another machine, and must be sent these files first."""
+
+    files: tuple[LocalFile, ...]
 
 
 Header = Receipt | Failure | Restart

@@ -19,6 +19,7 @@ from engine.worker.protocol import (
     Failure,
     Header,
     Identity,
+    Lacking,
     LoadSpec,
     Receipt,
     Restart,
@@ -27,7 +28,8 @@ from engine.worker.protocol import (
 from stages.checkpoint import Checkpoint
 from stages.errors import BadRequest, CheckpointError, one_line
 from stages.media import rendering
-from stages.media.uploads import Input
+from stages.media.files import PIECE_BYTES, LocalFile
+from stages.media.inputs import holds_input, open_all
 from stages.options import BatchSize, Options
 from stages.probe.results import Capabilities, DefaultSize, Footprint, ProbeResults, Ways
 from stages.recipe import Lora, Recipe
@@ -58,6 +60,9 @@ class Worker:
         # An abort or a pause can overtake its hand-out, or find it still fetching.
         self._aborted: deque[int] = deque(maxlen=1024)
         self._paused: deque[int] = deque(maxlen=1024)
+        self._received: dict[int, dict[LocalFile, LocalFile]] = {}
+        """By attempt, these are this worker's copies of the serving machine's files."""
+        self._large: dict[int, rendering.Rendered] = {}
 
     async def pid(self) -> int:
         return os.getpid()
@@ -179,7 +184,24 @@ class Worker:
             self._threads = count
             self._thread.call(lambda: self._thread.set_share(count))
 
-    async def run(self, assignment: Assignment, source: list[Any]) -> tuple[Any, Header]:
+    async def receive(self, attempt: int, file: LocalFile, start: int, piece: bytes) -> None:
+        """Take a piece of a file that `run` was lacking."""
+        copies = self._received.setdefault(attempt, {})
+        if file not in copies:
+            copies[file] = LocalFile.anonymous()
+        await asyncio.to_thread(copies[file].write, start, piece)
+
+    async def read(self, attempt: int, output: int, start: int) -> bytes:
+        """Give a piece of an output that `run` has left on this machine's disk."""
+        file = self._large[attempt].outputs[output].file
+        assert file
+        return await asyncio.to_thread(file.read, start, PIECE_BYTES)
+
+    async def release(self, attempt: int) -> None:
+        self._received.pop(attempt, None)
+        self._large.pop(attempt, None)
+
+    async def run(self, assignment: Assignment, source: list[Any]) -> tuple[Any, Header | Lacking]:
         """Run one hand-out, and give its payload and its header.
 
         `source` has references to the work so far and to a later cursor. Either may be None. They
@@ -187,6 +209,10 @@ class Worker:
         """
         from engine.worker.model_thread import ABORTED
 
+        if copies := self._received.pop(assignment.attempt, None):
+            assignment = assignment.with_contents(lambda data: copies.get(data, data))  # type: ignore[arg-type]
+        elif lacking := [file for file in assignment.files if not os.access(file, os.R_OK)]:
+            return None, Lacking(tuple(lacking))
         if assignment.threads:
             await self.set_threads(assignment.threads)
         try:
@@ -208,8 +234,8 @@ class Worker:
             return None, Failure(invalid(error.field, error.problem))
         records, cursor = (work.records, cursor or work.cursor) if work else ((), cursor)
         # The samples of a job share one encoding, and differ only in their seeds.
-        seed, kills = assignment.seed, assignment.memory_kills
-        work = Work(arguments, seed, records, cursor, kills, assignment.recipe, assignment.preview)
+        how = assignment.memory_kills, assignment.recipe, assignment.preview
+        work = Work(arguments, assignment.seed, records, cursor, *how, in_pieces=True)
         if assignment.attempt in self._aborted:
             return None, ABORTED
         result = self._thread.begin(assignment, work)
@@ -219,22 +245,25 @@ class Worker:
         await self._copies_are_done()
         if not isinstance(header, Receipt) or isinstance(payload, Work):
             return payload, header
-        scaled = assignment.output_spec.warnings_about(payload)
-        header = replace(header, warnings=(*header.warnings, *scaled))
-        return await asyncio.to_thread(rendering.render, payload, assignment.output_spec), header
+        spec = assignment.output_spec
+        rendered, told = await asyncio.to_thread(
+            lambda: (rendering.render_all(payload, spec), [*spec.warnings_about(payload)])
+        )
+        if any(media.file for media in rendered.outputs):
+            self._large[assignment.attempt] = rendered
+        return rendered, replace(header, warnings=(*header.warnings, *told))
 
     async def _prepare(self, assignment: Assignment) -> tuple[Mapping[str, Any], object]:
-        """Open the pictures and load what the recipe needs, while the model thread steps on."""
+        """Open the inputs and load what the recipe needs, while the model thread steps on."""
         model = self._thread.runners[assignment.model].model
         arguments, recipe = assignment.arguments, assignment.recipe
 
         def prepare() -> tuple[Mapping[str, Any], object]:
             if recipe.generator_device not in ("cpu", model.device.type):
                 raise BadRequest("generator_device", "must be cpu, unless every worker has a GPU")
-            opened = {name: _opened(value) for name, value in arguments.items()}
-            return opened, model.prepare(recipe)
+            return open_all(arguments), model.prepare(recipe)
 
-        plain = recipe == Recipe() and not any(map(_is_picture, arguments.values()))
+        plain = recipe == Recipe() and not any(map(holds_input, arguments.values()))
         return (arguments, None) if plain else await asyncio.to_thread(prepare)
 
     async def abort(self, attempt: int, patience: float) -> bool:
@@ -278,16 +307,6 @@ class Worker:
 
     async def _on_model_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.call(function))
-
-
-def _is_picture(value: Any) -> bool:
-    return isinstance(value[0] if isinstance(value, list) and value else value, Input)
-
-
-def _opened(value: Any) -> Any:
-    if not _is_picture(value):
-        return value
-    return [part.open() for part in value] if isinstance(value, list) else value.open()
 
 
 def _identify(device_name: str) -> Identity:

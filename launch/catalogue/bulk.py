@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import json
 import re
 import sys
@@ -20,14 +21,17 @@ from tqdm import tqdm
 from engine import Job, JobError
 from engine.errors import invalid
 from engine.requests.prompt_syntax import read_prompts
-from engine.requests.request import TASK_PICTURES, Request, pictures_in, settings_of, with_pictures
+from engine.requests.request import Request, inputs_in, settings_of, with_inputs
 from launch.catalogue.errors import BadLine
 from launch.catalogue.files import FORMATS, find_picture, folded, output_name
 from launch.catalogue.prompt_file import FILENAME, PromptRow
+from stages.media.rendering import CONTENT_TYPES
 from stages.recipe import digest_of
 
 LEAST_IN_FLIGHT = 32
 RECORDS = ".triptych"
+_FIRST_IN_DIGEST = ("image", "mask_image", "control_image")
+"""Outputs are named by their digests, so those must not change."""
 _AFFECTS_EVERY_ROW = ("unavailable", "unauthorized")
 
 
@@ -70,7 +74,7 @@ def plan(
     """
     prompts, outputs, taken = [], 0, dict[str, int]()
     shared = {name: value for name, value in shared.items() if value is not None}
-    first_seed = Request.parse(shared, {}).seed or 0
+    first_seed = Request.parse(with_inputs(shared, lambda *_: ""), {}).seed or 0
     # If no row has a prompt, the file is for a model that takes none.
     prompted = any("prompt" in row.fields for row in rows)
     pictures = _PictureFiles(beside)
@@ -81,9 +85,9 @@ def plan(
             given |= {"output_format": FORMATS[suffix.lower()]} if suffix else {}
             # A named row's seed comes from its name, so that no other row can change it.
             seed = first_seed + (zlib.crc32(folded(name).encode()) >> 1 if name else outputs)
-            fields = with_pictures(given, pictures.as_digest)
+            fields = with_inputs(given, pictures.as_digest)
             request = Request.parse(
-                fields, with_pictures(shared, pictures.as_digest) | {"seed": seed}
+                fields, with_inputs(shared, pictures.as_digest) | {"seed": seed}
             )
             if prompted and request.prompt is None:
                 raise invalid("prompt", "field required")
@@ -98,7 +102,7 @@ def plan(
                 raise BadLine(row.line, f"filename: line {line} has {stem!r} too")
         # `n` is sent even when it is 1, because a server's own default could add outputs.
         fields = request.model_dump(exclude_defaults=True) | {"n": request.n}
-        fields = with_pictures(fields, pictures.as_file)
+        fields = with_inputs(fields, pictures.as_file)
         from_flags = frozenset(shared.keys() - given.keys())
         prompts.append(
             Prompt(row.line, fields, from_flags, stems, suffix, name and digest, row.own)
@@ -128,15 +132,15 @@ def _digest(
     request: Request, model: str, lora_digest: Callable[[str, str | None], str | None]
 ) -> str:
     settled = request.settled().model_dump(exclude_defaults=True)
-    settled = with_pictures(
+    settled = with_inputs(
         settled, lambda _, p: re.sub(r":\d+$", "", p) if isinstance(p, str) else p
     )
-    decisive = [settings_of(settled, request.model or model), *map(settled.get, TASK_PICTURES)]
+    decisive = [settings_of(settled, request.model or model), *map(settled.get, _FIRST_IN_DIGEST)]
     decisive += (
         lora_digest(lora.name, request.model) for lora in read_prompts(request).request.lora or ()
     )
     decisive += (
-        p for number, field, p in pictures_in(settled) if number or field not in TASK_PICTURES
+        p for number, field, p in inputs_in(settled) if number or field not in _FIRST_IN_DIGEST
     )
     for phase in request.then or ():
         own = phase.get("model") or request.model
@@ -146,11 +150,13 @@ def _digest(
 
 def refuse_overwriting(prompts: Sequence[Prompt], folder: Path) -> None:
     """Raise `BadLine` if an output could take the place of a picture that some row starts from."""
-    files = (p for prompt in prompts for *_, p in pictures_in(prompt.fields) if isinstance(p, Path))
+    files = (p for prompt in prompts for *_, p in inputs_in(prompt.fields) if isinstance(p, Path))
     inputs = {file.resolve() for file in files}
     for prompt in prompts:
         for stem in prompt.stems:
-            for suffix in [prompt.suffix] if prompt.suffix else (".png", ".jpeg", ".webp"):
+            for suffix in (
+                [prompt.suffix] if prompt.suffix else (f".{name}" for name in CONTENT_TYPES)
+            ):
                 if (file := folder / f"{stem}{suffix}").resolve() in inputs:
                     raise BadLine(prompt.line, f"filename: {file} is an input; give another --out")
 
@@ -220,9 +226,11 @@ def _save(job: Job, prompt: Prompt, folder: Path) -> Outcome:
     """Write the outputs. A file gets its final name only once it is complete."""
     record, names = _record_of(prompt, folder), []
     record.unlink(missing_ok=True)
-    for stem, output in zip(prompt.stems, job.outputs, strict=True):
-        names.append(f"{stem}{prompt.suffix or output.suffix}")
-        _write(folder / names[-1], output.data)
+    samples = itertools.groupby(job.outputs, lambda output: output.seed)
+    for stem, (_, outputs) in zip(prompt.stems, samples, strict=True):
+        for place, output in enumerate(outputs):
+            names.append(f"{stem}{f'.{place}' * bool(place)}{prompt.suffix or output.suffix}")
+            _write(folder / names[-1], output.data)
     if prompt.digest:
         noted = {"digest": prompt.digest + prompt.suffix, "files": names, "warnings": job.warnings}
         _write(record, json.dumps(noted).encode())

@@ -8,8 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from engine.errors import invalid
+from stages.media.rendering import CONTENT_TYPES
 
-FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp", ".mp4": "mp4"}
+FORMATS = {".jpg": "jpeg", **{f".{name}": name for name in CONTENT_TYPES}}
 
 
 def find_picture(folder: Path, field: str, value: Any) -> Any:

@@ -1,6 +1,6 @@
 """The names of dtypes, and the text of `--dtype`."""
 
-DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float64": 8}
 
 
 def parse_dtype(text: str) -> dict[str, str]:

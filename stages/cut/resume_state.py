@@ -8,6 +8,7 @@ step has two. Only the last output of each pass is kept.
 """
 
 import copy
+import inspect
 import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -24,7 +25,7 @@ from stages.runtime.packing import pack, unpack
 from stages.runtime.private import CONFIG, pytree
 from stages.runtime.randomness import Randomness, State
 from stages.runtime.subclassing import is_scheduler
-from stages.runtime.tensors import cloned, holds_state
+from stages.runtime.tensors import cloned, holds_state, is_transparent, tensors
 from stages.work import Cursor
 
 
@@ -52,7 +53,7 @@ class _Snapshot:
     components: dict[str, dict[str, Any]] = field(default_factory=dict)
     """These are the attributes of the components that are not schedulers, such as a guider."""
     carried: list[dict[str, Any]] = field(default_factory=list)
-    """This is the state of the objects that denoisers write into, like a key-value cache."""
+    """This is the state of the objects that steps write into, like a key-value cache."""
     step_cache: list[dict[str, Any]] | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -147,6 +148,8 @@ class ResumeState:
 
     def take_step(self, intercepted: InterceptedCall, noting: bool) -> Any:
         scheduler = intercepted.owner
+        if not self._lengths:
+            self._carried |= {id(local): local for local in _local_carriers()}
         key = scheduler, self._called.count(scheduler)
         if (index := self._pass_of.get(key)) is None:
             index = self._pass_of[key] = len(self._lengths)
@@ -194,6 +197,23 @@ class ResumeState:
 
     def _zeros(self, blank: _Blank) -> torch.Tensor:
         return torch.zeros(blank.shape, dtype=blank.dtype, device=self._device)
+
+
+def _local_carriers() -> list[Any]:
+    """Find the objects in the locals of the pipeline's loop that hold only tensors and numbers.
+
+    The momentum of adaptive projected guidance is one.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_globals["__name__"].startswith("stages."):
+        frame = frame.f_back
+    names = frame.f_locals if frame else {}
+    plain = (v for v in names.values() if holds_state(v) and type(v).__bases__ == (object,))
+    found = [value for value in plain if tensors(vars(value)) and is_transparent(vars(value))]
+    # Before Python 3.13 this is a copy, which would keep the first step's tensors alive.
+    if type(names) is dict:
+        names.clear()
+    return found
 
 
 def _copy_containers(state: dict[str, Any]) -> dict[str, Any]:

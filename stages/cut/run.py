@@ -19,15 +19,15 @@ they were. Decoding is a fast-forward to the last step, after which the stock ta
 
 The encoding calls are `encode_prompt` and its like, any other call of an encoder, and `vae.encode`.
 `stages.cut.records` keeps their results. `stages.cut.resume_state` keeps the cursor, also for
-several schedulers and for a key-value cache. A pipeline that keeps state between steps anywhere
-else cannot be resumed this way, and `stages.probe.capabilities` finds that out.
+several schedulers, a key-value cache and a guidance's momentum. A pipeline that keeps state between
+steps anywhere else cannot be resumed this way, and `stages.probe.capabilities` finds that out.
 """
 
 import functools
 import re
 import threading
 import traceback
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -36,15 +36,18 @@ from greenlet import GreenletExit, getcurrent, greenlet
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.cut.calls import Call
 from stages.cut.estimate import decode_one_frame
+from stages.cut.long_videos import DeferredDecode, shorten_blanks
 from stages.cut.prompts import Prompts
 from stages.cut.records import CUT_SHORT, Recorder
 from stages.cut.resume_state import ResumeState
 from stages.cut.tiles import decode_in_tiles
 from stages.errors import CannotSplit, one_line
 from stages.features import tiling
+from stages.media.inputs import BlankFrames
 from stages.model import derived
 from stages.model.interceptors import CallKind, InterceptedCall, call_handler
 from stages.model.model import Model
+from stages.options import DECODE_TOKENS
 from stages.runtime.devices import with_second_try
 from stages.runtime.notices import Notices
 from stages.runtime.private import STEP_COUNT
@@ -104,6 +107,9 @@ class Run:
         self._recorder = Recorder(model, self._interceptors, work, self._pipeline, self.randomness)
         self._finished = False
         self._tiled = False
+        self._deferred: DeferredDecode | None = None
+        if any(isinstance(value, BlankFrames) for value in work.arguments.values()):
+            shorten_blanks(self._pipeline, model.device)
         recipe = work.recipe
         worded = recipe.prompts or recipe.embeddings
         self._prompts = Prompts(self._interceptors, recipe, self._recorder) if worded else None
@@ -186,6 +192,8 @@ class Run:
                 own = self._interceptors
                 call = own.call_for_latents if self._work.recipe.gives_latents else own.call
                 self.result = call(self._pipeline, arguments, generator)
+                if self._deferred:
+                    self._deferred.finish()
             self._finished = True
             if DECODER not in self._stages and not self.step:
                 raise CannotSplit("it ends without a step of its scheduler")
@@ -198,6 +206,7 @@ class Run:
         finally:
             # The greenlet's context would otherwise keep this run, and its tensors, alive.
             call_handler.set(InterceptedCall.proceed)
+            self._deferred = None
 
     def _answer(self, intercepted: InterceptedCall) -> Any:
         if intercepted.kind is CallKind.TOKENIZE:
@@ -229,11 +238,33 @@ class Run:
             case CallKind.DECODE if intercepted.source.endswith(".decode"):
                 if self._work.preview:
                     return decode_one_frame(intercepted, "image" in self._work.arguments)
-                vae, decode = intercepted.owner, functools.partial(self._decode, intercepted)
-                output, tiled = tiling.decode_within_memory(vae, decode, self._work.memory_kills)
-                self._tiled |= tiled
-                return output
+                if deferred := self._defer(intercepted):
+                    return deferred.answer
+                return self._within_memory(intercepted, lambda: self._decode(intercepted))
         return intercepted.proceed()
+
+    def _defer(self, intercepted: InterceptedCall) -> DeferredDecode | None:
+        """A video that is too large to share a pass is decoded in pieces."""
+
+        def attempt(decode: Callable[[], Any]) -> Any:
+            return self._within_memory(intercepted, lambda: self._alone(decode))
+
+        is_large = self._work.in_pieces and (self.tokens or 0) > DECODE_TOKENS
+        # Peers can help with the tiles of a VAE that always has them.
+        if not is_large or self._deferred or getattr(intercepted.owner, "use_tiling", False):
+            return None
+        self._deferred = DeferredDecode.of(intercepted, self._pipeline, attempt)
+        return self._deferred
+
+    def _within_memory(self, intercepted: InterceptedCall, decode: Callable[[], Any]) -> Any:
+        kills = self._work.memory_kills
+        output, tiled = tiling.decode_within_memory(intercepted.owner, decode, kills)
+        self._tiled |= tiled
+        return output
+
+    def _alone(self, compute: Callable[[], Any]) -> Any:
+        attempt = functools.partial(self._model.making_room, compute)
+        return with_second_try(self._model.device, attempt)
 
     def _decode(self, intercepted: InterceptedCall) -> Any:
         # Tiling is a setting of the shared VAE, so this run must not pause while it is on.
@@ -242,8 +273,7 @@ class Run:
         return self._share(intercepted, self.tokens) if self.tokens else intercepted.proceed()
 
     def _share(self, intercepted: InterceptedCall, tokens: int | None = None) -> Any:
-        attempt = functools.partial(self._model.making_room, intercepted.proceed)
-        alone = functools.partial(with_second_try, self._model.device, attempt)
+        alone = functools.partial(self._alone, intercepted.proceed)
         if not self._sharing:
             return alone()
         # What concerns only the denoiser need not keep these calls from joining.

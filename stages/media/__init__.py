@@ -1,1 +1,1 @@
-"""Turning uploaded files into pictures, and a model's pixels into files."""
+"""Turning uploaded files into a pipeline's inputs, and what it makes into files."""

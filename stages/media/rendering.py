@@ -1,43 +1,42 @@
-"""From a pipeline's output to a file's bytes."""
+"""From what a pipeline has made to the files that were asked for."""
 
 import io
 import json
 import os
-import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from fractions import Fraction
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
+from stages.media.clips import levels_of
+from stages.media.containers import SOUND_CODECS, as_fraction, write_sound, write_video
+from stages.media.files import LocalFile
+from stages.media.made import Frames, Made, to_levels
 from stages.media.uploads import Upload
 
-# Only videos import PyAV, so that a GPU can be tested on a machine without it.
-if TYPE_CHECKING:
-    from av import VideoFrame
-
-CONTENT_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "webp": "image/webp", "mp4": "video/mp4"}
+CONTENT_TYPES = {
+    "png": "image/png",
+    "jpeg": "image/jpeg",
+    "webp": "image/webp",
+    "mp4": "video/mp4",
+    "wav": "audio/wav",
+    "flac": "audio/flac",
+    "mp3": "audio/mpeg",
+}
+FORMAT_OF = {content_type: name for name, content_type in CONTENT_TYPES.items()}
 LATENTS = "latents"
 """This format is for the next phase of a job, and never for its outputs."""
+LARGE_BYTES = 2**21
+"""A video or a sound above this size is not read into memory, unless somebody waits for it."""
 
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     # Level 1 is several times faster than the default, and lossless all the same.
     "png": {"compress_level": 1},
     "jpeg": {"quality": 95},
     "webp": {"quality": 95},
-}
-_H264_OPTIONS = {
-    "crf": "17",
-    "preset": "veryfast",
-    # PyAV converts with this matrix. Players would otherwise guess one from the size.
-    "colorspace": "smpte170m",
-    "color_primaries": "bt709",
-    "color_trc": "bt709",
-    "color_range": "tv",
 }
 
 
@@ -58,6 +57,11 @@ class OutputSpec:
     """These are a picture and a mask. The picture is pasted back outside the mask."""
     planned: tuple[int, int] | None = None
     """The pipeline was given this size. Any other is scaled, as a crop would lose the edges."""
+    planned_frames: int | None = None
+    """A pipeline that makes more frames than this goes on from a video, and they are all kept."""
+    sample_rate: int = 0
+    on_disk: bool = False
+    """If this is set, a large file stays on the disk."""
 
     def with_seed(self, seed: int) -> "OutputSpec":
         """The settings of a chain have their seeds already, of which this is the last phase's."""
@@ -71,11 +75,16 @@ class OutputSpec:
             return ["a video with an odd side is H.264 4:4:4, which not every player can show"]
         return []
 
-    def warnings_about(self, array: np.ndarray) -> list[str]:
-        made = array.shape[-2], array.shape[-3]
-        if self.planned in (None, made) or self.format == LATENTS:
-            return []
-        return [f"size: the pipeline chose {made[0]}x{made[1]}, which was scaled to fit"]
+    def warnings_about(self, made: Made) -> Iterator[str]:
+        if self.format == LATENTS:
+            return
+        if made.pictures and self.format not in SOUND_CODECS:
+            height, width = made.pictures[0].shape[-3:-1]
+            if self.planned not in (None, (width, height)):
+                yield f"size: the pipeline chose {width}x{height}, which was scaled to fit"
+        heard = made.sound is not None and self.format not in _SAVE_OPTIONS
+        if heard and (peak := max(np.max(made.sound), -np.min(made.sound))) > 1:  # type: ignore[arg-type]
+            yield f"the sound is clipped, as it reaches {peak:.2g} times a file's full scale"
 
 
 @dataclass(frozen=True)
@@ -84,26 +93,20 @@ class Media:
     content_type: str
     width: int
     height: int
+    duration: float | None = None
+    file: LocalFile | None = None
+    """A large one can be here, in place of `data`."""
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """One sample's outputs."""
+
+    outputs: tuple[Media, ...]
 
     @property
     def nbytes(self) -> int:
-        return len(self.data)
-
-
-def pixels(output: Any) -> np.ndarray:
-    """Give the first array in a stock pipeline's output, with values from 0 to 1."""
-    array = np.asarray(output[0])
-    if array.dtype == np.uint8:
-        array = array / np.float32(255)
-    if not np.isfinite(array).all():
-        raise FloatingPointError("the model produced NaN; try other settings, or another dtype")
-    return array
-
-
-def latents(output: Any) -> np.ndarray:
-    """Give the latents in a stock pipeline's output. Float32 holds those of any dtype exactly."""
-    array: np.ndarray = output[0].float().cpu().numpy()
-    return array
+        return sum(len(media.data) for media in self.outputs)
 
 
 def warnings(output: Any) -> list[str]:
@@ -111,18 +114,48 @@ def warnings(output: Any) -> list[str]:
     return ["the model's safety checker blacked out an image"] if flagged else []
 
 
-def render(array: np.ndarray, spec: OutputSpec) -> Media:
+def render_all(made: Made, spec: OutputSpec) -> Rendered:
+    if spec.format not in SOUND_CODECS:
+        return Rendered(tuple(render(array, spec, made.sound) for array in made.pictures))
+    if made.sound is None:
+        raise ValueError("the pipeline made no sound with these arguments")
+    file = write_sound(made.sound, spec.sample_rate, spec.format)
+    return Rendered((_timed(file, spec, (0, 0), made.sound.shape[1] / spec.sample_rate),))
+
+
+def render(array: np.ndarray | Frames, spec: OutputSpec, sound: np.ndarray | None = None) -> Media:
     """Encode an array of shape ([frames,] height, width, channels).
 
     Surplus frames are dropped from a video's end. In an image format, its middle frame is used.
     """
     if spec.format == LATENTS:
-        np.save(file := io.BytesIO(), array)
-        return Media(file.getvalue(), "application/x-npy", 0, 0)
-    frames = (array if array.ndim == 4 else array[None])[: spec.frames]
+        np.save(buffer := io.BytesIO(), np.asarray(array))
+        return Media(buffer.getvalue(), "application/x-npy", 0, 0)
+    frames: Any = array if array.ndim == 4 else [array]
+    count = len(frames)
+    if count <= (spec.planned_frames or count):
+        count = min(count, spec.frames or count)
+    chosen = range(count) if spec.format == "mp4" else [count // 2]
+    size, images = _fitted((frames[i] for i in chosen), (array.shape[-2], array.shape[-3]), spec)
     if spec.format != "mp4":
-        frames = frames[len(frames) // 2][None]
-    made = frames.shape[2], frames.shape[1]
+        data = _still(next(images), spec.format, spec.settings)
+        return Media(data, CONTENT_TYPES[spec.format], *size)
+    file = write_video(images, size, spec.fps, sound, spec.sample_rate)
+    return _timed(file, spec, size, float(count / as_fraction(spec.fps)))
+
+
+def thumbnail(video: os.PathLike[str]) -> bytes:
+    """Give the video's first frame as WebP."""
+    import av
+
+    with av.open(os.fspath(video)) as container:
+        return _still(Image.fromarray(levels_of(next(container.decode(video=0)))), "webp")
+
+
+def _fitted(
+    frames: Iterable[np.ndarray], made: tuple[int, int], spec: OutputSpec
+) -> tuple[tuple[int, int], Iterator[Image.Image]]:
+    """Give the output's size, and the frames at that size."""
     size = spec.width or made[0], spec.height or made[1]
     if spec.stretch:
         images = (_image(frame).resize(size, Image.Resampling.LANCZOS) for frame in frames)
@@ -139,30 +172,17 @@ def render(array: np.ndarray, spec: OutputSpec) -> Media:
         picture = picture.resize(size, Image.Resampling.LANCZOS)
         mask = mask.resize(size, Image.Resampling.BOX)
         images = (Image.composite(image.convert("RGB"), picture, mask) for image in images)
-    if spec.format == "mp4":
-        data = _video(images, size, spec.fps)
-    else:
-        data = _still(next(images), spec.format, spec.settings)
-    return Media(data, CONTENT_TYPES[spec.format], *size)
+    return size, images
 
 
-def thumbnail(video: os.PathLike[str]) -> bytes:
-    """Give the video's first frame as WebP."""
-    import av
-
-    with av.open(os.fspath(video)) as container:
-        return _still(Image.fromarray(levels_of(next(container.decode(video=0)))), "webp")
-
-
-def levels_of(frame: "VideoFrame") -> np.ndarray:
-    """Convert it to RGB. The frame's own method keeps threads that hang a later fork by Ray."""
-    from av.video.reformatter import VideoReformatter
-
-    return VideoReformatter().reformat(frame, format="rgb24", threads=1).to_ndarray()
+def _timed(file: LocalFile, spec: OutputSpec, size: tuple[int, int], duration: float) -> Media:
+    media = Media(b"", CONTENT_TYPES[spec.format], *size, round(duration, 6), file)
+    stays = spec.on_disk and file.size > LARGE_BYTES
+    return media if stays else replace(media, data=file.read(), file=None)
 
 
 def _image(frame: np.ndarray) -> Image.Image:
-    levels = (frame * 255).round().astype(np.uint8)
+    levels = to_levels(frame)
     return Image.fromarray(levels[..., 0] if levels.shape[-1] == 1 else levels)
 
 
@@ -174,22 +194,3 @@ def _still(image: Image.Image, format: str, settings: Mapping[str, Any] | None =
         image = image.convert("RGB")
     image.save(file, format, pnginfo=chunks, **_SAVE_OPTIONS[format])
     return file.getvalue()
-
-
-def _video(images: Iterable[Image.Image], size: tuple[int, int], fps: float) -> bytes:
-    import av
-
-    # 1001 is the denominator of television's rates.
-    (width, height), rate = size, Fraction(fps).limit_denominator(1001)
-    # To put the index first, so that playing can start at once, FFmpeg opens the file by name.
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "video.mp4")
-        with av.open(str(path), "w", options={"movflags": "+faststart"}) as container:
-            stream = container.add_stream("libx264", rate, options=dict(_H264_OPTIONS))
-            stream.width, stream.height = width, height
-            # 4:2:0, which everything plays, keeps one colour for two by two pixels.
-            stream.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"
-            for image in images:
-                container.mux(stream.encode(av.VideoFrame.from_image(image)))
-            container.mux(stream.encode())
-        return path.read_bytes()

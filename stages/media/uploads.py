@@ -2,12 +2,14 @@
 
 import contextlib
 import io
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pillow_heif
 from PIL import Image, ImageCms, ImageOps
+
+from stages.media.files import Content, SentFile, opened
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
@@ -16,19 +18,18 @@ FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
 
 
 @dataclass(frozen=True)
-class Upload:
+class Upload(SentFile):
     """A picture as the file that was sent. Its width and height are those after EXIF rotation.
 
     The file is kept because it is far smaller than the pixels.
     """
 
-    data: bytes = field(repr=False)
     width: int
     height: int
     is_mask: bool = False
 
     @classmethod
-    def read(cls, data: bytes, is_mask: bool = False) -> "Upload":
+    def read(cls, data: Content, is_mask: bool = False) -> "Upload":
         """Decode it once, so that a damaged file raises here and not on a worker."""
         return cls(data, *_decode(data, is_mask).size, is_mask)
 
@@ -48,31 +49,21 @@ class Latents(Upload):
     def tensor(self) -> Any:
         import torch
 
-        return torch.from_numpy(np.load(io.BytesIO(self.data)))[None]
+        return torch.from_numpy(np.load(opened(self.data)))[None]
 
 
-@dataclass(frozen=True)
-class Input:
-    """A picture among a pipeline's arguments. It travels as its file, which is far smaller."""
-
-    upload: Upload
-    size: tuple[int, int] | None
-
-    def open(self) -> Any:
-        if isinstance(self.upload, Latents):
-            return self.upload.tensor()
-        image = self.upload.open()
-        return image.resize(self.size, Image.Resampling.LANCZOS) if self.size else image
-
-
-def measure(data: bytes) -> int:
+def measure(data: Content) -> int:
     """Give the number of pixels, from the header alone."""
-    with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+    with opened(data) as file, Image.open(file, formats=FORMATS) as image:
         return image.width * image.height
 
 
-def _decode(data: bytes, is_mask: bool) -> Image.Image:
-    image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+def _decode(data: Content, is_mask: bool) -> Image.Image:
+    with opened(data) as file:
+        return _upright(Image.open(file, formats=FORMATS), is_mask)
+
+
+def _upright(image: Image.Image, is_mask: bool) -> Image.Image:
     image.load()
     # Editors leave broken EXIF behind. Pillow has already turned the picture when it raises.
     with contextlib.suppress(Exception):

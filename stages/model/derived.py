@@ -17,6 +17,8 @@ _WORDS = {
     "union": "Union",
     "image": "Img2Img|ImageToVideo|Image2Video",
     "mask": "Inpainting|Inpaint",
+    "video": "VideoToVideo",
+    "audio": "AudioToAudio",
 }
 """Diffusers puts these words into the name of a pipeline's class for each kind of task."""
 
@@ -48,6 +50,10 @@ def build(pipeline: Any, recipe: Recipe, controlnets: Mapping[str, Any]) -> Any:
             names = set(recipe.controlnets) if is_union(recipe.pipeline) else recipe.controlnets
             offered["controlnet"] = next(nets) if len(names) == 1 else list(nets)
         _, *parameters = inspect.signature(cls.__init__).parameters.values()
+        unused = pipeline.components.keys() - {parameter.name for parameter in parameters}
+        for name in sorted(unused):
+            if re.search("transformer|unet", name) and pipeline.components[name] is not None:
+                raise ValueError(f"{recipe.pipeline} would leave out the model's {name}")
         needed = (p.name for p in parameters if p.name in offered or p.default is p.empty)
         pipeline = cls(**{name: offered.get(name) for name in needed})
         pipeline.set_progress_bar_config(disable=True)

@@ -22,6 +22,7 @@ from diffusers.utils.torch_utils import get_module_execution_device
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from stages.checkpoint import DENOISER, ENCODER, stage_of
+from stages.media.inputs import with_tensors
 from stages.runtime.private import EXECUTION_DEVICE, GET_EXECUTION_DEVICE, INNER_ENCODE
 from stages.runtime.subclassing import is_overridden, is_scheduler, subclass
 
@@ -81,7 +82,7 @@ class Interceptors:
 
     def __init__(self, pipeline: Any, device: torch.device) -> None:
         # Pipelines move tensors to wherever a component says that it is, so none may say "meta".
-        self._fixed = property(lambda _: device)
+        self._device, self._fixed = device, property(lambda _: device)
         parts = pipeline.components
         self.modules: dict[str, torch.nn.Module] = {}
         for name, part in parts.items():
@@ -180,7 +181,7 @@ class Interceptors:
 
     def _keywords(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Copy the arguments, as pipelines write into them, and restore tuples that JSON lost."""
-        keywords = copy.deepcopy(dict(arguments))
+        keywords = with_tensors(copy.deepcopy(dict(arguments)), self.pipeline, self._device)
         for name, value in keywords.items():
             if isinstance(value, list) and (parameter := self.parameters.get(name)):
                 kinds = f"{parameter.annotation} {type(parameter.default).__name__}".lower()

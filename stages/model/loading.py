@@ -30,6 +30,7 @@ from stages.runtime import packages
 from stages.runtime.devices import best_dtype
 from stages.runtime.private import buffers_of, components_taken, parameters_of
 
+_MOST_LOOSE_VALUES = 2**16
 _FLOAT32_VAE = re.compile(r'subfolder="vae",\s*(torch_)?dtype=torch\.float32')
 
 
@@ -140,7 +141,12 @@ def _meta_module(
     module = empty_module(checkpoint, name, dtype)
     if stage_of(name) == DENOISER:
         return drop_weights(name, torch.nn.Module.to(module, device="meta"))
-    # Other components keep their few buffers, since pipelines read a VAE's latent statistics.
+    # Other components keep their few buffers, since pipelines read a VAE's latent statistics. So do
+    # the small weights that belong to no layer, such as the embedding of an empty prompt.
+    for key, weight in list(module.named_parameters(recurse=False)):
+        if weight.numel() <= _MOST_LOOSE_VALUES and weight.ndim:
+            del parameters_of(module)[key]
+            buffers_of(module)[key] = torch.empty(weight.shape, dtype=weight.dtype)
     buffers = dict(module.named_buffers())
     unread = buffers.keys() & module.state_dict().keys()
     for file in checkpoint.components[name].paths if unread else ():

@@ -7,7 +7,7 @@ of the guider.
 
 from collections.abc import Iterator, Mapping
 from inspect import Parameter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from diffusers.guiders.guider_utils import BaseGuidance
@@ -21,6 +21,11 @@ from stages.runtime.subclassing import subclass
 _GUIDANCE = "guidance_scale"
 
 
+class _Output(NamedTuple):
+    pixels: Any
+    audio: Any
+
+
 class ModularInterceptors(Interceptors):
     def call(self, pipeline: Any, arguments: Mapping[str, Any], generator: torch.Generator) -> Any:
         keywords = self._keywords(arguments)
@@ -32,7 +37,7 @@ class ModularInterceptors(Interceptors):
         keywords |= self._imposed(arguments, generator)
         state = pipeline(**{name: keywords[name] for name in keywords.keys() & self._declared})
         videos = state.get("videos")
-        return (state.get("images") if videos is None else videos,)
+        return _Output(state.get("images") if videos is None else videos, state.get("audio"))
 
     def default_size(self, arguments: Mapping[str, Any]) -> tuple[int, int] | None:
         width, height = (

@@ -1,6 +1,6 @@
 """Probing the cut with a small request, so that no pipeline is ever cut wrongly in silence."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -12,9 +12,11 @@ from stages.checkpoint import DECODER, DENOISER
 from stages.cut.records import StaleRecord
 from stages.cut.run import Run
 from stages.errors import CannotSplit, one_line
-from stages.probe.interface import small_side
+from stages.media.inputs import blank_like
+from stages.probe.examples import SMALL_FRAMES, small_side
 from stages.probe.results import Capabilities, size_arguments
 from stages.runtime.devices import release_memory
+from stages.runtime.faults import poisons_device
 from stages.runtime.private import pytree
 from stages.runtime.tensors import agree, tensors
 from stages.work import Work
@@ -30,7 +32,7 @@ def shrink(runner: Runner, work: Work, stages: frozenset[str] | None = None) -> 
     """Give the cheapest version of `work` that the pipeline accepts, and its completed run."""
     interceptors = runner.model.interceptors_for(work.recipe)
     short, side = {"num_inference_steps": STEPS}, small_side(interceptors)
-    limits = {**size_arguments(interceptors.parameters, side, side), "num_frames": 9}
+    limits = {**size_arguments(interceptors.parameters, side, side), "num_frames": SMALL_FRAMES}
     sized = {name: min(most, work.arguments.get(name) or most) for name, most in limits.items()}
     versions = []
     for changes in (short | sized, short):
@@ -89,6 +91,32 @@ def why_not_share(runner: Runner, work: Work) -> str | None:
     except StaleRecord as error:
         return str(error)
     return None
+
+
+def find_unused(runner: Runner, finished: Work, keywords: Collection[str]) -> tuple[str, ...]:
+    """Name the inputs that this worker's stages can do without, as blanks give the same result."""
+    stages = runner.model.stages
+    start = replace(finished, cursor=None) if DENOISER in stages else finished
+
+    def is_same(blanked: Collection[str]) -> bool:
+        blanks = {keyword: blank_like(start.arguments[keyword]) for keyword in blanked}
+        try:
+            [run] = runner.complete([replace(start, arguments={**start.arguments, **blanks})])
+        except Exception as error:
+            if poisons_device(error):
+                raise
+            return False
+        return agree(_handed_on(run), expected, 1e-6)
+
+    if not keywords:
+        return ()
+    expected = _handed_on(runner.complete([finished])[0])
+    if is_same(keywords):
+        return tuple(keywords)
+    unused: list[str] = []
+    for keyword in keywords if len(keywords) > 1 else ():
+        unused += [keyword] * is_same([*unused, keyword])
+    return tuple(unused)
 
 
 @torch.no_grad()

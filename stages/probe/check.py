@@ -10,19 +10,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from stages.batching.runner import Runner
 from stages.checkpoint import DECODER, DENOISER, ENCODER, STAGES, Checkpoint
 from stages.cut.run import Run
 from stages.errors import CannotSplit
-from stages.media import rendering
+from stages.media.made import Made
 from stages.model.loading import choose_dtypes
 from stages.model.model import Model
 from stages.options import Options
 from stages.probe.capabilities import probe_capabilities, shrink
-from stages.probe.interface import conditions, first_work
+from stages.probe.examples import conditions
+from stages.probe.interface import first_work
 from stages.probe.stock import Stock
 from stages.probe.ways import find_ways
 from stages.runtime import packages
@@ -78,48 +78,47 @@ def check(
         try:
             if reason := checkpoint.why_not_split():
                 raise CannotSplit(reason)
-            report, results, arrays = _split(checkpoint, options, arguments or {})
+            report, results, outputs = _split(checkpoint, options, arguments or {})
         except CannotSplit as error:
             report = _outline(checkpoint, str(error))
         if report.why_not_split:
-            report, results, arrays = _whole(checkpoint, options, arguments or {}, report)
+            report, results, outputs = _whole(checkpoint, options, arguments or {}, report)
         _release()
         stock = Stock(checkpoint, options)
         requests = {work.seed: work.arguments for _, work in results}
-        expected = {seed: stock.generate(request, seed) for seed, request in requests.items()}
+        expected = {seed: stock.make(request, seed) for seed, request in requests.items()}
 
     errors: dict[str, float] = {}
-    for (way, work), array in zip(results, arrays, strict=True):
-        errors[way] = max(errors.get(way, 0), _difference(array, expected[work.seed]))
+    for (way, work), made in zip(results, outputs, strict=True):
+        errors[way] = max(errors.get(way, 0), made.difference(expected[work.seed]))
     # In half precision a batch rounds differently, as it does in stock.
     dtypes = choose_dtypes(checkpoint, options, choose_device(options.device))
     exact = all(dtypes[name] == "float32" for name in checkpoint.weighted(DENOISER))
     wrong = [way for way, error in errors.items() if error > 1 and (exact or way != "batched")]
-    makes = "video" if arrays[0].ndim == 5 else "image"
-    return replace(report, makes=makes, errors=errors, wrong=wrong)
+    return replace(report, makes=outputs[0].kind, errors=errors, wrong=wrong)
 
 
 def _split(
     checkpoint: Checkpoint, options: Options, arguments: Mapping[str, Any]
-) -> tuple[CheckReport, _Results, list[np.ndarray]]:
+) -> tuple[CheckReport, _Results, list[Made]]:
     report = _outline(checkpoint)
     works = _encode(_load(checkpoint, ENCODER, options, report), arguments)
     denoiser = _load(checkpoint, DENOISER, options, report)
     report, results = _denoise(denoiser, works, arguments, report)
     del denoiser  # Its weights must be gone before the decoder's are loaded.
     decoder = _load(checkpoint, DECODER, options, report)
-    return report, results, [rendering.pixels(decoder.complete([w])[0].result) for _, w in results]
+    return report, results, [Made.of(decoder.complete([w])[0].result) for _, w in results]
 
 
 def _whole(
     checkpoint: Checkpoint, options: Options, arguments: Mapping[str, Any], report: CheckReport
-) -> tuple[CheckReport, _Results, list[np.ndarray]]:
+) -> tuple[CheckReport, _Results, list[Made]]:
     _release()
     runner = Runner(Model(checkpoint, STAGES, options), whole=True)
     work = shrink(runner, _with(first_work(runner), arguments))[0]
     work = _with(work, arguments)
-    array = rendering.pixels(runner.complete([work])[0].result)
-    return replace(report, weights={DENOISER: runner.model.weights}), [("whole", work)], [array]
+    made = Made.of(runner.complete([work])[0].result)
+    return replace(report, weights={DENOISER: runner.model.weights}), [("whole", work)], [made]
 
 
 def _outline(checkpoint: Checkpoint, why_whole: str | None = None) -> CheckReport:
@@ -202,9 +201,3 @@ def _sent(run: Run) -> Work:
     """Give the run's work as another process would get it."""
     work: Work = pickle.loads(pickle.dumps(run.work()))
     return work
-
-
-def _difference(array: np.ndarray, expected: np.ndarray) -> float:
-    if array.shape != expected.shape:
-        return 255
-    return float(np.nan_to_num(np.abs(array - expected), nan=1).max() * 255)

@@ -16,8 +16,9 @@ from stages.model.loading import assemble, choose_dtypes, empty_module
 from stages.model.modular import ModularInterceptors
 from stages.options import Options
 from stages.probe.dry_run import CPU, DryRun
-from stages.probe.interface import default_request
-from stages.probe.results import TASK_INPUTS, DefaultSize, Footprint
+from stages.probe.examples import default_request
+from stages.probe.results import DefaultSize, Footprint
+from stages.probe.tasks import tasks_in
 from stages.runtime.private import pytree
 from stages.runtime.tensors import tensors
 
@@ -57,12 +58,11 @@ def _activations(
     interceptors = (ModularInterceptors if checkpoint.modular else Interceptors)(pipeline, CPU)
     errors = []
     # The first task that runs is the pipeline's own.
-    for task, inputs in TASK_INPUTS.items():
-        if interceptors.parameters.keys() >= set(inputs):
-            try:
-                return _peaks(interceptors, default_request(interceptors, task, size, steps=2))
-            except Exception as error:
-                errors.append(error)
+    for task in tasks_in(interceptors.parameters):
+        try:
+            return _peaks(interceptors, default_request(interceptors, task, size, steps=2))
+        except Exception as error:
+            errors.append(error)
     raise errors[0]
 
 

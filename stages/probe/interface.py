@@ -1,15 +1,16 @@
 """Finding out what a model can be asked for, from signatures and from small requests."""
 
+import contextlib
+import functools
 import hashlib
 import inspect
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from inspect import Parameter
 from typing import Any
 
 import diffusers
-import numpy as np
 import torch
 from PIL import Image
 
@@ -17,24 +18,21 @@ from stages.batching.runner import Runner
 from stages.checkpoint import DENOISER, ENCODER, stage_of
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.features.linears import linears_of
+from stages.media.fields import FURTHER_INPUTS, INPUTS, Kind, keyword_for, kind_of
+from stages.media.inputs import Waveform, blank_like
 from stages.model import derived
 from stages.model.interceptors import Interceptors
-from stages.probe.results import (
-    TASK_INPUTS,
-    ControlNetKind,
-    DefaultSize,
-    Interface,
-    Task,
-    size_arguments,
-)
+from stages.probe import examples
+from stages.probe.results import ControlNetKind, Interface, Task, size_arguments
+from stages.probe.tasks import PICTURE_TASKS, inputs_of, keywords_of, tasks_in
 from stages.recipe import Recipe
 from stages.runtime.packing import unpack
-from stages.runtime.private import AUTO_RESIZE, missing_packages_of
+from stages.runtime.private import missing_packages_of
+from stages.runtime.tensors import agree
 from stages.work import Work
 
-NOT_PICTURES = "it makes neither images nor videos, which are all that is served"
+NOT_MEDIA = "it makes neither images, videos nor sound, which are all that is served"
 
-_PROMPT = "a red circle on a blue background"
 _SCHEDULERS = "diffusers.schedulers."
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "bool": (bool,),
@@ -63,25 +61,15 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
     model = runner.model
     interceptors, own_class = model.interceptors, type(model.interceptors.pipeline).__name__
     own, work = _own_task(runner)
-    works, why_not = {own: work}, {}
+    works, why_not = {own: work}, dict[str, str]()
     kinds = {name: _kind_of(net) for name, net in model.controlnets.by_name.items()}
-    for task, inputs in TASK_INPUTS.items():
-        recipe = Recipe()
-        if "control" in task and kinds:
-            suiting = (n for n, kind in kinds.items() if kind.own_pipelines == ("union" in task))
-            if first_net := next(suiting, None):
-                recipe = Recipe(derived.class_for(own_class, task), controlnets=(first_net,))
-        elif "union" in task:
-            continue
-        elif not (interceptors.parameters.keys() >= set(inputs) >= set(TASK_INPUTS[own])):
-            recipe = Recipe(derived.class_for(own_class, task) if "control" not in task else None)
-        elif task not in works:
-            recipe = Recipe(own_class)
-        if task in works or not recipe.pipeline:
+    for task, recipe in _candidates(runner, own, kinds):
+        if task in works:
             continue
         try:
             recipe = Recipe() if recipe.pipeline == own_class else recipe
-            works[task] = _encoded(runner, task, recipe)
+            works[task] = _heeded(runner, task, _encoded(runner, task, recipe))
+            why_not.pop(task, None)
         except Exception as error:
             why_not[task] = one_line(error)
 
@@ -104,8 +92,55 @@ def find_interface(runner: Runner) -> tuple[Interface, dict[str, Work]]:
         controlnets=kinds,
         layout=_layout(interceptors),
         latents=_latents(runner, works["image"]) if "image" in works else (),
+        hears=examples.heard_as(interceptors),
     )
     return interface, works
+
+
+def _candidates(
+    runner: Runner, own: str, nets: Mapping[str, ControlNetKind]
+) -> Iterator[tuple[str, Recipe]]:
+    """Name the tasks to try, each with the model's own pipeline or with another of its family."""
+    interceptors = runner.model.interceptors
+    own_class, offered = type(interceptors.pipeline).__name__, [*tasks_in(interceptors.parameters)]
+    for task, inputs in PICTURE_TASKS.items():
+        if "control" in task and nets:
+            suiting = (n for n, kind in nets.items() if kind.own_pipelines == ("union" in task))
+            if (first := next(suiting, None)) and (cls := derived.class_for(own_class, task)):
+                yield task, Recipe(cls, controlnets=(first,))
+        elif task in offered and set(inputs) >= set(inputs_of(own)):
+            yield task, Recipe(own_class)
+        elif "control" not in task and (cls := derived.class_for(own_class, task)):
+            yield task, Recipe(cls)
+
+    relatives = (derived.class_for(own_class, task) for task in ("image", "video", "audio"))
+    for cls in dict.fromkeys(filter(None, (own_class, *relatives))):
+        parameters = (
+            interceptors.parameters
+            if cls == own_class
+            else inspect.signature(getattr(diffusers, cls).__call__).parameters
+        )
+        for task in tasks_in(parameters):
+            if task not in PICTURE_TASKS:
+                yield task, Recipe(cls)
+
+
+def _heeded(runner: Runner, task: str, work: Work) -> Work:
+    """Raise if the pipeline takes one of the further inputs and does nothing with it."""
+
+    def effects(request: Work) -> list[Any]:
+        [run] = runner.complete([request], {ENCODER})
+        records = (unpack(record.result, runner.model.device)[0] for record in run.work().records)
+        encodings = [getattr(result, "latent_dist", result) for result in records]
+        return [run.result, [getattr(result, "parameters", result) for result in encodings]]
+
+    keywords = keywords_of(task, runner.model.interceptors_for(work.recipe).parameters)
+    for field in () if runner.whole else keywords.keys() & set(FURTHER_INPUTS):
+        blank = {keywords[field]: blank_like(work.arguments[keywords[field]])}
+        other = replace(work, arguments={**work.arguments, **blank}, records=())
+        if agree(effects(other), effects(work), 0):
+            raise ValueError(f"with this model, the pipeline ignores {field}")
+    return work
 
 
 def _kind_of(controlnet: Any) -> ControlNetKind:
@@ -144,10 +179,9 @@ def _latents(runner: Runner, work: Work) -> tuple[float, ...]:
 def _own_task(runner: Runner) -> tuple[str, Work]:
     parameters, errors = runner.model.interceptors.parameters, []
     _require_servable(runner.model.interceptors)
-    for task, inputs in TASK_INPUTS.items():
+    for task in tasks_in(parameters):
         try:
-            if parameters.keys() >= set(inputs):
-                return task, _encoded(runner, task, Recipe())
+            return task, _encoded(runner, task, Recipe())
         except CannotSplit:
             raise
         except Exception as error:
@@ -158,104 +192,38 @@ def _own_task(runner: Runner) -> tuple[str, Work]:
 def _require_servable(interceptors: Interceptors) -> None:
     name, parameters = type(interceptors.pipeline).__name__, interceptors.parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    offered = {"prompt", "class_labels", "generator", "output_type", *TASK_INPUTS["control+mask"]}
+    offered = {"prompt", "class_labels", "generator", "output_type"}
+    offered.update(keyword for field in INPUTS.values() for keyword in field.keywords)
     if needed := [p.name for p in named if p.default is p.empty and p.name not in offered]:
         raise CheckpointError(f"{name} needs {' and '.join(needed)}, which no request can give")
     if len(named) == len(parameters) and "output_type" not in interceptors.parameters:
-        raise CheckpointError(NOT_PICTURES)
-
-
-def _classes(interceptors: Interceptors) -> int | None:
-    """Give the length of the table in which the denoiser looks up a class label."""
-    if "class_labels" not in interceptors.parameters:
-        return None
-    tables = (
-        layer.num_embeddings
-        for name, module in interceptors.modules.items()
-        for path, layer in module.named_modules()
-        if stage_of(name) == DENOISER and "class" in path and isinstance(layer, torch.nn.Embedding)
-    )
-    return min(tables, default=None)
-
-
-def conditions(interceptors: Interceptors, prompt: str = _PROMPT) -> dict[str, Any]:
-    """Give the arguments, apart from pictures, that tell the pipeline what to draw."""
-    arguments: dict[str, Any] = {"prompt": prompt} if "prompt" in interceptors.parameters else {}
-    if classes := _classes(interceptors):
-        arguments["class_labels"] = [len(prompt) % classes]
-    return arguments
+        raise CheckpointError(NOT_MEDIA)
 
 
 def _encoded(runner: Runner, task: str, recipe: Recipe) -> Work:
-    interceptors = runner.model.interceptors_for(recipe)
-    parameters, side = interceptors.parameters, small_side(interceptors)
-    arguments = conditions(interceptors)
-    length = parameters.get("max_sequence_length")
-    if length and isinstance(length.default, int):
-        arguments["max_sequence_length"] = min(length.default, 64)
-    if task != "text":
-        arguments |= _pictures(parameters, task, (side, side))
-        # Pictures are encoded at their final size, so later stages cannot make these smaller.
-        small = {"num_frames": 9, AUTO_RESIZE: False, **size_arguments(parameters, side, side)}
-        arguments |= {name: value for name, value in small.items() if name in parameters}
-    nets = runner.model.controlnets.by_name
-    if any(_kind_of(nets[name]).modes for name in recipe.controlnets):
-        arguments["control_mode"] = 0
-    work = Work(arguments, seed=0, recipe=recipe)
-    if not runner.whole:
-        return runner.complete([work], {ENCODER})[0].work()
-    runner.complete([work], steps=0)
-    return work
+    def encoded(batched: bool) -> Work:
+        arguments = examples.small_request(runner.model.interceptors_for(recipe), task, batched)
+        nets = runner.model.controlnets.by_name
+        if any(_kind_of(nets[name]).modes for name in recipe.controlnets):
+            arguments["control_mode"] = 0
+        work = Work(arguments, seed=0, recipe=recipe)
+        if not runner.whole:
+            return runner.complete([work], {ENCODER})[0].work()
+        runner.complete([work], steps=0)
+        return work
 
-
-def default_request(
-    interceptors: Interceptors,
-    task: str,
-    size: DefaultSize,
-    steps: int | None = None,
-    size_multiple: int = 16,
-    frame_multiple: int = 4,
-) -> dict[str, Any]:
-    """Give the arguments of a request that leaves its size to the defaults."""
-    parameters, wanted = interceptors.parameters, conditions(interceptors)
-    # Where the size follows the picture there is no default, and a modest one stands in.
-    width = height = small_side(interceptors) * (4 if "width" in parameters else 2)
-    if side := size.width or size.height:
-        sides = size.width or side, size.height or side
-        width, height = (side + -side % size_multiple for side in sides)
-        wanted |= size_arguments(parameters, width, height)
-    if size.frames:
-        wanted["num_frames"] = size.frames + (1 - size.frames) % frame_multiple
-    if steps:
-        wanted |= {"num_inference_steps": steps, "strength": 1.0}
-    taken = {name: value for name, value in wanted.items() if name in parameters}
-    return taken | _pictures(parameters, task, (width, height))
-
-
-def _pictures(parameters: Collection[str], task: str, size: tuple[int, int]) -> dict[str, Any]:
-    noise = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
-    picture, mask = Image.fromarray(noise), Image.linear_gradient("L").resize(size)
-    keywords = _keywords(parameters, task).items()
-    return {keyword: mask if field == "mask_image" else picture for field, keyword in keywords}
-
-
-def small_side(interceptors: Interceptors) -> int:
-    scale = getattr(interceptors.pipeline, "vae_scale_factor_spatial", None)
-    return 16 * int(scale or getattr(interceptors.pipeline, "vae_scale_factor", 8))
-
-
-def _keywords(parameters: Collection[str], task: str) -> dict[str, str]:
-    """A pipeline whose only picture is for its ControlNet may call that `image`."""
-    return {field: field if field in parameters else "image" for field in TASK_INPUTS[task]}
+    # Some pipelines take a sound only in a batch, and some only by itself.
+    if Kind.SOUND in map(kind_of, inputs_of(task)):
+        with contextlib.suppress(ValueError, RuntimeError):
+            return encoded(batched=True)
+    return encoded(batched=False)
 
 
 def _describe(runner: Runner, task: str, work: Work) -> Task:
     interceptors = runner.model.interceptors_for(work.recipe)
-
-    def default(name: str) -> Any:
-        value = getattr(interceptors.parameters.get(name), "default", None)
-        return value if isinstance(value, int | float) else None
-
+    default = functools.partial(examples.number_default, interceptors)
+    sounds = [value.samples for value in work.arguments.values() if isinstance(value, Waveform)]
+    form = examples.heard_as(interceptors) if sounds else None
     plain = _plain(interceptors.parameters)
     sized = "width" in plain and "height" in plain
     unsized = {k: v for k, v in work.arguments.items() if k not in size_arguments(plain, 0, 0)}
@@ -263,16 +231,21 @@ def _describe(runner: Runner, task: str, work: Work) -> Task:
     return Task(
         pipeline=type(interceptors.pipeline).__name__,
         parameters=plain,
-        keywords=_keywords(interceptors.parameters, task),
+        keywords=keywords_of(task, interceptors.parameters),
         needs_controlnet=bool(work.recipe.controlnets),
         default_size=size,
         default_steps=default("num_inference_steps"),
         default_frames=default("num_frames"),
         default_strength=default("strength"),
-        classes=_classes(interceptors),
+        classes=examples.classes(interceptors),
         strength_rounding=_strength_rounding(runner, work) if default("strength") else None,
         takes_image_prompts="ip_adapter_image" in interceptors.parameters
         and hasattr(interceptors.pipeline, "load_ip_adapter"),
+        default_fps=default("frame_rate") or default("fps"),
+        default_duration=default(keyword_for("duration", plain)),
+        sound_arguments=form.arguments(interceptors.parameters) if form else {},
+        batches_sound=any(sound.ndim == 3 for sound in sounds),
+        encodes_by_seed=any(record.seed is not None for record in work.records),
     )
 
 
@@ -314,7 +287,7 @@ def _size_multiple(runner: Runner, work: Work) -> int:
     """Find the smallest change of size that the pipeline neither refuses nor rounds away."""
     interceptors = runner.model.interceptors
     if "width" not in interceptors.parameters:
-        return small_side(interceptors) // 16
+        return examples.small_side(interceptors) // 16
 
     def tokens(side: int) -> int | None:
         arguments = {**work.arguments, **size_arguments(interceptors.parameters, side, side)}

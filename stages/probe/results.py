@@ -8,18 +8,15 @@ from typing import Any
 Parameters = Mapping[str, tuple[type, ...]]
 """It maps each keyword that takes plain values to the JSON types that it accepts."""
 
-TASK_INPUTS = {
-    "text": (),
-    "image": ("image",),
-    "mask": ("image", "mask_image"),
-    "control": ("control_image",),
-    "control+image": ("image", "control_image"),
-    "control+mask": ("image", "mask_image", "control_image"),
-    "control+union": ("control_image",),
-    "control+union+image": ("image", "control_image"),
-    "control+union+mask": ("image", "mask_image", "control_image"),
-}
-"""A task is known by the pictures that a request comes with, and by the kind of its ControlNets."""
+
+@dataclass(frozen=True)
+class SoundForm:
+    rate: int
+    channels: int
+
+    def arguments(self, parameters: Collection[str]) -> dict[str, int]:
+        """Some pipelines must be told the rate of the sound that they are given."""
+        return {name: self.rate for name in parameters if name.endswith("_sampling_rate")}
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class Task:
     pipeline: str
     parameters: Parameters
     keywords: Mapping[str, str]
-    """This gives the pipeline's keyword for each of the task's pictures."""
+    """This gives the pipeline's keyword for each of the task's inputs."""
     needs_controlnet: bool = False
     default_size: tuple[int, int] | None = None
     """This is width and height, or None if the size follows the picture or was not found."""
@@ -41,6 +38,16 @@ class Task:
     strength_rounding: str | None = None
     """This says whether `strength` times the steps is rounded "down" or "up" to whole steps."""
     takes_image_prompts: bool = False
+    default_fps: float | None = None
+    default_duration: float | None = None
+    sound_arguments: Mapping[str, int] = field(default_factory=dict)
+    """These go with a sound among the inputs."""
+    batches_sound: bool = False
+    """The pipeline takes a sound as a batch of one."""
+    unused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By a worker's first stage, these are the keywords whose inputs make no difference there."""
+    encodes_by_seed: bool = False
+    """A later stage must then see the inputs, to tell whether another seed's encoding fits."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,14 @@ class Interface:
     """This is a digest of the denoisers' layers. Models with the same one share adapters."""
     latents: tuple[float, ...] = ()
     """These are the latents of a test picture, from a model that can hand its latents over."""
+    sample_rate: int | None = None
+    """This is the rate of the sound that the model makes, if it makes any."""
+    sound_only: bool = False
+    hears: SoundForm | None = None
+
+    @property
+    def makes(self) -> str:
+        return "sound" if self.sound_only else "videos" if self.video else "images"
 
     @property
     def own(self) -> Task:
@@ -96,6 +111,9 @@ class Interface:
         if not (self.latents and len(self.latents) == len(other.latents)):
             return False
         return math.dist(self.latents, other.latents) < 0.25 * math.hypot(*self.latents)
+
+    def with_task(self, name: str, **changes: Any) -> "Interface":
+        return replace(self, tasks={**self.tasks, name: replace(self.tasks[name], **changes)})
 
     def without(self, task: str, reason: str) -> "Interface":
         kept = {name: other for name, other in self.tasks.items() if name != task}

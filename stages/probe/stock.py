@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from stages.checkpoint import Checkpoint
+from stages.media.inputs import with_tensors
+from stages.media.made import Made
 from stages.model.loading import choose_dtypes, class_of
 from stages.model.quantizers import load_component
 from stages.options import Options
@@ -17,7 +19,7 @@ from stages.runtime.devices import choose_device
 
 class Stock:
     def __init__(self, checkpoint: Checkpoint, options: Options) -> None:
-        device = choose_device(options.device)
+        self._device = device = choose_device(options.device)
         names = choose_dtypes(checkpoint, options, device)
         dtypes = {name: getattr(torch, names[name]) for name in checkpoint.components}
         self._modular = checkpoint.modular
@@ -30,11 +32,22 @@ class Stock:
             self._pipeline.to(device)
 
     def generate(self, arguments: Mapping[str, Any], seed: int) -> np.ndarray:
+        output = self._call(arguments, seed)
+        return np.asarray(
+            output.get("images", output.get("videos")) if self._modular else output[0]
+        )
+
+    def make(self, arguments: Mapping[str, Any], seed: int) -> Made:
+        """Give all of the sample's outputs."""
+        if self._modular:
+            return Made(list(self.generate(arguments, seed)))
+        return Made.of(self._call(arguments, seed))
+
+    def _call(self, arguments: Mapping[str, Any], seed: int) -> Any:
+        keywords = with_tensors(copy.deepcopy(arguments), self._pipeline, self._device)
         generator = torch.Generator("cpu").manual_seed(seed)
         torch.manual_seed(seed)
-        output = self._pipeline(**copy.deepcopy(arguments), generator=generator, output_type="np")
-        pixels = output.get("images", output.get("videos")) if self._modular else output[0]
-        return np.asarray(pixels)
+        return self._pipeline(**keywords, generator=generator, output_type="np")
 
 
 def _standard(checkpoint: Checkpoint, dtypes: Mapping[str, torch.dtype]) -> Any:

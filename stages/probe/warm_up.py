@@ -4,13 +4,16 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from stages.batching.runner import Runner
 from stages.checkpoint import DECODER, DENOISER, ENCODER
 from stages.errors import CannotSplit, CheckpointError, one_line
 from stages.features import tiling
-from stages.media import rendering
-from stages.probe.capabilities import probe_capabilities, shrink
-from stages.probe.interface import NOT_PICTURES, default_request, find_interface, first_work
+from stages.media.made import Made
+from stages.probe.capabilities import find_unused, probe_capabilities, shrink
+from stages.probe.examples import default_request, sample_rate
+from stages.probe.interface import NOT_MEDIA, find_interface, first_work
 from stages.probe.results import Capabilities, DefaultSize, Interface, ProbeResults, size_arguments
 from stages.runtime.devices import release_memory
 from stages.runtime.faults import is_out_of_memory, poisons_device
@@ -20,6 +23,8 @@ log = logging.getLogger(__name__)
 
 Works = Mapping[str, Work]
 
+_SOUND_MAKERS = ("vocoder", "sound_tokenizer", "audio_vae", "vae")
+"""The first of these components that a model has decides the rate of its sound."""
 FULL_SIZE = "full size"
 """The work of the default size has this key, beside the works of the tasks."""
 
@@ -40,8 +45,11 @@ def warm_up(
         interface, works = find_interface(runner)
     assert interface
     (own, work), *others = works.items()
-    work, capabilities, shape = _take_through(runner, work, capabilities)
-    interface, done = _with_output(interface, work, shape) if shape else interface, {own: work}
+    work, capabilities, made = _take_through(runner, work, capabilities)
+    interface, done = (
+        _with_output(runner, interface, work, made) if made else interface,
+        {own: work},
+    )
     for task, work in others if first else ():
         try:
             done[task], found, _ = _take_through(runner, work, None)
@@ -51,6 +59,9 @@ def warm_up(
                 raise
             done.pop(task, None)
             interface = interface.without(task, one_line(error))
+    if first and ENCODER not in runner.model.stages:
+        for task, work in done.items():
+            interface = _with_unused(runner, interface, task, work)
     if size and (full := _probe_full_size(runner, full, interface, size)):
         done[FULL_SIZE] = full
     release_memory(runner.model.device)
@@ -59,8 +70,8 @@ def warm_up(
 
 def _take_through(
     runner: Runner, work: Work, capabilities: Capabilities | None
-) -> tuple[Work, Capabilities | None, tuple[int, ...]]:
-    """Run the work through this worker's stages. Also give its pixels' shape, if it is decoded."""
+) -> tuple[Work, Capabilities | None, Made | None]:
+    """Run the work through this worker's stages. Also give what it made, if it is decoded."""
     stages = runner.model.stages
     if runner.whole:
         work, run = shrink(runner, work)
@@ -70,25 +81,44 @@ def _take_through(
     elif DENOISER in stages:
         capabilities, work = probe_capabilities(runner, work)
     if DECODER not in stages:
-        return work, capabilities, ()
+        return work, capabilities, None
     run = run if runner.whole else runner.complete([work])[0]
-    pixels = rendering.pixels(run.result)
-    if pixels.ndim not in (4, 5) or pixels.shape[-1] > 4:
-        raise CheckpointError(NOT_PICTURES)
-    if pixels.min() < -0.01 or pixels.max() > 1.01:
-        raise CheckpointError(f"{NOT_PICTURES}: its values are not between 0 and 1")
-    return work, capabilities, pixels.shape
+    made = Made.of(run.result)
+    for pixels in map(np.asarray, made.pictures):
+        if pixels.ndim not in (3, 4) or pixels.shape[-1] > 4:
+            raise CheckpointError(NOT_MEDIA)
+        if pixels.min() < -0.01 or pixels.max() > 1.01:
+            raise CheckpointError(f"{NOT_MEDIA}: its values are not between 0 and 1")
+    return work, capabilities, made
 
 
-def _with_output(interface: Interface, work: Work, shape: tuple[int, ...]) -> Interface:
+def _with_output(runner: Runner, interface: Interface, work: Work, made: Made) -> Interface:
     """Add what only the output shows, such as the size of a pipeline that takes no size."""
-    name, own = next(iter(interface.tasks.items()))
+    if made.sound is not None:
+        rate = sample_rate(runner.model.interceptors, _SOUND_MAKERS)
+        if not rate:
+            raise CheckpointError("it makes sound, and none of its configs has a sampling rate")
+        interface = replace(interface, sample_rate=rate, sound_only=not made.pictures)
+    if not made.pictures:
+        return interface
+    (name, own), shape = next(iter(interface.tasks.items())), made.pictures[0].shape
     if not size_arguments(own.parameters, 0, 0):
         if not own.keywords:
-            own = replace(own, default_size=(shape[-2], shape[-3]))
+            interface = interface.with_task(name, default_size=(shape[-2], shape[-3]))
         elif "image" in own.keywords:
-            own = replace(own, enlarges=max(1, shape[-2] // work.arguments["image"].width))
-    return replace(interface, video=len(shape) == 5, tasks={**interface.tasks, name: own})
+            factor = shape[-2] // work.arguments[own.keywords["image"]].width
+            interface = interface.with_task(name, enlarges=max(1, factor))
+    return replace(interface, video=len(shape) == 4)
+
+
+def _with_unused(runner: Runner, interface: Interface, name: str, finished: Work) -> Interface:
+    task, stage = interface.tasks[name], DENOISER if DENOISER in runner.model.stages else DECODER
+    # Only one of the ControlNets is tried, and the others may heed their pictures more.
+    tried = [
+        k for field, k in task.keywords.items() if (field, stage) != ("control_image", DENOISER)
+    ]
+    unused = find_unused(runner, finished, tried)
+    return interface.with_task(name, unused={**task.unused, stage: unused}) if unused else interface
 
 
 def _require_no_less(found: Capabilities, promised: Capabilities) -> None:

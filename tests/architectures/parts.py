@@ -92,6 +92,10 @@ def picture(width, height, seed=0):
     return Image.fromarray(patches).resize((width, height), Image.Resampling.BICUBIC)
 
 
+def film(width, height, frames, seed=0):
+    return [picture(width, height, seed + index) for index in range(frames)]
+
+
 def amplified(model):
     """Some models start with weights so small that the prompt makes no difference."""
     for name, weight in model.named_parameters():

@@ -1,4 +1,4 @@
-"""Pipelines that make a video, from text or from a picture."""
+"""Pipelines that make a video, from text, from pictures or from another video."""
 
 import diffusers
 import torch
@@ -33,6 +33,30 @@ def wan_i2v():
         image_processor=transformers.CLIPImageProcessorPil(size=32, crop_size=32),
         transformer=parts.wan_transformer(in_channels=36, image_dim=16, added_kv_proj_dim=24),
     )
+
+
+_ENDS = {"image": parts.picture(32, 32), "last_image": parts.picture(32, 32, seed=1)}
+
+
+@architecture("Wan, first and last frame", **_SHORT, **_ENDS)
+def wan_ends():
+    transformer = parts.wan_transformer(in_channels=36)
+    return diffusers.WanImageToVideoPipeline(**parts.wan_parts(), transformer=transformer)
+
+
+@architecture("Wan, video to video", max_sequence_length=24, video=parts.film(32, 32, 5))
+def wan_v2v():
+    transformer = parts.wan_transformer()
+    return diffusers.WanVideoToVideoPipeline(**parts.wan_parts(), transformer=transformer)
+
+
+_MASK = [frame.convert("L") for frame in parts.film(32, 32, 5, seed=9)]
+
+
+@architecture("Wan VACE", **_SHORT, video=parts.film(32, 32, 5), mask=_MASK)
+def wan_vace():
+    transformer = diffusers.WanVACETransformer3DModel(**parts.WAN_TRANSFORMER, vace_layers=[0, 1])
+    return diffusers.WanVACEPipeline(**parts.wan_parts(), transformer=transformer)
 
 
 @architecture("Wan 2.2, two denoisers", **_SHORT)

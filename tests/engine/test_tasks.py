@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from stages.media import rendering
+from stages.media.clips import levels_of
 from tests.adapting import (
     as_json,
     called,
@@ -211,4 +212,4 @@ def assert_is(client, output, array, another_cases):
 
 def frames(file):
     with av.open(io.BytesIO(file)) as video:
-        return np.stack([rendering.levels_of(f) for f in video.decode(video=0)]).astype(int)
+        return np.stack([levels_of(f) for f in video.decode(video=0)]).astype(int)

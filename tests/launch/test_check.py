@@ -11,9 +11,10 @@ import pytest
 from launch.__main__ import main as triptych
 from launch.check import main
 from stages.demo import CHECKPOINT
-from stages.media import rendering
+from stages.media.made import Made
 from stages.model.model import Model
 from stages.probe import check
+from stages.probe.stock import Stock
 
 pytestmark = pytest.mark.usefixtures("quick_collections")
 
@@ -49,8 +50,8 @@ def test_a_model_that_can_be_served_somehow_passes_and_says_how(checkpoint, caps
 
 
 def test_pixels_that_are_not_stocks_fail_the_check(checkpoint, capsys, monkeypatch):
-    pixels = rendering.pixels
-    monkeypatch.setattr(rendering, "pixels", lambda output: pixels(output) + 2 / 255)
+    make = Stock.make
+    monkeypatch.setattr(Stock, "make", lambda *call: Made([make(*call).pictures[0] + 2 / 255]))
 
     with pytest.raises(SystemExit, match="not stock's when the model runs split or resumed"):
         checked(capsys, checkpoint("plain"))

@@ -22,7 +22,7 @@ from stages.batching.runner import Runner
 from stages.checkpoint import STAGES, Checkpoint
 from stages.errors import CheckpointError
 from stages.features.graphs import Graphs
-from stages.media import rendering
+from stages.media import made
 from stages.model.model import Model
 from stages.options import Options
 from stages.probe.footprint import find_footprint
@@ -88,7 +88,7 @@ def test_the_automatic_dtypes_give_exactly_what_stock_gives_in_them(checkpoint, 
     [run] = runner.complete([stages.Work(request, 0)])
 
     expected = pipeline(**request, generator=torch.Generator().manual_seed(0), output_type="np")[0]
-    assert (rendering.pixels(run.result) == expected).all() and expected.std() > 0.01
+    assert (made.pixels(run.result) == expected).all() and expected.std() > 0.01
     assert dtypes["vae"] == (torch.float32 if family == "wan" else torch.float16)
 
 
@@ -202,9 +202,9 @@ def test_graphs_give_stocks_pixels_alone_in_a_batch_and_beside_a_lora(checkpoint
 
     assert replays >= 6
     for seed, run in enumerate(runs):
-        assert_matches(rendering.pixels(run.result), stock(folder, request, seed))
+        assert_matches(made.pixels(run.result), stock(folder, request, seed))
     expected = stock_with(folder, request, 0, loras=[(file, 1, {})])
-    assert_matches(rendering.pixels(with_lora.result), expected)
+    assert_matches(made.pixels(with_lora.result), expected)
 
 
 @pytest.mark.parametrize("fault", ["waits", "counts its calls", "is bound by the device"])
@@ -328,7 +328,7 @@ def test_a_decode_that_does_not_fit_is_tiled_and_says_so(checkpoint, flux):
 
     [run] = decoder.complete([work])
 
-    assert rendering.pixels(run.result).shape == (1, 64, 64, 3) and "tiles" in run.warnings[0]
+    assert made.pixels(run.result).shape == (1, 64, 64, 3) and "tiles" in run.warnings[0]
 
 
 def test_whether_the_device_is_lost_is_found_by_trying():
@@ -367,7 +367,7 @@ def test_warming_up_rehearses_the_default_size_and_then_gives_its_memory_back(ch
 
     assert works[FULL_SIZE].arguments["width"] == 128 and card.reserved < card.peak
     [run] = runner.complete([works[FULL_SIZE]])
-    assert rendering.pixels(run.result).shape == (1, 96, 128, 3)
+    assert made.pixels(run.result).shape == (1, 96, 128, 3)
     card.total = card.allocated + 1.2 * peak_of(lambda: warm_up(runner, {}, probe_results, False))
     with pytest.raises(CheckpointError, match="no room for a request of the default size"):
         warm_up(runner, {}, probe_results, False, DefaultSize(256, 256))

@@ -13,7 +13,7 @@ from benchmarks.gpu.trying import attempt
 from stages import Decoder, Denoiser, Encoder
 from stages.checkpoint import STAGES
 from stages.features.offloading import pages
-from stages.media import rendering
+from stages.media import made
 from stages.recipe import Lora, Recipe, digest_of
 from tests.adapting import picture, stock_with, write_lora
 from tests.architectures import controlnet
@@ -90,7 +90,7 @@ def test_an_idle_denoiser_gives_way_to_the_busy_one(checkpoint):
     assert offloader.resident_bytes_of("transformer_2") == size
     assert offloader.fetched_bytes == before and offloader.resident_bytes <= 1.3 * size
     [run] = runner.complete([later.work()])
-    assert_matches(rendering.pixels(run.result), stock(folder, request, 0))
+    assert_matches(made.pixels(run.result), stock(folder, request, 0))
 
 
 def test_weights_give_way_when_a_request_needs_more_room_than_was_planned(checkpoint):
@@ -131,7 +131,7 @@ def test_a_vae_that_its_pipeline_casts_gives_exactly_stocks_pixels_each_time(che
     runs = [runner.complete([stages.Work(request, 0)])[0] for _ in range(2)]
 
     expected = pipeline(**request, generator=torch.Generator().manual_seed(0), output_type="np")[0]
-    assert all((rendering.pixels(run.result) == expected).all() for run in runs)
+    assert all((made.pixels(run.result) == expected).all() for run in runs)
 
 
 @pytest.mark.parametrize("card_share", [0.8, 0.45], ids=["resident", "also streamed"])

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dispatch.cluster.prefetch import HeldJob
@@ -18,7 +19,9 @@ from engine.broker.transport.messages import Cancel, Claim, Done, Result, Submis
 from engine.broker.transport.session import Away, NoSuchQueue, Refused, Session
 from engine.core import EngineCore
 from engine.errors import JobError
+from engine.requests.reader import Uploaded
 from engine.tasks import Changes, Tasks
+from stages.media.files import LocalFile
 
 log = logging.getLogger(__name__)
 
@@ -161,16 +164,23 @@ class Consumer:
             submission = await delivery.open(Submission)
             if submission.ticket != ticket:
                 raise Malformed("ticket: must be its message_id too")
+            uploaded = await delivery.fetch(submission, self._core.folder.spool)
         except Malformed as flaw:
             return await self._dead_letter(held, str(flaw))
+        except OSError as fault:
+            log.error("cannot keep the files of %s, which goes back: %s", ticket, fault.strerror)
+            await asyncio.sleep(1)
+            return await self._put_back(held, strikes)
         if strikes >= STRIKES_TO_FAIL:
             problem = f"{strikes} engines were lost with this job, the last while it ran alone"
             error = JobError("generation_failed", problem)
             await self._reply(submission, results.refusal(ticket, error))
             return await self._dead_letter(held, problem)
-        await self._run(held, submission, strikes)
+        await self._run(held, submission, uploaded, strikes)
 
-    async def _run(self, held: HeldMessage, submission: Submission, strikes: int) -> None:
+    async def _run(
+        self, held: HeldMessage, submission: Submission, uploaded: Uploaded, strikes: int
+    ) -> None:
         ticket = submission.ticket
         if self._alone:
             return await self._put_back(held, strikes)
@@ -179,25 +189,29 @@ class Consumer:
             self._alone = held
             self.changes.announce()
             await self.changes.until(lambda: not any(other.handler for other in self.held.values()))
-        handler = held.handler = JobHandler(submission, held.model, self._core, self._connection)
+        handler = held.handler = JobHandler(
+            submission, uploaded, held.model, self._core, self._connection
+        )
         if self._ended.get(ticket) is Cancel:
             handler.cancel()
         if not (result := await handler.run(self.changes.announce)):
             return await self._put_back(held, strikes)
         self.changes.announce()
-        if await self._reply(submission, result):
+        if await self._reply(submission, result, handler.files):
             self._end(done := Done(ticket=ticket))
             if not held.delivery.pending:
                 self._connection.tell(done)
         self._release(held)
         await held.delivery.settle()
 
-    async def _reply(self, submission: Submission, result: Result) -> bool:
+    async def _reply(
+        self, submission: Submission, result: Result, files: Mapping[str, LocalFile] = {}
+    ) -> bool:
         """Send the result, and retry until that works. Give False if the reply queue is gone."""
         while True:
             session = await self._connection.connected()
             try:
-                await session.send(submission.reply_to, result, result.ticket)
+                await session.send(submission.reply_to, result, result.ticket, files=files)
             except NoSuchQueue:
                 log.warning("dropped a result, as there is no queue %s", submission.reply_to)
                 return False

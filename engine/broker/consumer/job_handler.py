@@ -16,7 +16,9 @@ from engine.core import EngineCore
 from engine.errors import JobError
 from engine.job_service.live_job import LiveJob, SamplePreview
 from engine.jobs import Status
+from engine.requests.reader import Uploaded
 from engine.requests.request import Request
+from stages.media.files import LocalFile
 
 
 class JobHandler:
@@ -26,11 +28,18 @@ class JobHandler:
     """
 
     def __init__(
-        self, submission: Submission, model: str, core: EngineCore, connection: Connection
+        self,
+        submission: Submission,
+        uploaded: Uploaded,
+        model: str,
+        core: EngineCore,
+        connection: Connection,
     ) -> None:
         self.progress = TicketProgress()
         self.held_job = HeldJob(1)
-        self._submission, self._model = submission, model
+        self.files: dict[str, LocalFile] = {}
+        """These go with its result."""
+        self._submission, self._uploaded, self._model = submission, uploaded, model
         self._core, self._connection = core, connection
         self._job: LiveJob | None = None
         self._cancelled = False
@@ -55,6 +64,7 @@ class JobHandler:
         finally:
             self.held_job = HeldJob(0)
         assert job.outcome
+        self.files = results.files_of(job.outcome)
         unavailable = job.outcome.error and job.outcome.error.code == "unavailable"
         return None if unavailable else results.of(ticket, job.outcome)
 
@@ -77,7 +87,8 @@ class JobHandler:
             request = request.model_copy(update={"seed": seed})
         self.held_job = HeldJob(request.n)
         job_id = JobId(submission.tenant, submission.ticket)
-        return await self._core.runner.take(request.settled(), job_id, model, submission.warnings)
+        more = submission.warnings, self._uploaded, submission.takes_files
+        return await self._core.runner.take(request.settled(), job_id, model, *more)
 
     async def _watch(self, job: LiveJob, on_change: Callable[[], None]) -> None:
         shown: set[tuple[int, int]] = set()

@@ -137,10 +137,12 @@ class FrontEnd(Service):
     async def _receive(self, delivery: Delivery) -> None:
         with contextlib.suppress(Away):
             try:
-                await self._runner.on_result(await delivery.open(messages.Result))
+                result = await delivery.open(messages.Result)
+                files = await delivery.fetch(result, self.job_service.store.folder.spool)
+                await self._runner.on_result(result, files)
             except Malformed as problem:
                 log.error("dropped a result: %s", problem)
-            except StoreError:
+            except (StoreError, OSError):
                 await asyncio.sleep(SYNC_SECONDS)
                 return await delivery.requeue()
             await delivery.settle()
@@ -152,7 +154,7 @@ class FrontEnd(Service):
         for job in filter(lambda job: job.sent, jobs):
             outbox.note_seen(job)
         while not session.ended.done():
-            with contextlib.suppress(Away, Refused, StoreError):
+            with contextlib.suppress(Away, Refused, StoreError, OSError):
                 await outbox.sweep(session, list(jobs))
             await asyncio.wait([session.ended], timeout=SYNC_SECONDS)
         self._registry.expire(everyone=True)

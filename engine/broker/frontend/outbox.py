@@ -38,7 +38,7 @@ class RemoteJob:
     job: LiveJob
     ticket: str
     own: bool
-    """Whether this process accepted the job, and so has its input pictures in memory."""
+    """Whether this process accepted the job, and so has its inputs in memory."""
     sent: bool = False
     send_at: float = math.inf
     """The job is sent at this time, unless an engine or a queue is seen to have it before then."""
@@ -62,6 +62,10 @@ class Outbox:
 
     async def offer(self, remote: RemoteJob) -> bool:
         """Send a job. Give False if the broker refuses it. If the broker is away, it goes later."""
+        if remote.job.entry.uploads:
+            # Its files may take longer than a client should wait, so it goes with the next sweep.
+            self.note_unsent(remote)
+            return True
         try:
             async with asyncio.timeout(CONFIRM_SECONDS):
                 if session := self._connection.session:
@@ -105,7 +109,12 @@ class Outbox:
             defaults=False,
             tenant=remote.job.id.tenant,
             warnings=list(remote.job.snapshot().warnings),
+            takes_files=entry.detached,
         )
         level = level_of(entry.request.get("priority", 0))
-        await session.send(session.queues.jobs(entry.model), submission, remote.ticket, level)
+        queue, files = (
+            session.queues.jobs(entry.model),
+            await self._store.uploads.files(entry.uploads),
+        )
+        await session.send(queue, submission, remote.ticket, level, files)
         self.note_seen(remote)

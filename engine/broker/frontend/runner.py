@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -20,6 +21,7 @@ from engine.jobs import Status
 from engine.requests.phases import Plan
 from engine.requests.spec import rough_work
 from engine.store import Entry, Row, StoreError
+from stages.media.files import LocalFile
 from stages.media.rendering import Media
 
 
@@ -100,12 +102,12 @@ class BrokerRunner:
 
     # Messages from engines and from other front ends
 
-    async def on_result(self, result: messages.Result) -> None:
+    async def on_result(self, result: messages.Result, files: Mapping[str, LocalFile]) -> None:
         """Return once the job's end is stored, whether from this result or from an earlier one."""
         if remote := await self._holder_of(result.ticket):
             if not remote.job.outcome:
                 remote.ended_by_engine = True
-                self._live.settle(remote.job, results.as_job(result, remote.job.entry))
+                self._live.settle(remote.job, results.as_job(result, remote.job.entry, files))
             await remote.job.gone.wait()
 
     def on_heartbeat(self, heartbeat: messages.EngineHeartbeat) -> None:

@@ -4,13 +4,18 @@ import asyncio
 import contextlib
 import random
 import re
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 from aio_pika.abc import AbstractIncomingMessage
 
 from engine.broker.transport.envelope import M, Malformed
+from engine.broker.transport.messages import Attachment, WithFiles
 from engine.broker.transport.queues import Queue
-from engine.broker.transport.session import Away, Session
+from engine.broker.transport.session import PART_BYTES, Away, Session, parcels_in
+from stages.media.files import LocalFile
+from stages.recipe import digest_of
 
 TRIES = 3
 """Reading the parts is retried, because whoever has a copy of the message may be holding them."""
@@ -39,8 +44,32 @@ class Delivery:
 
     async def open(self, *kinds: type[M]) -> M:
         """Check the signature and parse the message, or raise `Malformed`."""
-        body = await self._gather(parts) if (parts := self._parts) else self._message.body
+        body, parts = self._message.body, dict[int, bytes]()
+
+        async def keep(number: int, part: bytes) -> None:
+            parts[number] = part
+
+        if queue := self._parts:
+            await self._gather(queue, self.count("parts"), keep)
+            body = b"".join(parts.pop(number) for number in sorted(parts))
         return self.session.envelope.unpack(body, self._message.headers.get("signature"), kinds)
+
+    async def fetch(self, message: WithFiles, folder: Path) -> dict[str, LocalFile]:
+        """Copy the opened message's files into the folder, or raise `Malformed` or `OSError`."""
+
+        async def fetch(attachment: Attachment) -> LocalFile:
+            async def write(number: int, part: bytes) -> None:
+                await asyncio.to_thread(file.write, number * PART_BYTES, part)
+
+            file = LocalFile.temporary(folder)
+            await self._gather(
+                self.session.queues.parts(attachment.parcel), attachment.parts, write
+            )
+            if await asyncio.to_thread(digest_of, Path(file)) != attachment.sha256:
+                raise Malformed("one of its files is not the one that was signed")
+            return file
+
+        return {name: await fetch(attachment) for name, attachment in message.files.items()}
 
     async def settle(self, keep_parts: bool = False) -> None:
         await self.session.do(self._message.ack())
@@ -48,8 +77,8 @@ class Delivery:
             await self.discard_parts()
 
     async def discard_parts(self) -> None:
-        if parts := self._parts:
-            await self.session.delete(parts)
+        for parcel in parcels_in(self._message.headers):
+            await self.session.delete(self.session.queues.parts(parcel))
 
     async def move(self, queue: Queue, level: int = 0, **headers: Any) -> None:
         """Publish a copy to the queue, and settle this one.
@@ -60,6 +89,8 @@ class Delivery:
         own = {"signature": str(self._message.headers.get("signature"))[:64]}
         if self._parts:
             headers |= {"parcel": self._message.headers["parcel"], "parts": self.count("parts")}
+        if files := parcels_in({"files": self._message.headers.get("files")}):
+            headers["files"] = " ".join(files)
         await self.session.put(queue, self._message.body, own | headers, self.ticket, level)
         await self.settle(keep_parts=True)
 
@@ -73,10 +104,11 @@ class Delivery:
         parcel = str(self._message.headers.get("parcel"))
         return self.session.queues.parts(parcel) if re.fullmatch("[0-9a-f]{32}", parcel) else None
 
-    async def _gather(self, queue: Queue) -> bytes:
+    async def _gather(
+        self, queue: Queue, count: int, take: Callable[[int, bytes], Awaitable[None]]
+    ) -> None:
         for attempt in range(TRIES):
             await asyncio.sleep(attempt * random.uniform(0.5, 2))
-            parts = await self.session.peek(queue, self.count("parts"))
-            if len(parts) == self.count("parts"):
-                return b"".join(p.body for p in sorted(parts, key=lambda p: p.message_id or ""))
+            if await self.session.peek(queue, count, take):
+                return
         raise Malformed("some of its parts are missing")

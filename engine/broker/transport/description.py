@@ -11,6 +11,7 @@ from engine.requests.catalog import ListedModel, State
 from stages.probe.results import Interface
 
 _LIMITS = {"default", "max_steps", "max_pixels", "max_frames", "max_input_pixels"}
+_LIMITS |= {"max_seconds", "max_input_seconds"}
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict)}
 
 

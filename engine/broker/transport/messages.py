@@ -47,6 +47,7 @@ class Form(BaseModel):
     width: int
     height: int
     content_type: str
+    duration: float | None = None
 
     @field_validator("content_type")
     @classmethod
@@ -59,7 +60,21 @@ class Form(BaseModel):
 # Messages that go through durable queues
 
 
-class Submission(Message):
+class Attachment(BaseModel):
+    """A large file, which waits in parts in a queue of its own."""
+
+    parcel: str = Field(pattern=r"^[0-9a-f]{32}$")
+    parts: int = Field(ge=0)
+    sha256: str
+
+
+class WithFiles(Message):
+    files: dict[str, Attachment] = {}
+
+
+class Submission(WithFiles):
+    """Its `files` are the uploads that the request names, by id."""
+
     type = "job"
     ticket: Ticket
     reply_to: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,255}$")
@@ -68,6 +83,8 @@ class Submission(Message):
     """Whether the engine's `--default`s fill in what the request leaves out."""
     tenant: str = ""
     warnings: list[str] = []
+    takes_files: bool = False
+    """Whether a large output may come back among the result's `files`."""
 
 
 class OutputInfo(Form):
@@ -77,8 +94,11 @@ class OutputInfo(Form):
     parallel: int = Field(1, ge=1)
 
 
-class Result(Message):
-    """The end of a job. Its `data` holds the outputs, one after another."""
+class Result(WithFiles):
+    """The end of a job. Its `data` holds the outputs, one after another.
+
+    An output of no `bytes` is in `files` instead, under its place in the list.
+    """
 
     type = "result"
     ticket: Ticket

@@ -2,11 +2,13 @@
 
 import io
 import time
+from collections.abc import Mapping
 
 from engine.broker.transport.messages import OutputInfo, Problem, Result
 from engine.errors import JobError
 from engine.jobs import Job, Output, Status, new_file_name
 from engine.store import Entry
+from stages.media.files import LocalFile
 
 
 def of(ticket: str, job: Job) -> Result:
@@ -23,11 +25,15 @@ def of(ticket: str, job: Job) -> Result:
     )
 
 
+def files_of(job: Job) -> dict[str, LocalFile]:
+    return {str(place): o.spooled for place, o in enumerate(job.outputs) if o.spooled}
+
+
 def refusal(ticket: str, error: JobError) -> Result:
     return Result(ticket=ticket, status="failed", taken_at=time.time(), error=Problem.of(error))
 
 
-def as_job(result: Result, entry: Entry) -> Job:
+def as_job(result: Result, entry: Entry, files: Mapping[str, LocalFile] = {}) -> Job:
     """Build the finished job. The time that it waited at the broker is added to its timings."""
     data, timings = io.BytesIO(result.data), dict(result.timings)
     for name in ("queue", "total"):
@@ -36,7 +42,10 @@ def as_job(result: Result, entry: Entry) -> Job:
         Status(result.status),
         step=result.step,
         steps=result.steps,
-        outputs=tuple(_output(info, data.read(info.bytes)) for info in result.outputs),
+        outputs=tuple(
+            _output(info, data.read(info.bytes), files.get(str(place)))
+            for place, info in enumerate(result.outputs)
+        ),
         timings=timings,
         warnings=tuple(result.warnings),
         failovers=tuple(result.failovers),
@@ -44,7 +53,7 @@ def as_job(result: Result, entry: Entry) -> Job:
     )
 
 
-def _output(info: OutputInfo, data: bytes) -> Output:
+def _output(info: OutputInfo, data: bytes, spooled: LocalFile | None) -> Output:
     workers, file = tuple(info.workers), new_file_name(info.content_type)
     form = info.width, info.height, info.content_type
-    return Output(info.seed, *form, workers, file, data, info.parallel)
+    return Output(info.seed, *form, workers, file, data, info.parallel, info.duration, spooled)

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import re
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import aio_pika
@@ -12,9 +14,11 @@ from aio_pika.exceptions import ChannelPreconditionFailed, DeliveryError, Publis
 from yarl import URL
 
 from engine.broker.transport.envelope import Envelope
-from engine.broker.transport.messages import Message
+from engine.broker.transport.messages import Attachment, Message
 from engine.broker.transport.queues import Queue, Queues
 from stages.errors import one_line
+from stages.media.files import Content, LocalFile, opened
+from stages.recipe import digest_of
 
 T = TypeVar("T")
 OnMessage = Callable[[AbstractIncomingMessage], None]
@@ -112,14 +116,26 @@ class Session:
     async def cancel(self, queue: Queue, tag: str) -> None:
         await self.do(self._declared[queue].cancel(tag))
 
-    async def send(self, queue: Queue | str, message: Message, ticket: str, level: int = 0) -> None:
+    async def send(
+        self,
+        queue: Queue | str,
+        message: Message,
+        ticket: str,
+        level: int = 0,
+        files: Mapping[str, LocalFile] = {},
+    ) -> None:
         """Return once the message is on the broker's disk. A queue name is not declared first."""
-        body, headers = await self._wrap(message)
+        attached = {name: await self._attach(file) for name, file in files.items()}
+        body, headers = await self._wrap(
+            message.model_copy(update={"files": attached}) if files else message
+        )
+        # Whoever settles the message deletes these, and may not have been able to open it.
+        headers |= {"files": " ".join(file.parcel for file in attached.values())} if files else {}
         try:
             await self.put(queue, body, headers, ticket, level)
         except Refused:
-            if "parcel" in headers:
-                await self.delete(self.queues.parts(headers["parcel"]))
+            for parcel in parcels_in(headers):
+                await self.delete(self.queues.parts(parcel))
             raise
 
     async def put(
@@ -133,18 +149,28 @@ class Session:
         key = queue.name if isinstance(queue, Queue) else queue
         await self.do(self._confirmed.default_exchange.publish(message, key))
 
-    async def peek(self, queue: Queue, count: int) -> list[AbstractIncomingMessage]:
-        """Read up to `count` messages, and leave them in the queue."""
+    async def peek(
+        self, queue: Queue, count: int, take: Callable[[int, bytes], Awaitable[None]]
+    ) -> bool:
+        """Read a parcel's parts, and leave them in their queue. Say whether all were there."""
 
-        async def peek() -> list[AbstractIncomingMessage]:
-            found: list[AbstractIncomingMessage] = []
+        async def peek() -> set[int] | OSError:
+            found: set[int] = set()
             async with self._connections[0].channel(publisher_confirms=False) as channel:
                 declared = await _declare(channel, queue)
                 while len(found) < count and (got := await declared.get(fail=False, timeout=None)):
-                    found.append(got)
+                    number = (got.message_id or "").rpartition(".")[2]
+                    if number.isdecimal() and int(number) < count:
+                        try:
+                            await take(int(number), got.body)
+                        except OSError as error:  # This is no fault of the session's.
+                            return error
+                        found.add(int(number))
             return found
 
-        return await self.do(peek())
+        if isinstance(found := await self.do(peek()), OSError):
+            raise found
+        return len(found) == count
 
     # Broadcasts, which reach only those who are connected at that moment
 
@@ -173,12 +199,22 @@ class Session:
         headers: dict[str, Any] = {"signature": self.envelope.sign(body)}
         if len(body) <= PART_BYTES:
             return body, headers
-        parcel, starts = secrets.token_hex(16), range(0, len(body), PART_BYTES)
-        for number, start in enumerate(starts):
-            part = body[start : start + PART_BYTES]
-            await self.put(self.queues.parts(parcel), part, {}, f"{parcel}.{number:06}")
-        del self._declared[self.queues.parts(parcel)]
-        return b"", headers | {"parcel": parcel, "parts": len(starts)}
+        parcel, parts = await self._put_parts(body)
+        return b"", headers | {"parcel": parcel, "parts": parts}
+
+    async def _attach(self, file: LocalFile) -> Attachment:
+        digest = await asyncio.to_thread(digest_of, Path(file))
+        parcel, parts = await self._put_parts(file)
+        return Attachment(parcel=parcel, parts=parts, sha256=digest)
+
+    async def _put_parts(self, content: Content) -> tuple[str, int]:
+        queue, count = self.queues.parts(parcel := secrets.token_hex(16)), 0
+        with opened(content) as file:
+            while part := await asyncio.to_thread(file.read, PART_BYTES):
+                await self.put(queue, part, {}, f"{parcel}.{count:06}")
+                count += 1
+        self._declared.pop(queue, None)
+        return parcel, count
 
     async def _open(self, url: URL, prefetch: int) -> None:
         for _ in range(2):
@@ -218,6 +254,11 @@ class Session:
         self._calls.discard(call)
         if not call.cancelled():
             call.exception()
+
+
+def parcels_in(headers: Mapping[str, Any]) -> list[str]:
+    """Name the parcels of a message's body and of its files."""
+    return re.findall(r"\b[0-9a-f]{32}\b", f"{headers.get('parcel')} {headers.get('files')}")
 
 
 def _declare(channel: AbstractChannel, queue: Queue) -> Awaitable[AbstractQueue]:

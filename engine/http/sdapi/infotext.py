@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from engine.errors import JobError, invalid
-from engine.requests.pictures import decode_base64
+from engine.requests.reader import decode_base64
 from engine.requests.request import Request
 from engine.requests.samplers import SPACINGS
 from stages.media.uploads import FORMATS

@@ -8,7 +8,7 @@ from PIL import Image, ImageFilter, ImageOps
 from engine.config.model import ModelSettings
 from engine.errors import invalid
 from engine.http.sdapi.fields import Generation
-from engine.requests.pictures import PictureReader
+from engine.requests.reader import InputReader
 from engine.requests.request import Request
 from stages.media.uploads import FORMATS, Upload
 
@@ -27,7 +27,7 @@ def prepared(request: Request, sent: Generation, config: ModelSettings) -> Reque
         raise invalid(
             "width", f"an image can have at most {config.max_pixels} pixels (--max-pixels)"
         )
-    pictures = PictureReader(config).read(request)
+    pictures = InputReader(config).read(request)
     changes: dict[str, object] = {}
     if size:
         changes["image"] = [_encoded(_cropped(upload.open(), size)) for upload in pictures.images]

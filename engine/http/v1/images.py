@@ -97,12 +97,15 @@ def image_routes(service: Service, config: FrontEndConfig) -> APIRouter:
 def parse_for_images(sent: Translation, service: Service) -> schema.Request:
     model = service.catalog.named_in(sent.fields)
     interface = model.require_ready()
+    if interface.sound_only:
+        raise invalid("model", f"{interface.pipeline} makes sound, which is at /generate and /jobs")
+    sent.ignore("duration", "since the answer is an image")
     sent.ignore("fps", "since the answer is an image")
     defaults = {**model.config.default, **({"num_frames": 1} if interface.video else {})}
     if defaults.get("output_format", "mp4") == "mp4":
         defaults["output_format"] = "png"
     asked = sent.parse(defaults, service.catalog)
-    if asked.output_format == "mp4":
+    if asked.output_format not in ("png", "jpeg", "webp"):
         raise invalid("output_format", "must be png, jpeg or webp; videos are at /v1/videos")
     if service.catalog.ends_in_a_video(asked):
         raise invalid("then", "must end in a picture; a video is made at /jobs")

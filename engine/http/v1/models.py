@@ -13,8 +13,10 @@ from engine.requests.catalog import ListedModel, State
 from engine.requests.intake import check_adapters, check_model
 from engine.requests.request import Request as JobRequest
 from engine.requests.spec import PASSED_ON
+from engine.requests.timing import usual_fps
 from engine.service import Service
-from stages.probe import results as probe_results
+from stages.media.fields import Kind, keyword_for, kind_of
+from stages.probe.results import Interface, Task
 
 
 class ModelSchema(BaseModel):
@@ -25,7 +27,7 @@ class ModelSchema(BaseModel):
 
 
 class TaskSchema(BaseModel):
-    pictures: list[str] = Field(description="the fields whose presence chooses this task")
+    pictures: list[str] = Field(description="the inputs whose presence chooses this task")
     fields: list[str] = Field(description="those that it takes, of the ones that not all models do")
     defaults: dict[str, Any] = Field(description="as far as they are known")
 
@@ -33,6 +35,7 @@ class TaskSchema(BaseModel):
 class Accepts(BaseModel):
     tasks: dict[str, TaskSchema]
     video: bool
+    sound: bool = Field(description="it makes sound: with its video, or else alone")
     previews: bool
     schedulers: list[str]
     loras: list[str]
@@ -97,7 +100,7 @@ def model_routes(service: Service, config: FrontEndConfig) -> APIRouter:
             model_path=model.config.source,
             served_model_name=model.name,
             architectures=[interface.pipeline],
-            is_image_gen=not interface.video,
+            is_image_gen=interface.makes == "images",
             tasks=list(interface.tasks),
         )
 
@@ -112,8 +115,9 @@ async def _accepts(model: ListedModel, tenant: Tenant) -> Accepts | None:
         return None
     modes = {name: kind.modes for name, kind in interface.controlnets.items() if kind.modes}
     return Accepts(
-        tasks={name: _task(name, task, model) for name, task in interface.tasks.items()},
+        tasks={name: _task(task, interface, model) for name, task in interface.tasks.items()},
         video=interface.video,
+        sound=bool(interface.sample_rate),
         previews=model.has_previews,
         schedulers=sorted(interface.schedulers),
         loras=allowed(await model.lora_names()) if interface.lora_targets else [],
@@ -124,13 +128,16 @@ async def _accepts(model: ListedModel, tenant: Tenant) -> Accepts | None:
     )
 
 
-def _task(name: str, task: probe_results.Task, model: ListedModel) -> TaskSchema:
-    pictures = list(probe_results.TASK_INPUTS[name])
+def _task(task: Task, interface: Interface, model: ListedModel) -> TaskSchema:
+    pictures = list(task.keywords)
     fields = [field for field in PASSED_ON if field in task.parameters]
-    sized = "width" in task.parameters or (bool(pictures) and task.enlarges == 1)
+    kinds = set(map(kind_of, pictures))
+    sized = "width" in task.parameters or (bool(kinds - {Kind.SOUND}) and task.enlarges == 1)
     optional = {"width": sized, "height": sized, "class_label": task.classes}
     optional |= {"keep_unmasked": "mask_image" in pictures, "controlnet": task.needs_controlnet}
     optional |= {"ip_adapter": task.takes_image_prompts and bool(model.config.ip_adapter)}
+    optional |= {"num_frames": Kind.VIDEO in kinds and "num_frames" not in fields}
+    optional |= {"fps": interface.video, "duration": bool(keyword_for("duration", task.parameters))}
     fields += [field for field, taken in optional.items() if taken]
     width, height = task.default_size or (None, None)
     own = {
@@ -139,7 +146,12 @@ def _task(name: str, task: probe_results.Task, model: ListedModel) -> TaskSchema
         "num_inference_steps": task.default_steps,
         "num_frames": task.default_frames,
         "strength": task.default_strength,
+        "fps": usual_fps(interface, task) if interface.video else None,
+        "duration": task.default_duration,
     }
+    # These follow a video or a sound that is given.
+    own |= dict.fromkeys(("width", "height", "num_frames", "fps") * (Kind.VIDEO in kinds))
+    own |= {"duration": None} if "audio" in pictures else {}
     told = JobRequest.parse({}, model.config.default).settled()
     defaults = own | told.model_dump(include=set(fields) - {"prompt"}, exclude_none=True)
     known = {field: value for field, value in defaults.items() if value is not None}

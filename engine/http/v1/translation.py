@@ -11,7 +11,7 @@ from engine.errors import JobError, invalid
 from engine.http.exchange import traced
 from engine.http.v1.forms import read_fields
 from engine.requests.catalog import Catalog, ListedModel
-from engine.requests.request import PICTURE_FIELDS, Request
+from engine.requests.request import INPUT_FIELDS, UPLOAD_ID, Request
 from engine.validation import suggest
 
 ALIASES = {
@@ -20,6 +20,9 @@ ALIASES = {
     "image_reference": "image",
     "reference_url": "image",
     "mask": "mask_image",
+    "last_frame": "last_image",
+    "video_reference": "video",
+    "audio_reference": "audio",
     "partial_images": "previews",
     "num_outputs_per_prompt": "n",
     "num_images_per_prompt": "n",
@@ -28,7 +31,7 @@ ALIASES = {
 MAX_WARNINGS = 20
 MAX_FIELDS = 10_000
 
-_PICTURES = {*PICTURE_FIELDS, *(name for name in ALIASES if ALIASES[name] in PICTURE_FIELDS)}
+_PICTURES = {*INPUT_FIELDS, *(name for name in ALIASES if ALIASES[name] in INPUT_FIELDS)}
 
 SCHEMAS: dict[str, dict[str, Any]] = {
     "diffusers_kwargs": {"type": "object", "description": "as pipeline_args"},
@@ -73,11 +76,14 @@ class Translation:
         if value is None or (field, value) == ("model", ""):
             return
         name = sent_as or field
-        if field in PICTURE_FIELDS:
-            value = _picture(name, value)
+        if field in INPUT_FIELDS:
+            value = _unwrapped(name, value)
         if field in self.fields and self.fields[field] != value:
             self.warnings.append(f"{self._names[field]}: ignored, since {name} is given too")
         self.fields[field], self._names[field] = value, name
+
+    def move(self, field: str, to: str) -> None:
+        self.set(to, self.pop(field), self._names[field])
 
     def rename(self, param: str, sent_as: str) -> None:
         """Have an error about `param` name the client's field."""
@@ -129,15 +135,17 @@ def _object(sent: dict[str, Any], name: str) -> dict[str, Any]:
     return dict(value or {})
 
 
-def _picture(name: str, value: Any) -> Any:
-    """Unwrap a picture that is written as OpenAI's `{"image_url": ...}`."""
+def _unwrapped(name: str, value: Any) -> Any:
+    """Unwrap a file that is written as OpenAI's `{"image_url": ...}` or `{"file_id": ...}`."""
 
     def unwrap(item: Any) -> Any:
-        if not isinstance(item, dict) or "job" in item:
+        if not isinstance(item, dict) or item.keys() & {"job", "upload"}:
             return item
-        url = item.get("image_url")
+        if isinstance(file := item.get("file_id"), str) and UPLOAD_ID.fullmatch(file):
+            return {"upload": file}
+        url = next(filter(None, map(item.get, ("image_url", "video_url", "audio_url"))), None)
         if url is None:
-            raise invalid(name, "needs a data URL as image_url; this server has no file ids")
+            raise invalid(name, "needs a data URL as image_url, or an id from /uploads as file_id")
         return url.get("url", url) if isinstance(url, dict) else url
 
     return [unwrap(item) for item in value] if isinstance(value, list) else unwrap(value)

@@ -1,6 +1,7 @@
 """Videos. Each is a job that runs whether or not its client stays connected."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -20,9 +21,13 @@ from engine.job_service.service import present
 from engine.jobs import Status
 from engine.requests import request as schema
 from engine.requests.catalog import Catalog, ListedModel
-from engine.requests.spec import DEFAULT_FPS
+from engine.requests.reader import decode_base64
+from engine.requests.request import UPLOAD_ID
+from engine.requests.timing import DEFAULT_FPS, usual_fps
 from engine.service import Service
 from engine.store import Row
+from stages.media.clips import begins_as_a_video
+from stages.media.files import Content
 from stages.media.rendering import thumbnail
 
 _FIELDS: dict[str, Any] = {
@@ -30,7 +35,7 @@ _FIELDS: dict[str, Any] = {
     "input_reference": {
         "type": ["object", "string", "null"],
         "properties": {"image_url": {"type": "string"}},
-        "description": "as image",
+        "description": "as image, or as video if it is one",
     },
     **SCHEMAS,
 }
@@ -79,6 +84,16 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
             raise JobError("not_found", "there is no video with this id")
         return found
 
+    async def holds_a_video(request: Request, given: Any) -> bool:
+        """OpenAI's API has one field for a picture or a video to start from."""
+        data: Content | None = None
+        if isinstance(given, str):
+            with contextlib.suppress(JobError):
+                data = decode_base64("image", given[:1000].rpartition(",")[2][:200])
+        elif isinstance(given, dict) and UPLOAD_ID.fullmatch(id := str(given.get("upload"))):
+            data = (await jobs.store.uploads.use(request.state.tenant.name, [id])).get(id)
+        return bool(data and await asyncio.to_thread(begins_as_a_video, data))
+
     def video(request: Request, found: LiveJob | Row) -> dict[str, Any]:
         job, asked = present(found), found.entry.request
         interface = model.interface if (model := service.catalog.get(job.model)) else None
@@ -87,6 +102,10 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         if job.outputs:
             width, height = job.outputs[0].width, job.outputs[0].height
         frames = asked.get("num_frames") or (interface and interface.default_frames) or 0
+        fps = asked.get("fps") or (
+            usual_fps(interface, interface.own) if interface else DEFAULT_FPS
+        )
+        known = job.outputs[0].duration if job.outputs else None
         percent = min(100 * job.step // (job.steps or 1), 99)
         ended = found.ended_at if isinstance(found, Row) else None
         error = cancelled() if job.status is Status.CANCELLED else job.error
@@ -99,7 +118,7 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
             "progress": 100 if job.outputs else percent,
             "prompt": asked.get("prompt", ""),
             "size": f"{width}x{height}" if width and height else "auto",
-            "seconds": f"{frames / asked.get('fps', DEFAULT_FPS):g}",
+            "seconds": f"{known or asked.get('duration') or frames / fps:g}",
             "seed": asked["seed"],
             "created_at": int(job.created_at),
             "completed_at": ended and int(ended),
@@ -117,8 +136,13 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         sent = await Translation.read(request, config)
         model = service.catalog.named_in(sent.fields)
         if not (interface := model.require_ready()).video:
-            raise invalid("model", f"{interface.pipeline} makes images, not videos")
-        asked, url = _parse(sent, service.catalog, model.config.default), base_url(request, config)
+            raise invalid("model", f"{interface.pipeline} makes {interface.makes}, not videos")
+        if await holds_a_video(request, sent.fields.get("image")):
+            sent.move("image", "video")
+        asked = _parse(
+            sent, service.catalog, model.config.default, usual_fps(interface, interface.own)
+        )
+        url = base_url(request, config)
         with sent.in_clients_words():
             live = await jobs.submit(asked, request.state.tenant, url, True, sent.warnings)
         return Json(video(request, live))
@@ -169,11 +193,11 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
 
 
 def _parse(
-    sent: Translation, catalog: Catalog[ListedModel], defaults: Mapping[str, Any]
+    sent: Translation, catalog: Catalog[ListedModel], defaults: Mapping[str, Any], fps: float
 ) -> schema.Request:
     sent.ignore("stream", "since a video's events are at /jobs/{id}/events")
-    if "num_frames" in sent.fields:
-        sent.ignore("seconds", "since num_frames is given too")
+    for other in sent.fields.keys() & {"num_frames", "duration"}:
+        sent.ignore("seconds", f"since {other} is given too")
     seconds = sent.pop("seconds")
     asked = sent.parse({**defaults, "output_format": "mp4"}, catalog)
     if asked.output_format != "mp4":
@@ -181,10 +205,14 @@ def _parse(
     if seconds is None:
         return asked
     try:
-        frames = float(str(seconds).removesuffix("s")) * (asked.fps or DEFAULT_FPS)
+        duration = float(str(seconds).removesuffix("s"))
     except ValueError:
-        frames = math.nan
-    if not 0 < frames < math.inf:
+        duration = math.nan
+    if not 0 < (frames := duration * (asked.fps or fps)) < math.inf:
         raise invalid("seconds", 'must be a positive number, like "4"')
+    if (asked.video or asked.control_video) and not asked.fps:
+        # The rate is the video's, which is not known yet.
+        sent.set("duration", min(duration, 1e6), "seconds")
+        return asked.model_copy(update={"duration": sent.fields["duration"], "num_frames": None})
     sent.set("num_frames", max(round(frames), 1), "seconds")
     return asked.model_copy(update={"num_frames": sent.fields["num_frames"]})

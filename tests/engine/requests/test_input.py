@@ -16,7 +16,7 @@ from engine.http import bodies
 from engine.http.bodies import Bodies, parse_json
 from engine.http.v1.forms import read_fields
 from engine.http.v1.translation import Translation
-from engine.requests.pictures import PictureReader
+from engine.requests.reader import InputReader
 from engine.requests.request import Request
 from tests.pictures import encoded, photo, region, saved
 
@@ -25,7 +25,7 @@ MB = bytes(2**20)
 
 
 def read_pictures(request, config):
-    return PictureReader(config).read(request)
+    return InputReader(config).read(request)
 
 
 def parse(**fields):

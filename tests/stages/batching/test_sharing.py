@@ -6,7 +6,7 @@ import torch
 from stages import Work
 from stages.batching.runner import FAIR_TURN, Runner
 from stages.checkpoint import STAGES, Checkpoint
-from stages.media import rendering
+from stages.media import made
 from stages.model.model import Model
 from stages.options import Options
 from tests.families import FAMILIES, arguments, assert_matches, stock
@@ -22,7 +22,7 @@ def run_together(runner, folder, requests):
         runner.advance()
     for seed, (run, request) in enumerate(zip(runs, requests, strict=True)):
         assert run.error is None
-        assert_matches(rendering.pixels(run.result), stock(folder, request, seed))
+        assert_matches(made.pixels(run.result), stock(folder, request, seed))
     return runs
 
 

@@ -10,7 +10,7 @@ from engine import Config
 from engine.models.loras import Loras
 from stages.batching.runner import Runner
 from stages.checkpoint import STAGES, Checkpoint
-from stages.media import rendering
+from stages.media import made
 from stages.model.model import Model
 from stages.options import Options
 from stages.recipe import Recipe
@@ -28,7 +28,7 @@ def served(checkpoint, tmp_path):
         lora = Loras(Config(lora={"a": file}).served[0], tmp_path).find("a")
         runner = Runner(Model(Checkpoint.find(checkpoint(family)), STAGES, Options()))
         [run] = runner.complete([Work(arguments(family), 1, recipe=Recipe(loras=(lora,)))])
-        return rendering.pixels(run.result), run.warnings
+        return made.pixels(run.result), run.warnings
 
     return served
 

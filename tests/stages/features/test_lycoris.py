@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from stages.batching.runner import Runner
 from stages.checkpoint import STAGES, Checkpoint
 from stages.errors import BadRequest
-from stages.media import rendering
+from stages.media import made
 from stages.model.model import Model
 from stages.options import Options
 from stages.recipe import Lora, Recipe, digest_of
@@ -60,7 +60,7 @@ def served(runner, tmp_path):
         recipe = Recipe(loras=(Lora("a", file, digest_of(file), **choice), *others))
         works = [Work(arguments(family, **FEW), 1, recipe=own) for own in (recipe, Recipe())]
         run, plain = map(runner(family).complete(works).__getitem__, (0, 1))
-        pixels, unadapted = rendering.pixels(run.result), rendering.pixels(plain.result)
+        pixels, unadapted = made.pixels(run.result), made.pixels(plain.result)
         assert np.abs(pixels - unadapted).max() > 2 / 255
         return pixels, unadapted, run.warnings
 

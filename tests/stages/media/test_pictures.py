@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageCms, ImageFilter, ImageOps
 
+from stages.media.made import Made
 from stages.media.rendering import OutputSpec, render
 from stages.media.uploads import Upload
 from tests.pictures import distance, photo, played, region, saved, with_hole
@@ -148,8 +149,10 @@ def test_a_picture_of_a_size_that_the_pipeline_chose_is_scaled_whole_with_a_warn
     array, output_spec = np.asarray(photo(*made)) / 255, OutputSpec("png", 48, planned=(48, 32))
 
     assert distance(opened(render(array, output_spec).data), photo(48, 32)) < 2
-    assert output_spec.warnings_about(array)[0].startswith(f"size: the pipeline chose {made[0]}x")
-    assert not output_spec.warnings_about(np.asarray(photo(48, 32)))
+    assert next(output_spec.warnings_about(Made([array]))).startswith(
+        f"size: the pipeline chose {made[0]}x"
+    )
+    assert not [*output_spec.warnings_about(Made([np.asarray(photo(48, 32))]))]
 
 
 def test_a_video_as_an_image_is_its_middle_frame():

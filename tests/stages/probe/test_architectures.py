@@ -1,6 +1,5 @@
 """Every miniature architecture against stock, and against what the docs say of it."""
 
-import numpy as np
 import pytest
 
 from stages.probe.stock import Stock
@@ -11,13 +10,13 @@ pytestmark = pytest.mark.usefixtures("quick_collections")
 
 @pytest.fixture
 def stock_calls(monkeypatch):
-    calls, generate = [], Stock.generate
+    calls, make = [], Stock.make
 
     def watched(*call):
-        calls.append((*call, generate(*call)))
+        calls.append((*call, make(*call)))
         return calls[-1][-1]
 
-    monkeypatch.setattr(Stock, "generate", watched)
+    monkeypatch.setattr(Stock, "make", watched)
     return calls
 
 
@@ -28,11 +27,11 @@ def test_an_architecture_matches_stock_and_is_served_as_documented(name, checkpo
     assert max(report.errors.values()) <= 1
     assert table.row(name, report) in table.documented_rows()
     # Matching would say little if another sample's prompt or noise gave the same picture.
-    stock, request, seed, picture = stock_calls[0]
-    others = [stock.generate(request, seed + 1)]
+    stock, request, seed, made = stock_calls[0]
+    others = [stock.make(request, seed + 1)]
     if "prompt" in request:
-        others.append(stock.generate(request | {"prompt": "a photo of a cat"}, seed))
-    assert min(np.abs(other - picture).max() for other in others) > 3 / 255
+        others.append(stock.make(request | {"prompt": "a photo of a cat"}, seed))
+    assert min(other.difference(made) for other in others) > 3
 
 
 def test_the_table_has_every_architecture_and_25_different_denoisers():
