@@ -32,7 +32,7 @@ published: install
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$$(grep '^torch==' constraints.txt)"
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks,broker,dev,otel,postgres,s3]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[benchmarks,broker,dev,otel,postgres,s3,sound]'
 # Apart, because diffusers would import them in every process, slowly and with warnings.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $(VENV)/optional torchao bitsandbytes
 	touch $@

@@ -184,6 +184,48 @@ def small_wan() -> Any:
     return wan(denoisers, config, diffusers.AutoencoderKLWan(base_dim=8, num_res_blocks=1))
 
 
+def oobleck(latent_channels: int, hops: tuple[int, int], rate: int, width: int = 4) -> Any:
+    """A VAE for sound, which stays within a file's full scale."""
+    model = diffusers.AutoencoderOobleck(
+        encoder_hidden_size=2 * latent_channels,
+        downsampling_ratios=list(hops),
+        channel_multiples=[1, 1],
+        decoder_channels=width,
+        decoder_input_channels=latent_channels,
+        sampling_rate=rate,
+    )
+    model.decoder.conv2.weight_g.data *= 0.5
+    return model
+
+
+def ace_step(autoencoder: Any) -> Any:
+    channels, tokenizer = autoencoder.config.decoder_input_channels, t5_tokenizer()
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "head_dim": 8, "sliding_window": 16}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    conditions = diffusers.AceStepConditionEncoder(
+        **sizes,
+        text_hidden_dim=16,
+        timbre_hidden_dim=channels,
+        num_lyric_encoder_hidden_layers=1,
+        num_timbre_encoder_hidden_layers=1,
+    )
+    conditions.silence_latent.normal_()
+    text = {"num_hidden_layers": 2, "vocab_size": len(tokenizer), "initializer_range": 0.3}
+    return diffusers.AceStepPipeline(
+        vae=autoencoder,
+        text_encoder=transformers.Qwen3Model(transformers.Qwen3Config(**sizes, **text)),
+        tokenizer=tokenizer,
+        transformer=diffusers.AceStepTransformer1DModel(
+            **sizes,
+            num_hidden_layers=2,
+            in_channels=3 * channels,
+            audio_acoustic_hidden_dim=channels,
+        ),
+        condition_encoder=conditions,
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(num_train_timesteps=1),
+    )
+
+
 def stable_diffusion(unet: Any, text_encoder: Any, autoencoder: Any) -> Any:
     return diffusers.StableDiffusionPipeline(
         vae=autoencoder,

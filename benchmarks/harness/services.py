@@ -134,9 +134,9 @@ class Rabbit(_Service):
         more = {"RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"-start_epmd false {erlang}"}
         self._launch(_RABBIT / "rabbitmq-server", env=self._environment | more, cwd=self.folder)
 
-    def control(self, *arguments: str) -> None:
+    def control(self, *arguments: str) -> str:
         command = [str(_RABBIT / "rabbitmqctl"), *arguments]
-        subprocess.run(command, env=self._environment, check=True, capture_output=True)
+        return subprocess.check_output(command, env=self._environment, text=True)
 
 
 class PostgresServer(_Service):

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 Works = Mapping[str, Work]
 
+_SIZES = ("width", "height", "max_area", "num_frames")
 _SOUND_MAKERS = ("vocoder", "sound_tokenizer", "audio_vae", "vae")
 """The first of these components that a model has decides the rate of its sound."""
 FULL_SIZE = "full size"
@@ -50,7 +51,12 @@ def warm_up(
         _with_output(runner, interface, work, made) if made else interface,
         {own: work},
     )
+    small = {name: work.arguments[name] for name in _SIZES if name in work.arguments}
     for task, work in others if first else ():
+        # A task that fails at the size which suits the model is not tried again at its full size.
+        taken = runner.model.interceptors_for(work.recipe).parameters
+        sizes = {name: value for name, value in small.items() if name in taken}
+        work = replace(work, arguments={**sizes, **work.arguments})
         try:
             done[task], found, _ = _take_through(runner, work, None)
             _require_no_less(found or Capabilities(), capabilities or Capabilities())

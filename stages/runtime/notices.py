@@ -17,7 +17,7 @@ _LIBRARIES = ("diffusers", "transformers", "peft")
 _IN_EVERY_REQUEST = {"prompt", "image", "width", "height", "num_inference_steps"}
 OF_NO_REQUEST = re.compile(
     r"kept in float32: \[\]|CPU Autocast only supports|does not support `output_attentions"
-    r"|found a `peft_config`"
+    r"|found a `peft_config`|^Should have t[ab][<>]=t[01]"
 )
 """Some pipelines warn of these at every call or at every second LoRA, though nothing is wrong."""
 

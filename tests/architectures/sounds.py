@@ -3,28 +3,14 @@
 import diffusers
 import torch
 import transformers
-from diffusers.pipelines import ace_step, audioldm2, ltx2, stable_audio
+from diffusers.pipelines import audioldm2, ltx2, stable_audio
 
-from benchmarks.harness.models import t5, t5_tokenizer, vae
+from benchmarks.harness.models import ace_step, oobleck, t5, t5_tokenizer, vae
 from tests.architectures import parts
 from tests.architectures.registry import architecture
 
-RATE = 8000
+RATE, HOPS = 8000, (16, 20)
 _UNSIZED = {"width": None, "height": None}
-
-
-def oobleck(latent_channels):
-    """It has 25 latents a second, and stays within a file's full scale."""
-    model = diffusers.AutoencoderOobleck(
-        encoder_hidden_size=2 * latent_channels,
-        downsampling_ratios=[16, 20],
-        channel_multiples=[1, 1],
-        decoder_channels=4,
-        decoder_input_channels=latent_channels,
-        sampling_rate=RATE,
-    )
-    model.decoder.conv2.weight_g.data *= 0.5
-    return model
 
 
 @architecture("Stable Audio", **_UNSIZED, audio_end_in_s=1.0)
@@ -32,7 +18,7 @@ def stable_audio_open():
     tokenizer = t5_tokenizer()
     tokenizer.model_max_length = 24
     return diffusers.StableAudioPipeline(
-        vae=oobleck(4),
+        vae=oobleck(4, HOPS, RATE),
         text_encoder=t5(32, 1),
         tokenizer=tokenizer,
         projection_model=stable_audio.StableAudioProjectionModel(32, 8, 0, 32),
@@ -55,26 +41,7 @@ def stable_audio_open():
 
 @architecture("ACE-Step", **_UNSIZED, audio_duration=1.0)
 def ace():
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "head_dim": 8, "sliding_window": 16}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
-    conditions = ace_step.AceStepConditionEncoder(
-        **sizes,
-        text_hidden_dim=16,
-        timbre_hidden_dim=4,
-        num_lyric_encoder_hidden_layers=1,
-        num_timbre_encoder_hidden_layers=1,
-    )
-    conditions.silence_latent.normal_()
-    return diffusers.AceStepPipeline(
-        vae=oobleck(4),
-        text_encoder=parts.language_model(transformers.Qwen3Model),
-        tokenizer=parts.byte_tokenizer(),
-        transformer=diffusers.AceStepTransformer1DModel(
-            **sizes, num_hidden_layers=2, in_channels=12, audio_acoustic_hidden_dim=4
-        ),
-        condition_encoder=conditions,
-        scheduler=parts.flow_scheduler(num_train_timesteps=1),
-    )
+    return ace_step(oobleck(4, HOPS, RATE))
 
 
 @architecture("AudioLDM 2", **_UNSIZED, audio_length_in_s=1.0)

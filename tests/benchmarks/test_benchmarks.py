@@ -9,6 +9,7 @@ from benchmarks import (
     chaos,
     coordinator,
     elastic,
+    media,
     offload,
     overload,
     parallel,
@@ -113,3 +114,12 @@ def test_the_parallel_benchmarks_run_and_check_their_pixels(capfd, forked):
     lone, tiles, saturated = lines(capfd)
     assert lone["lone"]["pixel_error"] <= 1 and tiles["tiles"]["pixel_error"] == 0
     assert saturated["saturated"]["kept"]["median"] > 0
+
+
+@pytest.mark.thorough
+def test_large_files_and_long_videos_take_next_to_no_memory(capfd, forked):
+    media.main(["files", "videos", "--scale", "0.3"])
+
+    files, videos = lines(capfd)
+    assert files["files"]["large"]["out_mb"] >= 60 and max(files["files"]["more_mb"]) < 25
+    assert videos["videos"]["long"]["frames"] > 300 and videos["videos"]["ratio"] < 1.2

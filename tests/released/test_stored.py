@@ -34,6 +34,9 @@ def assert_jobs_are_whole(client, **lora):
     assert (done["status"], done["metadata"]) == ("succeeded", {"note": "été"})
     assert [output["seed"] for output in done["outputs"]] == [5, 6]
     client.assert_stock(done["outputs"][1], CHECKPOINT, REQUEST)
+    assert [output["duration"] for output in done["outputs"]] == [None, None]
+    sent = client.post("/uploads", content=b"The tables for uploads have been added.").json()
+    assert client.json(f"/uploads/{sent['id']}") == sent
     assert client.job("cancelled")["status"] == "cancelled"
 
     [output] = client.ended("queued")["outputs"]

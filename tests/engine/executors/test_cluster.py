@@ -7,8 +7,12 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 from benchmarks.harness import cluster as namespaces
+from tests.architectures.sounds import RATE
+from tests.clips import recorded, tone
+from tests.engine.media.expecting import SMALL, assert_samples, data_of, stock, upload
 from tests.serving import FUSED, serving, survivors, until
 
 pytestmark = [
@@ -140,3 +144,28 @@ def test_workers_on_other_nodes_exit_when_the_server_is_killed(cluster, client):
 
         assert worker["node"] != namespaces.HEAD
         until(lambda: not survivors([process]))
+
+
+@pytest.mark.thorough
+def test_a_node_without_the_state_folder_gets_uploads_and_gives_large_outputs(
+    cluster, client, checkpoint, tmp_path
+):
+    samples, request = tone(70, RATE), SMALL | {"num_inference_steps": 2}
+    for node in (1, 2):
+        cluster.run(node, "mount", "-t", "tmpfs", "nothing", tmp_path)
+    flags = [
+        "--model",
+        checkpoint("ace"),
+        "--state-dir",
+        tmp_path,
+        "--ray-address",
+        namespaces.ADDRESS,
+    ]
+
+    with serving(*flags, forked=False, env=cluster.environment) as own:
+        job = own.ended(own.submit(**request, audio=upload(own, recorded(samples, RATE))))
+        data = data_of(own, job["outputs"][0])
+        assert namespaces.HEAD not in {worker["node"] for worker in own.workers()}
+
+    given = {"src_audio": torch.from_numpy(samples), "audio_duration": 70.0}
+    assert_samples(data, stock(checkpoint("ace"), request, **given))

@@ -284,8 +284,8 @@ def test_an_upload_is_for_its_tenant_alone(client):
     assert client.json(path)["expires_at"] > answer["expires_at"]
 
 
-def test_a_job_outlasts_the_upload_that_it_was_accepted_with(client):
-    video, folder = upload(client, filmed(scene(5))), client.server.state_dir / "outputs"
+def test_a_job_outlasts_the_upload_that_it_was_accepted_with(client, state):
+    video, folder = upload(client, filmed(scene(5))), state / "outputs"
     job = client.submit(**SHORT | {"num_inference_steps": ENDLESS_STEPS}, video=video)
 
     client.delete(f"/uploads/{video['upload']}").raise_for_status()
@@ -298,7 +298,7 @@ def test_a_job_outlasts_the_upload_that_it_was_accepted_with(client):
     client.cancel(job)
 
 
-def test_a_bad_upload_is_refused_and_leaves_nothing(client):
+def test_a_bad_upload_is_refused_and_leaves_nothing(client, state):
     endless = (bytes(2**20) for _ in range(9))
 
     assert "--max-file-mb" in assert_error(
@@ -307,7 +307,7 @@ def test_a_bad_upload_is_refused_and_leaves_nothing(client):
     assert "empty" in assert_error(client.post("/uploads"), 400, "invalid_request")
     form = client.post("/uploads", files={"file": b"video"})
     assert "--data-binary" in assert_error(form, 400, "invalid_request")
-    until(lambda: not any((client.server.state_dir / "spool").iterdir()))
+    until(lambda: not any((state / "spool").iterdir()))
 
 
 def test_a_picture_can_be_an_upload_too(client):
@@ -319,11 +319,11 @@ def test_a_picture_can_be_an_upload_too(client):
 
 
 def test_the_python_clients_take_frames_and_files_and_upload_large_ones(
-    client, checkpoint, tmp_path, monkeypatch
+    client, state, checkpoint, tmp_path, monkeypatch
 ):
     frames, url = scene(5), client.server.url
     (file := tmp_path / "clip.mov").write_bytes(filmed(frames))
-    expected, folder = restyled(checkpoint, frames), client.server.state_dir / "outputs"
+    expected, folder = restyled(checkpoint, frames), state / "outputs"
 
     async def asynchronously():
         async with AsyncClient(url, KEY) as own:
@@ -367,13 +367,16 @@ def test_openais_client_gives_a_video_as_its_reference_and_gets_one_with_sound(c
     frames, fields = scene(9), {name: SHORT[name] for name in SHORT.keys() - {"prompt"}}
     with openai.OpenAI(base_url=f"{client.server.url}/v1", api_key=KEY, max_retries=0) as own:
 
-        def video(**arguments):
-            created = own.videos.create(prompt="a cat", extra_body=fields, **arguments)
+        def video(extra=(), **arguments):
+            created = own.videos.create(
+                prompt="a cat", extra_body=fields | dict(extra), **arguments
+            )
             client.ended(created.id)
             return own.videos.retrieve(created.id), own.videos.download_content(created.id).read()
 
         edited, data = video(input_reference=("a.mov", filmed(frames)), seconds="0.625")
-        _, by_id = video(input_reference={"file_id": upload(client, filmed(frames[:5]))["upload"]})
+        file = {"file_id": upload(client, filmed(frames[:5]))["upload"]}
+        by_id = video(extra={"input_reference": file})[1]
         talking, with_sound = video(model="ltx2", size="32x32", seconds="0.5")
         with pytest.raises(openai.BadRequestError, match="makes sound"):
             own.images.generate(prompt="a cat", model="ace")
@@ -400,7 +403,7 @@ PLAY = """async (player) => {
 
 
 def fill_and_generate(page, model, **fields):
-    page.get_by_label("Model").select_option(model)
+    page.locator("[name=model]").select_option(model)
     for label, value in {"Prompt": "a cat", "Steps": 3, "Seed": 5, **fields}.items():
         page.get_by_label(label, exact=True).fill(str(value))
     with page.expect_response(

@@ -257,9 +257,9 @@ def test_the_server_exits_with_its_jobs_stored_when_ray_dies(checkpoint, arm, tm
         job, processes = client.submit(**REQUEST), family_of(client.server.process)
         workers = [psutil.Process(worker["pid"]) for worker in client.workers()]
         until(lambda: any(worker.status() == psutil.STATUS_STOPPED for worker in workers))
-        for process in processes:
-            if process.name() in ("gcs_server", "raylet"):
-                os.kill(process.pid, signal.SIGKILL)
+        names = {process.pid: process.name() for process in survivors(processes)}
+        for pid in (pid for pid, name in names.items() if name in ("gcs_server", "raylet")):
+            os.kill(pid, signal.SIGKILL)
 
         assert client.server.process.wait(120) == 1
         with closing(sqlite3.connect(tmp_path / "jobs.sqlite3")) as store:

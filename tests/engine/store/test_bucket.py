@@ -7,6 +7,7 @@ import pytest
 from benchmarks.harness.services import S3
 from engine.store.outputs import shared_outputs
 from engine.store.postgres import Postgres
+from stages.media.files import LocalFile
 from tests.engine.store.test_store import add, opened
 from tests.serving import serving
 
@@ -60,3 +61,14 @@ def test_many_outputs_are_deleted_in_one_request(s3, postgres, tmp_path):
 
     assert len(requests_of(s3)) - before <= 2
     assert [outputs.size(f"{serial:032x}.png") for serial in range(1, 21)] == [None] * 20
+
+
+def test_a_large_file_goes_to_the_bucket_and_back_in_blocks(s3, tmp_path):
+    outputs, name, data = shared_outputs(s3.url), f"{'c' * 32}.upload", bytes(range(256)) * 50_000
+    (tmp_path / "file").write_bytes(data)
+    before = len(requests_of(s3))
+
+    outputs.write(name, LocalFile(str(tmp_path / "file")))
+
+    assert sum("partNumber" in line for line in requests_of(s3)[before:]) == 3
+    assert outputs.fetch(name).read() == data and outputs.fetch(f"{'d' * 32}.upload") is None

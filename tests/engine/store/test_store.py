@@ -257,3 +257,54 @@ def test_writes_that_wait_share_a_commit_and_a_bad_one_fails_alone(either):
         assert isinstance(bad, StoreError) and d < e
     with either() as store:
         assert [row.entry.id.name for row in asyncio.run(store.unfinished())] == [*"abcde"]
+
+
+def uploaded(store, size, **how):
+    file = asyncio.run(store.new_spool())
+    asyncio.run(store.spool(file, 0, bytes(size)))
+    return asyncio.run(store.uploads.add("", file, **how)).id
+
+
+def uploads_left(store):
+    asyncio.run(store.prune())
+    return {file.stem for file in store.folder.outputs.glob("*.upload")}
+
+
+def test_an_upload_is_kept_as_long_as_jobs_after_its_last_use_and_while_one_needs_it(
+    either, monkeypatch
+):
+    def at(now):
+        monkeypatch.setattr(time, "time", lambda: now)
+
+    with either(keep_seconds=1000) as store:
+        at(5000)
+        idle, used, held = (uploaded(store, 10) for _ in range(3))
+        copy = uploaded(store, 10, listed=False)
+        fields = {"video": {"upload": held}, "audio": {"upload": copy}}
+        serial = asyncio.run(store.add(entry := Entry(JobId("", "a"), "demo", fields, True, "", 0)))
+        at(5500)
+        assert asyncio.run(store.uploads.use("", [used, copy])).keys() == {used}
+        assert not asyncio.run(store.uploads.use("another tenant", [idle]))
+        at(6100)
+        assert uploads_left(store) == {used, held, copy}
+
+        asyncio.run(store.finish(serial, entry, entry.as_job(Status.CANCELLED)))
+
+        assert uploads_left(store) == {used}
+
+
+def test_uploads_count_toward_the_size_and_the_oldest_thing_goes_first(either, monkeypatch):
+    with either() as store:
+        monkeypatch.setattr(time, "time", lambda: 1000)
+        uploaded(store, 10_000)
+        monkeypatch.setattr(time, "time", lambda: 2000)
+        add(store, "a", 10_000)
+        monkeypatch.setattr(time, "time", lambda: 3000)
+        later = uploaded(store, 10_000)
+        add(store, "b", 1)
+        monkeypatch.setattr(time, "time", lambda: 9000)
+
+    for keep_bytes, jobs in ((30_000, ["b", "a"]), (20_000, ["b"])):
+        with either(keep_bytes=keep_bytes) as store:
+            assert uploads_left(store) == {later}
+            assert [row.job.id for row in asyncio.run(store.page("", None, None, [], 9))] == jobs
