@@ -17,6 +17,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
@@ -52,9 +53,8 @@ def main() -> None:
     findings = []
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         stand_ins.write(Path(folder))
-        # A test module may change the process, so each gets one of its own.
-        with multiprocessing.get_context("fork").Pool(options.jobs, maxtasksperchild=1) as pool:
-            for found in pool.imap_unordered(_survey, modules):
+        with ThreadPoolExecutor(options.jobs) as threads:
+            for found in threads.map(_survey_apart, modules):
                 findings += found
                 for finding in found:
                     print(f"{finding.verdict:<12}{finding.name}  {finding.why or ''}", flush=True)
@@ -65,6 +65,12 @@ def main() -> None:
     print(_summary(findings, run))
     verdicts = Counter(finding.verdict for finding in run)
     raise SystemExit(not run or verdicts[WRONG] > 0 or verdicts[SPLIT] < TARGET * len(run))
+
+
+def _survey_apart(module: str) -> list[Finding]:
+    """A test module may change its process, so each gets one of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(_survey, module).result()
 
 
 def _survey(module: str) -> list[Finding]:

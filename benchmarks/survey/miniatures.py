@@ -1,6 +1,5 @@
 """Finding the miniature pipelines in a checkout of diffusers, each with its test's own request."""
 
-import contextlib
 import importlib
 import inspect
 from collections.abc import Iterator
@@ -48,7 +47,4 @@ def miniatures_in(module: str) -> Iterator[Miniature]:
         )
         if inspect.isclass(pipeline) and build and (pipeline, build) not in seen:
             seen.add((pipeline, build))
-            tester: Any = cls()
-            with contextlib.suppress(AttributeError):
-                tester.setUp()
-            yield Miniature(f"{module.removeprefix('tests.pipelines.')}::{name}", tester)
+            yield Miniature(f"{module.removeprefix('tests.pipelines.')}::{name}", cls())

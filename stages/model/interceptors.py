@@ -122,6 +122,9 @@ class Interceptors:
     def _take(self, pipeline: Any) -> None:
         self.pipeline = pipeline
         self.parts = {name: part for name, part in pipeline.components.items() if part is not None}
+        # Diffusers does not count a scheduler that is optional in the constructor as a component.
+        attributes = (item for item in vars(pipeline).items() if isinstance(item[1], ConfigMixin))
+        self.parts |= {name: part for name, part in attributes if is_scheduler(part)}
         self.parameters = self._find_parameters()
         self._intercept_encoding()
         subclass(pipeline, device=self._fixed, **{EXECUTION_DEVICE: self._fixed})
