@@ -33,7 +33,8 @@ REQUEST = {"prompt": "a cat", "num_inference_steps": 2, "guidance_scale": 1, "se
 
 def files(scratch: Path, scale: float, through_a_broker: bool) -> dict[str, Any]:
     torch.manual_seed(0)
-    models.ace_step(models.oobleck(2, (120, 160), RATE, width=2)).save_pretrained(scratch / "sound")
+    autoencoder = models.oobleck(2, (10, 10, 12, 16), RATE, width=2)
+    models.ace_step(autoencoder).save_pretrained(scratch / "sound")
     flags = ["--model", scratch / "sound", "--max-seconds", 3600]
     figures = {}
     for name, megabytes in (("small", MEGABYTES * scale / 10), ("large", MEGABYTES * scale)):

@@ -184,12 +184,12 @@ def small_wan() -> Any:
     return wan(denoisers, config, diffusers.AutoencoderKLWan(base_dim=8, num_res_blocks=1))
 
 
-def oobleck(latent_channels: int, hops: tuple[int, int], rate: int, width: int = 4) -> Any:
+def oobleck(latent_channels: int, hops: tuple[int, ...], rate: int, width: int = 4) -> Any:
     """A VAE for sound, which stays within a file's full scale."""
     model = diffusers.AutoencoderOobleck(
         encoder_hidden_size=2 * latent_channels,
         downsampling_ratios=list(hops),
-        channel_multiples=[1, 1],
+        channel_multiples=[1] * len(hops),
         decoder_channels=width,
         decoder_input_channels=latent_channels,
         sampling_rate=rate,

@@ -10,6 +10,7 @@ from engine.errors import invalid
 from engine.http.sdapi.fields import Generation
 from engine.requests.reader import InputReader
 from engine.requests.request import Request
+from stages.media.files import opened
 from stages.media.uploads import FORMATS, Upload
 
 _CROP = 1
@@ -41,7 +42,7 @@ def prepared(request: Request, sent: Generation, config: ModelSettings) -> Reque
 
 def _white_where_painted(mask: Upload) -> Image.Image:
     """In a mask with transparent parts the opaque ones are repainted, unlike at OpenAI."""
-    with Image.open(io.BytesIO(mask.data), formats=FORMATS) as file:
+    with Image.open(opened(mask.data), formats=FORMATS) as file:
         alpha = file.convert("RGBA").getchannel("A")
     is_cut_out = any(alpha.histogram()[:128])
     return ImageOps.invert(mask.open()) if is_cut_out else mask.open()
