@@ -1,8 +1,8 @@
 """Kill and freeze the workers of a loaded server, and check that no job notices.
 
 Every job must end once, as its webhook shows, with the image that stock diffusers makes. Some are
-cancelled, and pools are drained and resized along the way. `--nodes` instead kills a whole node
-and cuts its link, and needs root.
+cancelled, and pools are drained and resized along the way. Usage must then add up to the outputs
+and to the workers' time. `--nodes` instead kills a whole node and cuts its link, and needs root.
 """
 
 import argparse
@@ -73,11 +73,24 @@ def main(argv: list[str] | None = None) -> None:
         before = len(load.endings)
         load.run(options.requests, options.clients, plan)
         jobs, images = load.collect()
+        usage, busy = (
+            client.get("/usage").json()["data"],
+            client.get("/status").json()["busy_seconds"],
+        )
     figures |= {"under_load": summarise(jobs[before:], saboteur.faults)}
-    problems = Counter(load.problems(jobs, images))
+    billed = {key: sum(row[key] for row in usage) for key in ("jobs", "outputs", "device_seconds")}
+    figures["usage"] = billed | {"delivered": len(images), "busy_seconds": busy}
+    problems = Counter(load.problems(jobs, images)) + Counter(misbilled(figures["usage"], jobs))
     print(json.dumps({**figures, "problems": problems}, indent=2))
     if problems:
         raise SystemExit(f"promises were broken: {dict(problems)}")
+
+
+def misbilled(usage: dict[str, float], jobs: list[Job]) -> Iterator[str]:
+    if (usage["jobs"], usage["outputs"]) != (len(jobs), usage["delivered"]):
+        yield "usage has other jobs or outputs than there were"
+    if abs(usage["device_seconds"] / usage["busy_seconds"] - 1) > 0.05:
+        yield "device seconds are more than 5% from the workers' busy time"
 
 
 def worker_faults(saboteur: Saboteur, count: int) -> list[Callable[[], None]]:

@@ -152,7 +152,8 @@ class CoordinatorBench:
     async def _run_one(self) -> None:
         demand = Submitted(JobId("", next(self._names)), model="demo")
         spec = Spec(demand, {"prompt": "a cat"}, 0, OutputSpec(), Recipe())
-        ending = self._endings[self.coordinator.submit(spec, demand.job.name)] = asyncio.Future()
+        execution = self.coordinator.submit(spec, self._model, demand.job.name)
+        ending = self._endings[execution] = asyncio.Future()
         if await ending is not Ending.SUCCEEDED:
             raise RuntimeError(f"a job did not succeed: {ending.result()}")
 

@@ -144,6 +144,15 @@ class Previewed:
 
 
 @dataclass(frozen=True)
+class Metered:
+    """How long a worker has computed so far. It is for the bill, and not for the scheduler."""
+
+    busy_seconds: float
+    spent: tuple[tuple[int, float], ...] = ()
+    """Each pair holds an attempt, and all the seconds that have gone to it."""
+
+
+@dataclass(frozen=True)
 class Shared:
     """A worker made some passes during a loan, at one degree."""
 
@@ -226,9 +235,9 @@ class TensorsLost:
 
 Outcome = Finished | Paused | Failed | OutOfMemory | TensorsLost
 WorkerEvent = WorkerStarted | WorkerReady | WorkerLost | Drain | Heartbeat | Previewed
-Report = Stepped | Shared | TeamFailed
+Report = Stepped | Shared | TeamFailed | Metered
 """A worker sends these by itself."""
-Event = Submitted | Cancelled | Tick | WorkerEvent | Report | Saved | Outcome
+Event = Submitted | Cancelled | Tick | WorkerEvent | Stepped | Shared | TeamFailed | Saved | Outcome
 
 
 # Decisions

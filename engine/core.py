@@ -16,11 +16,13 @@ from engine.errors import StartError
 from engine.executors.executor import Executor
 from engine.job_service.live_job import LiveJobs
 from engine.job_service.local_runner import LocalRunner
+from engine.job_service.signing import Signer
 from engine.models.admin import Administration
 from engine.models.catalog import LocalCatalog, ServedModel
 from engine.models.commands import Command, LoraFile
 from engine.models.lifecycle import ModelLifecycle
 from engine.models.preflight import check_defaults
+from engine.requests.adapters import OwnLora
 from engine.requests.catalog import State
 from engine.runtime.coordinator import Coordinator
 from engine.service import Service
@@ -28,6 +30,8 @@ from engine.store.folder import StateFolder
 from engine.telemetry.collector import open_traces
 from engine.telemetry.timeline import Span, Timeline
 from stages.checkpoint import Checkpoint
+from stages.media.files import LocalFile
+from stages.recipe import Lora
 
 
 class EngineCore(Service):
@@ -42,8 +46,12 @@ class EngineCore(Service):
 
     @property
     def healthy(self) -> bool:
-        """Whether jobs are accepted, and some model has a worker or can wake one for each stage."""
-        return any(map(self.serves, self.catalog))
+        """Whether jobs are accepted, and some model has a worker or can wake one for each stage.
+
+        One whose jobs wait for its replacement counts too, or a balancer would turn them away.
+        """
+        waiting = self.live.admission.accepting and any(map(self.runner.is_holding, self.catalog))
+        return waiting or any(map(self.serves, self.catalog))
 
     @property
     def catalog(self) -> LocalCatalog:
@@ -51,6 +59,7 @@ class EngineCore(Service):
 
     def serves(self, model: ServedModel) -> bool:
         ready = self.live.admission.accepting and model.state is State.READY
+        ready = ready and not self.runner.is_holding(model)
         return bool(ready and model.deployment and self.coordinator.can_serve(model.deployment))
 
     def status(self) -> dict[str, Any]:
@@ -67,6 +76,10 @@ class EngineCore(Service):
 
     async def administer(self, command: Command, upload: LoraFile | None = None) -> dict[str, Any]:
         return await self._admin.carry_out(command, upload) or await self.report()
+
+    async def try_lora(self, tenant: str, lora: OwnLora, file: LocalFile) -> list[str]:
+        model = self.catalog.find(lora.model)
+        return await self._admin.try_lora(model, Lora(lora.name, Path(file), lora.sha256))
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -88,8 +101,9 @@ class EngineCore(Service):
             self.coordinator = Coordinator(
                 config, self._executor, self.timeline, self.folder.spool, self._crash
             )
+            signer = Signer(config, self.folder.spool) if config.c2pa_cert else None
             self.runner = LocalRunner(
-                self._catalog, self.live, self.coordinator, self._tasks, traces
+                self._catalog, self.live, self.coordinator, self._tasks, traces, signer
             )
             self._models = ModelLifecycle(self._catalog, self.runner, self.coordinator, self._tasks)
             self._admin = Administration(config, self._models)

@@ -99,7 +99,7 @@ class Engine(EngineCore):
 
     async def _restore(self, finalizer: Finalizer) -> None:
         for row in await finalizer.store.unfinished():
-            uploaded = await finalizer.store.uploads.files(row.entry.uploads)
+            uploaded = await finalizer.store.uploads.files(row.entry.held_uploads)
             self.live.note_restored(job := self.live.enter(row.entry), row.serial, uploaded)
             if not row.entry.detached:
                 self.live.end(job, Status.CANCELLED)

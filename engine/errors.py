@@ -12,6 +12,7 @@ HTTP_STATUS = {
     "cancelled": 409,
     "too_large": 413,
     "queue_full": 429,
+    "quota_exceeded": 429,
     "generation_failed": 500,
     "out_of_memory": 500,
     "unavailable": 503,

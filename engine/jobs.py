@@ -47,6 +47,9 @@ class Output:
     """This is the length of a video or a sound, in seconds. A sound's width and height are 0."""
     spooled: LocalFile | None = field(default=None, repr=False, compare=False)
     """Within the server, a large output is in this file and not in `data`."""
+    frames: int | None = None
+    flagged: bool = False
+    """A moderator has objected to it, or the pipeline's own safety checker."""
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Output":
@@ -57,6 +60,8 @@ class Output:
             data=base64.b64decode(fields.get("b64_json", "")),
             parallel=fields.get("parallel", 1),
             duration=fields.get("duration"),
+            frames=fields.get("frames"),
+            flagged=fields.get("flagged", False),
         )
 
     @property
@@ -90,6 +95,8 @@ class Output:
             "workers": list(self.workers),
             "parallel": self.parallel,
             "duration": self.duration,
+            "frames": self.frames,
+            "flagged": self.flagged,
         }
 
 
@@ -112,6 +119,19 @@ class Failover:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """What a job has taken."""
+
+    outputs: int
+    pixels: int
+    """Those of its outputs, in all their frames."""
+    steps: int
+    """Those of all its samples. A step that was taken again counts once."""
+    device_seconds: float
+    """Its share of the time that workers computed, whatever came of it."""
+
+
+@dataclass(frozen=True)
 class Job:
     id: str
     status: Status
@@ -129,6 +149,13 @@ class Job:
     failovers: tuple[Failover, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The fields that, with the same pictures, would make the same outputs again."""
+    device_seconds: float = 0.0
+
+    @property
+    def usage(self) -> Usage:
+        pixels = sum(o.width * o.height * (o.frames or 1) for o in self.outputs)
+        steps = self.step * self.settings.get("n", 1)
+        return Usage(len(self.outputs), pixels, steps, round(self.device_seconds, 6))
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Job":
@@ -141,6 +168,7 @@ class Job:
             warnings=tuple(fields["warnings"]),
             error=fields["error"] and JobError.from_json(fields["error"]),
             failovers=tuple(Failover(**failover) for failover in fields["failovers"]),
+            device_seconds=fields.get("usage", {}).get("device_seconds", 0.0),
         )
 
     def _repr_html_(self) -> str:
@@ -163,6 +191,7 @@ class Job:
             "timings": {name: round(self.timings.get(name, 0.0), 4) for name in timings},
             "warnings": list(self.warnings),
             "failovers": [asdict(failover) for failover in self.failovers],
+            "usage": vars(self.usage),
             "settings": self.settings,
             "metadata": self.metadata,
             "error": self.error and self.error.as_json(),

@@ -19,10 +19,12 @@ from engine.job_service.live_job import LiveJob
 from engine.job_service.service import JobService
 from engine.jobs import Job, Status
 from engine.models.commands import Command, LoraFile
+from engine.requests.adapters import OwnLora
 from engine.requests.catalog import Catalog, ListedModel
 from engine.requests.request import Request
 from engine.tasks import Tasks
 from engine.telemetry.timeline import Span
+from stages.media.files import LocalFile
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -67,6 +69,14 @@ class Service(ABC):
     @abstractmethod
     async def administer(self, command: Command, upload: LoraFile | None = None) -> dict[str, Any]:
         """Give the body of the route's answer."""
+
+    @abstractmethod
+    async def try_lora(self, tenant: str, lora: OwnLora, file: LocalFile) -> list[str]:
+        """Give the warnings of a LoRA that is stored as an upload, or raise why it is unfit."""
+
+    def forget_tenant(self, tenant: str) -> list[str]:
+        """Drop what is kept of a tenant outside the store. Say where copies may remain."""
+        return []
 
     @abstractmethod
     def _halt(self) -> None:

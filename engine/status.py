@@ -21,6 +21,7 @@ def report(catalog: LocalCatalog, coordinator: Coordinator) -> dict[str, Any]:
         "workers": [
             _worker(worker, coordinator) for worker in pools.workers if not coordinator.closed
         ],
+        "busy_seconds": round(coordinator.busy_seconds, 3),
         "standby": coordinator.supervisor.standby.ready,
         "nodes": [
             {
@@ -37,6 +38,7 @@ def report(catalog: LocalCatalog, coordinator: Coordinator) -> dict[str, Any]:
 def _model(model: ServedModel, pools: Pools) -> dict[str, Any]:
     report: dict[str, Any] = {"name": model.name, "source": model.config.source}
     report |= {"state": model.state, "error": model.error}
+    report["replacement"] = model.replacement and model.replacement.config.source
     if not (deployment := model.deployment):
         return report
     sizes = {f"{pool.id.stage}s": pools.size_of(pool) for pool in pools.of(deployment)}
@@ -103,6 +105,7 @@ def _worker(worker: WorkerHandle, coordinator: Coordinator) -> dict[str, Any]:
         "preemptions": counters.preemptions,
         "moved_bytes": counters.moved_bytes,
         **asdict(stats),
+        "busy_seconds": round(counters.busy_seconds, 3),
         "weight_bytes": weights,
         "resident_bytes": unreported if stats.resident_bytes is None else stats.resident_bytes,
         "components": list(startup.weights),

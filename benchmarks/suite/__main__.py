@@ -19,6 +19,7 @@ from benchmarks.suite import ablations, machine, plots, starts
 from benchmarks.suite.chains import chains
 from benchmarks.suite.comparison import ON_SMALL, compare
 from benchmarks.suite.loras import loras
+from benchmarks.suite.service import paid_service
 from benchmarks.suite.setting import Setting
 from benchmarks.suite.trades import trades
 
@@ -38,6 +39,7 @@ PARTS: dict[str, Callable[[Setting], dict[str, Any]]] = {
     "trades": trades,
     "loras": loras,
     "chains": chains,
+    "paid-service": paid_service,
     "steadiness": starts.steadiness,
     "first-image": starts.first_image,
     "coordinator": coordinator,

@@ -48,7 +48,11 @@ class Contender:
         return all_good(load.closed_loop(self.target, requests, clients))
 
     def workers(self) -> list[dict[str, Any]]:
-        status = httpx.get(f"{self.servers[0].url}/status", trust_env=False, timeout=60)
+        key = self.target and self.target.key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        status = httpx.get(
+            f"{self.servers[0].url}/status", headers=headers, trust_env=False, timeout=60
+        )
         workers: list[dict[str, Any]] = status.raise_for_status().json()["workers"]
         return workers
 
@@ -93,11 +97,11 @@ class Arena(ExitStack):
         ice.enter_context(server.frozen())
         return server
 
-    def add_triptych(self, name: str, folder: str, *flags: object) -> None:
+    def add_triptych(self, name: str, folder: str, *flags: object, key: str | None = None) -> None:
         log.info("starting %s", name)
         server = self.admit(running_server("--model", folder, "--device", "cpu", *flags))
         self.contenders[name] = Contender(
-            [server], Target([server.url]), compiles="--compile" in flags
+            [server], Target([server.url], key=key), compiles="--compile" in flags
         )
 
     @contextmanager

@@ -5,11 +5,12 @@ import itertools
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
 from dispatch.admission.forecast import Forecast
+from dispatch.admission.quota import Quota
 from dispatch.messages import JobId, Submitted
 from dispatch.scheduling.queues import FairQueue, Order, QueueKey
 
@@ -27,6 +28,8 @@ class Tenant:
     max_queued: int | None = None
     models: frozenset[str] | None = None
     adapters: frozenset[str] | None = None
+    quota: Quota = field(default_factory=Quota)
+    own_loras: int = 0
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models

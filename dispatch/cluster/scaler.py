@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dispatch.cluster.placement import DeviceId, Placement
 from dispatch.cluster.sizing import Rules, Size, Sizer
@@ -34,6 +34,17 @@ class ScaleDown:
     reason: str
 
 
+@dataclass(frozen=True)
+class Handover:
+    """A model takes another's place. Where both do not fit, it takes that one's devices in turn."""
+
+    old: Collection[PoolId]
+    """These are the pools that only the old model has."""
+    new: Collection[PoolId]
+    at_rest: bool = False
+    """The old model has no work and gets none, so even its last workers may go."""
+
+
 @dataclass
 class _WorkerState:
     ready: bool = False
@@ -59,6 +70,7 @@ class Scaler:
 
     def __init__(self, placement: Placement, rules: Rules) -> None:
         self.placement = placement
+        self.handovers: Collection[Handover] = ()
         self._rules = rules
         self._pools: dict[PoolId, _Pool] = {}
         self._unplaced: dict[WorkerId, None] = {}
@@ -133,11 +145,23 @@ class Scaler:
 
     def movable(self, route: Collection[PoolId]) -> list[WorkerId]:
         """List all the workers that could ever give their device to a model with this route."""
+        replaced = {name for h in self.handovers if set(h.new) == set(route) for name in h.old}
+        floors = {
+            n: _floor(pool, n in route) * (n not in replaced) for n, pool in self._pools.items()
+        }
         return [
-            worker
-            for name, pool in self._pools.items()
-            for worker in self._by_dispensability(name)[: -_floor(pool, name in route) or None]
+            w for n, floor in floors.items() for w in self._by_dispensability(n)[: -floor or None]
         ]
+
+    def needs_rest(self, handover: Handover) -> bool:
+        """Say whether a new pool can have its first worker only in place of an old pool's last."""
+        placement, spare = self.placement, self._spare(handover, first=True)
+        everyone = self._spare(replace(handover, at_rest=True), first=True)
+        return any(
+            not placement.has_vacancy(w.pool, spare) and placement.has_vacancy(w.pool, everyone)
+            for w in self._unplaced
+            if w.pool in handover.new and not self._placed(w.pool)
+        )
 
     def decide(
         self, loads: Mapping[PoolId, Load], now: float, loading: Collection[Collection[PoolId]] = ()
@@ -210,14 +234,33 @@ class Scaler:
             return []
         if not (sizer.load.coming or sizer.urgent or placed < sizer.size.least):
             return []
+        handovers = [handover for handover in self.handovers if worker.pool in handover.new]
+        old = {name for handover in handovers for name in handover.old}
         offers: list[tuple[tuple[float, ...], WorkerId]] = []
-        for name in (name for name in self._pools if name != worker.pool):
+        for name in (name for name in self._pools if name != worker.pool and name not in old):
             offers += self._offers(name, sizer, placed, name == reserved, name in spared, now)
         candidates = [other for _, other in sorted(offers, key=lambda offer: offer[0])]
+        # The next old worker goes only once the new one before has shown that it works.
+        if handovers and all(states[other].ready for other in self._placed(worker.pool)):
+            candidates[:0] = (w for h in handovers for w in self._spare(h, first=not placed))
         if not (room := self.placement.make_room(worker, candidates, rivals)):
             return []
         self._place(worker, room[0])
         return [self._scale_down(other, f"it gives way to {worker}") for other in room[1]]
+
+    def _placed(self, name: PoolId) -> list[WorkerId]:
+        return [w for w in self._by_dispensability(name) if w not in self._unplaced]
+
+    def _spare(self, handover: Handover, first: bool) -> list[WorkerId]:
+        """List the old workers that may go, for a new pool's `first` worker or for a further one.
+
+        An old pool keeps half of its workers while it serves, and at least one.
+        """
+        spare = []
+        for name in handover.old:
+            kept = 1 if first else max(self._pools[name].sizer.size.least // 2, 1)
+            spare += self._placed(name)[: None if handover.at_rest else -kept]
+        return spare
 
     def _offers(
         self, name: PoolId, claimant: Sizer, has: int, reserved: bool, spared: bool, now: float
@@ -228,7 +271,7 @@ class Scaler:
         workers.
         """
         pool, sizer = self._pools[name], self._pools[name].sizer
-        workers = [w for w in self._by_dispensability(name) if w not in self._unplaced]
+        workers = self._placed(name)
         turn = max(SHORTEST_TURN, TURN_STARTS * sizer.start_seconds)
         for left, worker in zip(range(len(workers) - 1, -1, -1), workers, strict=True):
             had_its_turn = now - pool.states[worker].since >= turn

@@ -52,11 +52,13 @@ class JobSettings(BaseModel):
         None, description="whsec_ and base64; without it, one is made in the state folder"
     )
 
-    _standard_secret = must_match(
-        "webhook_secret",
-        r"whsec_(?:[A-Za-z0-9+/]{4}){5,}(?:[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)?",
-        "must be whsec_ followed by the output of `openssl rand -base64 32`",
-    )
+    @field_validator("webhook_secret")
+    @classmethod
+    def _standard(cls, secret: SecretStr | None) -> SecretStr | None:
+        if secret is not None:
+            check_webhook_secret(secret.get_secret_value())
+        return secret
+
     _bare_hosts = must_match(
         "webhook_host", r"[\w.:-]+", "must be a host, or host:port, with no scheme or path"
     )
@@ -113,7 +115,7 @@ class FrontEndConfig(BrokerSettings, JobSettings):
     port: int = Field(8000, ge=0, le=65535, description="0 takes any free port")
     max_body_mb: int = Field(64, ge=1, description="the largest request body")
     max_file_mb: int = Field(4096, ge=1, description="the largest file that /uploads takes")
-    max_lora_mb: int = Field(4096, ge=1, description="the largest LoRA that an admin can add")
+    max_lora_mb: int = Field(4096, ge=1, description="the largest LoRA that can be uploaded")
     public_url: BaseUrl | None = Field(
         None, description="where clients reach the server, for links"
     )
@@ -166,3 +168,10 @@ def check_key(key: str) -> str:
     if not re.fullmatch(r"[!-~]+", key):
         raise ValueError("a key must be printable ASCII without spaces, and not empty")
     return key
+
+
+def check_webhook_secret(secret: str) -> str:
+    base64 = r"(?:[A-Za-z0-9+/]{4}){5,}(?:[A-Za-z0-9+/]{3}=|[A-Za-z0-9+/]{2}==)?"
+    if not re.fullmatch(f"whsec_{base64}", secret):
+        raise ValueError("must be whsec_ followed by the output of `openssl rand -base64 32`")
+    return secret

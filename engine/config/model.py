@@ -148,6 +148,13 @@ class ModelSettings(BaseModel):
     decoder_resources: Resources = Field({}, description="the same for a decoder")
     default: dict[str, Any] = Field({}, description="KEY=VALUE: a default for a request field")
     no_png_settings: bool = Field(False, description="keep the prompt and settings out of PNGs")
+    no_provenance: bool = Field(False, description="do not mark outputs as generated, in XMP")
+    moderator: str | None = Field(
+        None, min_length=1, description="the folder or hub id of a classifier for every output"
+    )
+    moderate: dict[str, Annotated[float, Field(ge=0, le=1)]] = Field(
+        {}, description="LABEL=THRESHOLD: an output that scores so much is served black"
+    )
     max_steps: int = Field(1000, ge=1, description="most steps in a request")
     max_pixels: int = Field(4096 * 4096, ge=1, description="most pixels in an image")
     max_frames: int = Field(1024, ge=1, description="most frames in a video")
@@ -210,6 +217,18 @@ class ModelSettings(BaseModel):
                 "needs all of a denoiser on one device, and --gpus-per-denoiser spreads it"
             )
         return degrees
+
+    @field_validator("moderator")
+    @classmethod
+    def _from_anywhere(cls, source: str | None) -> str | None:
+        return source and _anchored(source)
+
+    @field_validator("moderate")
+    @classmethod
+    def _with_a_moderator(cls, labels: dict[str, float], info: ValidationInfo) -> dict[str, float]:
+        if labels and not info.data.get("moderator"):
+            raise ValueError("needs a --moderator")
+        return labels
 
     @property
     def degrees(self) -> tuple[int, int]:

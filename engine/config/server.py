@@ -80,6 +80,12 @@ class Config(JobSettings, ModelSettings):
         None, description="http://HOST:4318 of an OpenTelemetry collector, to send traces to"
     )
 
+    c2pa_cert: Path | None = Field(None, description="a PEM chain, to sign outputs for C2PA with")
+    c2pa_key: Path | None = Field(None, description="the PEM file of its private key")
+    c2pa_timestamp_url: BaseUrl | None = Field(
+        None, description="an RFC 3161 authority, so that signatures outlast the certificate"
+    )
+
     @field_validator("model", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
@@ -97,6 +103,10 @@ class Config(JobSettings, ModelSettings):
                 raise ValueError(f"two models are called {name!r}; give them as NAME=PATH")
         if self.ray_address and self.executor == "local":
             raise ValueError("--ray-address needs --executor ray")
+        if bool(self.c2pa_cert) != bool(self.c2pa_key):
+            raise ValueError("--c2pa-cert and --c2pa-key go together")
+        if self.c2pa_timestamp_url and not self.c2pa_cert:
+            raise ValueError("--c2pa-timestamp-url needs a --c2pa-cert")
         for model in self.served:
             if setting := self._needing_ray(model):
                 raise ValueError(f"--{setting.replace('_', '-')} needs --executor ray")
@@ -123,7 +133,7 @@ class Config(JobSettings, ModelSettings):
 
     def added_model(self, name: str, settings: Mapping[str, Any]) -> ModelConfig:
         """Build the settings of a model that an admin adds, or raise `JobError`."""
-        if not MODEL_NAME.fullmatch(name):
+        if not (MODEL_NAME.fullmatch(name) or name in {model.name for model in self.served}):
             raise invalid("name", "must be up to 200 letters, digits and . _ -")
         if name == "default":
             raise invalid("name", "this one always means the first model")

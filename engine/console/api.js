@@ -58,6 +58,13 @@ export async function call(path, options = {}) {
   return parse(await (await send(path, { signal, ...options })).text());
 }
 
+/** A link could not send the key. */
+export async function download(path, name, options) {
+  const href = URL.createObjectURL(await (await send(path, options)).blob());
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  URL.revokeObjectURL(href);
+}
+
 const isDenied = (error) => ["forbidden", "unauthorized"].includes(error.code);
 
 /** The admin's key is kept apart, as it has a history of its own, and only once it has worked. */

@@ -5,6 +5,7 @@ import { $, flag, say } from "./dom.js";
 import { refreshForm } from "./form.js";
 import { refreshGallery } from "./gallery.js";
 import { refreshOperate } from "./operate.js";
+import { refreshUsage } from "./usage.js";
 
 const REFRESH_MS = 1000;
 
@@ -47,7 +48,7 @@ async function refresh() {
   }
   wasAway &&= Boolean($("#notice").textContent);
   $("#admin").hidden = !(storedKey("admin-key") || (storedKey() && status.admin));
-  if ($("#create").hidden) await refreshOperate(status);
+  if ($("#create").hidden) await Promise.all([refreshOperate(status), refreshUsage()]);
   else await Promise.all([refreshForm(status), refreshGallery()]);
 }
 

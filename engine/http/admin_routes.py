@@ -22,6 +22,7 @@ _LORA = {
 
 class NewModel(ModelSettings):
     model: str = Field(description="a folder or a single file on the server, or a hub id")
+    replace: bool = Field(False, description="take the place of the model that has this name")
 
 
 def admin_routes(service: Service, config: FrontEndConfig) -> APIRouter:
@@ -64,7 +65,10 @@ def admin_routes(service: Service, config: FrontEndConfig) -> APIRouter:
 
     @router.put("/models/{name:path}", openapi_extra=_takes(NewModel))
     async def add_model(request: Request, name: str, engine: Only = None) -> Response:
-        """Load a model, and answer as `/status` once it serves. It is back after a restart."""
+        """Load a model, and answer as `/status` once it serves. It is back after a restart.
+
+        With `replace`, the old one serves until then, and stays if the new one fails.
+        """
         fields = await read_object(request)
         return await ask(action="add_model", name=name, fields=fields, engine=engine)
 

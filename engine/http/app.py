@@ -22,6 +22,9 @@ from engine.http.job_routes import job_routes
 from engine.http.keys import Keys
 from engine.http.sdapi.routes import sdapi_routes
 from engine.http.status_routes import status_routes
+from engine.http.tenants.erasure import erasure_routes
+from engine.http.tenants.loras import lora_routes
+from engine.http.tenants.usage import usage_routes
 from engine.http.upload_routes import upload_routes
 from engine.http.v1 import chat, images, models, videos
 from engine.service import Service
@@ -50,13 +53,19 @@ def create_app(service: Service, config: FrontEndConfig, keys: Keys) -> FastAPI:
             allow_origins=config.cors_origin,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Job-Id", "X-Seed"],
+            expose_headers=["Retry-After", "X-Job-Id", "X-Seed", "X-Flagged"],
         )
     for kind in (JobError, StoreError, ClientDisconnect, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _answer_error)
     app.include_router(job_routes(service, config))
     app.include_router(upload_routes(service, config))
     app.include_router(admin_routes(service, config))
+    for router in (
+        usage_routes(service),
+        lora_routes(service, config),
+        erasure_routes(service, keys),
+    ):
+        app.include_router(router, tags=["Tenants"])
     v1 = APIRouter(prefix="/v1", tags=["OpenAI"])
     for routes in (images.image_routes, videos.video_routes, models.model_routes, chat.chat_routes):
         v1.include_router(routes(service, config))

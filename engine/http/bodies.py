@@ -50,9 +50,9 @@ class Bodies:
         return body
 
 
-async def pieces_of(request: Request, max_mb: int) -> AsyncIterator[bytearray]:
+async def pieces_of(request: Request, max_mb: int, flag: str) -> AsyncIterator[bytearray]:
     """Read a body that goes to the disk, and so takes nothing of the budget."""
-    too_large = JobError("too_large", f"a file can be at most {max_mb} MB (--max-file-mb)")
+    too_large = JobError("too_large", f"a file can be at most {max_mb} MB ({flag})")
     if int(request.headers.get("content-length", 0)) > max_mb * 2**20:
         raise too_large
     piece, size, chunks = bytearray(), 0, request.stream()

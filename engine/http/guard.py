@@ -18,7 +18,7 @@ from engine.http.keys import Caller, Keys
 _NEEDS_NO_KEY = re.compile(
     r"/|/health|/live|/docs|/openapi\.json|/(files|console|static-offline-docs)/[^/]+"
 )
-_ADMIN = re.compile(r"/(pools|workers|models)(/.*)?", re.DOTALL)
+_ADMIN = re.compile(r"/(pools|workers|models|tenants)(/.*)?", re.DOTALL)
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::\d+)?")
 
 

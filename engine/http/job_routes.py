@@ -56,6 +56,7 @@ def job_routes(service: Service, config: FrontEndConfig) -> APIRouter:
             return await exchange.with_outputs(job, lambda: job.as_json(url, inline=True))
         output = job.outputs[0]
         headers = {"X-Job-Id": job.id, "X-Seed": str(output.seed)}
+        headers |= {"X-Flagged": "true"} if output.flagged else {}
         return Response(output.data, 200, headers, output.content_type)
 
     @router.post(

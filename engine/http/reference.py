@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from dispatch.messages import Stage
-from engine.jobs import Failover, Status
+from engine.jobs import Failover, Status, Usage
 from engine.requests.request import Request
 from engine.telemetry.timeline import SpanEnd
 
@@ -41,6 +41,8 @@ class OutputSchema(BaseModel):
     workers: list[str]
     parallel: int = Field(description="the most denoisers that shared one of its steps")
     duration: float | None = Field(description="the seconds of a video or a sound")
+    frames: int | None = Field(description="those of a video")
+    flagged: bool = Field(description="by the moderator, or by the model's own safety checker")
 
 
 class JobSchema(BaseModel):
@@ -55,6 +57,7 @@ class JobSchema(BaseModel):
     timings: dict[str, float]
     warnings: list[str]
     failovers: list[Failover]
+    usage: Usage
     settings: dict[str, Any] = Field(description="the fields that would make these outputs again")
     metadata: dict[str, Any] | None
     error: Error | None

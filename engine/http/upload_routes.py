@@ -11,8 +11,10 @@ from engine.http.bodies import pieces_of
 from engine.requests.request import UPLOAD_ID
 from engine.service import Service
 from engine.store.uploads import StoredUpload
+from stages.media.files import LocalFile
 
 _BODY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+TAKES_A_FILE = {"requestBody": {"required": True, "content": _BODY}}
 
 
 class UploadSchema(BaseModel):
@@ -40,20 +42,10 @@ def upload_routes(service: Service, config: FrontEndConfig) -> APIRouter:
             raise JobError("not_found", "there is no upload with this id")
         return upload
 
-    @router.post("/uploads", openapi_extra={"requestBody": {"required": True, "content": _BODY}})
+    @router.post("/uploads", openapi_extra=TAKES_A_FILE)
     async def upload(request: Request) -> UploadSchema:
         """The body is one file. Only this key's tenant can use it, and it is checked when used."""
-        if request.headers.get("content-type", "").lower().startswith("multipart/"):
-            raise invalid(
-                None, "the body must be the file itself, as in `curl --data-binary @FILE`"
-            )
-        jobs.live.require_accepting()
-        file, size = await jobs.store.new_spool(), 0
-        async for piece in pieces_of(request, config.max_file_mb):
-            await jobs.store.spool(file, size, piece)
-            size += len(piece)
-        if not size:
-            raise invalid(None, "the file is empty")
+        file = await receive_file(request, service, config.max_file_mb, "--max-file-mb")
         return described(await jobs.keep_upload(request.state.tenant.name, file))
 
     @router.get("/uploads/{id}")
@@ -67,3 +59,18 @@ def upload_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         return UploadDeleted(id=id, deleted=True)
 
     return router
+
+
+async def receive_file(request: Request, service: Service, max_mb: int, flag: str) -> LocalFile:
+    """Write the body to a temporary file as it arrives."""
+    if request.headers.get("content-type", "").lower().startswith("multipart/"):
+        raise invalid(None, "the body must be the file itself, as in `curl --data-binary @FILE`")
+    jobs = service.job_service
+    jobs.live.require_accepting()
+    file, size = await jobs.store.new_spool(), 0
+    async for piece in pieces_of(request, max_mb, flag):
+        await jobs.store.spool(file, size, piece)
+        size += len(piece)
+    if not size:
+        raise invalid(None, "the file is empty")
+    return file

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from dispatch.messages import Ending
 from engine.errors import JobError
@@ -38,6 +39,10 @@ class Chain:
     @property
     def spans(self) -> list[Span]:
         return [span for execution in self.executions for span in execution.spans]
+
+    @property
+    def last_spec(self) -> Spec:
+        return self._plan.specs[-1]
 
     def go_on(self) -> list[Output] | None:
         """Start the phases that can start. Give the outputs once there are all, or raise."""
@@ -78,7 +83,8 @@ class Chain:
                 told = (text for text in progress.warnings if text not in first.warnings)
                 warnings += (f"{phase_name(number)}: {text}" for text in told)
                 failovers += (replace(failover, sample=sample) for failover in progress.failovers)
-        notes = tuple(warnings), tuple(failovers)
+        spent = sum(execution.progress().device_seconds for execution in self.executions)
+        notes = tuple(warnings), tuple(failovers), spent
         return Progress(first.running, step, steps, first.denoising_since, timings, *notes)
 
     def previews(self, steps: int | None) -> Iterator[tuple[int, int, int, Media]]:
@@ -106,9 +112,9 @@ class Chain:
         parts = [execution.samples[index] for execution, index in self._path(sample)]
         workers = tuple(worker for part in parts for worker in part.workers)
         seed, parallel = self._first.spec.seed + sample, max(part.parallel for part in parts)
-        return [
-            replace(o, seed=seed, workers=workers, parallel=parallel) for o in last.outputs(place)
-        ]
+        flagged = any(media.flagged for part in parts[:-1] for media in part.payload.outputs)
+        whole: dict[str, Any] = {"seed": seed, "workers": workers, "parallel": parallel}
+        return [replace(o, **whole, flagged=o.flagged or flagged) for o in last.outputs(place)]
 
     def _error(self, number: int, execution: Execution) -> JobError:
         assert execution.end

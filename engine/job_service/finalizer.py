@@ -7,7 +7,7 @@ import math
 import time
 from dataclasses import replace
 
-from engine.config.front_end import JobSettings
+from engine.config.front_end import FrontEndConfig, JobSettings
 from engine.errors import JobError
 from engine.job_service.live_job import LiveJob, LiveJobs
 from engine.job_service.webhooks import TAKEOVER_SECONDS, Webhooks
@@ -27,7 +27,8 @@ class Finalizer:
 
     def __init__(self, config: JobSettings, live: LiveJobs, store: JobStore, tasks: Tasks) -> None:
         secret = config.webhook_secret and config.webhook_secret.get_secret_value()
-        self.webhooks = Webhooks(config.webhook_host, secret or None, store.folder.path)
+        keys = config.keys_file if isinstance(config, FrontEndConfig) else None
+        self.webhooks = Webhooks(config.webhook_host, secret or None, store.folder.path, keys)
         self.metrics = Metrics()
         self.live, self.store, self.tasks = live, store, tasks
         self._config = config
@@ -96,9 +97,9 @@ class Finalizer:
         self._calling.discard(row.serial)
 
     async def _is_settled(self, row: Row) -> bool:
-        """By another front end."""
+        """Another front end may have delivered it, or the job may have been deleted."""
         with contextlib.suppress(StoreError):
-            return self.store.shared and await self.store.webhook_is_settled(row.serial)
+            return await self.store.webhook_is_settled(row.serial)
         return False
 
     async def _keep_pruning(self) -> None:

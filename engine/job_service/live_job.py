@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,9 @@ from dispatch.messages import JobId, Submitted
 from engine.errors import JobError
 from engine.job_service import refusals
 from engine.jobs import Job, Output, Status
+from engine.requests.catalog import ListedModel
 from engine.requests.intake import picture_bytes
+from engine.requests.phases import Plan
 from engine.requests.reader import Uploaded
 from engine.runtime.execution import TIMINGS, Progress
 from engine.store import Entry
@@ -42,6 +44,8 @@ class LiveJob:
         self.serial: int | None = None
         """Its row in the store."""
         self.loras: tuple[Lora, ...] = ()
+        self.models: Sequence[ListedModel] = ()
+        """Once it is planned, it runs on these."""
         self.uploaded: Uploaded = {}
         """These are the files of a job that was restored from the store."""
         self.status = Status.QUEUED
@@ -78,6 +82,7 @@ class LiveJob:
             timings=timings | {"queue": max(waited, 0), "total": now - self._admitted},
             warnings=tuple(dict.fromkeys((*self._warnings, *progress.warnings))),
             failovers=progress.failovers,
+            device_seconds=progress.device_seconds,
         )
 
 
@@ -128,15 +133,20 @@ class LiveJobs(dict[JobId, LiveJob]):
         self._picture_bytes += picture_bytes(entry.request)
         return job
 
-    def admit(self, demand: Submitted, lease: float | None, loras: tuple[Lora, ...] = ()) -> None:
+    def admit(self, demand: Submitted, lease: float | None, plan: Plan | None = None) -> None:
         """Give a job that has entered its place in the queue, where it can expire."""
-        self[demand.job].loras = loras
+        if plan:
+            self.note_planned(self[demand.job], plan)
         self.admission.admit(demand, lease, time.monotonic())
         self._set_timer()
 
     def set_serving(self, serving: bool, model: str) -> None:
         self.admission.set_serving(serving, time.monotonic(), model)
         self._set_timer()
+
+    def note_planned(self, job: LiveJob, plan: Plan) -> None:
+        job.loras, job.models = plan.loras, plan.models
+        job.changes.announce()
 
     def note_stored(self, job: LiveJob, serial: int | None) -> None:
         job.serial = serial

@@ -11,7 +11,9 @@ from engine.errors import JobError
 from engine.job_service import refusals
 from engine.job_service.chain import Chain
 from engine.job_service.live_job import LiveJob, LiveJobs
-from engine.jobs import Status
+from engine.job_service.signing import Signer
+from engine.jobs import Output, Status
+from engine.requests.adapters import OwnLora
 from engine.requests.catalog import Catalog, ListedModel
 from engine.requests.intake import prepare_plan
 from engine.requests.phases import Plan
@@ -19,9 +21,12 @@ from engine.requests.reader import Uploaded
 from engine.requests.request import Request, models_of
 from engine.requests.spec import Spec
 from engine.runtime.coordinator import Coordinator
+from engine.runtime.deployment import Deployment
 from engine.runtime.execution import Execution
 from engine.store import Entry
-from engine.tasks import Tasks
+from engine.tasks import Changes, Tasks
+from stages.errors import one_line
+from stages.media.provenance import SourceType
 
 if TYPE_CHECKING:
     from engine.telemetry.traces import Traces
@@ -41,24 +46,23 @@ class LocalRunner:
         coordinator: Coordinator,
         tasks: Tasks,
         traces: "Traces | None",
+        signer: Signer | None,
     ) -> None:
         self.live, self._coordinator, self._tasks, self._traces = live, coordinator, tasks, traces
-        self._catalog = catalog
+        self._catalog, self._signer = catalog, signer
         self._chains: dict[LiveJob, Chain] = {}
         self._jobs: dict[Execution, LiveJob] = {}
         self._loaded: set[str] = set()
+        self._deployments: dict[ListedModel, Deployment] = {}
+        self._holding: set[ListedModel] = set()
+        self._changes = Changes()
         self._closing = False
 
     async def start(self, job: LiveJob, plan: Plan) -> None:
-        def submit(spec: Spec) -> Execution:
-            execution = self._coordinator.submit(
-                spec, job.entry.request.get("request_id", job.id.name)
-            )
-            self._jobs[execution] = job
-            return execution
-
-        if not self._closing and not job.outcome:
-            self._chains[job] = Chain(plan, submit)
+        if self._holding.isdisjoint(plan.models):
+            self._begin(job, plan)
+        else:
+            self._tasks.spawn(self._begin_later(job, plan))
         self._tasks.spawn(self._stop_when_ended(job))
 
     async def keep_following(self) -> None:
@@ -70,6 +74,10 @@ class LocalRunner:
                 self._apply(self._jobs[update])
             del update  # It may hold the last job's files.
 
+    def add(self, model: ListedModel, deployment: Deployment) -> None:
+        self._deployments[model] = deployment
+        self._changes.announce()
+
     async def resume(self, model: ListedModel) -> None:
         """Run the stored jobs that waited for this model to load, and then accept new ones."""
         self._loaded.add(model.name)
@@ -77,26 +85,42 @@ class LocalRunner:
         for job in restored:
             await asyncio.sleep(0)  # There may be thousands, and requests are answered meanwhile.
             try:
-                request, first = (
-                    Request.parse(job.entry.request, {}),
-                    self._catalog.find(job.entry.model),
-                )
-                plan = await prepare_plan(request, job.id, first, self._catalog, job.uploaded)
+                plan = await self._plan_again(job, job.uploaded)
             except JobError as error:
                 self.live.end(job, Status.FAILED, error)
             if not self._closing and not job.outcome:
-                self.live.admit(plan.demand, job.entry.request.get("lease_seconds"), plan.loras)
+                self.live.admit(plan.demand, job.entry.request.get("lease_seconds"), plan)
                 await self.start(job, plan.on_disk())
         if restored:
             log.info("resuming %d stored jobs", len(restored))
         self.live.admission.accepting = not self._closing
 
-    async def finish(self, model: str) -> None:
+    async def finish(self, model: ListedModel) -> None:
         """Return once the coordinator has no job left of a model that takes no new ones."""
-        self._loaded.discard(model)
-        await _all_ended(self._unfinished(model))
-        for execution in [e for e in self._jobs if e.model.name == model]:
+        if self._catalog.get(model.name) is model:
+            self._loaded.discard(model.name)
+            await _all_ended(self._unfinished(model.name))
+        for job in list(self.live.values()):
+            await job.changes.until(lambda: job.outcome or model not in job.models)  # noqa: B023
+        deployment = self._deployments.pop(model, None)
+        self._holding.discard(model)
+        for execution in [e for e in self._jobs if e.model is deployment]:
             self._coordinator.withdraw(execution)
+
+    async def hold(self, model: ListedModel) -> None:
+        """Keep the model's new jobs waiting, and return once those that it has begun have ended.
+
+        They wait until `release`, or until another model has its name, and then go to that one.
+        """
+        self._holding.add(model)
+        await self._changes.until(lambda: not any(model in job.models for job in self._chains))
+
+    def release(self, model: ListedModel) -> None:
+        self._holding.discard(model)
+        self._changes.announce()
+
+    def is_holding(self, model: ListedModel) -> bool:
+        return model in self._holding
 
     def _unfinished(self, model: str) -> list[LiveJob]:
         return [job for job in self.live.values() if model in job.entry.models and not job.outcome]
@@ -113,6 +137,7 @@ class LocalRunner:
         warnings: Sequence[str],
         uploaded: Uploaded,
         on_disk: bool,
+        own_loras: Sequence[OwnLora] = (),
     ) -> LiveJob:
         """Run a settled request that was admitted elsewhere, and is stored there."""
 
@@ -123,14 +148,14 @@ class LocalRunner:
 
         model.require_ready()
         fields = request.model_dump(exclude_defaults=True)
-        plan = await prepare_plan(request, job_id, model, self._catalog, uploaded)
+        plan = await prepare_plan(request, job_id, model, self._catalog, uploaded, None, own_loras)
         plan = plan.on_disk() if on_disk else plan
         self._catalog.require_together(models_of(fields, model.name))
         if not self.live.admission.accepting or job_id in self.live:
             raise refusals.closed()
-        entry = Entry(job_id, model.name, fields, False, "", time.time())
+        entry = Entry(job_id, model.name, fields, False, "", time.time(), tuple(own_loras))
         job = self.live.enter(entry, (*warnings, *plan.warnings))
-        self.live.admit(plan.demand, None, plan.loras)
+        self.live.admit(plan.demand, None, plan)
         await self.start(job, plan)
         self._tasks.spawn(release())
         return job
@@ -138,7 +163,7 @@ class LocalRunner:
     async def drain(self, grace: float, hurry: asyncio.Event) -> None:
         """Stop admitting, give running jobs time to finish, and keep the rest for later."""
         self.live.admission.accepting, self._closing = False, True
-        for model in self._coordinator.pools.models:
+        for model in self._coordinator.pools.names:
             self.live.set_serving(False, model)
         self._set_aside([job for job in self.live.values() if job.status is Status.QUEUED])
         running = [job for job in self.live.values() if job.status is Status.RUNNING]
@@ -151,6 +176,40 @@ class LocalRunner:
         self._set_aside(list(self.live.values()))
         await self.live.shelve()
 
+    def _begin(self, job: LiveJob, plan: Plan) -> None:
+        def submit(spec: Spec) -> Execution:
+            name = job.entry.request.get("request_id", job.id.name)
+            execution = self._coordinator.submit(spec, deployments[spec.demand.model], name)
+            self._jobs[execution] = job
+            return execution
+
+        if not self._closing and not job.outcome:
+            deployments = {model.name: self._deployments[model] for model in plan.models}
+            self._chains[job] = Chain(plan, submit)
+
+    async def _begin_later(self, job: LiveJob, plan: Plan) -> None:
+        def held() -> set[ListedModel]:
+            return self._holding.intersection(plan.models)
+
+        def is_replaced() -> bool:
+            return any(self._catalog.get(model.name) is not model for model in held())
+
+        on_disk = plan.specs[-1].output_spec.on_disk
+        while held() and not job.outcome:
+            await self._changes.until(lambda: job.outcome or not held() or is_replaced())
+            if is_replaced() and not job.outcome:
+                try:
+                    plan = await self._plan_again(job, plan.uploaded)
+                except JobError as error:
+                    return self.live.end(job, Status.FAILED, error)
+                self.live.note_planned(job, plan := plan.on_disk() if on_disk else plan)
+        return self._begin(job, plan)
+
+    async def _plan_again(self, job: LiveJob, uploaded: Uploaded) -> Plan:
+        request, first = Request.parse(job.entry.request, {}), self._catalog.find(job.entry.model)
+        own = job.entry.own_loras
+        return await prepare_plan(request, job.id, first, self._catalog, uploaded, None, own)
+
     def _apply(self, job: LiveJob) -> None:
         if job.outcome:
             return
@@ -159,16 +218,32 @@ class LocalRunner:
         for preview in chain.previews(progress.steps):
             self.live.show(job, *preview)
         try:
-            if outputs := chain.go_on():
-                self.live.end(job, Status.SUCCEEDED, outputs=outputs)
+            outputs = chain.go_on()
         except JobError as error:
-            self.live.end(job, Status.FAILED, error)
+            return self.live.end(job, Status.FAILED, error)
+        if outputs and self._signer:
+            self._withdraw(job)
+            self._tasks.spawn(self._sign(job, outputs, self._signer, chain.last_spec))
+        elif outputs:
+            self.live.end(job, Status.SUCCEEDED, outputs=outputs)
+        return None
+
+    async def _sign(self, job: LiveJob, outputs: list[Output], signer: Signer, spec: Spec) -> None:
+        how = spec.demand.model, spec.output_spec.source_type or SourceType.GENERATED
+        try:
+            signed = [await asyncio.to_thread(signer.sign, output, *how) for output in outputs]
+        except Exception as error:
+            problem = f"an output could not be signed: {one_line(error)}"
+            self.live.end(job, Status.FAILED, JobError("generation_failed", problem))
+        else:
+            self.live.end(job, Status.SUCCEEDED, outputs=signed)
 
     async def _stop_when_ended(self, job: LiveJob) -> None:
         """It may end from outside too: it can be cancelled, or wait too long."""
         await job.ended.wait()
         self._withdraw(job)
         chain = self._chains.pop(job, None)
+        self._changes.announce()
         if self._traces and job.outcome:
             self._traces.send(job.entry, job.outcome, chain.spans if chain else ())
 

@@ -1,6 +1,7 @@
 """The one way in. Every route and every Python call submits, finds and cancels jobs here."""
 
 import asyncio
+import contextlib
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -14,13 +15,15 @@ from engine.job_service.earlier_outputs import with_earlier_outputs
 from engine.job_service.finalizer import Finalizer
 from engine.job_service.live_job import LiveJob
 from engine.jobs import Job, Status
+from engine.requests.adapters import OwnLora
 from engine.requests.catalog import Catalog, ListedModel
-from engine.requests.intake import check_model, picture_bytes, prepare_plan
+from engine.requests.intake import check_model, may_name_loras, picture_bytes, prepare_plan
 from engine.requests.phases import Plan
 from engine.requests.reader import Uploaded
 from engine.requests.request import JOB_ID, Request, inputs_in, models_of, uploads_in
 from engine.store import Entry, Row, StoreError
 from engine.store.uploads import StoredUpload
+from engine.store.usage import Charge
 from stages.media.files import LocalFile
 
 REMEMBERED_DELETES = 10_000
@@ -70,18 +73,48 @@ class JobService:
             if any(isinstance(file, dict) for *_, file in inputs_in(fields)):
                 request, uploaded = await self._with_named_files(request, tenant.name, fields)
                 fields = request.model_dump(exclude_defaults=True)
-            plan, own_warnings = await self._check(request, tenant, fields, uploaded)
+            own = await self.own_loras(tenant.name) if may_name_loras(fields) else []
+            uploaded = {
+                **uploaded,
+                **{o.upload: self.store.uploads.place_of(o.upload) for o in own},
+            }
+            plan, own_warnings = await self._check(request, tenant, fields, uploaded, own)
             plan = plan.on_disk() if detached else plan
             demand = plan.demand
-            entry = Entry(demand.job, demand.model, fields, detached, url, time.time())
+            entry = Entry(
+                demand.job, demand.model, fields, detached, url, time.time(), plan.own_among(own)
+            )
             job = self.live.enter(entry, (*warnings, *own_warnings))
             # Someone who waits for the answer in one piece has a connection, which is a lease too.
             lease = request.lease_seconds if detached or request.stream else None
-            self.live.admit(demand, lease, plan.loras)
-            return await self._accept(job, plan)
+            self.live.admit(demand, lease, plan)
+            return await self._accept(job, plan, Charge(tenant.quota, request.n, demand.work))
         except JobError as error:
             self.metrics.count_refusal(error)
             raise
+
+    async def own_loras(self, tenant: str) -> list[OwnLora]:
+        return [stored.lora for stored in await self.store.loras.of(tenant)]
+
+    async def erase(self, tenant: str) -> dict[str, int]:
+        """Cancel a tenant's jobs, and delete them with its uploads and LoRAs. Count each kind."""
+
+        async def cancel(job_id: JobId) -> None:
+            with contextlib.suppress(JobError):  # It has been deleted meanwhile.
+                found = await self._cancel(await self.find(job_id))
+                if isinstance(found, LiveJob) and not found.gone.is_set():
+                    raise StoreError("the end of one of the tenant's jobs is not stored yet")
+
+        stored = await self.store.unfinished_of(tenant)
+        await asyncio.gather(*map(cancel, {*stored, *(j for j in self.live if j.tenant == tenant)}))
+        jobs, loras = await self.store.delete_finished(tenant), await self.own_loras(tenant)
+        for lora in loras:
+            await self.store.loras.delete(lora)
+        return {
+            "jobs": jobs,
+            "uploads": await self.store.uploads.erase(tenant),
+            "loras": len(loras),
+        }
 
     async def keep_upload(self, tenant: str, file: LocalFile) -> StoredUpload:
         upload = await self.store.uploads.add(tenant, file)
@@ -153,7 +186,12 @@ class JobService:
         return request, {**own, **copies}
 
     async def _check(
-        self, request: Request, tenant: Tenant, fields: dict[str, Any], uploaded: Uploaded
+        self,
+        request: Request,
+        tenant: Tenant,
+        fields: dict[str, Any],
+        uploaded: Uploaded,
+        own: Sequence[OwnLora],
     ) -> tuple[Plan, list[str]]:
         """`fields` are the request's own. Give the job as it will run, and its warnings."""
         self.live.require_accepting()
@@ -169,7 +207,7 @@ class JobService:
                 Submitted(job_id, priority=request.priority, model=model.name), tenant
             )
         with self.live.holding_pictures(size):
-            plan = await prepare_plan(request, job_id, model, self.catalog, uploaded, tenant)
+            plan = await prepare_plan(request, job_id, model, self.catalog, uploaded, tenant, own)
         self.catalog.require_together(models_of(fields, model.name))
         self.live.require_room(plan.demand, tenant)
         warnings = list(plan.warnings)
@@ -177,10 +215,10 @@ class JobService:
             warnings.append("there are no previews, as the decoders have no pool of their own")
         return plan, warnings
 
-    async def _accept(self, job: LiveJob, plan: Plan) -> LiveJob:
+    async def _accept(self, job: LiveJob, plan: Plan, charge: Charge) -> LiveJob:
         """The storing goes on in the background, even if the client hangs up meanwhile."""
         storing = self._storing[job.id] = asyncio.Event()
-        self._finalizer.tasks.spawn(self._store_and_follow(job, plan))
+        self._finalizer.tasks.spawn(self._store_and_follow(job, plan, charge))
         try:
             await storing.wait()
         except asyncio.CancelledError:
@@ -191,10 +229,10 @@ class JobService:
             raise job.outcome.error
         return job
 
-    async def _store_and_follow(self, job: LiveJob, plan: Plan) -> None:
+    async def _store_and_follow(self, job: LiveJob, plan: Plan, charge: Charge) -> None:
         refusal, keep_pictures = None, job.entry.detached or self._runner.may_resend
         try:
-            self.live.note_stored(job, await self.store.add(job.entry, keep_pictures))
+            self.live.note_stored(job, await self.store.add(job.entry, keep_pictures, charge))
             if job.serial is None:
                 raise refusals.duplicate()
             await self._runner.start(job, plan)

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import httpx
 
+from engine.config.keys_file import KeysFile
 from engine.errors import invalid
 from engine.store import Row
 from engine.store.folder import write_durably
@@ -31,7 +32,10 @@ JITTER = 0.1
 
 
 class Webhooks:
-    def __init__(self, hosts: Collection[str], secret: str | None, folder: Path) -> None:
+    def __init__(
+        self, hosts: Collection[str], secret: str | None, folder: Path, keys: Path | None = None
+    ) -> None:
+        """`secret` is for the tenants that have none of their own in the keys file."""
         self._hosts = {host.lower() for host in hosts}
         if not hosts:
             return
@@ -41,7 +45,7 @@ class Webhooks:
                 write_durably(file, b"whsec_" + base64.b64encode(secrets.token_bytes(32)))
             secret = file.read_text()
             log.info("webhooks are signed with the secret in %s", file)
-        self._key = base64.b64decode(secret.removeprefix("whsec_"))
+        self._secret, self._keys = secret, KeysFile(keys)
         self._tls = httpx.create_ssl_context()
         self._connections = asyncio.Semaphore(64)
 
@@ -75,7 +79,7 @@ class Webhooks:
                 return
             try:
                 async with self._connections, asyncio.timeout(TIMEOUT_SECONDS):
-                    answer = await self._post(url, message_id, body)
+                    answer = await self._post(url, message_id, body, row.entry.id.tenant)
             except (httpx.HTTPError, httpx.InvalidURL, TimeoutError):
                 asked = 0
                 continue
@@ -84,14 +88,19 @@ class Webhooks:
             asked = min(_seconds_in(answer.headers.get("retry-after", "")), RETRY_SECONDS[-1])
         log.warning("gave up on the webhook of job %s", row.job.id)
 
-    async def _post(self, url: str, message_id: str, body: bytes) -> httpx.Response:
+    async def _post(self, url: str, message_id: str, body: bytes, tenant: str) -> httpx.Response:
         timestamp = str(int(time.time()))
-        digest = hmac.digest(self._key, f"{message_id}.{timestamp}.".encode() + body, "sha256")
+        # Each try has the secrets that are in force by then, and a signature for each of them.
+        account = self._keys.accounts().get(tenant)
+        own = (account and account.webhook_secrets) or [self._secret]
+        keys = (base64.b64decode(secret.removeprefix("whsec_")) for secret in own)
+        signed = f"{message_id}.{timestamp}.".encode() + body
+        digests = (base64.b64encode(hmac.digest(key, signed, "sha256")).decode() for key in keys)
         headers = {
             "content-type": "application/json",
             "webhook-id": message_id,
             "webhook-timestamp": timestamp,
-            "webhook-signature": f"v1,{base64.b64encode(digest).decode()}",
+            "webhook-signature": " ".join(f"v1,{digest}" for digest in digests),
         }
         # Each post has its own client, so no cookie passes between tenants. No body is read.
         client = httpx.AsyncClient(verify=self._tls, timeout=None, trust_env=False)

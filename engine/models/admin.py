@@ -17,7 +17,7 @@ from engine.models.commands import Command, LoraFile, PoolSizes
 from engine.models.lifecycle import ModelLifecycle
 from engine.models.loras import check_name
 from engine.requests.catalog import State
-from engine.worker.worker import Worker
+from engine.runtime import transfers
 from stages.recipe import Lora
 
 MOST_JSON_BYTES = 8192
@@ -42,8 +42,10 @@ class Administration:
                 assert model.deployment
                 self._coordinator.resize(model.deployment, sizes)
             case "add_model":
-                config = self._config.added_model(name, command.fields)
-                await self._models.add(config, command.fields)
+                settings = dict(command.fields)
+                if not isinstance(replace := settings.pop("replace", False), bool):
+                    raise invalid("replace", "must be true or false")
+                await self._models.add(self._config.added_model(name, settings), settings, replace)
             case "remove_model":
                 await self._models.remove(model)
             case "drain":
@@ -74,14 +76,14 @@ class Administration:
             try:
                 await _receive(upload, file)
                 lora = await asyncio.to_thread(model.loras.examine, name, file)
-                warnings = await self._try_lora(model, lora)
+                warnings = await self.try_lora(model, lora)
                 return await asyncio.to_thread(model.loras.add, name, file), warnings
             finally:
                 file.unlink(missing_ok=True)
         except OSError as error:
             raise JobError("unavailable", f"cannot store the LoRA: {error.strerror}") from None
 
-    async def _try_lora(self, model: ServedModel, lora: Lora) -> list[str]:
+    async def try_lora(self, model: ServedModel, lora: Lora) -> list[str]:
         """Try the LoRA on an encoder and on a denoiser, since each has only its own weights."""
         untried = "it has not been tried on the model, as no {} is ready"
         if model.state is not State.READY or not (deployment := model.deployment):
@@ -94,7 +96,7 @@ class Administration:
             answer: list[str] | JobError = [untried.format(pool.id.stage)]
             if worker := next(able, None):
                 with contextlib.suppress(WorkerError):
-                    answer = await worker.client.call(Worker.try_lora, deployment.id, lora)
+                    answer = await transfers.try_lora(worker.client, deployment.id, lora)
             if isinstance(answer, JobError):
                 raise answer
             warnings += answer

@@ -8,7 +8,12 @@ from engine.config.model import ModelConfig
 from engine.errors import JobError, StartError, invalid
 from engine.job_service.local_runner import LocalRunner
 from engine.models.catalog import LocalCatalog, ServedModel
-from engine.models.preflight import check_adapters_run, check_defaults, find_checkpoint
+from engine.models.preflight import (
+    check_adapters_run,
+    check_defaults,
+    find_checkpoint,
+    find_moderation,
+)
 from engine.requests.catalog import State
 from engine.runtime.coordinator import Coordinator
 from engine.runtime.deployment import Deployment
@@ -45,6 +50,7 @@ class ModelLifecycle:
         found = {}
         for model in (model for model in self.catalog if model.state is State.LOADING):
             try:
+                find_moderation(model.config)
                 found[model] = find_checkpoint(model.config, gpus)
             except StartError as error:
                 self._give_up(model, error)
@@ -54,37 +60,40 @@ class ModelLifecycle:
 
     async def load(self, model: ServedModel, checkpoint: Checkpoint | None = None) -> None:
         """Load a model. Afterwards it is ready, or it has failed and holds the reason."""
-        try:
-            gpus = any(node.gpus for node in self.coordinator.pools.placement.nodes.values())
-            checkpoint = checkpoint or await asyncio.to_thread(find_checkpoint, model.config, gpus)
-            await self._deploy(model, checkpoint)
-        except StartError as error:
-            self._undeploy(model)
-            self._give_up(model, error)
-        else:
+        if await self._bring_up(model, checkpoint):
             await self.runner.resume(model)
             model.state = State.READY
 
-    async def add(self, config: ModelConfig, settings: dict[str, Any]) -> None:
+    async def add(
+        self, config: ModelConfig, settings: dict[str, Any], replace: bool = False
+    ) -> None:
         """Return once the model serves. It goes on loading if the caller stops waiting."""
         before = self.catalog.get(config.name)
-        if before and before.state is not State.FAILED:
-            if before.state is State.READY and before.config == config:
+        old = before if before and before.state is not State.FAILED else None
+        if old and (old.replacement or old.state is not State.READY):
+            state = "being replaced" if old.replacement else old.state
+            raise JobError("duplicate_request", f"name: a model with this name is {state}", "name")
+        if old and not replace:
+            if old.config == config:
                 return
-            problem = f"a model with this name is {before.state}; remove that one first"
+            problem = 'a model with this name serves; give "replace": true to take its place'
             raise JobError("duplicate_request", f"name: {problem}", "name")
         try:
             check_defaults(config)
             model = self.catalog.prepare(config)
         except (StartError, OSError) as error:
             raise invalid(None, str(error)) from None
-        self.catalog.put(model)
+        if old:
+            old.replacement = model
+        else:
+            self.catalog.put(model)
+        kept = self.catalog.to_remember(model.name, settings) if replace else settings
         over = asyncio.Event()
 
         async def load() -> None:
-            await self.load(model)
+            await (self._replace(old, model) if old else self.load(model))
             if model.state is State.READY:
-                await self._remember(model.name, settings)
+                await self._remember(model.name, kept)
             elif not before:
                 self.catalog.pop(model)
             over.set()
@@ -98,33 +107,92 @@ class ModelLifecycle:
         """Refuse new jobs for the model, and unload it once its current jobs are done."""
         if model is self.catalog.default:
             raise invalid("name", "the default model cannot be removed")
-        if model.state is State.LOADING:
+        if model.state is State.LOADING or model.replacement:
             raise JobError("duplicate_request", "name: this model is still loading", "name")
         if model.state is not State.REMOVING:
             model.state, model.error = State.REMOVING, None
             self._tasks.spawn(self._finish(model))
             await self._remember(model.name, None)
 
+    async def _bring_up(
+        self, model: ServedModel, checkpoint: Checkpoint | None, old: Deployment | None = None
+    ) -> bool:
+        try:
+            gpus = any(node.gpus for node in self.coordinator.pools.placement.nodes.values())
+            checkpoint = checkpoint or await asyncio.to_thread(find_checkpoint, model.config, gpus)
+            await self._deploy(model, checkpoint, old)
+        except StartError as error:
+            self._undeploy(model)
+            self._give_up(model, error)
+            return False
+        assert model.deployment
+        self.runner.add(model, model.deployment)
+        return True
+
+    async def _replace(self, old: ServedModel, new: ServedModel) -> None:
+        """The name passes to the new model once it serves. Jobs that were accepted stay put.
+
+        Only if the old model must give up its last workers first do its new jobs wait meanwhile.
+        """
+        deployment = old.deployment
+        assert deployment
+
+        async def make_way() -> None:
+            await self.coordinator.supervisor.until_in_the_way(deployment)
+            log.warning("%s and its replacement do not both fit, so new jobs wait", old.name)
+            await self.runner.hold(old)
+            deployment.at_rest = True
+            self.coordinator.supervisor.scale()
+
+        watching = Tasks(self._tasks.on_crash)
+        watching.spawn(make_way())
+        try:
+            serves = await self._bring_up(new, None, deployment)
+        finally:
+            watching.cancel()
+            old.replacement = None
+        if not serves:
+            deployment.at_rest = False
+            self.runner.release(old)
+            return self.coordinator.supervisor.scale()
+        new.loras.follow(old.loras)
+        new.state = State.READY
+        self.catalog.put(new)
+        log.info("the model %s is now %s", new.name, new.config.source)
+        return self._tasks.spawn(self._retire(old, new))
+
+    async def _retire(self, old: ServedModel, new: ServedModel) -> None:
+        await self.runner.finish(old)
+        self._undeploy(old)
+        if new.deployment:
+            new.deployment.replaces = None
+        self.coordinator.supervisor.scale()
+
     async def _finish(self, model: ServedModel) -> None:
         if not model.deployment:
             self.runner.fail_waiting(model.name)
-        await self.runner.finish(model.name)
+        await self.runner.finish(model)
         self._undeploy(model)
         self.catalog.pop(model)
         log.info("the model %s is removed", model.name)
 
-    async def _deploy(self, model: ServedModel, checkpoint: Checkpoint) -> None:
+    async def _deploy(
+        self, model: ServedModel, checkpoint: Checkpoint, old: Deployment | None
+    ) -> None:
         config = model.config
+        moderation = await asyncio.to_thread(find_moderation, config) if config.moderator else None
         try:
             if reason := checkpoint.why_not_split():
                 raise CannotSplit(reason)
             shared = {ENCODER, DECODER} if len(config.pool_sizes) > 1 else set()
             found = await asyncio.to_thread(_keys_of, checkpoint, shared, self._keys)
-            interface = await self._open(model, Deployment(config, checkpoint, found))
+            cut = Deployment(config, checkpoint, found, None, moderation, replaces=old)
+            interface = await self._open(model, cut)
         except CannotSplit as reason:
             log.warning("%s cannot be cut, so each denoiser runs it whole: %s", model.name, reason)
             self._undeploy(model)
-            interface = await self._open(model, Deployment(config, checkpoint, {}, str(reason)))
+            whole = Deployment(config, checkpoint, {}, str(reason), moderation, replaces=old)
+            interface = await self._open(model, whole)
         check_defaults(config, interface)
         check_adapters_run(config, interface)
 

@@ -20,7 +20,15 @@ from engine.config.model import ModelConfig
 from engine.errors import JobError, StartError, invalid
 from engine.store.folder import read_versioned, write_durably
 from engine.validation import suggest
-from stages.checkpoint.lora_formats import LOHA, LOKR, LORA, kinds_in
+from stages.checkpoint.lora_formats import (
+    LOHA,
+    LOKR,
+    LORA,
+    kinds_in,
+    require_base_unchanged,
+    require_plain,
+    settings_in,
+)
 from stages.recipe import Lora, digest_of
 
 INDEX_VERSION = 1
@@ -46,6 +54,10 @@ class Loras:
         self._added = read_versioned(self._index, INDEX_VERSION, "loras")
         for partial in self._folder.glob("*.part"):
             partial.unlink()
+
+    def follow(self, other: "Loras") -> None:
+        """Take over the added LoRAs of the model that this one's replaces."""
+        self._added = other._added
 
     def files(self) -> dict[str, Path]:
         entries = self._lora_dir.glob("[!.]*") if self._lora_dir else ()
@@ -104,6 +116,17 @@ class Loras:
         self._added = added
 
 
+def examine_untrusted(file: Path) -> str:
+    """Check a tenant's file, and give its digest."""
+    try:
+        digest = _identify(file)
+        with safe_open(file, "numpy") as weights:
+            require_plain(weights.keys(), settings_in(weights.metadata()))
+    except ValueError as error:
+        raise invalid(None, f"the file {error}") from None
+    return digest
+
+
 def no_such_lora(name: str, known: Collection[str]) -> JobError:
     return invalid("lora", f"there is none called {name[:100]!r}{suggest(name, known)}")
 
@@ -153,6 +176,7 @@ def _digest(file: Path, *_stamp: int) -> str:
     """Check and hash the file. `_stamp` only keeps a changed file from hitting the cache."""
     with safe_open(file, "numpy") as weights:
         names = weights.keys()
+        require_base_unchanged(settings_in(weights.metadata()))
     if (kinds := kinds_in(names)) and not kinds & {LORA, LOKR, LOHA}:
         raise ValueError(f"holds {min(kinds)} weights; only LoRA, DoRA, LoKr and LoHa are served")
     if not (kinds or any("lora" in name.lower() for name in names)):

@@ -11,6 +11,7 @@ from engine.requests.spec import specify
 from stages.checkpoint import Checkpoint
 from stages.checkpoint.dtypes import parse_dtype
 from stages.errors import CheckpointError, one_line
+from stages.moderation.policy import Moderation
 from stages.options import parse_quantization
 from stages.probe.results import Interface
 
@@ -38,6 +39,15 @@ def find_checkpoint(
         raise StartError(f"--quantize: the model has no component {min(unknown)!r} with weights")
     _check_ip_adapters(config, checkpoint)
     return checkpoint
+
+
+def find_moderation(config: ModelConfig) -> Moderation | None:
+    if not config.moderator:
+        return None
+    try:
+        return Moderation.find(config.moderator, config.moderate, config.allow_pickle)
+    except CheckpointError as error:
+        raise StartError(str(error)) from None
 
 
 def _check_ip_adapters(config: ModelConfig, checkpoint: Checkpoint) -> None:

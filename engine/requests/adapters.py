@@ -1,7 +1,7 @@
 """Checking the LoRAs, ControlNets and IP-Adapters that a request names against its model."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine.config.model import ModelSettings
@@ -10,6 +10,16 @@ from engine.requests.request import Choice, Request
 from engine.validation import suggest
 from stages.probe.results import ControlNetKind, Interface, Task
 from stages.recipe import Lora
+
+
+@dataclass(frozen=True)
+class OwnLora:
+    """A LoRA that a tenant has uploaded. For that tenant, it hides the model's of the same name."""
+
+    model: str
+    name: str
+    upload: str
+    sha256: str
 
 
 def choose_loras(request: Request, found: Sequence[Lora], interface: Interface) -> tuple[Lora, ...]:

@@ -1,14 +1,16 @@
 """From a request to its plan. Its inputs and adapters' files are read off the event loop."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from dispatch.admission.admission import Tenant
 from dispatch.messages import JobId
-from engine.errors import JobError
+from engine.errors import JobError, invalid
+from engine.requests.adapters import OwnLora
 from engine.requests.catalog import Catalog, ListedModel
 from engine.requests.choices import choose_task, require_conditions
 from engine.requests.inheritance import ADAPTERS, OF_THE_OUTPUT, phase_request
@@ -24,6 +26,7 @@ from engine.requests.request import (
     settings_of,
 )
 from engine.requests.spec import PASSED_ON, Found
+from stages.recipe import Lora
 
 T = TypeVar("T")
 
@@ -38,6 +41,26 @@ async def on_picture_thread(function: Callable[..., T], *args: Any) -> T:
     return await asyncio.wrap_future(_picture_threads.submit(function, *args))
 
 
+@dataclass(frozen=True)
+class _Sender:
+    """What a request may draw on besides its models."""
+
+    tenant: Tenant | None
+    own_loras: Collection[OwnLora]
+    uploaded: Uploaded
+
+    def lora_names(self, model: ListedModel) -> set[str]:
+        return {own.name for own in self.own_loras if own.model == model.name}
+
+    async def find_lora(self, model: ListedModel, name: str) -> Lora:
+        own = next((o for o in self.own_loras if (o.model, o.name) == (model.name, name)), None)
+        if not own:
+            return await model.find_lora(name)
+        if own.upload not in self.uploaded:
+            raise invalid("lora", f"the file of {name!r} has gone")
+        return Lora(name, Path(self.uploaded[own.upload]), own.sha256)
+
+
 async def prepare_plan(
     request: Request,
     job: JobId,
@@ -45,27 +68,43 @@ async def prepare_plan(
     catalog: Catalog[ListedModel],
     uploaded: Uploaded,
     tenant: Tenant | None = None,
+    own_loras: Collection[OwnLora] = (),
 ) -> Plan:
-    """Check every phase. Without a `tenant`, as for a job that was admitted, no key limits it."""
-    reader = InputReader(model.config, uploaded)
+    """Check every phase. Without a `tenant`, as for a job that was admitted, no key limits it.
+
+    If one of its models is replaced meanwhile, it is checked again with the new one.
+    """
+    while True:
+        model = catalog.get(model.name) or model
+        plan = await _plan(request, job, model, catalog, _Sender(tenant, own_loras, uploaded))
+        if all(catalog.get(used.name) in (None, used) for used in plan.models):
+            return plan
+
+
+async def _plan(
+    request: Request, job: JobId, model: ListedModel, catalog: Catalog[ListedModel], sender: _Sender
+) -> Plan:
+    reader, models = InputReader(model.config, sender.uploaded), [model]
     if not request.then:
-        phase, warnings = await _gather(0, request, model, reader, tenant)
+        phase, warnings = await _gather(0, request, model, reader, sender)
         spec = phase.first_spec(job)
-        return Plan([spec], (), [*warnings, *spec.output_spec.warnings])
+        warnings += spec.output_spec.warnings
+        return Plan([spec], (), warnings, None, models, sender.uploaded)
 
     count = len(request.then) + 1
     shares = [(request.previews + number) // count for number in range(count)]
     own = {"then": None, "previews": shares[0], **dict.fromkeys(OF_THE_OUTPUT)}
-    phase, warnings = await _gather(0, request.model_copy(update=own), model, reader, tenant)
+    phase, warnings = await _gather(0, request.model_copy(update=own), model, reader, sender)
     chain = [phase]
     for number in range(1, count):
         with blaming_phase(number):
             asked, inherited = phase_request(request, number - 1)
             other = catalog.find(asked.model) if "model" not in inherited and asked.model else model
-            asked, told = await _as_far_as_it_takes(asked, inherited, other, model, tenant)
+            asked, told = await _as_far_as_it_takes(asked, inherited, other, model, sender)
+            models.append(other)
             of_the_job = {"priority": request.priority, "previews": shares[number]}
             phase, more = await _gather(
-                number, asked.model_copy(update=of_the_job), other, reader, tenant
+                number, asked.model_copy(update=of_the_job), other, reader, sender
             )
             check_handover(chain[-1], phase)
         warnings += (
@@ -80,20 +119,21 @@ async def prepare_plan(
     carried = (
         settings if specs[-1].output_spec.settings and not model.config.no_png_settings else None
     )
-    return Plan(specs, chain[1:], [*warnings, *specs[-1].output_spec.warnings], carried)
+    warnings += specs[-1].output_spec.warnings
+    return Plan(specs, chain[1:], warnings, carried, models, sender.uploaded)
 
 
 async def _gather(
-    number: int, request: Request, model: ListedModel, reader: InputReader, tenant: Tenant | None
+    number: int, request: Request, model: ListedModel, reader: InputReader, sender: _Sender
 ) -> tuple[Phase, list[str]]:
     interface = model.interface
     assert interface
     wording = read_prompts(request)
     request = wording.request
-    if tenant:
-        check_adapters(request, tenant)
+    if sender.tenant:
+        check_adapters(request, sender.tenant, sender.lora_names(model))
     require_conditions(request, task := choose_task(request, interface))
-    loras = [await model.find_lora(choice.name) for choice in request.lora or ()]
+    loras = [await sender.find_lora(model, choice.name) for choice in request.lora or ()]
     embeddings = await model.find_embeddings(f"{request.prompt}\n{request.negative_prompt or ''}")
     inputs = Inputs()
     if task.keywords or request.ip_adapter_image:
@@ -110,11 +150,11 @@ async def _as_far_as_it_takes(
     inherited: set[str],
     model: ListedModel,
     first: ListedModel,
-    tenant: Tenant | None,
+    sender: _Sender,
 ) -> tuple[PhaseRequest, list[str]]:
     """Drop what the phase has inherited and its model cannot use. Warn of dropped adapters."""
-    if tenant:
-        check_model(model, tenant)
+    if sender.tenant:
+        check_model(model, sender.tenant)
     interface = model.interface or model.require_ready()
     assert first.interface
     changes: dict[str, Any] = {}
@@ -132,9 +172,11 @@ async def _as_far_as_it_takes(
             ]
         if not (names := {choice.name for choice in chosen}):
             continue
-        if interface.layout != first.interface.layout or names - set(
-            await model.adapter_names(field)
-        ):
+        known = {
+            *await model.adapter_names(field),
+            *(sender.lora_names(model) if field == "lora" else ()),
+        }
+        if interface.layout != first.interface.layout or names - known:
             changes |= dict.fromkeys(inherited & {field, *pictures})
             changes |= {"prompt": without_loras(request.prompt or "")} if in_prompt else {}
             warnings.append(f"{field}: was not inherited, as it is not for {model.name!r}")
@@ -148,12 +190,18 @@ def check_model(model: ListedModel, tenant: Tenant) -> None:
         raise JobError("forbidden", "model: this key may not use this model", "model")
 
 
-def check_adapters(request: Request, tenant: Tenant) -> None:
+def check_adapters(request: Request, tenant: Tenant, own_loras: Collection[str] = ()) -> None:
     """Check the names before they are looked up, so that a key cannot learn which ones exist."""
     for field in ADAPTERS:
         names = {choice.name for choice in getattr(request, field) or ()}
+        names -= set(own_loras) if field == "lora" else set()
         if tenant.adapters is not None and names - tenant.adapters:
             raise JobError("forbidden", f"{field}: this key may not use this adapter", field)
+
+
+def may_name_loras(fields: Mapping[str, Any]) -> bool:
+    phases = fields, *fields.get("then", ())
+    return any(phase.get("lora") or "<l" in (phase.get("prompt") or "") for phase in phases)
 
 
 def picture_bytes(fields: Mapping[str, Any]) -> int:

@@ -1,14 +1,16 @@
 """A job's phases, and how each goes on from the result of the one before."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dispatch.messages import JobId, Submitted
 from engine.config.model import ModelConfig
 from engine.errors import invalid
+from engine.requests.adapters import OwnLora
+from engine.requests.catalog import ListedModel
 from engine.requests.choices import choose_task
-from engine.requests.reader import Inputs
+from engine.requests.reader import Inputs, Uploaded
 from engine.requests.request import INCOMING, PhaseRequest, Request, blaming_phase
 from engine.requests.spec import Found, Spec, specify
 from stages.media.rendering import LATENTS, Media
@@ -75,6 +77,9 @@ class Plan:
     warnings: Sequence[str] = ()
     settings: Mapping[str, Any] | None = None
     """The outputs of a chain carry these, unless they are to carry none."""
+    models: Sequence[ListedModel] = ()
+    """It was checked against these, and runs on them even if their names pass to others."""
+    uploaded: Uploaded = field(default_factory=dict)
 
     @property
     def demand(self) -> Submitted:
@@ -87,6 +92,10 @@ class Plan:
     def loras(self) -> tuple[Lora, ...]:
         return tuple(lora for spec in self.specs for lora in spec.recipe.loras)
 
+    def own_among(self, loras: Iterable[OwnLora]) -> tuple[OwnLora, ...]:
+        used = {(s.demand.model, o.name, o.digest) for s in self.specs for o in s.recipe.loras}
+        return tuple(own for own in loras if (own.model, own.name, own.sha256) in used)
+
     def on_disk(self) -> "Plan":
         """Give the plan of a job whose large outputs nobody needs in memory."""
         *earlier, last = self.specs
@@ -98,6 +107,8 @@ class Plan:
         job = self.specs[0].demand.job
         own = JobId(job.tenant, f"{job.name}/{number}/{sample}")
         spec = self.later[number - 1].spec_after(before, own, sample, result)
+        if result.withheld or before.output_spec.withheld:
+            spec = replace(spec, output_spec=replace(spec.output_spec, withheld=True))
         if number < len(self.later):
             return spec
         settings = self.settings and _for_sample(self.settings, sample)

@@ -18,6 +18,7 @@ from engine.requests.timing import Timing, choose_timing, model_frames
 from stages.media.clips import Clip, Recording
 from stages.media.containers import SOUND_CODECS
 from stages.media.inputs import PictureInput, SoundInput, VideoInput
+from stages.media.provenance import SourceType
 from stages.media.rendering import OutputSpec
 from stages.media.uploads import Upload
 from stages.probe.results import Interface, Task, size_arguments
@@ -126,6 +127,10 @@ def specify(
     if output_spec.format == "png" and not config.no_png_settings:
         fields = written.model_dump(exclude_defaults=True, exclude={"n"})
         output_spec = replace(output_spec, settings=settings_of(fields, config.name))
+    if not config.no_provenance:
+        masked = request.mask_image or request.mask_video
+        source_type = SourceType.INPAINTED if masked else SourceType.GENERATED
+        output_spec = replace(output_spec, source_type=source_type)
     expected = output_spec.width or width, output_spec.height or height
     if "padding_mask_crop" in arguments and "width" in task.parameters and inputs.images:
         expected = inputs.images[0].width, inputs.images[0].height

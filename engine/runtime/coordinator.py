@@ -59,6 +59,8 @@ class Coordinator:
         self.pools = self.supervisor.pools
         self.updates: asyncio.Queue[Execution | m.Serving] = asyncio.Queue()
         self.closed = self._stopped = False
+        self.busy_seconds = 0.0
+        """The time that all workers have computed, also those that have gone."""
         self._timeline, self._ping_seconds = timeline, config.ping_interval
         self._spool = spool
         self._tasks, self._cores = Tasks(self.supervisor.fail), Cores()
@@ -85,17 +87,17 @@ class Coordinator:
     async def add(self, model: Deployment) -> None:
         """Return once it serves, or raise `StartError`, `CannotSplit` or `Refit`. It is added."""
         self.supervisor.add(model)
-        self.scheduler.add_model(model.name, list(model.route.values()), model.new_dispatcher())
+        self.scheduler.add_model(model.id, list(model.route.values()), model.new_dispatcher())
         await self.supervisor.open(model)
 
     def remove(self, model: Deployment) -> None:
         """The model must have no jobs left."""
-        if self.pools.models.get(model.name) is model:
+        if model.id in self.pools.models:
             self._catch_up()
-            self.scheduler.remove_model(model.name)
+            self.scheduler.remove_model(model.id)
             self.supervisor.remove(model)
             self._catch_up()
-            self.updates.put_nowait(m.Serving(False, model.name))
+            self._announce(model.name)
 
     def resize(self, model: Deployment, sizes: Mapping[Stage, Size]) -> None:
         self.pools.resize(model, sizes)
@@ -122,14 +124,13 @@ class Coordinator:
 
     # Jobs
 
-    def submit(self, spec: Spec, name: str) -> Execution:
-        model = self.pools.models[spec.demand.model]
+    def submit(self, spec: Spec, model: Deployment, name: str) -> Execution:
         if spec.demand.previews > MOST_BESIDE_A_DENOISER:
             decoders = model.route.get(Stage.DECODER)
             if decoders and self.pools.placement.is_beside_a_denoiser(decoders):
                 spec = replace(spec, demand=replace(spec.demand, previews=MOST_BESIDE_A_DENOISER))
         execution = self._executions[spec.demand.job] = Execution(spec, model, name)
-        self._tell(spec.demand)
+        self._tell(replace(spec.demand, model=model.id))
         self._wake(model)
         return execution
 
@@ -224,8 +225,13 @@ class Coordinator:
             case m.Retire(loss, delay), _:
                 self._timeline.lose(loss.worker)
                 self.supervisor.retire(loss, delay)
-            case m.Serving() as serving, _:
-                self.updates.put_nowait(serving)
+            case m.Serving(_, model), _:
+                self._announce(self.pools.models[model].name)
+
+    def _announce(self, name: str) -> None:
+        """The scheduler knows a model by its id, and the job service by its name."""
+        named = (model.id for model in self.pools.models.values() if model.name == name)
+        self.updates.put_nowait(m.Serving(any(map(self.scheduler.serving, named)), name))
 
     def _changing(self, job: m.JobId) -> Execution:
         self.updates.put_nowait(execution := self._executions[job])
@@ -271,6 +277,7 @@ class Coordinator:
             header = Failure(JobError("generation_failed", f"{worker.id}: {raised.detail}"))
         except PayloadLost:
             header = Restart.TENSORS_LOST
+        self._charge(worker, header, execution)
         outcome, end = _outcome(attempt, header)
         self._timeline.end(attempt, end)
         counters = worker.counters
@@ -285,6 +292,17 @@ class Coordinator:
         if self._is_wanted(execution):
             self._wake(execution.model)
 
+    def _charge(self, worker: WorkerHandle, header: Header, execution: Execution) -> None:
+        if not isinstance(header, Restart) and header.metered:
+            self._note_busy(worker, header.metered.busy_seconds)
+            for attempt, seconds in header.metered.spent:
+                execution.charge(attempt, seconds)
+
+    def _note_busy(self, worker: WorkerHandle, seconds: float) -> None:
+        if (more := seconds - worker.counters.busy_seconds) > 0:
+            worker.counters.busy_seconds = seconds
+            self.busy_seconds += more
+
     async def _wait_for_a_core(self, worker: m.WorkerId, seconds: float) -> None:
         try:
             async with asyncio.timeout(seconds):
@@ -296,7 +314,12 @@ class Coordinator:
     async def _follow_steps(self, worker: WorkerHandle) -> None:
         async for reports in worker.client.progress():
             for report in reports:
-                if not isinstance(report, m.Stepped):
+                if isinstance(report, m.Metered):
+                    self._note_busy(worker, report.busy_seconds)
+                    for attempt, seconds in report.spent:
+                        if hand_out := self.scheduler.wanted(attempt):
+                            self._executions[hand_out.job].charge(attempt, seconds)
+                elif not isinstance(report, m.Stepped):
                     self._hear_of_team(report)
                 elif hand_out := self.scheduler.wanted(report.attempt):
                     [sample] = hand_out.samples
@@ -333,6 +356,7 @@ class Coordinator:
             await worker.client.call(Worker.ping, worker.id),
         )
         worker.counters.stats = stats
+        self._note_busy(worker, stats.busy_seconds if stats else 0)
         self._tell(heartbeat)
         learned, model = stats and stats.batch_size, worker.startup.first_model
         if (
@@ -358,9 +382,9 @@ class Coordinator:
                 plain = execution.assignment(preview.attempt, index, decoder)
                 assignment = plain.as_preview(taken.size)
                 media, header = await transfers.run(decoder.client, assignment, [work, None])
+                self._charge(decoder, header, execution)
                 if isinstance(header, Receipt):
-                    file = (await decoder.client.fetch(media)).outputs[0]
-                    execution.previews[index] = taken.step, taken.steps, file
+                    execution.show(index, taken, (await decoder.client.fetch(media)).outputs[0])
                     self.updates.put_nowait(execution)
         self._tell(m.Previewed(preview.decoder))
 

@@ -16,12 +16,15 @@ from stages.checkpoint import DECODER, ENCODER, Checkpoint, stage_of
 from stages.checkpoint.blocks import WINDOW_BLOCKS
 from stages.checkpoint.dtypes import parse_dtype
 from stages.checkpoint.weight_files import QUANTIZED
+from stages.moderation.policy import Moderation
 from stages.probe.results import Capabilities, DefaultSize, Footprint, ProbeResults, Ways
 from stages.runtime.process import GPU
 from stages.work import Work
 
 WIDENING_BYTES = 0.5e9
 """A GGUF or fp8 layer is assumed to need this much for its widened weight while it computes."""
+MODERATOR_FACTOR = 2.5
+"""A moderator is assumed to need this many times its files, which may hold 16-bit weights."""
 CPU_SHARE = 2 / 3
 """On a CPU, weights that stream get this share of their memory, and activations the rest."""
 
@@ -36,9 +39,13 @@ class Deployment:
     """A digest of each component that could be shared. Equal content gives an equal key."""
     why_whole: str | None = None
     """Why the pipeline is served whole. It is None for one that is cut into stages."""
+    moderation: Moderation | None = None
 
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     """Workers know the model by this, since its name can later go to another model."""
+    replaces: "Deployment | None" = None
+    at_rest: bool = False
+    """Its jobs are held back, so that its replacement can have its last workers' devices."""
     route: dict[Stage, PoolId] = field(default_factory=dict)
     probe_results: ProbeResults = field(default_factory=ProbeResults)
     ways: Ways | None = None
@@ -89,8 +96,10 @@ class Deployment:
 
     def again(self, config: ModelConfig) -> "Deployment":
         """Give a new deployment with other pools, which keeps what is known about the model."""
-        known = self.checkpoint, self.keys, self.why_whole
-        return Deployment(config, *known, best_dtype=self.best_dtype, footprint=self.footprint)
+        known = self.checkpoint, self.keys, self.why_whole, self.moderation
+        other = Deployment(config, *known, best_dtype=self.best_dtype, footprint=self.footprint)
+        other.replaces = self.replaces
+        return other
 
     def refuse(self, error: BaseException) -> None:
         """Fail the model's start. This does nothing once the model has served."""
@@ -168,6 +177,8 @@ class Deployment:
         extra = WIDENING_BYTES * any(part.quantizer == QUANTIZED for part in parts)
         if self.footprint:
             extra += sum(self.footprint.image_prompt_bytes.get(name, 0) for name in held)
+        if self.moderation and Stage.DECODER in held:
+            extra += MODERATOR_FACTOR * self.moderation.classifier.file_bytes
         if Stage.DENOISER in held:
             extra += config.lora_cache_mb * 2**20 if config.lora or config.lora_dir else 0
             extra += self.footprint.controlnet_bytes if self.footprint and not streaming else 0
@@ -215,7 +226,8 @@ class Deployment:
         limits = self.memory_limits(stage, on_gpu)
         options = replace(options, device=self.device_name(on_gpu), memory_limits=limits)
         stages, whole = frozenset(map(str, self.stages[stage])), bool(self.why_whole)
-        return LoadSpec(self.id, self.checkpoint, stages, options, whole, self.keys)
+        moderation = self.moderation if DECODER in stages else None
+        return LoadSpec(self.id, self.checkpoint, stages, options, whole, self.keys, moderation)
 
 
 def default_size(config: ModelConfig) -> DefaultSize:

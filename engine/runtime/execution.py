@@ -32,6 +32,7 @@ class Progress:
     timings: Mapping[str, float] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     failovers: tuple[Failover, ...] = ()
+    device_seconds: float = 0.0
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Sample:
     step: int = 0
     furthest: int = 0
     parallel: int = 1
+    hidden: bool = False
     workers: list[str] = field(default_factory=list)
     seconds: dict[Stage, float] = field(default_factory=lambda: dict.fromkeys(Stage, 0.0))
 
@@ -76,12 +78,13 @@ class Execution:
         self._denoising_since: float | None = None
         self._warnings: dict[str, None] = {}
         self._failovers: list[Failover] = []
+        self._spent: dict[int, float] = {}
 
     def progress(self) -> Progress:
         samples = self.samples
         step = sum(sample.furthest for sample in samples) / len(samples)
         timings = {name: max(s.seconds[stage] for s in samples) for stage, name in TIMINGS.items()}
-        notes = tuple(self._warnings), tuple(self._failovers)
+        notes = tuple(self._warnings), tuple(self._failovers), sum(self._spent.values())
         return Progress(self.started, step, self._steps, self._denoising_since, timings, *notes)
 
     def outputs(self, index: int) -> list[Output]:
@@ -92,6 +95,8 @@ class Execution:
                 *(new_file_name(media.content_type), media.data, sample.parallel),
                 duration=media.duration,
                 spooled=media.file,
+                frames=media.frames,
+                flagged=media.flagged,
             )
             for media in sample.payload.outputs
         ]
@@ -116,7 +121,19 @@ class Execution:
             threads=worker.threads,
             previews=spec.demand.previews,
             sharing=not self.model.capabilities.why_not_interleave,
+            moderated=bool(self.model.moderation),
         )
+
+    def charge(self, attempt: int, seconds: float) -> None:
+        """`seconds` are all that the attempt has taken so far. A lost attempt counts too."""
+        self._spent[attempt] = max(self._spent.get(attempt, 0), seconds)
+
+    def show(self, index: int, taken: Receipt, preview: Media) -> None:
+        """Once a moderator has flagged one of a sample's previews, the later ones are dropped."""
+        sample = self.samples[index]
+        sample.hidden |= preview.withheld
+        if not sample.hidden:
+            self.previews[index] = taken.step, taken.steps, preview
 
     def hand_out(self, span: Span) -> None:
         self.spans.append(span)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from dispatch.cluster import feasibility
 from dispatch.cluster.placement import Needs, Placement
-from dispatch.cluster.scaler import ScaleDown, Scaler, ScaleUp
+from dispatch.cluster.scaler import Handover, ScaleDown, Scaler, ScaleUp
 from dispatch.cluster.sizing import Size, shared_size
 from dispatch.messages import PoolId, Stage, WorkerId
 from dispatch.scheduling.loads import Load
@@ -49,6 +49,7 @@ class Pools(dict[PoolId, Pool]):
 
     def __init__(self, config: Config) -> None:
         self.models: dict[str, Deployment] = {}
+        """They are by id, as two have one name while the one replaces the other."""
         self.placement = Placement({}, config.memory_budget and config.memory_budget * 1e9)
         self.scaler = Scaler(self.placement, config.rules)
         self.on_cluster = bool(config.ray_address)
@@ -59,6 +60,10 @@ class Pools(dict[PoolId, Pool]):
     def workers(self) -> list[WorkerHandle]:
         workers = (worker for pool in self.values() for worker in pool.workers.values())
         return sorted(workers, key=lambda w: (list(Stage).index(w.id.stage), w.id.index))
+
+    @property
+    def names(self) -> set[str]:
+        return {model.name for model in self.models.values()}
 
     @property
     def loading(self) -> list[Deployment]:
@@ -73,7 +78,7 @@ class Pools(dict[PoolId, Pool]):
     def size_of(self, pool: Pool) -> Size:
         stage, configs = pool.id.stage, [model.config for model in pool.models]
         asked = [c.pool_sizes[stage] for c in configs if f"{stage}s" in c.model_fields_set]
-        return pool.resized or shared_size(asked, only_model=len(self.models) == 1)
+        return pool.resized or shared_size(asked, only_model=len(self.names) == 1)
 
     def add(self, model: Deployment) -> None:
         keys: dict[Hashable, Pool] = {pool.key: pool for pool in self.values() if pool.models}
@@ -82,10 +87,10 @@ class Pools(dict[PoolId, Pool]):
             pool = keys.get(key) or self.setdefault(name, Pool(name, key))
             pool.models.append(model)
             model.route[stage] = pool.id
-        self.models[model.name] = model
+        self.models[model.id] = model
 
     def remove(self, model: Deployment) -> list[ScaleDown]:
-        del self.models[model.name]
+        del self.models[model.id]
         leaving = []
         for pool in self.of(model):
             pool.models.remove(model)
@@ -106,6 +111,12 @@ class Pools(dict[PoolId, Pool]):
         for pool in sorted(pools, key=lambda pool: pool.id.stage is not Stage.DENOISER):
             self.scaler.resize(pool.id, self.size_of(pool))
             self.placement.set_needs(pool.id, self._needs(pool))
+        self.scaler.handovers = [*filter(None, map(self._handover, self.models.values()))]
+
+    def needs_rest(self, model: Deployment) -> bool:
+        """Say whether it can start only if the model that it replaces gives up a whole pool."""
+        handover = self._handover(model) if model.id in self.models else None
+        return bool(handover and self.scaler.needs_rest(handover))
 
     def decide(self, loads: Mapping[PoolId, Load]) -> list[ScaleUp | ScaleDown]:
         self.weigh()
@@ -140,6 +151,12 @@ class Pools(dict[PoolId, Pool]):
         for name, size in wanted.items():
             log.info("the %ss go from %s to %s", name.stage, self.size_of(self[name]), size)
             self[name].resized = size
+
+    def _handover(self, model: Deployment) -> Handover | None:
+        if not ((old := model.replaces) and old.id in self.models):
+            return None
+        own = [pool.id for pool in self.of(old) if pool.models == [old]]
+        return Handover(own, list(model.route.values()), old.at_rest)
 
     def _needs(self, pool: Pool) -> Needs:
         stage, first, known = pool.id.stage, pool.models[0], self.placement.needs

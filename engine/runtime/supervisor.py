@@ -105,6 +105,13 @@ class Supervisor:
         self._has_served = True
         self.scale()
 
+    async def until_in_the_way(self, old: Deployment) -> None:
+        """Return once the model's replacement needs the devices of its last workers."""
+        pools = self.pools
+        await self._changes.until(
+            lambda: any(new.replaces is old and pools.needs_rest(new) for new in pools.loading)
+        )
+
     def remove(self, model: Deployment) -> None:
         pools = self.pools.of(model)
         self._carry_out(self.pools.remove(model))
@@ -275,4 +282,4 @@ class Supervisor:
         where = f"{device.span} GPUs" if device.span > 1 else where
         where += f" of {self._address(device)}" if self.pools.on_cluster else ""
         names = ", ".join(model.name for model in self.pools[worker.id.pool].models)
-        return f"{where}, for {names}" if len(self.pools.models) > 1 else where
+        return f"{where}, for {names}" if len(self.pools.names) > 1 else where

@@ -8,14 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from engine.errors import invalid
+from engine.errors import JobError, invalid
 from engine.executors.executor import WorkerClient, WorkerRaised
 from engine.worker.protocol import Assignment, Failure, Header, Lacking
 from engine.worker.worker import Worker
 from stages.media.files import PIECE_BYTES, LocalFile
 from stages.media.rendering import Rendered
+from stages.recipe import Lora
 
 log = logging.getLogger(__name__)
+
+_trials = itertools.count(-1, -1)
+"""A worker keeps its copies by attempt, and no attempt has a negative number."""
 
 
 async def run(
@@ -33,7 +37,19 @@ async def run(
             worker.send(Worker.release, assignment.attempt)
             if isinstance(error, WorkerRaised):
                 raise
-            return None, Failure(invalid(None, f"an upload cannot be read: {error.strerror}"))
+            return None, Failure(
+                invalid(None, f"an upload or a LoRA cannot be read: {error.strerror}")
+            )
+
+
+async def try_lora(worker: WorkerClient, model: str, lora: Lora) -> list[str] | JobError:
+    trial = next(_trials)
+    try:
+        while isinstance(answer := await worker.call(Worker.try_lora, trial, model, lora), Lacking):
+            await _send(worker, trial, answer.files[0])
+    finally:
+        worker.send(Worker.release, trial)
+    return answer
 
 
 async def collect(

@@ -52,6 +52,8 @@ class WorkerCounters:
     preemptions: int = 0
     moved_bytes: int = 0
     """The size of all the work and the cursors that it has handed on."""
+    busy_seconds: float = 0.0
+    """The latest that it has reported, with a step, a result or a heartbeat."""
     stats: WorkerStats | None = None
 
 

@@ -25,5 +25,12 @@ class Database(ABC):
         """Run a DELETE. It needs disk space, because it is logged before it frees anything."""
         self.execute(sql)
 
+    def lock(self) -> None:  # noqa: B027
+        """Until this transaction ends, keep out any other process's that calls this too."""
+
+    @abstractmethod
+    def scrub(self) -> list[str]:
+        """Remove what deleted rows have left in its files. Say where copies may remain."""
+
     @abstractmethod
     def close(self) -> None: ...

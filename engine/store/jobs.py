@@ -11,18 +11,22 @@ from collections.abc import Callable, Collection, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import date
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from dispatch.admission.quota import Exceeded, Quota
 from dispatch.messages import JobId
-from engine.errors import StartError
+from engine.errors import JobError, StartError
 from engine.jobs import Job, Status
 from engine.store.database import Database
 from engine.store.folder import StateFolder
 from engine.store.group_commit import GroupCommit
+from engine.store.loras import OwnLoras
 from engine.store.outputs import FILE_NAME, RESERVE_BYTES, Bucket, Folder, Outputs
 from engine.store.rows import Entry, Row, decode, encode_result
 from engine.store.sqlite import Sqlite
 from engine.store.uploads import Uploads, file_name
+from engine.store.usage import Charge, UsageTable
 from stages.errors import one_line
 from stages.media.files import LocalFile
 
@@ -31,6 +35,7 @@ T = TypeVar("T")
 
 DELETED_AT_ONCE = 100
 """Rows are deleted in batches of this size, so that other calls wait for one batch at most."""
+_UNLIMITED = Charge(Quota(), 1, 0)
 _FILES = "SELECT json_extract(value, '$.file') FROM jobs, json_each(result, '$.outputs')"
 
 
@@ -72,6 +77,8 @@ class JobStore:
         self._commits = GroupCommit(self._db, self._thread)
         self.remote = isinstance(self._outputs, Bucket)
         self.uploads = Uploads(self._outputs, self._execute, self._on_files)
+        self.loras = OwnLoras(self._db, self.uploads, self._execute, self._commit)
+        self._usage = UsageTable(self._db)
         self._pruning = self._prune_again = False
         try:
             self.id: str = self._db.execute("SELECT id FROM identity")[0]["id"]
@@ -99,9 +106,17 @@ class JobStore:
         """Say whether `prune` should not wait for its time. A shared store's size is not known."""
         return not self.shared and self._excess > 0
 
-    async def add(self, entry: Entry, keep_pictures: bool = True) -> int | None:
-        """Store a new job and give its serial, or None if its id is taken."""
-        return await self._commit(functools.partial(self._insert, entry, keep_pictures))
+    async def add(
+        self, entry: Entry, keep_pictures: bool = True, charge: Charge = _UNLIMITED
+    ) -> int | None:
+        """Store a new job and give its serial, or None if its id is taken.
+
+        It raises `JobError` if the job is beyond its tenant's quota.
+        """
+        stored = await self._commit(functools.partial(self._insert, entry, keep_pictures, charge))
+        if isinstance(stored, Exceeded):
+            raise JobError("quota_exceeded", stored.problem, retry_after=stored.retry_after)
+        return stored
 
     async def finish(self, serial: int, entry: Entry, job: Job) -> bool:
         """Store the job's end. Give False if a different end was stored first, since that one
@@ -203,6 +218,19 @@ class JobStore:
         rows = await self._execute("SELECT serial, sent FROM jobs WHERE ended_at IS NULL")
         return {row["serial"]: bool(row["sent"]) for row in rows}
 
+    async def unfinished_of(self, tenant: str) -> list[JobId]:
+        query = "SELECT id FROM jobs WHERE tenant = ? AND status = 'queued'"
+        return [JobId(tenant, row["id"]) for row in await self._execute(query, tenant)]
+
+    @_off_the_loop
+    def usage(self, tenant: str | None, since: date, until: date) -> list[dict[str, Any]]:
+        return self._usage.read(tenant, since, until)
+
+    @_off_the_loop
+    def scrub(self) -> list[str]:
+        """Rewrite the database without what deleted rows have left. Every other call waits."""
+        return self._db.scrub()
+
     async def mark_sent(self, serials: Collection[int]) -> None:
         await self._execute(f"UPDATE jobs SET sent = 1 WHERE {_among(serials)}")
 
@@ -225,8 +253,9 @@ class JobStore:
         return await self._select("webhook_due = 1 AND ended_at < ?", ended_before)
 
     async def webhook_is_settled(self, serial: int) -> bool:
-        query = "SELECT 1 FROM jobs WHERE serial = ? AND webhook_due = 0"
-        return bool(await self._execute(query, serial))
+        """That of a job which is stored no longer counts as settled."""
+        query = "SELECT 1 FROM jobs WHERE serial = ? AND webhook_due = 1"
+        return not await self._execute(query, serial)
 
     async def settle_webhook(self, serial: int) -> None:
         await self._execute("UPDATE jobs SET webhook_due = 0 WHERE serial = ?", serial)
@@ -317,23 +346,36 @@ class JobStore:
             self._outputs.remove(output.file for output in job.outputs)
             raise
 
-    def _insert(self, entry: Entry, keep_pictures: bool) -> int | None:
+    def _insert(self, entry: Entry, keep_pictures: bool, charge: Charge) -> int | Exceeded | None:
         self._require_room()
+        query, expected = "SELECT serial FROM jobs WHERE tenant = ? AND id = ?", 0.0
+        if charge.quota:
+            self._db.lock()
+            # A client that sends a job again is to learn that it is here, whatever its quota.
+            if self._db.execute(query, *entry.id):
+                return None
+            if refusal := self._usage.admit(entry.id.tenant, charge):
+                return refusal
+        if charge.quota.max_device_seconds_per_day is not None:
+            expected = self._usage.expected_seconds(entry.model, charge.work)
         request, pictures = json.dumps(entry.without_inputs().request), entry.pictures
+        own = json.dumps([*map(vars, entry.own_loras)]) if entry.own_loras else None
         added = self._db.change(
             "INSERT INTO jobs (tenant, id, model, request, output_format, detached, base_url,"
-            " created_at, status) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 'queued') ON CONFLICT DO NOTHING",
+            " created_at, samples, work, expected_seconds, own_loras, status)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued') ON CONFLICT DO NOTHING",
             *(*entry.id, entry.model, request, entry.request.get("output_format")),
             *(int(entry.detached), entry.base_url, entry.created_at),
+            *(charge.samples, float(charge.work), expected, own),
         )
         if not added:
             return None
-        query = "SELECT serial FROM jobs WHERE tenant = ? AND id = ?"
         serial: int = self._db.execute(query, *entry.id)[0]["serial"]
         if keep_pictures and pictures:
             self._db.execute("INSERT INTO pictures VALUES (?, ?)", serial, json.dumps(pictures))
-        for upload in entry.uploads if pictures else ():
+        for upload in entry.held_uploads if pictures or own else ():
             self._db.execute("INSERT INTO upload_uses VALUES (?, ?)", serial, upload)
+        for upload in entry.uploads if pictures else ():
             self._db.execute("UPDATE uploads SET used_at = 0 WHERE id = ? AND listed = 0", upload)
         return serial
 
@@ -348,9 +390,11 @@ class JobStore:
         first = self._db.change(
             "UPDATE jobs SET status = ?, result = ?, ended_at = ?, bytes = ?, webhook_due = ?"
             " WHERE serial = ? AND ended_at IS NULL",
-            *(str(job.status), result, time.time(), size),
+            *(str(job.status), result, now := time.time(), size),
             *(int("webhook_url" in entry.request), serial),
         )
+        if first:
+            self._usage.add(serial, job, now)
         for table in ("pictures", "upload_uses"):
             self._db.execute(f"DELETE FROM {table} WHERE serial = ?", serial)
         return size if first else None

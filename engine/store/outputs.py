@@ -41,6 +41,9 @@ class Outputs(ABC):
     @abstractmethod
     def remove(self, names: Iterable[str]) -> None: ...
 
+    def place_of(self, name: str) -> LocalFile:
+        return LocalFile("")
+
     @property
     def full(self) -> bool:
         return False
@@ -55,7 +58,10 @@ class Folder(Outputs):
         self._within(lambda path: write_durably(path / name, data))
 
     def fetch(self, name: str) -> LocalFile | None:
-        return LocalFile(str(self._path / name)) if (self._path / name).is_file() else None
+        return self.place_of(name) if (self._path / name).is_file() else None
+
+    def place_of(self, name: str) -> LocalFile:
+        return LocalFile(str(self._path / name))
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:

@@ -64,11 +64,41 @@ MIGRATIONS = [
         upload TEXT NOT NULL,
         PRIMARY KEY (serial, upload)
     );
+    ALTER TABLE jobs ADD COLUMN samples INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE jobs ADD COLUMN work DOUBLE PRECISION NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD COLUMN expected_seconds DOUBLE PRECISION NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD COLUMN own_loras TEXT;     -- JSON: the tenant's own that it was given
+    CREATE TABLE usage (
+        day TEXT NOT NULL,
+        tenant TEXT NOT NULL,
+        model TEXT NOT NULL,
+        writer TEXT NOT NULL,           -- the process that adds to this row
+        jobs BIGINT NOT NULL,
+        outputs BIGINT NOT NULL,
+        pixels BIGINT NOT NULL,
+        steps BIGINT NOT NULL,
+        device_seconds DOUBLE PRECISION NOT NULL,
+        work DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (tenant, day, model, writer)
+    );
+    CREATE INDEX usage_by_day ON usage (day, model);
+    CREATE TABLE arrivals (tenant TEXT NOT NULL, at DOUBLE PRECISION NOT NULL);
+    CREATE INDEX arrivals_by_tenant ON arrivals (tenant, at);
+    CREATE TABLE loras (
+        upload TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        model TEXT NOT NULL,
+        name TEXT NOT NULL,
+        sha256 TEXT NOT NULL,
+        bytes BIGINT NOT NULL,
+        created_at DOUBLE PRECISION NOT NULL,
+        UNIQUE (tenant, model, name)
+    );
     """,
 ]
 """Script i takes the schema `triptych` from version i to the next, and adds a row to `versions`."""
 
-_TABLES = "jobs|pictures|models|identity|versions|uploads|upload_uses"
+_TABLES = "jobs|pictures|models|identity|versions|uploads|upload_uses|usage|arrivals|loras"
 _TABLE = re.compile(rf"\b(FROM|INTO|UPDATE|JOIN) (?=({_TABLES})\b)")
 _TIMEOUTS = {"connect_timeout": 5, "tcp_user_timeout": 15_000, "keepalives_idle": 10}
 """Without these, a database that has vanished would hold the store's one thread for minutes."""
@@ -100,6 +130,22 @@ class Postgres(Database):
 
     def transaction(self) -> AbstractContextManager[object]:
         return self._connection().transaction()
+
+    def lock(self) -> None:
+        """The server ends the session of a front end that freezes while it holds the lock."""
+        self.execute(
+            "SELECT set_config('idle_in_transaction_session_timeout', '10s', true),"
+            " pg_advisory_xact_lock(hashtext('triptych.limits'))"
+        )
+
+    def scrub(self) -> list[str]:
+        """CLUSTER rewrites a table as VACUUM FULL does, but can be kept from waiting for a dump."""
+        for table in ("jobs", "pictures", "loras"):
+            with self.transaction():
+                self.execute("SET LOCAL lock_timeout = '2s'")
+                self.execute(f"CLUSTER triptych.{table} USING {table}_pkey")
+                self.execute(f"ANALYZE triptych.{table}")
+        return ["PostgreSQL keeps copies in its write-ahead log until it reuses those files"]
 
     def close(self) -> None:
         self._db.close()

@@ -8,6 +8,7 @@ from typing import Any
 from dispatch.messages import JobId
 from engine.errors import JobError
 from engine.jobs import Failover, Job, Output, Status
+from engine.requests.adapters import OwnLora
 from engine.requests.request import inputs_in, models_of, settings_of, uploads_in, without_inputs
 
 
@@ -22,6 +23,7 @@ class Entry:
     detached: bool
     base_url: str
     created_at: float
+    own_loras: tuple[OwnLora, ...] = field(default=(), repr=False)
 
     @property
     def pictures(self) -> dict[str, Any]:
@@ -36,6 +38,11 @@ class Entry:
     @property
     def uploads(self) -> set[str]:
         return uploads_in(self.request)
+
+    @property
+    def held_uploads(self) -> set[str]:
+        """These must stay until it has ended."""
+        return self.uploads | {lora.upload for lora in self.own_loras}
 
     def without_inputs(self) -> "Entry":
         return replace(self, request=without_inputs(self.request))
@@ -55,13 +62,15 @@ class Row:
 
 
 def encode_result(job: Job) -> str:
-    keys = ("seed", "width", "height", "content_type", "workers", "file", "parallel", "duration")
+    keys = ["seed", "width", "height", "content_type", "workers", "file", "parallel", "duration"]
+    keys += ["frames", "flagged"]
     error = job.error
     return json.dumps(
         {
             "step": job.step,
             "steps": job.steps,
             "outputs": [{key: getattr(output, key) for key in keys} for output in job.outputs],
+            "device_seconds": job.device_seconds,
             "timings": job.timings,
             "warnings": job.warnings,
             "failovers": [asdict(failover) for failover in job.failovers],
@@ -78,6 +87,7 @@ def decode(row: Mapping[str, Any], pictures: str | None = None) -> Row:
         bool(row["detached"]),
         row["base_url"],
         row["created_at"],
+        tuple(OwnLora(**lora) for lora in json.loads(row["own_loras"] or "[]")),
     )
     result = json.loads(row["result"] or "{}")
     if result:

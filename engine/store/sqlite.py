@@ -69,6 +69,36 @@ MIGRATIONS = [
         upload TEXT NOT NULL,
         PRIMARY KEY (serial, upload)
     );
+    ALTER TABLE jobs ADD COLUMN samples INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE jobs ADD COLUMN work REAL NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD COLUMN expected_seconds REAL NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD COLUMN own_loras TEXT;     -- JSON: the tenant's own that it was given
+    CREATE TABLE usage (
+        day TEXT NOT NULL,
+        tenant TEXT NOT NULL,
+        model TEXT NOT NULL,
+        writer TEXT NOT NULL,           -- the process that adds to this row
+        jobs INTEGER NOT NULL,
+        outputs INTEGER NOT NULL,
+        pixels INTEGER NOT NULL,
+        steps INTEGER NOT NULL,
+        device_seconds REAL NOT NULL,
+        work REAL NOT NULL,
+        PRIMARY KEY (tenant, day, model, writer)
+    );
+    CREATE INDEX usage_by_day ON usage (day, model);
+    CREATE TABLE arrivals (tenant TEXT NOT NULL, at REAL NOT NULL);
+    CREATE INDEX arrivals_by_tenant ON arrivals (tenant, at);
+    CREATE TABLE loras (
+        upload TEXT PRIMARY KEY,
+        tenant TEXT NOT NULL,
+        model TEXT NOT NULL,
+        name TEXT NOT NULL,
+        sha256 TEXT NOT NULL,
+        bytes INTEGER NOT NULL,
+        created_at REAL NOT NULL,
+        UNIQUE (tenant, model, name)
+    );
     """,
 ]
 """Script i takes a store from version i to the next. SQLite's `user_version` holds the version."""
@@ -110,6 +140,14 @@ class Sqlite(Database):
             self.execute(sql)
         finally:
             self._fill_ballast()
+
+    def scrub(self) -> list[str]:
+        """`secure_delete` would miss the copies that rows left behind when their pages split."""
+        self.execute("VACUUM")
+        [(busy, *_)] = self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        if busy:
+            raise sqlite3.OperationalError("another program is reading it, so its log was kept")
+        return []
 
     def close(self) -> None:
         self._db.close()

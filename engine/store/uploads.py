@@ -11,7 +11,10 @@ from stages.media.files import LocalFile
 
 GRACE_SECONDS = 600
 """An upload is not deleted for its size this soon after its last use, as a job may be coming."""
-_FREE = "NOT EXISTS (SELECT 1 FROM upload_uses WHERE upload = uploads.id)"
+_FREE = " AND ".join(
+    f"NOT EXISTS (SELECT 1 FROM {table} WHERE upload = uploads.id)"
+    for table in ("upload_uses", "loras")
+)
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,11 @@ class Uploads:
         self.bytes = 0
         self._outputs, self._execute, self._on_files = outputs, execute, on_files
 
-    async def add(self, tenant: str, file: LocalFile, listed: bool = True) -> StoredUpload:
-        """One that is not `listed` is for a single job, and goes when that has ended."""
-        upload = StoredUpload(secrets.token_hex(16), file.size, now := time.time(), now)
+    async def add(
+        self, tenant: str, file: LocalFile, listed: bool = True, counted: bool = True
+    ) -> StoredUpload:
+        """One that is not `listed` goes once nothing holds it. `counted` is for `--keep-gb`."""
+        upload = StoredUpload(secrets.token_hex(16), counted * file.size, now := time.time(), now)
         await self._on_files(self._outputs.write, file_name(upload.id), file)
         await self._execute(
             "INSERT INTO uploads (id, tenant, bytes, created_at, used_at, listed)"
@@ -73,6 +78,17 @@ class Uploads:
         """Give the files that a stored job names, as far as they are still there."""
         found = {u: await self._on_files(self._outputs.fetch, file_name(u)) for u in uploads}
         return {upload: file for upload, file in found.items() if file}
+
+    def place_of(self, upload: str) -> LocalFile:
+        """Give the path of its file without a look at it. In a bucket, it has none."""
+        return self._outputs.place_of(file_name(upload))
+
+    async def erase(self, tenant: str) -> int:
+        """Delete all of a tenant's that nothing holds, and count those that it could name."""
+        query = "SELECT 1 FROM uploads WHERE tenant = ? AND listed = 1"
+        count = len(await self._execute(query, tenant))
+        await self._delete_where("tenant = ?", tenant)
+        return count
 
     async def delete(self, upload: str) -> None:
         await self._execute("UPDATE uploads SET listed = 0, used_at = 0 WHERE id = ?", upload)

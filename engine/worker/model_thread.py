@@ -14,7 +14,16 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from dispatch.messages import REPORT_SECONDS, Heartbeat, Lend, Report, Stage, Stepped, WorkerId
+from dispatch.messages import (
+    REPORT_SECONDS,
+    Heartbeat,
+    Lend,
+    Metered,
+    Report,
+    Stage,
+    Stepped,
+    WorkerId,
+)
 from dispatch.scheduling.previews import previews_due
 from engine.errors import cancelled
 from engine.worker.failures import explain
@@ -31,13 +40,14 @@ from engine.worker.protocol import (
     Restart,
     WorkerStats,
 )
+from engine.worker.screening import Screening
 from stages.batching.runner import Runner
 from stages.checkpoint import DECODER, DENOISER
 from stages.cut.records import StaleRecord
 from stages.cut.run import Run
 from stages.errors import BadRequest, one_line
 from stages.features.parallel.peers import Peers
-from stages.media import made, rendering
+from stages.media import made
 from stages.model.component_cache import ComponentCache
 from stages.model.model import Model, weights_of
 from stages.runtime import packages
@@ -61,6 +71,8 @@ class _Sample:
     runner: Runner
     result: Future[Result] = field(default_factory=Future)
     began: float = 0.0
+    spent: float = 0.0
+    """This is its share of the time that this worker and its helpers have computed."""
     reported: int = 0
     pausing: bool = False
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -98,6 +110,7 @@ class ModelThread:
         self._report = report
         self._reported_at = 0.0
         self._inbox = Inbox()
+        self.screening = Screening(self._inbox.put, self._timed)
         self._samples: dict[Run, _Sample] = {}
         self._unanswered: dict[int, _Sample] = {}
         self._progress = ProgressCounter()
@@ -126,6 +139,8 @@ class ModelThread:
             with packages.explained():
                 parts = load_spec.checkpoint, load_spec.stages, load_spec.options
                 model = Model(*parts, self._component_cache, load_spec.keys, self._progress)
+                if load_spec.moderation:
+                    self.screening.load(load_spec.id, load_spec.moderation, model.device)
         finally:
             self._loading = False
         model.id, model.peers = load_spec.id, self._loans.peers if self._loans else None
@@ -134,6 +149,7 @@ class ModelThread:
 
     def forget(self, model: str) -> None:
         self.runners = {name: runner for name, runner in self.runners.items() if name != model}
+        self.screening.forget(model)
         gc.collect()  # A pipeline is full of cycles.
 
     def open_to_peers(self) -> str:
@@ -144,7 +160,11 @@ class ModelThread:
 
         def schedule(model: str, part: Callable[[Model | None], None]) -> None:
             found = self.runners[model].model if model in self.runners else None
-            self._inbox.put(lambda: self._timed(lambda: part(found)))
+
+            def help() -> None:
+                self._timed(lambda: part(found))
+
+            self._inbox.put(help)
 
         models = [runner.model for runner in self.runners.values()]
         self._loans = Loans(Peers(models[0].device, is_free, schedule))
@@ -165,11 +185,15 @@ class ModelThread:
         self._share = cores
         torch.set_num_threads(cores)
 
+    def metered(self, *spent: tuple[int, float]) -> Metered:
+        return Metered(self._busy.seconds, spent)
+
     def weights(self) -> dict[str, int]:
         return weights_of(runner.model for runner in self.runners.values())
 
     def heartbeat(self, worker: WorkerId) -> Heartbeat:
-        busy = bool(self._unanswered) and not (self._loading or is_compiling(self._thread))
+        busy = bool(self._unanswered) or self.screening.busy
+        busy = busy and not (self._loading or is_compiling(self._thread))
         tokens = self.runner.batcher.batch_tokens if worker.stage is Stage.DENOISER else None
         adapters = frozenset(self._adapters())
         return Heartbeat(worker, self._progress.count, busy, self._slowest_step, tokens, adapters)
@@ -281,8 +305,14 @@ class ModelThread:
             self._report(RuntimeError(f"its model thread failed: {one_line(error)}"))
 
     def _advance(self) -> None:
-        oldest = next(iter(self._samples.values()))
-        self._settle(self._timed(oldest.runner.advance))
+        """The samples of a pass pay for it by their tokens."""
+        runner = next(iter(self._samples.values())).runner
+        calls = {run: run.call for run in runner.waiting}
+        moved, seconds = self._timed(runner.advance)
+        tokens = [call.tokens if moved[1:] and (call := calls[run]) else 1 for run in moved]
+        for run, own in zip(moved, tokens, strict=True):
+            self._samples[run].spent += seconds * own / sum(tokens)
+        self._settle(moved)
 
     def _leave_if_unwanted(self) -> None:
         if _all_cancelled([run for runner in self.runners.values() for run in runner.current]):
@@ -306,20 +336,28 @@ class ModelThread:
         else:
             self._free_cores.note_rest()
 
-    def _timed(self, step: Callable[[], T]) -> T:
+    def _timed(self, step: Callable[[], T]) -> tuple[T, float]:
+        """Also give the seconds that it cost, with those of the workers that helped."""
         self._fit_threads()
-        began = time.perf_counter()
+        began, helped = time.perf_counter(), self._helped_seconds
         with self._busy:
             result = step()
-        self._slowest_step = max(self._slowest_step, time.perf_counter() - began)
+        seconds = time.perf_counter() - began
+        self._slowest_step = max(self._slowest_step, seconds)
         self._progress.beat()
-        return result
+        return result, seconds + self._helped_seconds - helped
+
+    @property
+    def _helped_seconds(self) -> float:
+        return self._loans.peers.helped_seconds if self._loans else 0
 
     def _begin(self, sample: _Sample) -> None:
         sample.began = time.perf_counter()
         pass_order, sharing = sample.assignment.pass_order, sample.assignment.sharing
         start = sample.runner.start
-        run = self._timed(lambda: start(sample.work, None, pass_order, sharing, sample.cancelled))
+        run, sample.spent = self._timed(
+            lambda: start(sample.work, None, pass_order, sharing, sample.cancelled)
+        )
         self._samples[run] = sample
         self._settle([run])
 
@@ -355,7 +393,9 @@ class ModelThread:
         urgent = any(sample.has_urgent_news(run) for run, sample in news.items())
         if urgent or (news and time.monotonic() - self._reported_at > REPORT_SECONDS):
             attempts = ((sample.assignment.attempt, run) for run, sample in news.items())
-            self._report([Stepped(a, r.tokens or 1, r.step, r.steps) for a, r in attempts])
+            steps = [Stepped(a, r.tokens or 1, r.step, r.steps) for a, r in attempts]
+            spent = ((s.assignment.attempt, s.spent) for s in self._samples.values())
+            self._report([self.metered(*spent), *steps])
             self._reported_at = time.monotonic()
             self._report_on_loan()
             for run, sample in news.items():
@@ -374,29 +414,30 @@ class ModelThread:
         return work
 
     def _conclude(self, run: Run, sample: _Sample, paused: bool) -> Result:
+        metered = self.metered((sample.assignment.attempt, sample.spent))
         try:
             if run.error:
                 raise run.error
             payload: Any
             if DECODER in sample.runner.model.stages and not paused:
                 take = made.latents if sample.work.recipe.gives_latents else made.Made.of
-                payload, warnings = take(run.result), rendering.warnings(run.result)
+                payload = take(run.result)
                 if payload.pictures[1:] and isinstance(sample.work.arguments.get("image"), list):
                     raise BadRequest("image", "this model takes only one")
             else:
                 # Every hand-out brings the arguments along, with the inputs still as files.
-                payload, warnings = replace(self._work_of(run, sample), arguments={}), []
+                payload = replace(self._work_of(run, sample), arguments={})
         except StaleRecord:
             return None, Restart.STALE_ENCODING
         except Exception as error:
             if poisons_device(error):
                 raise
             shared = is_out_of_memory(error) and is_shared(sample.runner.model.device)
-            return None, Failure(explain(error, run, sample.work), shared)
+            return None, Failure(explain(error, run, sample.work), shared, metered)
         receipt = Receipt(step=run.step, steps=run.steps, size=payload.nbytes, tokens=run.tokens)
-        seconds, notes = time.perf_counter() - sample.began, (*run.warnings, *warnings)
+        seconds, notes = time.perf_counter() - sample.began, tuple(run.warnings)
         receipt = replace(receipt, seconds=seconds, warnings=notes, parallel=run.parallel)
-        return payload, replace(receipt, paused=paused)
+        return payload, replace(receipt, paused=paused, metered=metered)
 
 
 def _all_cancelled(runs: list[Run]) -> bool:

@@ -4,15 +4,18 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any
 
+from dispatch.messages import Metered
 from engine.errors import JobError
 from stages.checkpoint import Checkpoint
 from stages.media.files import Content, LocalFile
 from stages.media.inputs import files_in, with_contents
 from stages.media.rendering import OutputSpec
+from stages.moderation.policy import Moderation
 from stages.options import BatchSize, Options
-from stages.recipe import Recipe
+from stages.recipe import Lora, Recipe
 
 
 class DevicePoisoned(Exception):
@@ -39,6 +42,7 @@ class LoadSpec:
     options: Options
     whole: bool
     keys: Mapping[str, str]
+    moderation: Moderation | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +67,7 @@ class Assignment:
     sharing: bool = True
     """Whether it may take turns with other samples while it is encoded or decoded."""
     preview: bool = False
+    moderated: bool = False
 
     @property
     def files(self) -> list[LocalFile]:
@@ -76,6 +81,12 @@ class Assignment:
             picture, mask = (replace(file, data=change(file.data)) for file in spec.unmasked)
             spec = replace(spec, unmasked=(picture, mask))
         return replace(self, arguments=arguments, output_spec=spec)
+
+    def with_copies(self, copies: Mapping[Any, LocalFile]) -> "Assignment":
+        """Put a worker's own copies in the place of the serving machine's files."""
+        loras = tuple(copy_of(lora, copies) for lora in self.recipe.loras)
+        copied = self.with_contents(lambda data: copies.get(data, data))
+        return replace(copied, recipe=replace(self.recipe, loras=loras))
 
     def as_preview(self, source_bytes: int) -> "Assignment":
         """A preview is a still picture, and must take nothing from the real work."""
@@ -127,6 +138,7 @@ class Receipt:
     paused: bool = False
     parallel: int = 1
     """The most workers that shared one of the sample's steps."""
+    metered: Metered | None = None
 
 
 @dataclass(frozen=True)
@@ -134,6 +146,7 @@ class Failure:
     error: JobError
     device_is_shared: bool = False
     """Memory ran out on a GPU that another process is using too."""
+    metered: Metered | None = None
 
 
 class Restart(Enum):
@@ -149,6 +162,14 @@ class Lacking:
     """The worker is on another machine, and must be sent these files first."""
 
     files: tuple[LocalFile, ...]
+
+
+def file_of(lora: Lora) -> LocalFile:
+    return LocalFile(str(lora.path))
+
+
+def copy_of(lora: Lora, copies: Mapping[Any, LocalFile]) -> Lora:
+    return replace(lora, path=Path(copies.get(file_of(lora), lora.path)))
 
 
 Header = Receipt | Failure | Restart

@@ -24,12 +24,15 @@ from engine.worker.protocol import (
     Receipt,
     Restart,
     WorkerStats,
+    copy_of,
+    file_of,
 )
 from stages.checkpoint import Checkpoint
 from stages.errors import BadRequest, CheckpointError, one_line
 from stages.media import rendering
 from stages.media.files import PIECE_BYTES, LocalFile
 from stages.media.inputs import holds_input, open_all
+from stages.media.made import Made
 from stages.options import BatchSize, Options
 from stages.probe.results import Capabilities, DefaultSize, Footprint, ProbeResults, Ways
 from stages.recipe import Lora, Recipe
@@ -148,10 +151,18 @@ class Worker:
         self._typical = works.get(FULL_SIZE) or self._smallest
         return works, found
 
-    async def try_lora(self, model: str, lora: Lora) -> list[str] | JobError:
+    async def try_lora(
+        self, attempt: int, model: str, lora: Lora
+    ) -> list[str] | JobError | Lacking:
         """Give the LoRA's warnings, or an error that says why it does not suit the model."""
+        adapters, copies = (
+            self._thread.runners[model].model.adapters,
+            self._received.pop(attempt, {}),
+        )
+        if adapters.has_weights and not copies and (lacking := _lacking([file_of(lora)])):
+            return lacking
         try:
-            return await asyncio.to_thread(self._thread.runners[model].model.adapters.try_out, lora)
+            return await asyncio.to_thread(adapters.try_out, copy_of(lora, copies))
         except BadRequest as error:
             return invalid(None, f"the LoRA does not suit this model: {error.problem}")
 
@@ -209,10 +220,25 @@ class Worker:
         """
         from engine.worker.model_thread import ABORTED
 
-        if copies := self._received.pop(assignment.attempt, None):
-            assignment = assignment.with_contents(lambda data: copies.get(data, data))  # type: ignore[arg-type]
-        elif lacking := [file for file in assignment.files if not os.access(file, os.R_OK)]:
-            return None, Lacking(tuple(lacking))
+        try:
+            if assignment.load_spec:
+                await self.load(assignment.load_spec)
+        except (CheckpointError, OSError) as error:
+            self._received.pop(assignment.attempt, None)
+            return None, Failure(
+                JobError("unavailable", f"cannot load the model: {one_line(error)}")
+            )
+        adapters = self._thread.runners[assignment.model].model.adapters
+        loaded = adapters.loaded(assignment.recipe)
+        loras = assignment.recipe.loras
+        loras = loras if loras and not loaded and adapters.has_weights else ()
+        copies = self._received.get(assignment.attempt, {})
+        if lacking := _lacking(
+            [f for f in (*assignment.files, *map(file_of, loras)) if f not in copies]
+        ):
+            return None, lacking
+        if self._received.pop(assignment.attempt, None):
+            assignment = assignment.with_copies(copies)
         if assignment.threads:
             await self.set_threads(assignment.threads)
         try:
@@ -220,13 +246,6 @@ class Worker:
                 work, cursor = [reference and await reference for reference in source]
         except Exception:  # Each executor has errors of its own for a lost payload.
             return None, Restart.TENSORS_LOST
-        try:
-            if assignment.load_spec:
-                await self.load(assignment.load_spec)
-        except (CheckpointError, OSError) as error:
-            return None, Failure(
-                JobError("unavailable", f"cannot load the model: {one_line(error)}")
-            )
         try:
             # The adapters are held here, so that they stay loaded until the sample has begun.
             arguments, _adapters = await self._prepare(assignment)
@@ -245,13 +264,28 @@ class Worker:
         await self._copies_are_done()
         if not isinstance(header, Receipt) or isinstance(payload, Work):
             return payload, header
-        spec = assignment.output_spec
+        return await self._render(assignment, payload, header)
+
+    async def _render(
+        self, assignment: Assignment, made: Made, receipt: Receipt
+    ) -> tuple[rendering.Rendered | None, Header]:
+        spec, labels = assignment.output_spec, list[str | None]()
+        if assignment.moderated and receipt.metered:
+            try:
+                asked = assignment.model, made, spec, assignment.preview
+                labels, seconds = await self._thread.screening.judge(*asked)
+            except JobError as error:
+                return None, Failure(error, metered=receipt.metered)
+            [(attempt, spent)] = receipt.metered.spent
+            receipt = replace(receipt, metered=self._thread.metered((attempt, spent + seconds)))
+        withheld = [place for place, label in enumerate(labels) if label]
         rendered, told = await asyncio.to_thread(
-            lambda: (rendering.render_all(payload, spec), [*spec.warnings_about(payload)])
+            lambda: (rendering.render_all(made, spec, withheld), [*spec.warnings_about(made)])
         )
+        told += (f"an output is black, as the moderator flagged it: {n}" for n in labels if n)
         if any(media.file for media in rendered.outputs):
             self._large[assignment.attempt] = rendered
-        return rendered, replace(header, warnings=(*header.warnings, *told))
+        return rendered, replace(receipt, warnings=(*receipt.warnings, *told))
 
     async def _prepare(self, assignment: Assignment) -> tuple[Mapping[str, Any], object]:
         """Open the inputs and load what the recipe needs, while the model thread steps on."""
@@ -307,6 +341,11 @@ class Worker:
 
     async def _on_model_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.call(function))
+
+
+def _lacking(files: Collection[LocalFile]) -> Lacking | None:
+    missing = tuple(dict.fromkeys(file for file in files if not os.access(file, os.R_OK)))
+    return Lacking(missing) if missing else None
 
 
 def _identify(device_name: str) -> Identity:

@@ -32,7 +32,9 @@ LEAST_IN_FLIGHT = 32
 RECORDS = ".triptych"
 _FIRST_IN_DIGEST = ("image", "mask_image", "control_image")
 """Outputs are named by their digests, so those must not change."""
-_AFFECTS_EVERY_ROW = ("unavailable", "unauthorized")
+_AFFECTS_EVERY_ROW = ("unavailable", "unauthorized", "quota_exceeded")
+LONGEST_QUOTA_WAIT = 60
+"""A run waits out a quota by the minute, and stops at one by the day."""
 
 
 @dataclass(frozen=True)
@@ -199,7 +201,8 @@ def run(
             try:
                 return prompt, make(**prompt.fields)
             except JobError as error:
-                if not error.retry_after:
+                too_long = (error.retry_after or 0) > LONGEST_QUOTA_WAIT
+                if not error.retry_after or (too_long and error.code == "quota_exceeded"):
                     return prompt, error
                 time.sleep(error.retry_after)
 

@@ -1,12 +1,10 @@
 """The table that says what became of each row."""
 
 import csv
-import json
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+from engine.spreadsheets import as_cell
 from launch.catalogue.bulk import Outcome, Prompt
 
 COLUMNS = ("line", "file", "seed", "status", "error", "warnings", "prompt")
@@ -20,18 +18,11 @@ def write_manifest(file: Path, prompts: Sequence[Prompt], outcomes: Mapping[int,
     # Excel needs the byte order mark to take the file for UTF-8.
     with part.open("w", encoding="utf-8-sig", errors="replace", newline="") as opened:
         table = csv.writer(opened)
-        table.writerow(map(_as_text, (*titles, *COLUMNS)))
+        table.writerow(map(as_cell, (*titles, *COLUMNS)))
         for prompt in prompts:
             outcome = outcomes.get(prompt.line, Outcome("pending"))
             notes = outcome.error, "; ".join(outcome.warnings), prompt.fields.get("prompt")
             for index, name in enumerate(outcome.files or [""] * len(prompt.stems)):
                 ours = prompt.line, name, prompt.fields["seed"] + index, outcome.status, *notes
-                table.writerow(map(_as_text, (*map(prompt.own.get, own), *ours)))
+                table.writerow(map(as_cell, (*map(prompt.own.get, own), *ours)))
     part.replace(file)
-
-
-def _as_text(value: Any) -> str:
-    """Keep a spreadsheet from running a cell as a formula."""
-    text = value if isinstance(value, str) else "" if value is None else json.dumps(value)
-    is_formula = re.match(r"\s*[=+@-]|[\t\r]", text) and not re.fullmatch(r"[+-]?[\d.,]+", text)
-    return f"'{text}" if is_formula else text

@@ -139,7 +139,7 @@ class Adapters:
 
     def choose(self, recipe: Recipe, arguments: Mapping[str, Any] = {}) -> Adapted | None:
         """`arguments` are those of the pipeline's call."""
-        if not (key := recipe.adapters) or all(map(is_meta, self._bare.values())):
+        if not (key := recipe.adapters) or not self.has_weights:
             return None
         if not (stack := self._alive.get(key)):
             with BUILDING_MODULES:
@@ -156,9 +156,18 @@ class Adapters:
         own = (r.scale if r.encoder_scale is None else r.encoder_scale for r in recipe.loras)
         return Adapted(stack, scales, slots, tuple(own)) if stack.places else None
 
+    @property
+    def has_weights(self) -> bool:
+        """Say whether any component that a LoRA can change is on this worker."""
+        return not all(map(is_meta, self._bare.values()))
+
+    def loaded(self, recipe: Recipe) -> Stack | None:
+        """While the caller holds the result, the recipe's files are not needed."""
+        return self._alive.get(recipe.adapters or "")
+
     def try_out(self, lora: Lora) -> list[str]:
         """Load the LoRA only to give its warnings. Raise `BadRequest` if it does not fit."""
-        if all(map(is_meta, self._bare.values())):
+        if not self.has_weights:
             return []
         with BUILDING_MODULES:
             return [text for _, text in self._load("", (lora,)).warnings]

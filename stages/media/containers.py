@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -74,10 +74,13 @@ def write_lossless(images: Sequence[Image.Image], fps: float) -> bytes:
     return file.getvalue()
 
 
-def write_sound(sound: np.ndarray, sample_rate: int, format: str) -> LocalFile:
+def write_sound(
+    sound: np.ndarray, sample_rate: int, format: str, tags: Mapping[str, str] = {}
+) -> LocalFile:
     import av
 
     with av.open(os.fspath(file := LocalFile.anonymous()), "w", format) as container:
+        container.metadata.update(tags)
         track = _Track(container, SOUND_CODECS[format], sound, sample_rate)
         track.write_until(sound.shape[1])
         track.finish()

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Self
 
-PIECE_BYTES = 2**20
-"""A large file is moved in pieces of this size."""
+PIECE_BYTES = 2**19
+"""A large file is moved in pieces of this size, which a private Ray sends past its object store."""
 
 
 @dataclass(frozen=True)

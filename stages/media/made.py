@@ -10,6 +10,7 @@ from stages.media.files import LocalFile
 
 _SOUNDS = ("audios", "audio", "sound")
 """Pipelines' outputs have their sound under these names."""
+_VERDICTS = ("nsfw_content_detected", "nsfw_detected", "watermark_detected")
 
 
 class Frames:
@@ -43,6 +44,8 @@ class Made:
     """Each is an output of its own, of shape ([frames,] height, width, channels)."""
     sound: np.ndarray | None = None
     """It has the shape (channels, samples)."""
+    flagged: bool = False
+    """The pipeline's own safety checker has objected, and done as it does in diffusers."""
 
     @classmethod
     def of(cls, output: Any) -> "Made":
@@ -59,7 +62,7 @@ class Made:
             array = array[0]
         elif first == "video" and array.ndim == 4:
             array = array[None]
-        return cls(list(array), sound)
+        return cls(list(array), sound, any(any(getattr(output, n, None) or ()) for n in _VERDICTS))
 
     @property
     def nbytes(self) -> int:

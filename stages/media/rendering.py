@@ -2,8 +2,9 @@
 
 import io
 import json
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from stages.media.clips import levels_of
 from stages.media.containers import SOUND_CODECS, as_fraction, write_sound, write_video
 from stages.media.files import LocalFile
 from stages.media.made import Frames, Made, to_levels
+from stages.media.provenance import SourceType
 from stages.media.uploads import Upload
 
 CONTENT_TYPES = {
@@ -31,6 +33,8 @@ LATENTS = "latents"
 """This format is for the next phase of a job, and never for its outputs."""
 LARGE_BYTES = 2**21
 """A video or a sound above this size is not read into memory, unless somebody waits for it."""
+LEAST_SAMPLED = 8
+"""A moderator sees one frame for each second of a video, and at least this many."""
 
 _SAVE_OPTIONS: dict[str, dict[str, Any]] = {
     # Level 1 is several times faster than the default, and lossless all the same.
@@ -62,6 +66,13 @@ class OutputSpec:
     sample_rate: int = 0
     on_disk: bool = False
     """If this is set, a large file stays on the disk."""
+    source_type: SourceType | None = None
+    withheld: bool = False
+    """A moderator has flagged an earlier phase's picture, so this output is black."""
+
+    @property
+    def is_seen(self) -> bool:
+        return self.format not in (LATENTS, *SOUND_CODECS)
 
     def with_seed(self, seed: int) -> "OutputSpec":
         """The settings of a chain have their seeds already, of which this is the last phase's."""
@@ -78,6 +89,8 @@ class OutputSpec:
     def warnings_about(self, made: Made) -> Iterator[str]:
         if self.format == LATENTS:
             return
+        if made.flagged:
+            yield "the model's safety checker blacked out an image"
         if made.pictures and self.format not in SOUND_CODECS:
             height, width = made.pictures[0].shape[-3:-1]
             if self.planned not in (None, (width, height)):
@@ -96,6 +109,10 @@ class Media:
     duration: float | None = None
     file: LocalFile | None = None
     """A large one can be here, in place of `data`."""
+    frames: int | None = None
+    flagged: bool = False
+    withheld: bool = False
+    """It is black because of a moderator, and not only of the pipeline's own checker."""
 
 
 @dataclass(frozen=True)
@@ -109,47 +126,68 @@ class Rendered:
         return sum(len(media.data) for media in self.outputs)
 
 
-def warnings(output: Any) -> list[str]:
-    flagged = any(getattr(output, "nsfw_content_detected", None) or ())
-    return ["the model's safety checker blacked out an image"] if flagged else []
-
-
-def render_all(made: Made, spec: OutputSpec) -> Rendered:
+def render_all(made: Made, spec: OutputSpec, withheld: Collection[int] = ()) -> Rendered:
+    """The outputs at the places in `withheld` are black, and silent."""
     if spec.format not in SOUND_CODECS:
-        return Rendered(tuple(render(array, spec, made.sound) for array in made.pictures))
+        outputs = []
+        for place, array in enumerate(made.pictures):
+            black = spec.withheld or place in withheld
+            media = render(array, replace(spec, withheld=black), None if black else made.sound)
+            outputs.append(replace(media, flagged=black or made.flagged, withheld=black))
+        return Rendered(tuple(outputs))
     if made.sound is None:
         raise ValueError("the pipeline made no sound with these arguments")
-    file = write_sound(made.sound, spec.sample_rate, spec.format)
+    tags = spec.source_type.tags(spec.format) if spec.source_type else {}
+    file = write_sound(made.sound, spec.sample_rate, spec.format, tags)
     return Rendered((_timed(file, spec, (0, 0), made.sound.shape[1] / spec.sample_rate),))
 
 
 def render(array: np.ndarray | Frames, spec: OutputSpec, sound: np.ndarray | None = None) -> Media:
-    """Encode an array of shape ([frames,] height, width, channels).
-
-    Surplus frames are dropped from a video's end. In an image format, its middle frame is used.
-    """
+    """Encode an array of shape ([frames,] height, width, channels)."""
     if spec.format == LATENTS:
         np.save(buffer := io.BytesIO(), np.asarray(array))
         return Media(buffer.getvalue(), "application/x-npy", 0, 0)
-    frames: Any = array if array.ndim == 4 else [array]
-    count = len(frames)
-    if count <= (spec.planned_frames or count):
-        count = min(count, spec.frames or count)
-    chosen = range(count) if spec.format == "mp4" else [count // 2]
-    size, images = _fitted((frames[i] for i in chosen), (array.shape[-2], array.shape[-3]), spec)
+    size, images = _shown(array, chosen := _chosen(array, spec), spec)
+    if spec.withheld:
+        images = (Image.new("RGB", size) for _ in chosen)
     if spec.format != "mp4":
-        data = _still(next(images), spec.format, spec.settings)
+        data = _still(next(images), spec.format, spec.settings, spec.source_type)
         return Media(data, CONTENT_TYPES[spec.format], *size)
     file = write_video(images, size, spec.fps, sound, spec.sample_rate)
-    return _timed(file, spec, size, float(count / as_fraction(spec.fps)))
+    media = _timed(file, spec, size, float(len(chosen) / as_fraction(spec.fps)))
+    return replace(media, frames=len(chosen))
 
 
-def thumbnail(video: os.PathLike[str]) -> bytes:
-    """Give the video's first frame as WebP."""
+def sampled(array: np.ndarray | Frames, spec: OutputSpec) -> Iterator[Image.Image]:
+    """Give the picture as `render` would encode it, or a video's frames from first to last."""
+    chosen = _chosen(array, spec)
+    count = min(len(chosen), max(LEAST_SAMPLED, math.ceil(len(chosen) / spec.fps) + 1))
+    places = np.linspace(chosen[0], chosen[-1], count).round().astype(int)
+    yield from _shown(array, places.tolist(), spec)[1]
+
+
+def thumbnail(video: LocalFile) -> bytes:
+    """Give the video's first frame as WebP, which says that it is generated."""
     import av
 
     with av.open(os.fspath(video)) as container:
-        return _still(Image.fromarray(levels_of(next(container.decode(video=0)))), "webp")
+        first = Image.fromarray(levels_of(next(container.decode(video=0))))
+    return _still(first, "webp", None, SourceType.GENERATED)
+
+
+def _chosen(array: np.ndarray | Frames, spec: OutputSpec) -> range:
+    """Surplus frames are dropped from a video's end. An image format gets its middle frame."""
+    count = len(array) if array.ndim == 4 else 1
+    if count <= (spec.planned_frames or count):
+        count = min(count, spec.frames or count)
+    return range(count) if spec.format == "mp4" else range(count // 2, count // 2 + 1)
+
+
+def _shown(
+    array: np.ndarray | Frames, places: Iterable[int], spec: OutputSpec
+) -> tuple[tuple[int, int], Iterator[Image.Image]]:
+    frames: Any = array if array.ndim == 4 else [array]
+    return _fitted((frames[i] for i in places), (array.shape[-2], array.shape[-3]), spec)
 
 
 def _fitted(
@@ -176,6 +214,8 @@ def _fitted(
 
 
 def _timed(file: LocalFile, spec: OutputSpec, size: tuple[int, int], duration: float) -> Media:
+    if spec.source_type:
+        spec.source_type.append_to(file, spec.format)
     media = Media(b"", CONTENT_TYPES[spec.format], *size, round(duration, 6), file)
     stays = spec.on_disk and file.size > LARGE_BYTES
     return media if stays else replace(media, data=file.read(), file=None)
@@ -186,11 +226,15 @@ def _image(frame: np.ndarray) -> Image.Image:
     return Image.fromarray(levels[..., 0] if levels.shape[-1] == 1 else levels)
 
 
-def _still(image: Image.Image, format: str, settings: Mapping[str, Any] | None = None) -> bytes:
-    file, chunks = io.BytesIO(), PngInfo()
+def _still(
+    image: Image.Image, format: str, settings: Mapping[str, Any] | None, source: SourceType | None
+) -> bytes:
+    file, chunks, xmp = io.BytesIO(), PngInfo(), source.xmp if source else b""
     if settings:
         chunks.add_text("triptych", json.dumps(settings, sort_keys=True))
+    if xmp:
+        chunks.add_itxt("XML:com.adobe.xmp", xmp.decode())
     if format == "jpeg":
         image = image.convert("RGB")
-    image.save(file, format, pnginfo=chunks, **_SAVE_OPTIONS[format])
+    image.save(file, format, pnginfo=chunks, xmp=xmp, **_SAVE_OPTIONS[format])
     return file.getvalue()

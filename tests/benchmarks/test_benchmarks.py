@@ -59,6 +59,9 @@ def test_the_chaos_benchmark_strikes_and_checks_every_job(capfd, monkeypatch, fo
         "not the stock image",
         "lost: None",
     ]
+    assert (
+        len([*chaos.misbilled(figures["usage"] | {"outputs": 0, "busy_seconds": 1e6}, jobs)]) == 2
+    )
 
 
 @pytest.mark.thorough

@@ -6,15 +6,22 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from importlib.metadata import version
+from typing import Any
 
 from dispatch.messages import REPORT_SECONDS
 from engine.broker.consumer.consumer import Consumer
 from engine.broker.transport import messages
 from engine.broker.transport.connection import Connection, Handlers
 from engine.broker.transport.description import Description
-from engine.broker.transport.messages import Answer, EngineHeartbeat, Instruction, Question
+from engine.broker.transport.messages import (
+    Answer,
+    EngineHeartbeat,
+    Instruction,
+    LoraTrial,
+    Question,
+)
 from engine.broker.transport.session import Away, Session
 from engine.core import EngineCore
 from engine.errors import JobError
@@ -23,6 +30,7 @@ from engine.tasks import Tasks
 
 HEARTBEAT_SECONDS = 1.0
 """The longest time between heartbeats. While jobs advance, they follow the workers' reports."""
+TRIAL_SECONDS = 300
 
 
 class Announcer:
@@ -40,7 +48,11 @@ class Announcer:
         tasks: Tasks,
     ) -> None:
         self.id = f"{socket.gethostname()[:100]}-{secrets.token_hex(3)}"
-        self.handlers: Handlers = {Question: self._on_question, Instruction: self._on_instruction}
+        self.handlers: Handlers = {
+            Question: self._on_question,
+            Instruction: self._on_instruction,
+            LoraTrial: self._on_trial,
+        }
         self._engine, self._connection, self._consumer = engine, connection, consumer
         self._max_lora_mb = max_lora_mb
         self._tasks = Tasks(tasks.on_crash)
@@ -116,13 +128,23 @@ class Announcer:
         async def chunks() -> AsyncIterator[bytes]:
             yield instruction.data
 
-        async def carry_out() -> None:
-            try:
-                upload = LoraFile(chunks(), self._max_lora_mb)
-                body = await self._engine.administer(instruction.command, upload)
-                answer = Answer(id=instruction.id, body=body)
-            except JobError as error:
-                answer = Answer(id=instruction.id, error=messages.Problem.of(error))
-            self._connection.tell(answer)
+        upload = LoraFile(chunks(), self._max_lora_mb)
+        command = instruction.command
+        self._tasks.spawn(
+            self._answer(instruction.id, lambda: self._engine.administer(command, upload))
+        )
 
-        self._tasks.spawn(carry_out())
+    def _on_trial(self, trial: LoraTrial) -> None:
+        async def try_it() -> dict[str, Any]:
+            asked = trial.tenant, trial.lora, trial.reply_to, TRIAL_SECONDS
+            file = await self._consumer.loras.get(*asked)
+            return {"warnings": await self._engine.try_lora(trial.tenant, trial.lora, file)}
+
+        self._tasks.spawn(self._answer(trial.id, try_it))
+
+    async def _answer(self, id: str, work: Callable[[], Awaitable[dict[str, Any]]]) -> None:
+        try:
+            answer = Answer(id=id, body=await work())
+        except JobError as error:
+            answer = Answer(id=id, error=messages.Problem.of(error))
+        self._connection.tell(answer)

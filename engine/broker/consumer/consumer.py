@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from dispatch.cluster.prefetch import HeldJob
 from engine.broker.consumer.job_handler import JobHandler
+from engine.broker.consumer.lora_cache import LoraCache
 from engine.broker.consumer.subscriptions import Subscription, Subscriptions
 from engine.broker.transport import results
 from engine.broker.transport.connection import Connection, Handlers
@@ -57,7 +58,10 @@ class Consumer:
     It runs on the engine's event loop.
     """
 
-    def __init__(self, core: EngineCore, connection: Connection, tasks: Tasks) -> None:
+    def __init__(
+        self, core: EngineCore, connection: Connection, loras: LoraCache, tasks: Tasks
+    ) -> None:
+        self.loras = loras
         self.held: dict[str, HeldMessage] = {}
         self.handlers: Handlers = {Cancel: self._end, Done: self._end, Claim: self._defer}
         self.changes = Changes()
@@ -190,7 +194,7 @@ class Consumer:
             self.changes.announce()
             await self.changes.until(lambda: not any(other.handler for other in self.held.values()))
         handler = held.handler = JobHandler(
-            submission, uploaded, held.model, self._core, self._connection
+            submission, uploaded, held.model, self._core, self._connection, self.loras
         )
         if self._ended.get(ticket) is Cancel:
             handler.cancel()

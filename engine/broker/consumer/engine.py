@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from engine.broker.consumer.announcer import Announcer
 from engine.broker.consumer.consumer import Consumer
+from engine.broker.consumer.lora_cache import LoraCache
 from engine.broker.transport.connection import Connection
 from engine.broker.transport.messages import Instruction
 from engine.broker.transport.session import TIMEOUT_SECONDS, Session
@@ -27,7 +28,8 @@ class BrokerEngine(EngineCore):
         """Connect before any model loads, so that front ends also learn of loading models."""
         with super().opened():
             self.connection = connection = Connection(self.config, self._tasks, prefetch=1)
-            self._consumer = Consumer(self, connection, self._tasks)
+            self._loras = LoraCache(connection, self.folder.spool, self._tasks)
+            self._consumer = Consumer(self, connection, self._loras, self._tasks)
             most_mb = self.config.max_lora_mb
             self._announcer = Announcer(self, connection, self._consumer, most_mb, self._tasks)
             try:
@@ -37,7 +39,8 @@ class BrokerEngine(EngineCore):
                 self.wait(self._leave())
 
     async def _begin(self, session: Session) -> None:
-        handlers = {**self._consumer.handlers, **self._announcer.handlers}
+        handlers = {**self._consumer.handlers, **self._announcer.handlers, **self._loras.handlers}
+        await self._loras.begin(session)
         await self.connection.listen(session, handlers, f"{Instruction.type}.{self._announcer.id}")
         await self._consumer.begin(session)
         self._announcer.begin(session)

@@ -8,6 +8,7 @@ from dataclasses import asdict
 
 from dispatch.cluster.prefetch import HeldJob
 from dispatch.messages import JobId
+from engine.broker.consumer.lora_cache import LoraCache
 from engine.broker.transport import results
 from engine.broker.transport.connection import Connection
 from engine.broker.transport.messages import PreviewMessage, Result, Submission, TicketProgress
@@ -19,6 +20,9 @@ from engine.jobs import Status
 from engine.requests.reader import Uploaded
 from engine.requests.request import Request
 from stages.media.files import LocalFile
+
+LORA_SECONDS = 5
+"""A job whose LoRA takes longer to arrive goes back, for an engine that may have it already."""
 
 
 class JobHandler:
@@ -34,13 +38,14 @@ class JobHandler:
         model: str,
         core: EngineCore,
         connection: Connection,
+        loras: LoraCache,
     ) -> None:
         self.progress = TicketProgress()
         self.held_job = HeldJob(1)
         self.files: dict[str, LocalFile] = {}
         """These go with its result."""
         self._submission, self._uploaded, self._model = submission, uploaded, model
-        self._core, self._connection = core, connection
+        self._core, self._connection, self._loras = core, connection, loras
         self._job: LiveJob | None = None
         self._cancelled = False
 
@@ -87,7 +92,11 @@ class JobHandler:
             request = request.model_copy(update={"seed": seed})
         self.held_job = HeldJob(request.n)
         job_id = JobId(submission.tenant, submission.ticket)
-        more = submission.warnings, self._uploaded, submission.takes_files
+        uploaded = dict(self._uploaded)
+        for own in submission.own_loras:
+            asked = submission.tenant, own, submission.reply_to, LORA_SECONDS
+            uploaded[own.upload] = await self._loras.get(*asked)
+        more = submission.warnings, uploaded, submission.takes_files, submission.own_loras
         return await self._core.runner.take(request.settled(), job_id, model, *more)
 
     async def _watch(self, job: LiveJob, on_change: Callable[[], None]) -> None:
@@ -103,7 +112,9 @@ class JobHandler:
                 return
             if now.status is Status.RUNNING:
                 began = began or time.monotonic()
-                self.progress = TicketProgress(running=True, step=now.step, steps=now.steps)
+                self.progress = TicketProgress(
+                    running=True, step=now.step, steps=now.steps, device_seconds=now.device_seconds
+                )
                 seconds = time.monotonic() - began
                 # The first report alone says nothing about the job's speed.
                 step = now.step if seconds > 0.01 else 0

@@ -19,17 +19,19 @@ from engine.broker.transport.connection import Connection, Handlers
 from engine.broker.transport.delivery import Delivery
 from engine.broker.transport.envelope import Malformed
 from engine.broker.transport.queues import level_of
-from engine.broker.transport.session import Away, Refused, Session
+from engine.broker.transport.session import Away, NoSuchQueue, Refused, Session
 from engine.config.front_end import FrontEndConfig
 from engine.errors import StartError
 from engine.job_service.finalizer import Finalizer
 from engine.job_service.live_job import LiveJobs
 from engine.models.commands import Command, LoraFile
+from engine.requests.adapters import OwnLora
 from engine.service import Service
 from engine.store import JobStore, StoreError
 from engine.store.folder import StateFolder
 from engine.store.outputs import shared_outputs
 from engine.telemetry.timeline import Span
+from stages.media.files import LocalFile
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +69,13 @@ class FrontEnd(Service):
 
     async def administer(self, command: Command, upload: LoraFile | None = None) -> dict[str, Any]:
         return await self._admin.relay(command, upload) or await self.report()
+
+    async def try_lora(self, tenant: str, lora: OwnLora, file: LocalFile) -> list[str]:
+        return await self._admin.try_lora(tenant, lora)
+
+    def forget_tenant(self, tenant: str) -> list[str]:
+        self.connection.tell(messages.Forget(tenant=tenant))
+        return ["the broker keeps a cancelled job until an engine takes it, or as a dead letter"]
 
     @contextmanager
     def opened(self, folder: StateFolder) -> Iterator[None]:
@@ -137,15 +146,23 @@ class FrontEnd(Service):
     async def _receive(self, delivery: Delivery) -> None:
         with contextlib.suppress(Away):
             try:
-                result = await delivery.open(messages.Result)
-                files = await delivery.fetch(result, self.job_service.store.folder.spool)
-                await self._runner.on_result(result, files)
+                message: messages.Message = await delivery.open(messages.Result, messages.Wanted)
+                if isinstance(message, messages.Wanted):
+                    await self._supply(delivery.session, message)
+                elif isinstance(message, messages.Result):
+                    files = await delivery.fetch(message, self.job_service.store.folder.spool)
+                    await self._runner.on_result(message, files)
             except Malformed as problem:
                 log.error("dropped a result: %s", problem)
-            except (StoreError, OSError):
+            except (StoreError, OSError, Refused):
                 await asyncio.sleep(SYNC_SECONDS)
                 return await delivery.requeue()
             await delivery.settle()
+
+    async def _supply(self, session: Session, wanted: messages.Wanted) -> None:
+        files = await self.job_service.store.uploads.files([wanted.upload])
+        with contextlib.suppress(NoSuchQueue):  # The engine has gone.
+            await session.send(wanted.reply_to, messages.Supplied(), wanted.upload, files=files)
 
     async def _keep_sending(self, session: Session) -> None:
         outbox, jobs = self._runner.outbox, self._runner.tickets.values()

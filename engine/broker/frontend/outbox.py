@@ -110,6 +110,7 @@ class Outbox:
             tenant=remote.job.id.tenant,
             warnings=list(remote.job.snapshot().warnings),
             takes_files=entry.detached,
+            own_loras=list(entry.own_loras),
         )
         level = level_of(entry.request.get("priority", 0))
         queue, files = (

@@ -220,6 +220,7 @@ def engines_status(registry: Registry, connected: bool) -> dict[str, Any]:
     return {
         "models": [_model_status(model, reports) for model in registry],
         "workers": [w | {"engine": r.engine} for r in reports for w in r.status.workers],
+        "busy_seconds": round(sum(report.status.busy_seconds for report in reports), 3),
         "standby": sum(report.status.standby for report in reports),
         "nodes": [node | {"engine": r.engine} for r in reports for node in r.status.nodes],
         "broker": "connected" if connected else "away",

@@ -117,7 +117,8 @@ class BrokerRunner:
                 self.outbox.note_seen(remote)
                 known = remote.job.progress
                 since = known.denoising_since or time.monotonic()
-                now = replace(known, running=True, denoising_since=since)
+                spent = max(known.device_seconds, told.device_seconds)
+                now = replace(known, running=True, denoising_since=since, device_seconds=spent)
                 if told.steps and told.step > known.step:
                     now = replace(now, step=told.step, steps=told.steps)
                 if told.running and now != known:

@@ -8,6 +8,7 @@ from engine.broker.transport.description import Description
 from engine.errors import HTTP_STATUS, JobError
 from engine.jobs import Failover
 from engine.models.commands import Command
+from engine.requests.adapters import OwnLora
 from engine.requests.catalog import State
 from engine.telemetry.timeline import Span
 from stages.media.rendering import CONTENT_TYPES
@@ -15,6 +16,7 @@ from stages.media.rendering import CONTENT_TYPES
 TICKET = r"^[A-Za-z0-9_.:-]{1,200}$"
 Ticket = Annotated[str, Field(pattern=TICKET)]
 """A ticket is a job's name on the broker. Unlike a job's id, it is never used again."""
+QueueName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,255}$")]
 
 
 class Message(BaseModel):
@@ -77,7 +79,7 @@ class Submission(WithFiles):
 
     type = "job"
     ticket: Ticket
-    reply_to: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,255}$")
+    reply_to: QueueName
     request: dict[str, Any] = Field(repr=False)
     defaults: bool = True
     """Whether the engine's `--default`s fill in what the request leaves out."""
@@ -85,6 +87,20 @@ class Submission(WithFiles):
     warnings: list[str] = []
     takes_files: bool = False
     """Whether a large output may come back among the result's `files`."""
+    own_loras: list[OwnLora] = []
+    """An engine that lacks one of these sends a `Wanted` to `reply_to`."""
+
+
+class Wanted(Message):
+    type = "wanted"
+    upload: str = Field(pattern=r"^[0-9a-f]{32}$")
+    reply_to: QueueName
+
+
+class Supplied(WithFiles):
+    """The answer to a `Wanted`. Its `files` have the upload, unless that is gone."""
+
+    type = "supplied"
 
 
 class OutputInfo(Form):
@@ -92,6 +108,8 @@ class OutputInfo(Form):
     workers: list[str]
     bytes: int = Field(ge=0)
     parallel: int = Field(1, ge=1)
+    frames: int | None = Field(None, ge=1)
+    flagged: bool = False
 
 
 class Result(WithFiles):
@@ -111,6 +129,7 @@ class Result(WithFiles):
     warnings: list[str] = []
     failovers: list[Failover] = []
     error: Problem | None = None
+    device_seconds: float = Field(default=0, ge=0)
 
     def model_post_init(self, _: Any) -> None:
         if sum(output.bytes for output in self.outputs) != len(self.data):
@@ -126,6 +145,7 @@ class TicketProgress(BaseModel):
     running: bool = False
     step: int = 0
     steps: int | None = None
+    device_seconds: float = Field(default=0, ge=0)
 
 
 class EngineHeartbeat(Message):
@@ -152,6 +172,7 @@ class EngineStatus(BaseModel):
     workers: list[dict[str, Any]]
     nodes: list[dict[str, Any]]
     standby: int
+    busy_seconds: float = 0
 
 
 class Report(Message):
@@ -201,6 +222,23 @@ class Done(Message):
 
     type = "done"
     ticket: Ticket
+
+
+class Forget(Message):
+    """A tenant has been erased, so its LoRAs are to be dropped."""
+
+    type = "forget"
+    tenant: str
+
+
+class LoraTrial(Message):
+    """Asks one engine for an `Answer` with the warnings of a tenant's new LoRA."""
+
+    type = "trial"
+    id: str
+    tenant: str
+    lora: OwnLora
+    reply_to: QueueName
 
 
 class Instruction(Message):

@@ -15,6 +15,7 @@ def of(ticket: str, job: Job) -> Result:
     same = {name: getattr(job, name) for name in ("step", "steps", "timings", "warnings")}
     return Result(
         **same,
+        device_seconds=job.device_seconds,
         ticket=ticket,
         status=job.status.value,  # type: ignore[arg-type]
         taken_at=job.created_at,
@@ -47,6 +48,7 @@ def as_job(result: Result, entry: Entry, files: Mapping[str, LocalFile] = {}) ->
             for place, info in enumerate(result.outputs)
         ),
         timings=timings,
+        device_seconds=result.device_seconds,
         warnings=tuple(result.warnings),
         failovers=tuple(result.failovers),
         error=result.error and result.error.as_error(),
@@ -56,4 +58,5 @@ def as_job(result: Result, entry: Entry, files: Mapping[str, LocalFile] = {}) ->
 def _output(info: OutputInfo, data: bytes, spooled: LocalFile | None) -> Output:
     workers, file = tuple(info.workers), new_file_name(info.content_type)
     form = info.width, info.height, info.content_type
-    return Output(info.seed, *form, workers, file, data, info.parallel, info.duration, spooled)
+    more = info.model_dump(include={"parallel", "duration", "frames", "flagged"})
+    return Output(info.seed, *form, workers, file, data, spooled=spooled, **more)

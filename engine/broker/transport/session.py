@@ -113,6 +113,17 @@ class Session:
         consume, callback = self._declared[queue].consume, _awaitable(on_message)
         await self.do(consume(callback, consumer_tag=tag, arguments={"x-priority": rank}))
 
+    async def open_inbox(self, on_message: OnMessage) -> str:
+        """Subscribe to a new queue that lasts as long as this session, and give its name."""
+
+        async def subscribe() -> None:
+            queue = await self._inbound.declare_queue(name, exclusive=True)
+            await queue.consume(_awaitable(on_message))
+
+        name = f"{self.queues.prefix}.inbox.{secrets.token_hex(8)}"
+        await self.do(subscribe())
+        return name
+
     async def cancel(self, queue: Queue, tag: str) -> None:
         await self.do(self._declared[queue].cancel(tag))
 

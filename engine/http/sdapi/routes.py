@@ -144,8 +144,10 @@ def sdapi_routes(service: Service, config: FrontEndConfig) -> APIRouter:
 
     @router.get("/loras")
     async def loras(request: Request) -> Response:
-        allowed, names = request.state.tenant.adapters, await chosen(request).lora_names()
-        names = [name for name in names if allowed is None or name in allowed]
+        tenant, model = request.state.tenant, chosen(request)
+        own = (lora.name for lora in await jobs.own_loras(tenant.name) if lora.model == model.name)
+        shared = set(await model.lora_names())
+        names = sorted({*own, *(shared if tenant.adapters is None else shared & tenant.adapters)})
         return Json([{"name": n, "alias": n, "path": n, "metadata": {}} for n in names])
 
     @router.get("/embeddings")

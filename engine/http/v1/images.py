@@ -44,6 +44,7 @@ class Image(BaseModel):
     b64_json: str | None = None
     url: str | None = None
     seed: int
+    flagged: bool
 
 
 class Images(BaseModel):
@@ -119,7 +120,8 @@ def _images(job: Job, file_base: str | None) -> dict[str, Any]:
         # Only one of the two is given. Open WebUI fetches a URL if there is one, and refuses a
         # private address.
         key = "b64_json" if file_base is None else "url"
-        return {key: output.as_json(file_base or "", file_base is None)[key], "seed": output.seed}
+        told = output.as_json(file_base or "", file_base is None)
+        return {name: told[name] for name in (key, "seed", "flagged")}
 
     return {
         "id": job.id,
@@ -154,8 +156,8 @@ def _events(prefix: str, sent: Translation) -> EventFormat:
         if update.status is Status.SUCCEEDED:
             whole = {"id": update.id, "usage": _NO_USAGE, "warnings": update.warnings}
             return "".join(
-                event("completed", output, output_index=index, seed=output.seed, **whole)
-                for index, output in enumerate(update.outputs)
+                event("completed", o, output_index=index, seed=o.seed, flagged=o.flagged, **whole)
+                for index, o in enumerate(update.outputs)
             )
         if update.status.final:
             error = update.error or cancelled()

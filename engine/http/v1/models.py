@@ -83,12 +83,17 @@ def model_routes(service: Service, config: FrontEndConfig) -> APIRouter:
         request: Request, model: str, lora: Annotated[str, Query(max_length=200)] = ""
     ) -> ModelDetails:
         """By any name that a request could give it, and with what it can be asked for."""
-        found, digest = usable(request, model), None
-        if lora:
+        found, stored = (
+            usable(request, model),
+            await service.job_service.own_loras(request.state.tenant.name),
+        )
+        own = {each.name: each.sha256 for each in stored if each.model == found.name}
+        digest = own.get(lora)
+        if lora and not digest:
             check_adapters(JobRequest.parse({"lora": lora}, {}), request.state.tenant)
             command = Command(action="list_loras", model=found.name, name=lora)
             digest = (await service.administer(command))["data"][0].get("sha256")
-        accepts = await _accepts(found, request.state.tenant)
+        accepts = await _accepts(found, request.state.tenant, list(own))
         return ModelDetails(id=found.name, created=started, accepts=accepts, lora_sha256=digest)
 
     @router.get("/model_info")
@@ -107,7 +112,7 @@ def model_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     return router
 
 
-async def _accepts(model: ListedModel, tenant: Tenant) -> Accepts | None:
+async def _accepts(model: ListedModel, tenant: Tenant, own_loras: list[str]) -> Accepts | None:
     def allowed(names: list[str]) -> list[str]:
         return [name for name in names if tenant.adapters is None or name in tenant.adapters]
 
@@ -120,7 +125,9 @@ async def _accepts(model: ListedModel, tenant: Tenant) -> Accepts | None:
         sound=bool(interface.sample_rate),
         previews=model.has_previews,
         schedulers=sorted(interface.schedulers),
-        loras=allowed(await model.lora_names()) if interface.lora_targets else [],
+        loras=sorted({*own_loras, *allowed(await model.lora_names())})
+        if interface.lora_targets
+        else [],
         controlnets=allowed(await model.adapter_names("controlnet")),
         control_modes={name: modes[name] for name in allowed(list(modes))},
         ip_adapters=allowed(await model.adapter_names("ip_adapter")),

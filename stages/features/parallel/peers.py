@@ -13,6 +13,7 @@ import socket
 import struct
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -83,6 +84,8 @@ class Peers:
         self.loan: Loan | None = None
         self.made_links = False
         """The last team had to be linked first, which took time."""
+        self.helped_seconds = 0.0
+        """This is all the time that other workers have spent in this one's teams."""
         self._device, self._is_free, self._schedule = device, is_free, schedule
         self._links = Links(device)
         self._connections: dict[str, Connection] = {}
@@ -142,7 +145,7 @@ class Peers:
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory()) if missing else ""
             files = {pair: Path(folder, secrets.token_hex(8)) for pair in missing}
-            start = _Start(model, members, files, seconds)
+            start, began = _Start(model, members, files, seconds), time.monotonic()
             try:
                 for connection in connections.values():
                     with contextlib.suppress(OSError):  # The team notices that it has hung up.
@@ -155,6 +158,8 @@ class Peers:
                 if raised and isinstance(error, TeamBroken):
                     raise PeerRaised(raised) from None
                 raise
+            finally:
+                self.helped_seconds += len(helpers) * (time.monotonic() - began)
 
     @contextlib.contextmanager
     def _joined(

@@ -1,0 +1,1 @@
+"""Having an image classifier look at each output."""
