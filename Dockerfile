@@ -8,7 +8,7 @@ WORKDIR /source
 COPY constraints.txt .
 RUN pip install --no-cache-dir --constraint constraints.txt torch
 COPY . .
-RUN pip install --no-cache-dir --constraint constraints.txt '.[broker,otel,postgres,s3]'
+RUN pip install --no-cache-dir --constraint constraints.txt '.[broker,c2pa,otel,postgres,s3]'
 
 RUN useradd --create-home --uid 1000 triptych && install -d -o triptych /data
 USER triptych

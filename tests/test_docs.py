@@ -203,7 +203,7 @@ def test_every_flag_is_in_the_manual():
     page = (ROOT / "docs" / "reference" / "configuration.md").read_text()
     flags = {f"--{name.replace('_', '-')}" for name in ServerConfig.model_fields}
 
-    assert flags | {"--config"} == set(re.findall(r"`(--[a-z-]+)", page))
+    assert flags | {"--config"} == set(re.findall(r"`(--[a-z0-9-]+)", page))
 
 
 def test_every_promise_names_a_test_that_exists():

@@ -78,6 +78,8 @@ class ModelLifecycle:
                 return
             problem = 'a model with this name serves; give "replace": true to take its place'
             raise JobError("duplicate_request", f"name: {problem}", "name")
+        if old and old.config.moderator and not (config.moderator or "moderator" in settings):
+            raise invalid("moderator", "the old model has one; give it again, or give null")
         try:
             check_defaults(config)
             model = self.catalog.prepare(config)

@@ -42,6 +42,11 @@ def assert_jobs_are_whole(client, **lora):
     [output] = client.ended("queued")["outputs"]
     expected = stock_with(CHECKPOINT, FROM_A_PICTURE, 7, "StableDiffusionImg2ImgPipeline", **lora)
     assert_matches(np.asarray(client.image(output)) / 255, expected[0])
+    assert [output["flagged"] for output in done["outputs"]] == [False, False]
+    assert done["usage"] == {"outputs": 2, "pixels": 2 * 64 * 64, "steps": 16, "device_seconds": 0}
+    [usage] = client.json("/usage")["data"]
+    assert (usage["outputs"], usage["pixels"]) == (1, 64 * 64) and usage["device_seconds"] > 0
+    assert client.json("/loras") == {"data": []}
 
 
 def test_a_state_folder_has_its_jobs_models_and_loras(release, tmp_path):

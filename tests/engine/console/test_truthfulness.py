@@ -235,3 +235,18 @@ def test_a_restart_clears_old_errors_and_progress_and_a_reload_keeps_the_model(
         client.cancel(job)
         expect(page.get_by_role("status")).to_have_text("Cancelled")
         page.close()
+
+
+def test_usage_is_the_keys_own_and_is_saved_as_csv(page, client):
+    client.generate(prompt=PROMPT, num_inference_steps=2, n=2)
+    client.post("/generate", json={"prompt": PROMPT}, headers={"Authorization": "Bearer bob"})
+
+    page.get_by_role("link", name="Operate").click()
+
+    *_, row = client.json("/usage")["data"]
+    cells = page.get_by_role("region", name="Usage").get_by_role("cell")
+    expect(cells.nth(5)).to_have_text(f"{row['pixels']:,}")
+    assert cells.all_inner_texts()[1:3] == ["ann", "demo"] and "bob" not in cells.all_inner_texts()
+    with page.expect_download() as saving:
+        page.get_by_role("button", name="Save as CSV").click()
+    assert saving.value.path().read_bytes() == client.get("/usage?format=csv").content

@@ -5,14 +5,17 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 from benchmarks.harness import cluster as namespaces
+from tests.adapting import stock_with, write_lora
 from tests.architectures.sounds import RATE
 from tests.clips import recorded, tone
 from tests.engine.media.expecting import SMALL, assert_samples, data_of, stock, upload
+from tests.families import assert_matches
 from tests.serving import FUSED, serving, survivors, until
 
 pytestmark = [
@@ -169,3 +172,25 @@ def test_a_node_without_the_state_folder_gets_uploads_and_gives_large_outputs(
 
     given = {"src_audio": torch.from_numpy(samples), "audio_duration": 70.0}
     assert_samples(data, stock(checkpoint("ace"), request, **given))
+
+
+@pytest.mark.thorough
+def test_a_tenants_lora_reaches_nodes_without_the_state_folder(
+    cluster, client, checkpoint, tmp_path
+):
+    (state := tmp_path / "state").mkdir()
+    for node in (1, 2):
+        cluster.run(node, "mount", "-t", "tmpfs", "nothing", state)
+    (keys := tmp_path / "keys.toml").write_text('[tenants.a]\nkeys = ["a"]\nown_loras = 1')
+    lora = write_lora(checkpoint("sd"), tmp_path / "ink.safetensors", ["unet", "text_encoder"])
+    flags = ["--model", checkpoint("sd"), "--state-dir", state, "--keys-file", keys]
+    flags += ["--ray-address", namespaces.ADDRESS]
+
+    with serving(*flags, key="a", forked=False, env=cluster.environment) as own:
+        assert own.put("/loras/ink", content=lora.read_bytes()).json()["warnings"] == []
+        outputs = [own.generate(**REQUEST, lora="ink", seed=1)["outputs"][0] for _ in range(2)]
+        assert namespaces.HEAD not in {worker["node"] for worker in own.workers()}
+
+    [expected] = stock_with(checkpoint("sd"), REQUEST, 1, loras=[(lora, 1, {})])
+    for output in outputs:
+        assert_matches(np.asarray(own.image(output)) / 255, expected)

@@ -173,8 +173,10 @@ def test_a_video_a_failing_classifier_and_a_models_own_checker(checkpoint, tmp_p
         request = arguments("ltx2_with_sound", num_inference_steps=2)
         job = client.generate(**request, model="strict")
         failed = client.post("/generate", json=arguments("sd", model="failing"))
+        unguarded = client.put("/models/failing", json={"model": str(checked), "replace": True})
         [own] = client.generate(**arguments("sd"), model="checked")["outputs"]
 
+    assert_error(unguarded, 400, "invalid_request", "moderator")
     [video] = job["outputs"]
     frames, _ = seen(data := base64.b64decode(video["b64_json"]))
     assert video["flagged"] and len(frames) == video["frames"] > 1 and np.max(frames) == 0
