@@ -128,7 +128,7 @@ def test_tensors_pass_inline_or_by_reference_and_the_coordinator_never_loads_the
     assert isinstance(encoded, Work) and (encoded.step, denoised.step) == (0, 12)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_500_cancelled_jobs_leave_nothing_in_memory_or_the_object_store(engine, client):
     # An encoding of 512 tokens with its negative is too large for Ray to pass inline.
     fields = {**REQUEST, "num_inference_steps": 5000, "max_sequence_length": 512}

@@ -18,7 +18,7 @@ POOLS = {
 
 
 MARKS = dict.fromkeys(("sd", "sdxl", "sd3", "pixart", "z_image", "pag"), pytest.mark.thorough)
-MARKS |= {"qwen_image": pytest.mark.slow}
+MARKS["qwen_image"] = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(

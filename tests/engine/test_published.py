@@ -50,6 +50,7 @@ def assert_same(image, expected):
     np.testing.assert_allclose(np.asarray(image, float), np.asarray(expected, float), atol=1)
 
 
+@pytest.mark.thorough
 def test_it_splits_resumes_and_takes_turns(client):
     [model] = client.json("/status")["models"]
 

@@ -130,7 +130,9 @@ MODELS = {
 
 
 MARKS = dict.fromkeys(MODELS.keys() - {"sdxl"}, pytest.mark.slow)
-MARKS |= dict.fromkeys(("flux_kontext", "qwen_image_edit", "wan_ti2v"), pytest.mark.thorough)
+MARKS |= dict.fromkeys(
+    ("flux_kontext", "qwen_image_edit", "wan_ti2v", "wan22", "anima"), pytest.mark.thorough
+)
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in MODELS])

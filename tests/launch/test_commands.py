@@ -179,7 +179,7 @@ def kill_through_another_thread(pid, number):
     os.kill(min(thread.id for thread in psutil.Process(pid).threads() if thread.id != pid), number)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_two_servers_run_side_by_side_and_either_signal_leaves_no_process(tmp_path):
     log = tmp_path / "log"
     options = {"env": {"XDG_STATE_HOME": str(tmp_path)}, "process_group": 0, "forked": False}

@@ -47,7 +47,7 @@ def test_sharing_steps_meets_a_target_that_one_gpu_cannot(tmp_path, capsys):
     assert "target is met" in " ".join(output.split()) and settings_of(output).parallel == 2
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_model_is_timed_here_and_its_profile_can_be_used_again(checkpoint, tmp_path, capsys):
     file, plot = tmp_path / "profile.json", ["--plot", str(tmp_path / "plot.svg")]
     flags = ["--rate", "0.1", "--p95", "0.0001", "--steps", "3", *plot]

@@ -360,7 +360,7 @@ def test_a_result_outlasts_the_database_and_every_front_end(
     assert fleet.a.ended(holder)["status"] == "cancelled"
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_200_jobs_end_once_while_an_engine_a_front_end_and_the_broker_are_killed(
     fleet, second, rabbit, hold, assert_stock
 ):

@@ -19,7 +19,7 @@ from tests.families import assert_matches
 from tests.serving import FUSED, serving, survivors, until
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.thorough,
     pytest.mark.skipif(not namespaces.possible(), reason="network namespaces need root"),
 ]
 
@@ -92,7 +92,6 @@ def test_a_node_that_lacks_the_model_says_so_and_is_used_once_it_has_it(
     assert not any(node["error"] for node in client.json("/status")["nodes"])
 
 
-@pytest.mark.thorough
 def test_a_cut_link_loses_nothing_and_the_node_is_used_again(
     cluster, client, arm, assert_stock, assert_both_nodes_work
 ):
@@ -149,7 +148,6 @@ def test_workers_on_other_nodes_exit_when_the_server_is_killed(cluster, client):
         until(lambda: not survivors([process]))
 
 
-@pytest.mark.thorough
 def test_a_node_without_the_state_folder_gets_uploads_and_gives_large_outputs(
     cluster, client, checkpoint, tmp_path
 ):
@@ -174,7 +172,6 @@ def test_a_node_without_the_state_folder_gets_uploads_and_gives_large_outputs(
     assert_samples(data, stock(checkpoint("ace"), request, **given))
 
 
-@pytest.mark.thorough
 def test_a_tenants_lora_reaches_nodes_without_the_state_folder(
     cluster, client, checkpoint, tmp_path
 ):

@@ -94,6 +94,7 @@ def test_an_upload_and_a_large_output_go_through_a_broker_and_leave_nothing_ther
     assert_samples(data, expected)
 
 
+@pytest.mark.thorough
 def test_a_job_with_an_upload_survives_a_kill(checkpoint, sound, expected, tmp_path):
     flags = ["--model", checkpoint("ace"), *FUSED, "--state-dir", tmp_path, "--max-batch-size", 1]
     with serving(*flags) as client:

@@ -146,7 +146,7 @@ def test_after_erasure_no_file_holds_what_the_tenant_sent(tenant, admin, state, 
     assert_error(admin.delete("/tenants/misspelt/data"), 404, "not_found")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_an_erasure_that_a_reader_holds_up_says_so_and_can_be_repeated(tenant, admin, state):
     client, secret = tenant(), secrets.token_hex(12)
     client.generate(**REQUEST | {"prompt": secret})

@@ -58,7 +58,7 @@ def settle(denoiser, folder, requests):
     denoiser.runner.model.compiler.wait()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_one_kernel_from_disk_serves_new_sizes_and_batches(checkpoint, kernels, monkeypatch):
     monkeypatch.setattr(subprocess, "Popen", None)
     folder, requests = checkpoint("pag"), [{**PLAIN, "width": 48}] * 3 + [{**PLAIN, "height": 80}]
