@@ -229,7 +229,7 @@ class ModelLifecycle:
 
     def _give_up(self, model: ServedModel, error: StartError) -> None:
         model.state, model.error = State.FAILED, str(error)
-        if len(list(self.catalog)) > 1:
+        if any(other is not model for other in self.catalog):
             log.error("the model %s failed to load: %s", model.name, error)
 
 

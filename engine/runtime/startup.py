@@ -99,10 +99,12 @@ class Startup:
             if isinstance(raised.error, CannotSplit):
                 model.refuse(raised.error)
             # A worker that has only this model is replaced, and may have better luck elsewhere.
-            elif len(pool.models) == 1 or isinstance(raised.error, DevicePoisoned | StartError):
+            elif pool.models == [model] or isinstance(raised.error, DevicePoisoned | StartError):
                 raise
             else:
                 model.refuse(StartError(f"{worker.id} could not load it: {raised.detail}"))
+        if model not in pool.models:  # It has failed elsewhere meanwhile.
+            worker.forget(model)
         worker.startup.probing = None
         self._changes.announce()
 

@@ -270,7 +270,8 @@ class Worker:
         self, assignment: Assignment, made: Made, receipt: Receipt
     ) -> tuple[rendering.Rendered | None, Header]:
         spec, labels = assignment.output_spec, list[str | None]()
-        if assignment.moderated and receipt.metered:
+        if assignment.moderated:
+            assert receipt.metered
             try:
                 asked = assignment.model, made, spec, assignment.preview
                 labels, seconds = await self._thread.screening.judge(*asked)

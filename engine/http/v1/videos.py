@@ -57,6 +57,7 @@ class Video(BaseModel):
     expires_at: int | None
     error: reference.Error | None
     urls: list[str] = Field(description="one for each of `n`; they need no key")
+    flagged: bool
     warnings: list[str]
 
 
@@ -125,6 +126,7 @@ def video_routes(service: Service, config: FrontEndConfig) -> APIRouter:
             "expires_at": ended and int(ended + config.keep_hours * 3600),
             "error": error and error.as_json(),
             "urls": [output.as_json(url, inline=False)["url"] for output in job.outputs],
+            "flagged": any(output.flagged for output in job.outputs),
             "warnings": list(job.warnings),
         }
 

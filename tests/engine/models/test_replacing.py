@@ -75,9 +75,9 @@ def weights_gb(folder):
 @pytest.mark.parametrize(
     ("denoisers", "room", "ray"),
     [
-        pytest.param(1, None, False, id="both fit"),
         pytest.param(2, 2.5, False, id="worker by worker"),
-        pytest.param(1, 1.5, False, id="room for one"),
+        pytest.param(1, 1.3, False, id="room for one, with shared pools"),
+        pytest.param(1, 0.6, False, id="streamed", marks=pytest.mark.thorough),
         pytest.param(1, None, True, id="both fit, on Ray", marks=pytest.mark.thorough),
         pytest.param(2, 2.5, True, id="worker by worker, on Ray", marks=pytest.mark.thorough),
         pytest.param(1, 1.5, True, id="room for one, on Ray", marks=pytest.mark.thorough),
@@ -85,7 +85,8 @@ def weights_gb(folder):
 )
 def test_no_request_of_sixteen_clients_fails(folders, maker, denoisers, room, ray, tmp_path):
     flags = ["--model", f"main={folders['old']}", "--denoisers", denoisers]
-    flags += [*FUSED, "--memory-budget", room * weights_gb(folders["old"])] if room else []
+    flags += ["--memory-budget", room * weights_gb(folders["old"])] if room else []
+    flags += FUSED if room not in (None, 1.3) else ()
 
     with (tmp_path / "log").open("w") as log, serving(*flags, ray=ray, stderr=log) as client:
         with busy_clients(client, maker) as made:
@@ -99,7 +100,8 @@ def test_no_request_of_sixteen_clients_fails(folders, maker, denoisers, room, ra
             assert [name for name, _ in itertools.groupby(own)] == ["old", "new"]
         until(lambda: len(client.workers("denoiser")) == denoisers and client.all_ready())
     told = (tmp_path / "log").read_text()
-    assert ("gives way" in told, "new jobs wait" in told) == (bool(room), room == 1.5)
+    assert " died" not in told
+    assert ("gives way" in told, "new jobs wait" in told) == (bool(room), bool(room and room < 2))
 
 
 def test_jobs_end_on_their_own_weights_and_the_change_outlasts_a_restart(folders, maker, tmp_path):

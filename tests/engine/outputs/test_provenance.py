@@ -109,6 +109,22 @@ def test_every_format_is_marked_and_can_be_signed(form, tmp_path):
     assert state == "Trusted" and GENERATED in manifest
 
 
+def test_a_large_output_is_signed_from_file_to_file(tmp_path):
+    sound = np.random.default_rng(0).random((2, 10**6)) - 0.5
+    [media] = render_all(
+        Made(sound=sound), OutputSpec("wav", sample_rate=8000, on_disk=True)
+    ).outputs
+    output = Output(0, 0, 0, media.content_type, (), "", spooled=media.file)
+
+    signed = Signer(Config(**certificate(tmp_path)), tmp_path).sign(
+        output, "m", SourceType.GENERATED
+    )
+
+    assert (
+        not signed.data and verified(signed.spooled.read(), "audio/wav", tmp_path)[0] == "Trusted"
+    )
+
+
 @pytest.mark.parametrize("kind", ["rsa", "ed25519"])
 def test_the_key_decides_the_algorithm_and_must_be_the_certificates(kind, tmp_path):
     files = certificate(tmp_path, kind)
