@@ -75,6 +75,7 @@ class LocalRunner:
             del update  # It may hold the last job's files.
 
     def add(self, model: ListedModel, deployment: Deployment) -> None:
+        """Jobs that were held for its sake look again, once the caller has given it the name."""
         self._deployments[model] = deployment
         self._changes.announce()
 

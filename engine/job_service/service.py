@@ -74,10 +74,8 @@ class JobService:
                 request, uploaded = await self._with_named_files(request, tenant.name, fields)
                 fields = request.model_dump(exclude_defaults=True)
             own = await self.own_loras(tenant.name) if may_name_loras(fields) else []
-            uploaded = {
-                **uploaded,
-                **{o.upload: self.store.uploads.place_of(o.upload) for o in own},
-            }
+            places = {lora.upload: self.store.uploads.place_of(lora.upload) for lora in own}
+            uploaded = {**uploaded, **places}
             plan, own_warnings = await self._check(request, tenant, fields, uploaded, own)
             plan = plan.on_disk() if detached else plan
             demand = plan.demand

@@ -229,13 +229,12 @@ class Worker:
                 JobError("unavailable", f"cannot load the model: {one_line(error)}")
             )
         adapters = self._thread.runners[assignment.model].model.adapters
-        loaded = adapters.loaded(assignment.recipe)
-        loras = assignment.recipe.loras
-        loras = loras if loras and not loaded and adapters.has_weights else ()
+        # While this is held, the LoRAs stay loaded, and so their files are not needed.
+        loaded, files = adapters.loaded(assignment.recipe), assignment.files
+        if assignment.recipe.loras and not loaded and adapters.has_weights:
+            files += map(file_of, assignment.recipe.loras)
         copies = self._received.get(assignment.attempt, {})
-        if lacking := _lacking(
-            [f for f in (*assignment.files, *map(file_of, loras)) if f not in copies]
-        ):
+        if lacking := _lacking([file for file in files if file not in copies]):
             return None, lacking
         if self._received.pop(assignment.attempt, None):
             assignment = assignment.with_copies(copies)
