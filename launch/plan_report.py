@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dispatch.messages import Stage
 from dispatch.planning.profiles import Profile
-from dispatch.planning.search import Goal, Plan, Prediction, at_rate
+from dispatch.planning.search import Goal, PoolPlan, Prediction, at_rate
 from dispatch.planning.simulator import Simulator
 from dispatch.planning.traffic import Arrival
 
@@ -17,7 +17,7 @@ _LOADS = (0.2, 0.5, 0.7, 0.85, 0.95)
 
 
 def report(
-    plan: Plan, profile: Profile, goal: Goal, options: argparse.Namespace, enough: int | None
+    plan: PoolPlan, profile: Profile, goal: Goal, options: argparse.Namespace, enough: int | None
 ) -> str:
     steps = ", ".join(f"{1000 * s:.0f} ms in a batch of {n}" for n, s in profile.step.items())
     cost = "cost" if options.price else "hours" if profile.cores else "GPU-hours"
@@ -39,7 +39,7 @@ def report(
     return "\n".join(lines)
 
 
-def draw(plan: Plan, goal: Goal, file: Path) -> None:
+def draw(plan: PoolPlan, goal: Goal, file: Path) -> None:
     from matplotlib.figure import Figure
 
     axes = (figure := Figure(figsize=(7, 4), layout="constrained")).subplots()
@@ -57,7 +57,7 @@ def draw(plan: Plan, goal: Goal, file: Path) -> None:
     figure.savefig(file, dpi=120)
 
 
-def _named(plan: Plan) -> dict[str, Prediction | str]:
+def _named(plan: PoolPlan) -> dict[str, Prediction | str]:
     return {"split": plan.split, "fused": plan.fused, "whole replicas": plan.replicas}
 
 
@@ -82,7 +82,7 @@ def _row(name: str, prediction: Prediction | str, goal: Goal, price: float | Non
     return _COLUMNS.format(name, _pools(prediction), f"{prediction.capacity:.3g}", *times, cost)
 
 
-def _verdict(plan: Plan, best: Prediction, goal: Goal, enough: int | None) -> list[str]:
+def _verdict(plan: PoolPlan, best: Prediction, goal: Goal, enough: int | None) -> list[str]:
     said = ["Fusing wins: separate pools would gain nothing here."]
     if best is not plan.fused:
         fits = isinstance(plan.fused, Prediction)

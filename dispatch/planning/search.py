@@ -55,7 +55,7 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PoolPlan:
     """A prediction for each way of serving, or the reason why that way does not fit the GPUs."""
 
     split: Prediction | str
@@ -65,7 +65,7 @@ class Plan:
     best: Prediction | None
 
 
-def plan(profile: Profile, gpus: int, gpu_bytes: float, goal: Goal) -> Plan:
+def plan(profile: Profile, gpus: int, gpu_bytes: float, goal: Goal) -> PoolPlan:
     base = Setup(profile, {}, gpus, gpu_bytes, degrees=goal.degrees)
     whole = replace(base, sizes=fixed({Stage.DENOISER: gpus or profile.cores or 1}))
     tried = [_try(replace(base, sizes=sizes), goal) for sizes in _splits(base, goal)]
@@ -78,7 +78,7 @@ def plan(profile: Profile, gpus: int, gpu_bytes: float, goal: Goal) -> Plan:
         best = best if best and best.merit(goal) > (tier, CLEAR_GAIN * score) else fused
     singly = replace(whole, profile=replace(profile, step={1: profile.step[1]}), slots=1)
     singly = replace(singly, degrees=(1, 1))
-    return Plan(split, fused, _try(singly, goal), best)
+    return PoolPlan(split, fused, _try(singly, goal), best)
 
 
 def fewest_gpus(profile: Profile, most: int, gpu_bytes: float, goal: Goal) -> int:

@@ -25,7 +25,7 @@ _REFUSAL = (
 )
 
 
-class Listener(socket.socket):
+class ListeningSocket(socket.socket):
     """A listening socket that answers 503 when few file descriptors are left.
 
     If they ran out, asyncio would leave clients hanging, and log a traceback for each.

@@ -10,7 +10,7 @@ import uvicorn
 from engine.config.front_end import FrontEndConfig
 from engine.errors import StartError
 from engine.http.app import create_app
-from engine.http.connections import Listener, Protocol, raise_descriptor_limit
+from engine.http.connections import ListeningSocket, Protocol, raise_descriptor_limit
 from engine.http.guard import is_loopback
 from engine.http.keys import Keys
 from engine.service import Service
@@ -45,7 +45,7 @@ def listen(config: FrontEndConfig) -> socket.socket:
         if hasattr(socket, name):
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     raise_descriptor_limit()
-    return Listener(fileno=listener.detach())
+    return ListeningSocket(fileno=listener.detach())
 
 
 @contextmanager

@@ -18,9 +18,9 @@ class Moderator:
     """Any thread may call `prepare`, and only the one that runs the models `scores`."""
 
     def __init__(self, classifier: Classifier, device: torch.device) -> None:
-        source, self._device = classifier.source, device
-        how = {"revision": classifier.commit, "trust_remote_code": False}
+        self._device, how = device, {"local_files_only": True, "trust_remote_code": False}
         try:
+            source = classifier.folder()
             self._processor = transformers.AutoImageProcessor.from_pretrained(source, **how)
             with BUILDING_MODULES:
                 self._model = transformers.AutoModelForImageClassification.from_pretrained(
@@ -29,7 +29,7 @@ class Moderator:
             self.scores([self.prepare([Image.new("RGB", (64, 64))])])
         except Exception as error:
             raise_if_grave(error)
-            raise CheckpointError(f"--moderator {source}: {one_line(error)}") from None
+            raise CheckpointError(f"--moderator {classifier.source}: {one_line(error)}") from None
 
     def prepare(self, images: Sequence[Image.Image]) -> Pixels:
         return dict(self._processor([i.convert("RGB") for i in images], return_tensors="pt"))

@@ -12,6 +12,7 @@ from stages.errors import CheckpointError
 
 PREVIEW_MARGIN = 0.5
 """A preview is held to this share of each threshold, as a blurred picture scores lower."""
+_WEIGHTS = {False: "model*.safetensors", True: "pytorch_model*.bin"}
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,12 @@ class Classifier:
     commit: str | None
     pickled: bool
     file_bytes: int
+
+    def folder(self) -> Path:
+        """A worker on another machine downloads the same commit."""
+        if not self.commit:
+            return Path(self.source)
+        return _fetched(Snapshot.of(self.source, self.commit, "config.json"), self.pickled)
 
 
 @dataclass(frozen=True)
@@ -38,13 +45,11 @@ class Moderation:
                 raise CheckpointError(f"--moderator: {source} is neither a folder nor a hub id")
             folder = (snapshot := Snapshot.of(source, first="config.json")).folder
         thresholds = _thresholds(_labels_in(folder, source), wanted)
-        for pattern in ("model*.safetensors", *["pytorch_model*.bin"] * allow_pickle):
-            if snapshot:
-                snapshot.fetch_matching(pattern)
-                snapshot.fetch_matching("*.json")
-            if size := sum(file.stat().st_size for file in folder.glob(pattern)):
+        for pickled in (False, True)[: 1 + allow_pickle]:
+            files = (_fetched(snapshot, pickled) if snapshot else folder).glob(_WEIGHTS[pickled])
+            if size := sum(file.stat().st_size for file in files):
                 commit = folder.name if snapshot else None
-                return cls(Classifier(source, commit, pattern.endswith("bin"), size), thresholds)
+                return cls(Classifier(source, commit, pickled, size), thresholds)
         raise CheckpointError(f"--moderator: {source} has no model.safetensors; see --allow-pickle")
 
     def label_for(self, scores: Sequence[float], preview: bool) -> str | None:
@@ -53,6 +58,12 @@ class Moderation:
         return next(
             (name for i, name, least in self.thresholds if scores[i] >= share * least), None
         )
+
+
+def _fetched(snapshot: Snapshot, pickled: bool) -> Path:
+    for pattern in ("*.json", _WEIGHTS[pickled]):
+        snapshot.fetch_matching(pattern)
+    return snapshot.folder
 
 
 def _labels_in(folder: Path, source: str) -> dict[int, str]:

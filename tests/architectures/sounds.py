@@ -17,7 +17,7 @@ _UNSIZED = {"width": None, "height": None}
 def stable_audio_open():
     tokenizer = t5_tokenizer()
     tokenizer.model_max_length = 24
-    return diffusers.StableAudioPipeline(
+    pipeline = diffusers.StableAudioPipeline(
         vae=oobleck(4, HOPS, RATE),
         text_encoder=t5(32, 1),
         tokenizer=tokenizer,
@@ -37,11 +37,15 @@ def stable_audio_open():
         ),
         scheduler=diffusers.CosineDPMSolverMultistepScheduler(),
     )
+    parts.amplified(pipeline.transformer)
+    return pipeline
 
 
 @architecture("ACE-Step", **_UNSIZED, audio_duration=1.0)
 def ace():
-    return ace_step(oobleck(4, HOPS, RATE))
+    pipeline = ace_step(oobleck(4, HOPS, RATE))
+    parts.amplified(pipeline.transformer)
+    return pipeline
 
 
 @architecture("AudioLDM 2", **_UNSIZED, audio_length_in_s=1.0)

@@ -195,7 +195,11 @@ def test_the_model_answers_to_its_name_and_to_the_defaults(client, name):
         ({"pipeline_args": {"eta": "high"}}, "pipeline_args.eta", "float"),
         ({"pipeline_args": {"height": 10**5}}, "pipeline_args.height", "own field"),
         ({"pipeline_args": {"sigmas": [1] * 1001}}, "pipeline_args.sigmas", "1000"),
-        ({"pipeline_args": {"ip_adapter_image": "/x"}}, "pipeline_args.ip_adapter_image", "cannot"),
+        (
+            {"pipeline_args": {"ip_adapter_image": "/x"}},
+            "pipeline_args.ip_adapter_image",
+            "own field",
+        ),
         (
             {"pipeline_args": {"num_images_per_prompt": 99}},
             "pipeline_args.num_images_per_prompt",

@@ -100,7 +100,7 @@ def test_a_lambda_and_a_config_within_pickled_work_open(release):
 
 def test_messages_are_read_whole_and_written_alike(release):
     envelope, folder = Envelope("the secret", "released"), release / "messages"
-    kinds = messages.Message.__subclasses__()
+    kinds = [kind for kind in vars(messages).values() if isinstance(getattr(kind, "type", 0), str)]
 
     for name, signature in json.loads((folder / "signatures.json").read_text()).items():
         body = (folder / f"{name}.bin").read_bytes()

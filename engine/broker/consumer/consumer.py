@@ -113,7 +113,7 @@ class Consumer:
     def _arrive(self, model: str, delivery: Delivery) -> None:
         held = self.held.get(delivery.ticket)
         if held and held.delivery.pending:
-            self._tasks.spawn(_settle_copy(delivery))
+            self._tasks.spawn(_settle_copy(delivery, held.delivery))
         elif held and not held.doubted_until:
             held.delivery = delivery
         else:
@@ -244,6 +244,6 @@ class Consumer:
             self._alone = None
 
 
-async def _settle_copy(delivery: Delivery) -> None:
+async def _settle_copy(delivery: Delivery, held: Delivery) -> None:
     with contextlib.suppress(Away):
-        await delivery.settle(keep_parts=True)
+        await delivery.settle_as_copy_of(held)

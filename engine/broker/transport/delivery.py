@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +76,17 @@ class Delivery:
         if not keep_parts:
             await self.discard_parts()
 
-    async def discard_parts(self) -> None:
-        for parcel in parcels_in(self._message.headers):
+    async def settle_as_copy_of(self, other: "Delivery") -> None:
+        """A job that was sent again has parcels of its own, and a moved one the same."""
+        await self.settle(keep_parts=True)
+        await self.discard_parts(other.parcels)
+
+    @property
+    def parcels(self) -> set[str]:
+        return set(parcels_in(self._message.headers))
+
+    async def discard_parts(self, kept: Collection[str] = ()) -> None:
+        for parcel in self.parcels.difference(kept):
             await self.session.delete(self.session.queues.parts(parcel))
 
     async def move(self, queue: Queue, level: int = 0, **headers: Any) -> None:

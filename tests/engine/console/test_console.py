@@ -106,7 +106,7 @@ def test_a_mask_that_is_painted_on_a_phones_photo_is_inpainted(page, client, tmp
     lying, exif = Image.new("RGB", (64, 96), "blue"), Image.Exif()
     exif[0x0112] = 6
     lying.save(tmp_path / "photo.jpg", exif=exif)
-    expect(page.get_by_label("Strength")).to_be_hidden()
+    expect(page.get_by_label("Strength", exact=True)).to_be_hidden()
     page.get_by_label("Image to start from").set_input_files(tmp_path / "photo.jpg")
     canvas = page.get_by_role("application", name="Mask")
     canvas.scroll_into_view_if_needed()

@@ -1,6 +1,7 @@
 """Large files reach only the stages that use them: by path, in pieces, or through a broker."""
 
 import os
+import re
 import secrets
 
 import pytest
@@ -83,6 +84,7 @@ def test_an_upload_and_a_large_output_go_through_a_broker_and_leave_nothing_ther
         with a_server(*engine):
             until(lambda: client.get("/health").is_success)
         job = client.submit(**REQUEST, audio=upload(client, sound))
+        until(lambda: re.search(rf"{name}.jobs.\S+\s+1", rabbit.control("list_queues")))
 
     with serving(*front_end, command="frontend") as client, a_server(*engine):
         [output] = client.ended(job)["outputs"]
