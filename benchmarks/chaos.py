@@ -206,7 +206,9 @@ def summarise(jobs: list[Job], faults: list[Fault]) -> dict[str, Any]:
     failovers = [failover for job in jobs for failover in job["failovers"]]
     for failover in (f for f in failovers if f["resumed_after"] is not None):
         earlier = [fault for fault in faults if fault.at <= failover["at"]]
-        causes = [fault for fault in earlier if failover["worker"] in fault.workers] or earlier
+        # A worker that was struck long ago may now only have waited for another's tensors.
+        recent = (fault for fault in earlier if failover["at"] - fault.at < 30)
+        causes = [fault for fault in recent if failover["worker"] in fault.workers] or earlier
         seconds[causes[-1].kind].append(failover["at"] + failover["resumed_after"] - causes[-1].at)
     return {
         "jobs": Counter(job["status"] for job in jobs),
