@@ -31,7 +31,7 @@ from engine.telemetry.timeline import Timeline
 from engine.worker.protocol import Assignment, Identity, LoadSpec, Receipt
 from stages import demo
 from stages.checkpoint import DECODER, Checkpoint
-from stages.media.rendering import Media, OutputSpec
+from stages.media.rendering import Media, OutputSpec, Rendered
 from stages.probe.results import Capabilities, ProbeResults
 from stages.recipe import Recipe
 from stages.work import Work
@@ -51,7 +51,7 @@ class IdleWorker:
 
     async def load(self, load_spec: LoadSpec) -> dict[str, int]:
         decodes = DECODER in load_spec.stages
-        self._result = Media(b"", "image/png", 1, 1) if decodes else Work({}, 0)
+        self._result = Rendered((Media(b"", "image/png", 1, 1),)) if decodes else Work({}, 0)
         return {}
 
     async def warm_up(self, *_: Any) -> tuple[dict[str, Work], ProbeResults]:

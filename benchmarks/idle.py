@@ -23,7 +23,7 @@ from engine.worker.protocol import Assignment, Header, Receipt
 from launch import serve
 from launch.flags import positive
 from stages.checkpoint import DECODER
-from stages.media.rendering import Media
+from stages.media.rendering import Media, Rendered
 from stages.work import Packed, Record, Work
 
 CLIENTS = 64
@@ -37,7 +37,7 @@ class IdleServingWorker(ActorWorker):
             await reference
         work_bytes, file_bytes = PAYLOADS[assignment.arguments["prompt"]]
         if DECODER in self._thread.runner.model.stages:
-            return Media(bytes(file_bytes), "image/png", 128, 128), Receipt()
+            return Rendered((Media(bytes(file_bytes), "image/png", 128, 128),)), Receipt()
         work = Work({}, 0, (Record("", Packed(b"", (np.zeros(work_bytes, np.uint8),))),))
         return work, Receipt(tokens=128, size=work.nbytes)
 
