@@ -3,7 +3,6 @@
 Each gives stock's picture, with stock's warnings. Only what stock fails on may be a 400.
 """
 
-import base64
 import contextlib
 import copy
 import inspect
@@ -18,11 +17,14 @@ import torch
 
 from engine.requests.request import Request
 from stages.media import rendering
+from stages.media.made import Made
+from stages.probe.tasks import PICTURE_TASKS
 from stages.runtime.notices import OF_NO_REQUEST
 from tests.adapting import as_json, left_half, picture
 from tests.architectures import ARCHITECTURES
+from tests.architectures.parts import film
+from tests.clips import as_text, filmed, heard, seen
 from tests.families import arguments, stock_pipeline
-from tests.pictures import played
 from tests.serving import FUSED, serving
 
 pytestmark = pytest.mark.thorough
@@ -74,7 +76,7 @@ def another_value(parameter):
             return list(default[::-1])
         case str():
             return default + " please"
-    by_type = {"bool": True, "float": 0.5, "int": 2, "str": "a"}
+    by_type = {"List[str]": ["a"], "bool": True, "float": 0.5, "int": 2, "str": "a"}
     return next((value for kind, value in by_type.items() if kind in text), None)
 
 
@@ -96,13 +98,17 @@ def changes_for(pipeline, tried):
 
 
 def pipelines_of(folder, tasks):
-    """Each task's, with the pictures that it takes."""
+    """Each task's, with the pictures and the video that it takes."""
     own = stock_pipeline(folder)
     for task, name in tasks.items():
-        pictures = {"image": picture(1)} if task != "text" else {}
-        pictures |= {"mask_image": left_half()} if task == "mask" else {}
+        # Further inputs go to these same pipelines, and have tests of their own.
+        if task != "video" and task not in PICTURE_TASKS:
+            continue
+        inputs = {"image": picture(1)} if task not in ("text", "video") else {}
+        inputs |= {"mask_image": left_half()} if task == "mask" else {}
+        inputs |= {"video": film(32, 32, 5)} if task == "video" else {}
         same = name == type(own).__name__
-        yield (own if same else getattr(diffusers, name).from_pretrained(folder)), pictures
+        yield (own if same else getattr(diffusers, name).from_pretrained(folder)), inputs
 
 
 @contextlib.contextmanager
@@ -115,7 +121,7 @@ def warnings_of_diffusers():
 
 
 def stock_result(pipeline, keywords):
-    """The pixels, or None if it fails. Also what it warned of."""
+    """The pixels, or a sound's samples, or None if it fails. Also what it warned of."""
     keywords = copy.deepcopy(keywords)
     seed, modular = keywords.pop("seed"), isinstance(pipeline, diffusers.ModularPipeline)
     keywords |= {
@@ -135,19 +141,38 @@ def stock_result(pipeline, keywords):
             output = pipeline(**keywords, generator=generator, output_type=kind)
         except Exception:
             return None, []
-    array = np.asarray(output.get("images") if modular else output[0])[0] / (
-        255 if kind == "pil" else 1
-    )
+    if hasattr(output, "audios"):
+        array = Made.of(output).sound
+    else:
+        array = np.asarray(output.get("images") if modular else output[0])[0]
+        array = array / (255 if kind == "pil" else 1)
     return array if np.isfinite(array).all() else None, [record.getMessage() for record in said]
+
+
+def request_for(keywords):
+    fields, others = {}, {}
+    for name, value in keywords.items():
+        if name in ("video", "mask"):
+            frames = [np.asarray(frame.convert("RGB")) for frame in value]
+            fields["mask_video" if name == "mask" else name] = as_text(filmed(frames, fps=16))
+        elif name == "reference_images":
+            fields["image"] = value
+        else:
+            (fields if name in Request.model_fields else others)[name] = value
+    return as_json(fields | {"pipeline_args": others})
 
 
 def fault_in(client, pipeline, keywords):
     if not isinstance(pipeline, diffusers.ModularPipeline):
         taken = inspect.signature(pipeline.__call__).parameters
-        keywords = {k: v for k, v in keywords.items() if k in taken or k not in ("width", "height")}
-    fields = {k: v for k, v in keywords.items() if k in Request.model_fields}
-    others = {k: v for k, v in keywords.items() if k not in fields}
-    answer = client.post("/generate", json=as_json(fields | {"pipeline_args": others}))
+        optional = "width", "height", "num_frames", "video"
+        keywords = {k: v for k, v in keywords.items() if k in taken or k not in optional}
+        # Stock's default would leave no step to take, so the server raises it.
+        if "strength" in taken and keywords["num_inference_steps"] == 1:
+            keywords["strength"] = 1.0
+        if "image" in keywords and "reference_images" in taken:
+            keywords["reference_images"] = keywords.pop("image")
+    answer = client.post("/generate", json=request_for(keywords))
     expected, said = stock_result(pipeline, keywords)
     if not answer.is_success:
         error = answer.json()["error"]
@@ -161,15 +186,21 @@ def fault_in(client, pipeline, keywords):
         if " ".join(text.split())[:60] not in told and not ("truncated" in text and "cut" in told):
             return f"no warning of: {text}"
     data = client.get(output["url"]).content
+    if expected.ndim == 2:
+        samples = heard(data)[0]
+        if samples.shape != expected.shape:
+            return f"the shape {samples.shape}, not {expected.shape}"
+        error = np.abs(samples - expected.clip(-1, 1)).max()
+        return None if error <= 1 / 255 else f"another sound, by up to {error:.3f}"
     size, made = (output["width"], output["height"]), (expected.shape[-2], expected.shape[-3])
     # A picture of another size than stock's is all of stock's, scaled.
     if size != made and "image" not in keywords and "scaled" not in told:
         return f"the size {size}, with no warning"
     if expected.ndim == 4:
         # H.264 is lossy, so stock's frames go through it too.
-        frames, fps = keywords.get("num_frames"), keywords.get("fps", 16)
+        frames, (ours, fps) = keywords.get("num_frames"), seen(data)
         output_spec = rendering.OutputSpec("mp4", *size, frames, fps, stretch=True)
-        ours, theirs = played(data)[0], played(rendering.render(expected, output_spec).data)[0]
+        theirs = seen(rendering.render(expected, output_spec).data)[0]
     else:
         ours = np.asarray(client.image(output))
         theirs = rendering.render(expected, rendering.OutputSpec("png", *size, stretch=True))
@@ -183,10 +214,6 @@ def fault_in(client, pipeline, keywords):
         loss = np.abs(theirs - expected[: len(theirs)] * 255).mean() if size == made else 0
         right = errors.mean() < max(2, loss / 4)
     return None if right else f"another picture, by {errors.mean():.1f} and up to {errors.max()}"
-
-
-def as_text(data):
-    return base64.b64encode(data).decode()
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
