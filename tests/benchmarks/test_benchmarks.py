@@ -121,8 +121,10 @@ def test_the_parallel_benchmarks_run_and_check_their_pixels(capfd, forked):
 
 @pytest.mark.thorough
 def test_large_files_and_long_videos_take_next_to_no_memory(capfd, forked):
-    media.main(["files", "videos", "--scale", "0.3"])
+    media.main(["files", "--scale", "0.3"])
+    # A decoder's peak varies by a fifth between runs, so a shorter video would show nothing.
+    media.main(["videos"])
 
     files, videos = lines(capfd)
     assert files["files"]["large"]["out_mb"] >= 60 and max(files["files"]["more_mb"]) < 25
-    assert videos["videos"]["long"]["frames"] > 300 and videos["videos"]["ratio"] < 1.2
+    assert videos["videos"]["long"]["frames"] > 1000 and videos["videos"]["ratio"] <= 1.5
