@@ -17,6 +17,7 @@ import torch
 
 from engine.requests.request import Request
 from stages.media import rendering
+from stages.media.fields import field_for
 from stages.media.made import Made
 from stages.probe.tasks import PICTURE_TASKS
 from stages.runtime.notices import OF_NO_REQUEST
@@ -154,9 +155,9 @@ def request_for(keywords):
     for name, value in keywords.items():
         if name in ("video", "mask"):
             frames = [np.asarray(frame.convert("RGB")) for frame in value]
-            fields["mask_video" if name == "mask" else name] = as_text(filmed(frames, fps=16))
+            fields[field_for(name)] = as_text(filmed(frames, fps=16))
         elif name == "reference_images":
-            fields["image"] = value
+            fields[field_for(name)] = value
         else:
             (fields if name in Request.model_fields else others)[name] = value
     return as_json(fields | {"pipeline_args": others})
