@@ -52,5 +52,6 @@ def one_dnn_is_faster() -> bool:
 
 
 def _one_dnn(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    output: torch.Tensor = one_dnn_linear()(input, weight, bias, "none", [], "")
+    # The operator would do this too, but here it also gathers a `Shard`, which it cannot be given.
+    output: torch.Tensor = one_dnn_linear()(input.contiguous(), weight, bias, "none", [], "")
     return output

@@ -101,7 +101,7 @@ class _Functions(TorchFunctionMode):
         if func is torch.nn.functional.scaled_dot_product_attention:
             # A GPU's attention never holds the matrix of scores, as the meta device's would.
             named = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
-            return named["query"].new_empty(*named["query"].shape[:-1], named["value"].shape[-1])
+            return named["query"].new_zeros(*named["query"].shape[:-1], named["value"].shape[-1])
         if func is torch.quantile and args[0].is_meta and "dim" in kwargs:
             # A scheduler's thresholding uses it, and it would mix a real tensor in.
             return args[0].amax(kwargs["dim"], kwargs.get("keepdim", False))

@@ -27,6 +27,9 @@ is_mutable = attrgetter("_schema.is_mutable")
 make_wrapper = torch.Tensor._make_wrapper_subclass
 """It makes a tensor of a subclass, with a shape and a dtype but no memory."""
 
+OPERATORS = torch._ops.OpOverloadPacket | torch._ops.OpOverload
+"""What `torch.ops` holds is of these classes."""
+
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 INDEX_PUT = torch.ops.aten._index_put_impl_.default

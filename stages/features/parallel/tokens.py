@@ -20,7 +20,7 @@ import torch
 from stages.features.parallel.groups import Group, even_shares, gather, resized
 from stages.features.parallel.planning import find_plan
 from stages.features.parallel.plans import BlockPlan, Forward, stretch
-from stages.runtime.private import pytree
+from stages.runtime.private import OPERATORS, pytree
 from stages.runtime.subclassing import forwards_replaced
 
 Plans = Mapping[str, Sequence[BlockPlan]]
@@ -56,6 +56,9 @@ class Shard(torch.Tensor):
     ) -> Any:
         if func in _DESCRIBING:
             return super().__torch_function__(func, types, args, kwargs)
+        if isinstance(func, OPERATORS):
+            # These are called through pybind11, which aborts if played ranks take turns within it.
+            raise ValueError(f"the operator {func} is given the result of a shared block")
         args, kwargs = gathered((args, kwargs or {}))
         return func(*args, **kwargs or {})
 

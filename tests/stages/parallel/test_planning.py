@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from stages.features.layout import OneDnnLinear
 from stages.features.parallel.groups import play
 from stages.features.parallel.tokens import Planner, blocks_wrapped, run_shared
 
@@ -72,3 +73,29 @@ def test_a_plan_from_a_full_mask_holds_at_other_lengths(oddity, tried_at, ranks,
 @pytest.mark.parametrize("oddity", ["causal", "faint convolution", None])
 def test_only_a_block_whose_tokens_meet_in_attention_alone_gets_a_plan(oddity, dtype):
     assert learned(oddity, dtype, (200, 6))[2].planned == (0 if oddity else 3)
+
+
+def shared_with(last):
+    """What two played ranks give, if the network's last block is followed by this function."""
+    network, planner, _ = learned("picture first", torch.float32)
+    given = inputs(17, 5, torch.float32)
+
+    def call():
+        return last(network.blocks[0](*given)[0])
+
+    with blocks_wrapped(network):
+        results = play(2, lambda group: run_shared(call, planner.plans, group))
+    return [output for output, _ in results], call()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+def test_a_layer_of_one_dnn_can_follow_a_shared_block():
+    outputs, whole = shared_with(OneDnnLinear(8, 3).requires_grad_(False))
+
+    torch.testing.assert_close(outputs, [whole, whole])
+
+
+@pytest.mark.parametrize("operator", [torch.ops.aten.sin, torch.ops.aten.sin.default], ids=str)
+def test_an_operator_that_is_given_a_shard_raises_and_does_not_end_the_process(operator):
+    with pytest.raises(ValueError, match=r"aten\.sin"):
+        shared_with(operator)

@@ -223,6 +223,12 @@ def test_one_dnn_computes_a_linear_layer():
     torch.testing.assert_close(output, layer(rows))
 
 
+def test_operators_are_told_from_torchs_functions():
+    assert isinstance(torch.ops.aten.sin, private.OPERATORS)
+    assert isinstance(torch.ops.aten.sin.default, private.OPERATORS)
+    assert not isinstance(torch.sin, private.OPERATORS)
+
+
 def test_inductor_compiles_ahead_of_time_and_lets_an_operator_be_lowered():
     inductor = private.inductor()
     parameters = inspect.signature(inductor.aoti_compile_and_package).parameters
