@@ -298,7 +298,9 @@ class JobStore:
             self._bytes, self.uploads.bytes = await self._run_on(self._thread, self._count_bytes)
         oldest = "ended_at < (SELECT max(ended_at) FROM jobs) ORDER BY ended_at"
         while (excess := self._excess) > 0:
-            rows = await self._next_to_delete(oldest)
+            # Uploads cost their sender nothing, so they push jobs out of only half of the room.
+            excess -= max(self.uploads.bytes - self._keep_bytes / 2, 0)
+            rows = await self._next_to_delete(oldest) if excess > 0 else []
             if await self.uploads.delete_oldest(rows[0]["ended_at"] if rows else math.inf):
                 continue
             if not rows:

@@ -308,3 +308,18 @@ def test_uploads_count_toward_the_size_and_the_oldest_thing_goes_first(either, m
         with either(keep_bytes=keep_bytes) as store:
             assert uploads_left(store) == {later}
             assert [row.job.id for row in asyncio.run(store.page("", None, None, [], 9))] == jobs
+
+
+def test_a_flood_of_uploads_leaves_the_jobs_half_of_the_room(either, monkeypatch):
+    def jobs():
+        return [row.job.id for row in asyncio.run(store.page("", None, None, [], 9))]
+
+    with either(keep_bytes=60_000) as store:
+        monkeypatch.setattr(time, "time", lambda: now)
+        for now, name in enumerate("abc", 1000):  # noqa: B007
+            add(store, name, 10_000)
+        flood = [uploaded(store, 25_000) for _ in range(4)]
+
+        assert uploads_left(store) == set(flood) and jobs() == ["c", "b"]
+        now = 9000
+        assert len(uploads_left(store)) == 1 and jobs() == ["c", "b"]
