@@ -22,7 +22,9 @@ def write_manifest(file: Path, prompts: Sequence[Prompt], outcomes: Mapping[int,
         for prompt in prompts:
             outcome = outcomes.get(prompt.line, Outcome("pending"))
             notes = outcome.error, "; ".join(outcome.warnings), prompt.fields.get("prompt")
-            for index, name in enumerate(outcome.files or [""] * len(prompt.stems)):
-                ours = prompt.line, name, prompt.fields["seed"] + index, outcome.status, *notes
-                table.writerow(map(as_cell, (*map(prompt.own.get, own), *ours)))
+            for seed, stem in enumerate(prompt.stems, prompt.fields["seed"]):
+                # A sample can have several outputs, such as the layers of a picture.
+                for name in [n for n in outcome.files if n.startswith(f"{stem}.")] or [""]:
+                    ours = prompt.line, name, seed, outcome.status, *notes
+                    table.writerow(map(as_cell, (*map(prompt.own.get, own), *ours)))
     part.replace(file)

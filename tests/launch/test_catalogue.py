@@ -119,11 +119,10 @@ def test_no_output_takes_the_place_of_a_photo(tmp_path):
 
 
 def test_the_manifest_has_every_output_and_no_formula(tmp_path):
-    prompts = planned(
-        tmp_path / "a.csv", "Status,Cost,prompt,n,seed", "=1+1,-5,@a,2,10", "x,,b,,3", "y,,c,,4"
-    )
+    rows = "=1+1,-5,@a,2,10,s", "x,,b,,3", "y,,c,,4"
+    prompts = planned(tmp_path / "a.csv", "Status,Cost,prompt,n,seed,filename", *rows)
     outcomes = {
-        2: bulk.Outcome("succeeded", ["0.png", "1.png"]),
+        2: bulk.Outcome("succeeded", ["s-0.png", "s-0.1.png", "s-1.png"]),
         3: bulk.Outcome("failed", error="no"),
     }
 
@@ -131,8 +130,9 @@ def test_the_manifest_has_every_output_and_no_formula(tmp_path):
 
     assert list(csv.reader(file.read_text("utf-8-sig").splitlines())) == [
         ["Status (yours)", "Cost", "line", "file", "seed", "status", "error", "warnings", "prompt"],
-        ["'=1+1", "-5", "2", "0.png", "10", "succeeded", "", "", "'@a"],
-        ["'=1+1", "-5", "2", "1.png", "11", "succeeded", "", "", "'@a"],
+        ["'=1+1", "-5", "2", "s-0.png", "10", "succeeded", "", "", "'@a"],
+        ["'=1+1", "-5", "2", "s-0.1.png", "10", "succeeded", "", "", "'@a"],
+        ["'=1+1", "-5", "2", "s-1.png", "11", "succeeded", "", "", "'@a"],
         ["x", "", "3", "", "3", "failed", "no", "", "b"],
         ["y", "", "4", "", "4", "pending", "", "", "c"],
     ]
