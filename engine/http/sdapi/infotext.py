@@ -45,7 +45,7 @@ def describe(settings: Mapping[str, Any], size: tuple[int, int]) -> str:
     return "\n".join([settings.get("prompt", ""), *negative, line])
 
 
-def read(picture: Any) -> dict[str, Any]:
+def read(picture: str) -> dict[str, Any]:
     """Give the answer of `png-info`. This blocks, but decodes no pixels."""
     data = decode_base64("image", picture)
     try:

@@ -22,13 +22,15 @@ def prepared(request: Request, sent: Generation, config: ModelSettings) -> Reque
     pasted = "padding_mask_crop" in request.pipeline_args
     size = (request.width, request.height) if request.width and request.height else None
     size = size if sent.resize_mode == _CROP and not pasted else None
-    if not (size or request.mask_image):
+    if not (size or sent.mask):
         return request
     if size and size[0] * size[1] > config.max_pixels:
         raise invalid(
             "width", f"an image can have at most {config.max_pixels} pixels (--max-pixels)"
         )
-    pictures = InputReader(config).read(request)
+    # Triptych's own fields may name stored files, which are looked up later.
+    own = Request(image=request.image, mask_image=sent.mask or None)
+    pictures = InputReader(config).read(own)
     changes: dict[str, object] = {}
     if size:
         changes["image"] = [_encoded(_cropped(upload.open(), size)) for upload in pictures.images]

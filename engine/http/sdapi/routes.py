@@ -164,7 +164,8 @@ def sdapi_routes(service: Service, config: FrontEndConfig) -> APIRouter:
     @router.post("/png-info", openapi_extra=reference.takes({"type": "object"}))
     async def png_info(request: Request) -> Response:
         """The settings in the `image`, whether AUTOMATIC1111 or Triptych wrote them."""
-        picture = (await read_object(request)).get("image")
+        if not isinstance(picture := (await read_object(request)).get("image"), str):
+            raise invalid("image", "must be base64 or a data URL")
         return await asyncio.to_thread(lambda: Json(infotext.read(picture)))
 
     for name, content in _FIXED.items():

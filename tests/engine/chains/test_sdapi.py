@@ -123,6 +123,20 @@ def test_img2img_crops_and_a_mask_is_inverted_blurred_and_pasted(api, files):
     assert usual.image.size == wide.size and "inpainting_fill" in usual.info["warnings"][0]
 
 
+def test_a_mask_goes_with_an_upload_in_one_of_triptychs_own_fields(chat):
+    look = encoded(picture(3))
+    key = {"Authorization": f"Bearer {OTHER_KEY}"}
+    stored = chat.post(chat.base_url.join("/uploads"), content=base64.b64decode(look), headers=key)
+    sent = SMALL | {"init_images": [encoded(picture(2))], "mask": encoded(left_half())}
+
+    inline, named = (
+        chat.post("img2img", json=sent | {"ip_adapter": "look", "ip_adapter_image": image}).json()
+        for image in (look, {"upload": stored.json()["id"]})
+    )
+
+    assert_same(decoded(named["images"][0]), decoded(inline["images"][0]))
+
+
 def test_a_controlnet_unit_with_a_prepared_picture(api, files):
     unit = webuiapi.ControlNetUnit(picture(1), model="edges", weight=0.5, guidance_end=0.5)
 
@@ -293,6 +307,8 @@ def test_what_is_not_served_is_a_warning(chat):
         ("img2img", {"init_images": ["http://a/b.png"]}, "init_images"),
         ("img2img", {"init_images": [encoded(picture(0))], "mask": "AAAA"}, "mask"),
         ("png-info", {"image": "AAAA"}, "image"),
+        ("png-info", {}, "image"),
+        ("png-info", {"image": [1]}, "image"),
         ("options", {}, "prompt"),
     ],
 )
