@@ -1,5 +1,6 @@
 """Fetching compiled blocks in the background: from the cache, or else from a compiling process."""
 
+import contextlib
 import os
 import pickle
 import queue
@@ -22,6 +23,7 @@ CompiledBlock = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 """It takes a block's weights and then a call's tensors, and gives the tensors of the result."""
 
 NICENESS = 2
+LOOK_SECONDS = 1
 MAX_BUILDS = 32
 """A block whose plain arguments differ at every call must not keep the compiler busy for ever."""
 
@@ -29,12 +31,14 @@ MAX_BUILDS = 32
 class Builder:
     """Owns the queue of compile requests, the compiling process and the loaded compiled blocks.
 
-    The model's thread makes requests. The builder's own thread serves them and sets their futures.
+    The model's thread makes requests. The builder's own thread sets their futures, while a further
+    one waits for the cache's lock and for the compiling process.
     """
 
     def __init__(self, cache: CompiledCache) -> None:
         self._cache = cache
         self._requests: queue.Queue[tuple[CompileRequest, Future[CompiledBlock]]] = queue.Queue()
+        self._waiting: list[tuple[CompileRequest, Future[CompiledBlock]]] = []
         self._loaded: dict[Path, CompiledBlock] = {}
         self._failures: dict[str, str] = {}
         self._builds = 0
@@ -53,32 +57,44 @@ class Builder:
         return future
 
     def _serve(self) -> None:
+        """Hand each block over as soon as the cache has it, whichever worker has built it."""
+        building: threading.Thread | None = None
         while True:
-            waiting = [self._requests.get()]
-            try:
-                if not self._cache.find(waiting[0][0]):
-                    self._build_missing(waiting)
-                for request, future in waiting:
-                    if code := self._cache.find(request):
-                        future.set_result(self._load(code, request))
-                    else:
-                        future.set_exception(CannotCompile(self._failures[request.kind]))
-            except Exception as error:
-                for _, future in waiting:
-                    if not future.done():
-                        future.set_exception(CannotCompile(one_line(error)))
-            for _ in waiting:
-                self._requests.task_done()
+            with contextlib.suppress(queue.Empty):
+                timeout = LOOK_SECONDS if self._waiting else None
+                self._waiting.append(self._requests.get(timeout=timeout))
+                while True:
+                    self._waiting.append(self._requests.get_nowait())
+            self._waiting = [pair for pair in self._waiting if not self._settle(*pair)]
+            if self._waiting and not (building and building.is_alive()):
+                building = threading.Thread(target=self._build, name="compiler", daemon=True)
+                building.start()
 
-    def _build_missing(self, waiting: list[tuple[CompileRequest, Future[CompiledBlock]]]) -> None:
-        """Build what is missing. New requests join in, as the process is slow to start."""
-        with self._cache.locked():
-            while not self._requests.empty():
-                waiting.append(self._requests.get())
-            untried = (request for request, _ in waiting if request.kind not in self._failures)
-            if missing := [request for request in untried if not self._cache.find(request)]:
-                reason = self._run_compiler(missing)
-                self._failures |= {r.kind: reason for r in missing if not self._cache.find(r)}
+    def _settle(self, request: CompileRequest, future: Future[CompiledBlock]) -> bool:
+        """Give False if the request must go on waiting."""
+        failure = self._failures.get(request.kind)
+        try:
+            if code := self._cache.find(request):
+                future.set_result(self._load(code, request))
+            elif failure:
+                future.set_exception(CannotCompile(failure))
+            else:
+                return False
+        except Exception as error:
+            future.set_exception(CannotCompile(one_line(error)))
+        self._requests.task_done()
+        return True
+
+    def _build(self) -> None:
+        """Build all that is missing once the lock is free, as the process is slow to start."""
+        try:
+            with self._cache.locked():
+                untried = (r for r, _ in list(self._waiting) if r.kind not in self._failures)
+                if missing := [request for request in untried if not self._cache.find(request)]:
+                    reason = self._run_compiler(missing)
+                    self._failures |= {r.kind: reason for r in missing if not self._cache.find(r)}
+        except Exception as error:
+            self._failures |= {request.kind: one_line(error) for request, _ in list(self._waiting)}
 
     def _run_compiler(self, requests: list[CompileRequest]) -> str:
         """Run the compiling process, and give the reason for any request that it leaves unbuilt."""

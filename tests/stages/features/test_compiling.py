@@ -81,6 +81,21 @@ def test_a_block_whose_attention_the_pipeline_swapped_runs_as_it_is(checkpoint, 
     assert compiler.compiled_calls and compiler.error is None
 
 
+@pytest.mark.slow
+def test_a_block_is_used_while_another_worker_goes_on_compiling(checkpoint, kernels, tmp_path):
+    folder = checkpoint("pag")
+    denoiser, compiler = compiling(folder, tmp_path)
+
+    with CompiledCache.for_device(torch.device("cpu"), tmp_path).locked():
+        denoise(folder, [PLAIN], denoiser)
+        assert compiler.busy
+        shutil.copytree(kernels, tmp_path, dirs_exist_ok=True, ignore=lambda *_: ["lock"])
+        until(lambda: not compiler.busy)
+        assert_all_match(folder, [PLAIN], denoise(folder, [PLAIN], denoiser))
+
+    assert compiler.compiled_calls and compiler.error is None
+
+
 @pytest.mark.thorough
 def test_one_compiled_block_serves_every_lora_and_mixes_them(
     checkpoint, kernels, tmp_path, monkeypatch
