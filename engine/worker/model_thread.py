@@ -119,10 +119,7 @@ class ModelThread:
         self._busy = Stopwatch()
         self._slowest_step = 0.0
         self._last_stats = time.monotonic(), 0.0
-        self._thread = threading.Thread(
-            target=under_root, args=[self._serve], name="model", daemon=True
-        )
-        self._thread.start()
+        threading.Thread(target=under_root, args=[self._serve], name="model", daemon=True).start()
 
     @property
     def runner(self) -> Runner:
@@ -193,7 +190,7 @@ class ModelThread:
 
     def heartbeat(self, worker: WorkerId) -> Heartbeat:
         busy = bool(self._unanswered) or self.screening.busy
-        busy = busy and not (self._loading or is_compiling(self._thread))
+        busy = busy and not (self._loading or is_compiling())
         tokens = self.runner.batcher.batch_tokens if worker.stage is Stage.DENOISER else None
         adapters = frozenset(self._adapters())
         return Heartbeat(worker, self._progress.count, busy, self._slowest_step, tokens, adapters)

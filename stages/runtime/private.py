@@ -4,6 +4,7 @@ Any release of theirs may change these, so the linter allows them nowhere else, 
 in `tests/stages/runtime/test_private.py`. Ray's are in `engine.executors.ray.private`.
 """
 
+import sys
 from operator import attrgetter
 from typing import Any
 
@@ -34,7 +35,6 @@ READ_SCALAR = torch.ops.aten._local_scalar_dense.default
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 INDEX_PUT = torch.ops.aten._index_put_impl_.default
 TO_COPY = torch.ops.aten._to_copy.default
-DYNAMO_COMPILER = "torch._dynamo.convert_frame"
 
 # These are attributes of diffusers' pipelines, models, schedulers, guiders and step caches.
 EXECUTION_DEVICE, GET_EXECUTION_DEVICE = "_execution_device", "_get_execution_device"
@@ -51,6 +51,11 @@ blocks_of, missing_packages_of = attrgetter("_blocks"), attrgetter("_backends")
 def components_taken(pipeline_class: Any) -> Any:
     """Name the components that `from_pretrained` passes to this class."""
     return pipeline_class._get_signature_keys(pipeline_class)[0]
+
+
+def compile_lock() -> Any:
+    """Give the lock that `torch.compile` holds while it compiles, or None before it is imported."""
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
 
 
 def one_dnn_linear() -> Any:

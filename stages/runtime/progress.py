@@ -1,13 +1,10 @@
 """Signs that a model is making progress, which another thread can read."""
 
-import sys
-import threading
-import traceback
 from collections.abc import Callable, Iterable
 
 import torch
 
-from stages.runtime.private import DYNAMO_COMPILER, forward_hooks_of
+from stages.runtime.private import compile_lock, forward_hooks_of
 
 
 class ProgressCounter:
@@ -42,7 +39,13 @@ class ProgressCounter:
                 check()
 
 
-def is_compiling(thread: threading.Thread) -> bool:
-    frame = sys._current_frames().get(thread.ident or 0)
-    stack = traceback.walk_stack(frame) if frame else ()
-    return any(f.f_globals.get("__name__") == DYNAMO_COMPILER for f, _ in stack)
+def is_compiling() -> bool:
+    """Say whether another thread is within `torch.compile`'s compiler.
+
+    Its stack would tell too, but reading that while its greenlets switch can crash the process.
+    """
+    if (lock := compile_lock()) is None:
+        return False
+    if is_free := lock.acquire(blocking=False):
+        lock.release()
+    return not is_free

@@ -2,7 +2,7 @@
 
 import datetime
 import inspect
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import diffusers
@@ -16,6 +16,7 @@ from diffusers.utils import dummy_torch_and_scipy_objects
 from torch.nn import BatchNorm1d, Linear, Sequential
 
 from stages.runtime import private
+from stages.runtime.progress import is_compiling
 
 
 class Operators(private.TorchDispatchMode):
@@ -127,17 +128,16 @@ def test_index_put_takes_its_indices_as_its_second_argument():
     assert tensor.tolist() == [0, 1]
 
 
-def test_dynamos_compiler_is_on_the_stack_while_it_compiles():
-    modules = set()
+def test_dynamo_holds_its_lock_while_it_compiles():
+    seen = []
 
     def backend(graph, _):
-        frame = sys._getframe()
-        while frame := frame.f_back:
-            modules.add(frame.f_globals.get("__name__"))
+        seen.append(other_thread.submit(is_compiling).result())
         return graph
 
-    torch.compile(lambda tensor: tensor + 1, backend=backend)(torch.ones(1))
-    assert private.DYNAMO_COMPILER in modules
+    with ThreadPoolExecutor(1) as other_thread:
+        torch.compile(lambda tensor: tensor + 1, backend=backend)(torch.ones(1))
+        assert seen == [True] and not other_thread.submit(is_compiling).result()
 
 
 @pytest.mark.parametrize("cls", [diffusers.DiffusionPipeline, diffusers.ModularPipeline])
