@@ -29,7 +29,7 @@ def prepared(request: Request, sent: Generation, config: ModelSettings) -> Reque
             "width", f"an image can have at most {config.max_pixels} pixels (--max-pixels)"
         )
     # Triptych's own fields may name stored files, which are looked up later.
-    own = Request(image=request.image, mask_image=sent.mask or None)
+    own = Request.parse({"image": request.image, "mask_image": sent.mask or None}, {})
     pictures = InputReader(config).read(own)
     changes: dict[str, object] = {}
     if size:
