@@ -28,6 +28,8 @@ LONGEST = [
     "engine/executors/test_staying_up.py",
     "engine/executors/test_cluster.py",
     "simulated/test_on_the_device.py",
+    "engine/chains/test_chains.py",
+    "stages/features/test_compiling.py",
     "engine/broker/test_fleet.py",
     "engine/media/test_video_and_sound.py",
     "engine/http/test_jobs.py",
@@ -39,7 +41,6 @@ LONGEST = [
     "engine/test_tasks.py",
     "engine/models/test_replacing.py",
     "engine/outputs/test_moderation.py",
-    "engine/chains/test_chains.py",
     "engine/test_fidelity.py",
     "benchmarks/test_benchmarks.py",
     "benchmarks/test_suite.py",
@@ -48,7 +49,6 @@ LONGEST = [
     "launch/test_bulk.py",
     "test_docs.py",
     "stages/cut/test_cut.py",
-    "stages/features/test_compiling.py",
     "engine/console/test_console.py",
     "engine/job_service/test_durability.py",
     "engine/models/test_models.py",
@@ -61,6 +61,18 @@ LONGEST = [
 
 
 THROUGH_A_BROKER_IN_CI = ("test_jobs.py", "test_access.py")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """The files of the chains run in one process, as their server takes half a minute to start."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduling(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return "chains" if "/chains/" in nodeid else super()._split_scope(nodeid)
+
+    return Scheduling(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -129,10 +129,7 @@ MODELS = {
 """With enough steps for all of a model's cases to be under way together for seconds."""
 
 
-MARKS = dict.fromkeys(MODELS.keys() - {"sdxl"}, pytest.mark.slow)
-MARKS |= dict.fromkeys(
-    ("flux_kontext", "qwen_image_edit", "wan_ti2v", "wan22", "anima"), pytest.mark.thorough
-)
+MARKS = dict.fromkeys(MODELS.keys() - {"sdxl"}, pytest.mark.thorough)
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in MODELS])

@@ -233,6 +233,7 @@ def test_work_waits_in_the_broker_by_priority_and_without_a_secret(fleet, hold, 
     assert starts == sorted(starts) and completed(fleet.a) == before + 3
 
 
+@pytest.mark.thorough
 def test_a_job_that_the_brokers_own_bound_refuses_is_a_429_and_leaves_no_trace(fleet, hold, rabbit):
     hold(2)
     bound = json.dumps({"max-length": 1, "overflow": "reject-publish"})
@@ -330,7 +331,7 @@ def test_a_job_that_keeps_killing_engines_runs_alone_and_then_fails(fleet, hold,
     assert fleet.a.ended(later)["status"] == "succeeded"
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_job_that_the_broker_has_lost_is_sent_again(fleet, hold, outsider, assert_stock):
     holders, job = hold(2), fleet.a.submit(**REQUEST)
     outsider.take(outsider.queue("jobs.flux"))

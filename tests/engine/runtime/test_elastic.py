@@ -90,7 +90,7 @@ def test_with_a_reserve_of_one_and_two_models_exactly_one_worker_outlives_the_ti
         assert (kept["stage"], kept["model"], kept["state"]) == ("denoiser", "b", "ready")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_models_take_turns_within_the_budget_and_an_added_one_is_back_after_a_restart(
     tunes, tmp_path
 ):

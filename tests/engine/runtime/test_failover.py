@@ -249,7 +249,7 @@ def test_pools_grow_and_shrink_under_load_and_lose_nothing(client, assert_stock)
         assert job["failovers"] == []
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_server_exits_with_its_jobs_stored_when_ray_dies(checkpoint, arm, tmp_path):
     flags = ["--model", checkpoint("faulty"), "--trust-remote-code", "--state-dir", tmp_path]
     with serving(*flags, *FUSED, forked=False) as client:

@@ -126,6 +126,7 @@ print(denoiser.weights["transformer"] / Denoiser(folder).weights["transformer"])
 """
 
 
+@pytest.mark.thorough
 def test_quantized_weights_are_diffusers_own_and_take_less_memory(checkpoint):
     optional = Path(sys.prefix) / "optional"
     if not (optional / "torchao").exists():
