@@ -86,7 +86,7 @@ class JobService:
             # Someone who waits for the answer in one piece has a connection, which is a lease too.
             lease = request.lease_seconds if detached or request.stream else None
             self.live.admit(demand, lease, plan)
-            return await self._accept(job, plan, Charge(tenant.quota, request.n, demand.work))
+            return await self._accept(job, plan, Charge(tenant.quota, plan.outputs, demand.work))
         except JobError as error:
             self.metrics.count_refusal(error)
             raise

@@ -89,6 +89,10 @@ class Plan:
         return replace(first, work=first.work + first.samples * sum(o.work for o in others))
 
     @property
+    def outputs(self) -> int:
+        return self.specs[0].demand.samples * self.specs[-1].layers
+
+    @property
     def loras(self) -> tuple[Lora, ...]:
         return tuple(lora for spec in self.specs for lora in spec.recipe.loras)
 
@@ -123,6 +127,8 @@ def check_handover(before: Phase, phase: Phase) -> None:
     if before.interface.makes != "images" and before.request.num_frames != 1:
         made = "a video" if before.interface.video else "sound"
         raise invalid(None, f"the phase before makes {made}, and a phase starts from a picture")
+    if choose_task(before.request, before.interface).default_layers:
+        raise invalid(None, "the phase before makes layers, and a phase starts from one picture")
     if not phase.starts_at:
         return
     if "denoising_start" not in (task := choose_task(request, phase.interface)).parameters:

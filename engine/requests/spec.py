@@ -55,6 +55,8 @@ class Spec:
     steps: int = 1
     task: Task | None = None
     """This is left out if further arguments may change what the pipeline does with its inputs."""
+    layers: int = 1
+    """Each sample has so many outputs."""
 
     def unused_on(self, stage: str, sample: int) -> tuple[str, ...]:
         """Name the arguments whose files need not go to a worker with this first stage."""
@@ -111,6 +113,10 @@ def specify(
     if interface.sound_only:
         # A second of sound counts as much as a picture of 128 by 128.
         pixels = math.ceil(128**2 * (timing.seconds or 30))
+    layers = arguments.get("layers", task.default_layers) if task.default_layers else 1
+    if layers < 1:
+        raise invalid("pipeline_args.layers", "must be at least 1")
+    pixels *= layers
     steps = request.num_inference_steps or task.default_steps or 1
     start = shares[0] or 1 - arguments.get("strength", task.default_strength or 1)
     taken = max(1, int(steps * ((shares[1] or 1) - start) + 1e-6))
@@ -135,7 +141,7 @@ def specify(
     if "padding_mask_crop" in arguments and "width" in task.parameters and inputs.images:
         expected = inputs.images[0].width, inputs.images[0].height
     as_probed = None if any(shares) or request.pipeline_args else task
-    return Spec(demand, arguments, seed, output_spec, recipe, expected, taken, as_probed)
+    return Spec(demand, arguments, seed, output_spec, recipe, expected, taken, as_probed, layers)
 
 
 def _following_the_image(
@@ -234,7 +240,12 @@ def _picture_arguments(
     masks = [inputs.mask] if inputs.mask else []
     given = {"image": inputs.images, "mask_image": masks, "control_image": inputs.controls}
     arguments: dict[str, Any] = {
-        keyword: one_or_all([PictureInput(upload, fitted) for upload in given[field]])
+        keyword: one_or_all(
+            [
+                PictureInput(upload, fitted, task.takes_alpha and field == "image")
+                for upload in given[field]
+            ]
+        )
         for field, keyword in task.keywords.items()
         if field in given
     }

@@ -368,7 +368,7 @@ class JobStore:
             " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued') ON CONFLICT DO NOTHING",
             *(*entry.id, entry.model, request, entry.request.get("output_format")),
             *(int(entry.detached), entry.base_url, entry.created_at),
-            *(charge.samples, float(charge.work), expected, own),
+            *(charge.outputs, float(charge.work), expected, own),
         )
         if not added:
             return None

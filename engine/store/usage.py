@@ -29,7 +29,7 @@ class Charge:
     """What a new job counts for against its tenant's quota."""
 
     quota: Quota
-    samples: int
+    outputs: int
     work: float
     """This is in the scheduler's unit, which is about pixels times steps."""
 
@@ -57,7 +57,7 @@ class UsageTable:
             self._db.execute(_TALLY, tenant, _day(now), tenant), key=lambda r: r["coming"]
         )
         had, coming = ((int(row["outputs"] or 0), row["seconds"] or 0) for row in rows)
-        refusal = charge.quota.refusal(Tally(*had, *coming, arrivals), charge.samples, now)
+        refusal = charge.quota.refusal(Tally(*had, *coming, arrivals), charge.outputs, now)
         if counted and not refusal:
             self._db.execute("INSERT INTO arrivals VALUES (?, ?)", tenant, now)
         return refusal

@@ -51,14 +51,17 @@ class Input(ABC):
 class PictureInput(Input):
     file: Upload
     size: tuple[int, int] | None
+    with_alpha: bool = False
 
     def open(self) -> Any:
         if isinstance(self.file, Latents):
             return self.file.tensor()
         if not self.file.data:
             size = self.size or (self.file.width, self.file.height)
-            return Image.new("L" if self.file.is_mask else "RGB", size)
-        image = self.file.open()
+            return Image.new(
+                "L" if self.file.is_mask else "RGBA" if self.with_alpha else "RGB", size
+            )
+        image = self.file.open(self.with_alpha)
         return image.resize(self.size, Image.Resampling.LANCZOS) if self.size else image
 
 

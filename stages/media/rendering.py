@@ -17,7 +17,7 @@ from stages.media.containers import SOUND_CODECS, as_fraction, write_sound, writ
 from stages.media.files import LocalFile
 from stages.media.made import Frames, Made, to_levels
 from stages.media.provenance import SourceType
-from stages.media.uploads import Upload
+from stages.media.uploads import Upload, on_white
 
 CONTENT_TYPES = {
     "png": "image/png",
@@ -92,7 +92,9 @@ class OutputSpec:
         if made.flagged:
             yield "the model's safety checker blacked out an image"
         if made.pictures and self.format not in SOUND_CODECS:
-            height, width = made.pictures[0].shape[-3:-1]
+            height, width, channels = made.pictures[0].shape[-3:]
+            if channels == 4 and self.format == "jpeg":
+                yield "output_format: a JPEG has no transparency, so the picture is on white"
             if self.planned not in (None, (width, height)):
                 yield f"size: the pipeline chose {width}x{height}, which was scaled to fit"
         heard = made.sound is not None and self.format not in _SAVE_OPTIONS
@@ -163,7 +165,9 @@ def sampled(array: np.ndarray | Frames, spec: OutputSpec) -> Iterator[Image.Imag
     chosen = _chosen(array, spec)
     count = min(len(chosen), max(LEAST_SAMPLED, math.ceil(len(chosen) / spec.fps) + 1))
     places = np.linspace(chosen[0], chosen[-1], count).round().astype(int)
-    yield from _shown(array, places.tolist(), spec)[1]
+    for image in _shown(array, places.tolist(), spec)[1]:
+        # A viewer shows it on a background, but what lies under transparent pixels can be had too.
+        yield from (on_white(image), image.convert("RGB")) if image.mode == "RGBA" else (image,)
 
 
 def thumbnail(video: LocalFile) -> bytes:
@@ -235,6 +239,6 @@ def _still(
     if xmp:
         chunks.add_itxt("XML:com.adobe.xmp", xmp.decode())
     if format == "jpeg":
-        image = image.convert("RGB")
+        image = on_white(image)
     image.save(file, format, pnginfo=chunks, xmp=xmp, **_SAVE_OPTIONS[format])
     return file.getvalue()

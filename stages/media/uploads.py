@@ -33,9 +33,9 @@ class Upload(SentFile):
         """Decode it once, so that a damaged file raises here and not on a worker."""
         return cls(data, *_decode(data, is_mask).size, is_mask)
 
-    def open(self) -> Image.Image:
+    def open(self, with_alpha: bool = False) -> Image.Image:
         """Give it upright in sRGB, or for a mask in mode L, where white is repainted."""
-        image = _decode(self.data, self.is_mask)
+        image = _decode(self.data, self.is_mask, with_alpha)
         return image.resize((self.width, self.height), Image.Resampling.LANCZOS)
 
     def enlarged(self, factor: float) -> "Upload":
@@ -58,9 +58,17 @@ def measure(data: Content) -> int:
         return image.width * image.height
 
 
-def _decode(data: Content, is_mask: bool) -> Image.Image:
+def on_white(image: Image.Image) -> Image.Image:
+    """What lies under transparent pixels is arbitrary, and may be what the user erased."""
+    if image.mode != "RGBA":
+        return image.convert("RGB")
+    return Image.composite(image.convert("RGB"), Image.new("RGB", image.size, "white"), image)
+
+
+def _decode(data: Content, is_mask: bool, with_alpha: bool = False) -> Image.Image:
     with opened(data) as file:
-        return _upright(Image.open(file, formats=FORMATS), is_mask)
+        image = _upright(Image.open(file, formats=FORMATS), is_mask)
+    return image if is_mask else image.convert("RGBA") if with_alpha else on_white(image)
 
 
 def _upright(image: Image.Image, is_mask: bool) -> Image.Image:
@@ -70,7 +78,7 @@ def _upright(image: Image.Image, is_mask: bool) -> Image.Image:
         ImageOps.exif_transpose(image, in_place=True)
     profile = image.info.get("icc_profile")
     image, alpha = _split(_eight_bits(image))
-    image = _as_mask(image, alpha) if is_mask else _as_rgb(image, alpha, profile)
+    image = _as_mask(image, alpha) if is_mask else _in_srgb(image, alpha, profile)
     image.info = {}  # A pipeline could otherwise apply the orientation once more.
     return image
 
@@ -92,17 +100,16 @@ def _split(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
     return image.convert(mode), image.getchannel("A")
 
 
-def _as_rgb(image: Image.Image, alpha: Image.Image | None, profile: bytes | None) -> Image.Image:
+def _in_srgb(image: Image.Image, alpha: Image.Image | None, profile: bytes | None) -> Image.Image:
     if profile:
         # Viewers too ignore a profile that is damaged, or is for another kind of picture.
         with contextlib.suppress(ImageCms.PyCMSError):
             source, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
     image = image.convert("RGB")
-    if alpha is None:
-        return image
-    # What lies under transparent pixels is arbitrary, and may be what the user erased.
-    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    if alpha is not None:
+        image.putalpha(alpha)
+    return image
 
 
 def _as_mask(image: Image.Image, alpha: Image.Image | None) -> Image.Image:

@@ -108,6 +108,12 @@ def heard_as(interceptors: Interceptors) -> SoundForm | None:
     return None
 
 
+def takes_alpha(interceptors: Interceptors) -> bool:
+    """Tell whether the model's autoencoder takes a picture with its transparency."""
+    config = getattr(interceptors.parts.get("vae"), "config", {})
+    return 4 in (config.get("input_channels"), config.get("in_channels"))
+
+
 def _inputs(
     interceptors: Interceptors, task: str, size: tuple[int, int], frames: int, batched: bool
 ) -> dict[str, Any]:
@@ -120,7 +126,8 @@ def _inputs(
             arguments[keyword] = Waveform(random.uniform(-0.5, 0.5, shape).astype(np.float32))
             arguments |= form.arguments(interceptors.parameters)
             continue
-        picture = Image.fromarray(random.integers(0, 256, (size[1], size[0], 3), np.uint8))
+        shape = size[1], size[0], 4 if field == "image" and takes_alpha(interceptors) else 3
+        picture = Image.fromarray(random.integers(0, 256, shape, np.uint8))
         picture = Image.linear_gradient("L").resize(size) if "mask" in field else picture
         arguments[keyword] = [picture] * frames if kind_of(field) is Kind.VIDEO else picture
     return arguments

@@ -246,6 +246,8 @@ def _describe(runner: Runner, task: str, work: Work) -> Task:
         sound_arguments=form.arguments(interceptors.parameters) if form else {},
         batches_sound=any(sound.ndim == 3 for sound in sounds),
         encodes_by_seed=any(record.seed is not None for record in work.records),
+        default_layers=default("layers"),
+        takes_alpha=examples.takes_alpha(interceptors),
     )
 
 

@@ -48,6 +48,9 @@ class Task:
     """By a worker's first stage, these are the keywords whose inputs make no difference there."""
     encodes_by_seed: bool = False
     """A later stage must then see the inputs, to tell whether another seed's encoding fits."""
+    default_layers: int | None = None
+    """A pipeline that takes `layers` makes so many outputs for each sample."""
+    takes_alpha: bool = False
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,8 @@ def _with_output(runner: Runner, interface: Interface, work: Work, made: Made) -
     if not size_arguments(own.parameters, 0, 0):
         if not own.keywords:
             interface = interface.with_task(name, default_size=(shape[-2], shape[-3]))
-        elif "image" in own.keywords:
+        # A pipeline that takes a `resolution` makes that, however large its picture is.
+        elif "image" in own.keywords and "resolution" not in own.parameters:
             factor = shape[-2] // work.arguments[own.keywords["image"]].width
             interface = interface.with_task(name, enlarges=max(1, factor))
     return replace(interface, video=len(shape) == 4)

@@ -48,3 +48,15 @@ def qwen_image_edit():
         processor=processor,
         transformer=parts.amplified(parts.qwen_transformer()),
     )
+
+
+@architecture("Qwen-Image-Layered", image=parts.cut_out(64, 64), width=None, height=None, layers=2)
+def qwen_image_layered():
+    """It works at 640 pixels or more. Its latents have 8 channels, as RGBA would pass for 4."""
+    shape = {"dim_mult": [1] * 6, "num_res_blocks": 0, "input_channels": 4}
+    layered = {"use_layer3d_rope": True, "use_additional_t_cond": True}
+    own = {
+        "vae": parts.amplified(parts.qwen_vae(5, width=4, channels=8, **shape)),
+        "transformer": parts.amplified(parts.qwen_transformer(channels=8, **layered)),
+    }
+    return diffusers.QwenImageLayeredPipeline(**qwen_image_edit().components | own)

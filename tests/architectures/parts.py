@@ -92,6 +92,13 @@ def picture(width, height, seed=0):
     return Image.fromarray(patches).resize((width, height), Image.Resampling.BICUBIC)
 
 
+def cut_out(width, height):
+    """A picture that fades from transparent at the top to opaque at the bottom."""
+    image = picture(width, height)
+    image.putalpha(Image.linear_gradient("L").resize(image.size))
+    return image
+
+
 def film(width, height, frames, seed=0):
     return [picture(width, height, seed + index) for index in range(frames)]
 
@@ -141,20 +148,21 @@ def umt5():
     return transformers.UMT5EncoderModel(config)
 
 
-def qwen_vae(halvings=1, width=8, **config):
+def qwen_vae(halvings=1, width=8, channels=4, **config):
     return diffusers.AutoencoderKLQwenImage(
         base_dim=width,
-        z_dim=4,
+        z_dim=channels,
         temperal_downsample=[False] * halvings,
-        latents_mean=[0.1] * 4,
-        latents_std=[1.2] * 4,
+        latents_mean=[0.1] * channels,
+        latents_std=[1.2] * channels,
         **{"dim_mult": [1] * halvings + [2], "num_res_blocks": 1, **config},
     )
 
 
-def qwen_transformer(**config):
+def qwen_transformer(channels=4, **config):
+    config = PACKED_LATENTS | {"in_channels": 4 * channels} | config
     return diffusers.QwenImageTransformer2DModel(
-        **PACKED_LATENTS | config, out_channels=4, num_layers=2, joint_attention_dim=16
+        **config, out_channels=channels, num_layers=2, joint_attention_dim=16
     )
 
 

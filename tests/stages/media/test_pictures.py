@@ -5,7 +5,7 @@ import pytest
 from PIL import ExifTags, Image, ImageCms, ImageFilter, ImageOps
 
 from stages.media.made import Made
-from stages.media.rendering import OutputSpec, render
+from stages.media.rendering import OutputSpec, render, sampled
 from stages.media.uploads import Upload
 from tests.pictures import distance, photo, played, region, saved, with_hole
 
@@ -164,3 +164,17 @@ def test_a_result_with_alpha_can_be_a_jpeg():
 
     assert picture.data.startswith(b"\xff\xd8")
     assert distance(opened(picture.data), photo()) < 3
+
+
+def test_a_model_that_takes_transparency_gets_the_file_as_it_is():
+    cut = with_hole(photo(), GREY)
+
+    assert np.array_equal(Upload.read(saved(cut, "PNG")).open(with_alpha=True), cut)
+
+
+def test_a_transparent_output_is_on_white_as_a_jpeg_and_is_moderated_both_ways():
+    array, spec = np.zeros((16, 16, 4), np.float32), OutputSpec("jpeg")
+
+    assert np.asarray(opened(render(array, spec).data)).min() == 255
+    assert "transparency" in "".join(spec.warnings_about(Made([array])))
+    assert [np.asarray(image).mean() for image in sampled(array, spec)] == [255, 0]

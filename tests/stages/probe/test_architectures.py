@@ -20,7 +20,10 @@ def stock_calls(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.thorough) if "layered" in n else n for n in ARCHITECTURES],
+)
 def test_an_architecture_matches_stock_and_is_served_as_documented(name, checkpoint, stock_calls):
     report = table.report_on(name, checkpoint(name))
 
