@@ -364,7 +364,7 @@ class JobStore:
         own = json.dumps([*map(vars, entry.own_loras)]) if entry.own_loras else None
         added = self._db.change(
             "INSERT INTO jobs (tenant, id, model, request, output_format, detached, base_url,"
-            " created_at, samples, work, expected_seconds, own_loras, status)"
+            " created_at, expected_outputs, work, expected_seconds, own_loras, status)"
             " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued') ON CONFLICT DO NOTHING",
             *(*entry.id, entry.model, request, entry.request.get("output_format")),
             *(int(entry.detached), entry.base_url, entry.created_at),

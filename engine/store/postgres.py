@@ -64,7 +64,7 @@ MIGRATIONS = [
         upload TEXT NOT NULL,
         PRIMARY KEY (serial, upload)
     );
-    ALTER TABLE jobs ADD COLUMN samples INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE jobs ADD COLUMN expected_outputs INTEGER NOT NULL DEFAULT 1;
     ALTER TABLE jobs ADD COLUMN work DOUBLE PRECISION NOT NULL DEFAULT 0;
     ALTER TABLE jobs ADD COLUMN expected_seconds DOUBLE PRECISION NOT NULL DEFAULT 0;
     ALTER TABLE jobs ADD COLUMN own_loras TEXT;     -- JSON: the tenant's own that it was given

@@ -69,7 +69,7 @@ MIGRATIONS = [
         upload TEXT NOT NULL,
         PRIMARY KEY (serial, upload)
     );
-    ALTER TABLE jobs ADD COLUMN samples INTEGER NOT NULL DEFAULT 1;
+    ALTER TABLE jobs ADD COLUMN expected_outputs INTEGER NOT NULL DEFAULT 1;
     ALTER TABLE jobs ADD COLUMN work REAL NOT NULL DEFAULT 0;
     ALTER TABLE jobs ADD COLUMN expected_seconds REAL NOT NULL DEFAULT 0;
     ALTER TABLE jobs ADD COLUMN own_loras TEXT;     -- JSON: the tenant's own that it was given

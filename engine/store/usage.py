@@ -19,7 +19,7 @@ RATE_DAYS, RATE_KEPT_SECONDS = 7, 10
 _TALLY = """
     SELECT 0 AS coming, sum(outputs) AS outputs, sum(device_seconds) AS seconds
     FROM usage WHERE tenant = ? AND day = ?
-    UNION ALL SELECT 1, sum(samples), sum(expected_seconds)
+    UNION ALL SELECT 1, sum(expected_outputs), sum(expected_seconds)
     FROM jobs WHERE tenant = ? AND status = 'queued'
 """
 
