@@ -60,7 +60,7 @@ LONGEST = [
 """A file runs in one process. These start first, so that none is left running alone at the end."""
 
 
-THROUGH_A_BROKER_IN_CI = ("test_jobs.py", "test_access.py")
+THROUGH_A_BROKER_IN_CI = ("test_access.py",)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -80,6 +80,7 @@ def test_the_scheduling_benchmark_covers_both_orders(capfd):
     assert [row["order"] for row in lines(capfd)] == ["oldest", "shortest"]
 
 
+@pytest.mark.thorough
 def test_a_simulated_day_compares_elastic_pools_with_the_smallest_fixed_ones_that_suffice():
     figures = elastic.day(requests=300, models=2)
 
@@ -102,6 +103,7 @@ def test_the_offloading_benchmark_streams_and_compares_pixels(tmp_path, forked):
     assert min(figures[name]["median"] for name in figures if name.startswith("to_")) > 0
 
 
+@pytest.mark.thorough
 def test_choosing_the_degree_at_each_step_beats_every_fixed_degree(tmp_path, monkeypatch):
     monkeypatch.setattr(parallel, "LOADS", [0.6])
 

@@ -129,10 +129,8 @@ MODELS = {
 """With enough steps for all of a model's cases to be under way together for seconds."""
 
 
-MARKS = dict.fromkeys(MODELS.keys() - {"sdxl"}, pytest.mark.thorough)
-
-
-@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in MODELS])
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", MODELS)
 def test_each_matches_stock_beside_the_others_and_after_a_kill(checkpoint, tmp_path, name):
     folder, (make_cases, steps) = checkpoint(name), MODELS[name]
     cases, flags = make_cases(folder, tmp_path)

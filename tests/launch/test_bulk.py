@@ -66,6 +66,7 @@ def test_1000_prompts_that_are_interrupted_end_as_1000_images(remote, tmp_path, 
     assert (again.stdout, again.stderr) == (f"1000 outputs are in {out}\n", "")
 
 
+@pytest.mark.thorough
 def test_a_refused_row_is_named_and_a_full_queue_is_waited_for(server, remote, tmp_path):
     rows = [{"prompt": "a cat"}] * 60 + [{"prompt": "a cat", "frames": 9}, {"prompt": "", "n": 2}]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -108,6 +108,7 @@ def test_a_cluster_that_is_not_there_ends_the_start_at_once():
     assert re.match("error: --ray-address: .*refused", done.stderr.splitlines()[-1])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("flags", "says"),
     [
@@ -160,7 +161,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     assert [key.get_secret_value() for key in config.api_key] == ["k"]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_generate_without_a_server_makes_the_stock_images(tmp_path, forked, monkeypatch):
     monkeypatch.delenv("RAY_OVERRIDE_RESOURCES")  # so that it has every core, as users' does
     request = {"prompt": "a red circle on a blue background", "num_inference_steps": 5}
@@ -204,6 +205,7 @@ def test_two_servers_run_side_by_side_and_either_signal_leaves_no_process(tmp_pa
     assert not re.search("Traceback|SIGTERM|died", log.read_text())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("moment", ["starting Ray", "starting denoiser-0"])
 def test_a_signal_during_the_start_leaves_no_process(moment):
     command = [sys.executable, "-m", "launch.serve", "--port", "0", *map(str, FUSED)]

@@ -17,6 +17,7 @@ def settings_of(output):
     return parser.settings(ServerConfig, parser.parse(shlex.split(command)[2:]))
 
 
+@pytest.mark.thorough
 def test_a_published_profile_gives_a_command_that_serve_takes_and_a_plot(tmp_path, capsys):
     flags = ["--profile", "Z-Image-Turbo-H100", "--model", "my model", "--gpu-memory", "16"]
     flags += ["--gpus", "3", "--rate", "1", "--p95", "5", "--price", "2"]

@@ -38,8 +38,15 @@ from tests.simulated.device import DEVICE, card, waits
 from tests.styles import styled
 
 EXACT = {"device": "sim", "dtype": "float32", "batch_tokens": 10**6}
-MAIN = ["sdxl", "flux", "qwen_image", "wan", "ddpm"]
-MORE = [pytest.param(f, marks=pytest.mark.thorough) for f in ("sd", "sd3", "z_image", "dit", "svd")]
+MAIN = [
+    "sdxl",
+    "flux",
+    *(pytest.param(f, marks=pytest.mark.thorough) for f in ("qwen_image", "wan")),
+]
+MORE = [
+    pytest.param(f, marks=pytest.mark.thorough)
+    for f in ("ddpm", "sd", "sd3", "z_image", "dit", "svd")
+]
 OURS = str(Path(stages.__file__).parent)
 
 
@@ -340,7 +347,7 @@ def test_whether_the_device_is_lost_is_found_by_trying():
     assert poisons_device(error)
 
 
-@pytest.mark.parametrize("family", MAIN[:4])
+@pytest.mark.parametrize("family", MAIN)
 def test_the_footprint_from_the_configs_is_what_the_device_then_holds(checkpoint, family):
     folder, size = checkpoint(family), DefaultSize(160, 160, 9)
     options = Options(**EXACT)
@@ -373,7 +380,8 @@ def test_warming_up_rehearses_the_default_size_and_then_gives_its_memory_back(ch
         warm_up(runner, {}, probe_results, False, DefaultSize(256, 256))
 
 
-@pytest.mark.parametrize("model", ["flux.1", pytest.param("wan-2.2", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("model", ["flux.1", "wan-2.2"])
 def test_the_gpu_benchmark_finds_a_stage_that_outgrows_its_room(tmp_path, monkeypatch, model):
     [check] = [check for check in CHECKLIST if (check.name, check.model) == ("footprint", model)]
     bench = Bench(Settings(tmp_path, "sim", tiny=True))

@@ -56,6 +56,7 @@ def test_the_coordinator_is_a_limit_of_its_own():
     assert most == pytest.approx(2, rel=0.05) and outcome.coordinator > 0.85
 
 
+@pytest.mark.thorough
 def test_fusing_wins_where_the_pipeline_fits_and_splitting_where_it_does_not():
     flux, goal = replace(PUBLISHED["flux.1-dev-h100"], steps=4), Goal(rate=3, p95=2)
 

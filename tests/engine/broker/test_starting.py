@@ -51,7 +51,7 @@ def test_a_database_that_cannot_be_used_is_named_without_its_password(password):
     assert "hunter2" not in str(raised.value)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_login_that_waiting_would_not_cure_ends_the_start(rabbit, tmp_path):
     def said(url, *flags):
         command = [sys.executable, "-m", "launch.frontend", "--port", "0", "--state-dir", tmp_path]

@@ -148,7 +148,7 @@ def killable(visit):
         client.cancel("endless")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_killed_workers_sample_moves_on_the_timeline(killable, visit):
     client, page = killable
     job = client.submit(prompt=PROMPT, num_inference_steps=ENDLESS_STEPS, request_id="endless")

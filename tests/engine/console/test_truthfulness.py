@@ -59,6 +59,7 @@ def resize(page, size):
     page.keyboard.press("Enter")
 
 
+@pytest.mark.thorough
 def test_a_mistyped_admin_key_is_refused_and_a_right_one_goes_with_a_change_of_key(page):
     page.get_by_role("link", name="Operate").click()
     resize(page, "1")

@@ -41,6 +41,7 @@ def given(workers):
     return [tuple(ids) for ids in ray.get(asked, timeout=120)]
 
 
+@pytest.mark.thorough
 def test_workers_share_a_gpu_exactly_where_their_devices_do(executor):
     devices = [0, 1, 2, 1, 2, None]
 

@@ -40,7 +40,7 @@ def client(server):
     return server
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_it_serves_on_a_machine_without_ray(checkpoint):
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_RAY, checkpoint("flux")])
 
@@ -94,7 +94,7 @@ def test_only_the_worker_that_hangs_is_blamed_and_its_job_goes_on(client, arm, a
     assert [w["id"] for w in client.workers() if w["restarts"] > before[w["id"]]] == [hung["id"]]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_poisoned_device_ends_the_server_and_its_job_runs_after_a_restart(
     checkpoint, arm, tmp_path
 ):

@@ -199,7 +199,7 @@ def test_generate_can_stream_with_the_image_in_the_last_event(client, checkpoint
     client.assert_stock(job["outputs"][0], checkpoint("flux"), REQUEST)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_listener_that_stops_reading_is_dropped_and_slows_nobody(client, hold):
     job = client.submit(**ENDLESS, request_id="x" * 200)  # long events fill the connection soon
     with (

@@ -141,6 +141,7 @@ def test_the_generate_command_sends_a_picture_and_a_mask(client, assert_edited, 
     assert_edited(made, 2, image=photo(), mask_image=region(), width=48, height=32)
 
 
+@pytest.mark.thorough
 def test_partial_images_come_ever_nearer_to_the_stock_image(api, client, checkpoint):
     steps = {"num_inference_steps": MANY_STEPS}
 
@@ -256,7 +257,7 @@ def test_an_image_model_has_no_videos(client):
     assert client.json("/v1/videos")["data"] == []
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_no_request_of_the_schema_gets_a_500_or_an_answer_outside_it(client):
     paths = "^/(generate|jobs|files|health|live|status|metrics|timeline|v1/(images|chat|model))"
     statuses = fuzz(client, paths, examples=10, prompt=PROMPT, num_inference_steps=2)

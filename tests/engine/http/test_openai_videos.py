@@ -190,7 +190,7 @@ def test_the_generate_command_writes_an_mp4(client, assert_stock, tmp_path, monk
     assert_stock((tmp_path / "out.mp4").read_bytes(), 2, frames=4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_no_request_of_the_schema_gets_a_500_or_an_answer_outside_it(client):
     statuses = fuzz(client, "^/v1/videos", examples=10, prompt=PROMPT)
     assert statuses[200] > 10 and statuses[400] > 10

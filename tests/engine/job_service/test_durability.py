@@ -82,7 +82,7 @@ def test_50_accepted_jobs_survive_sigkill_and_no_worker_does(flags, checkpoint, 
             )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_sigterm_lets_running_jobs_finish_and_keeps_the_rest(flags, checkpoint):
     flags += [*FUSED, "--max-batch-size", 2, "--batch-tokens", 10**6]
     long = arguments("flux", num_inference_steps=800)
@@ -148,6 +148,7 @@ def test_a_full_disk_refuses_new_jobs_and_loses_none(flags, small_disk, checkpoi
         assert not list((small_disk / "outputs").iterdir())
 
 
+@pytest.mark.thorough
 def test_a_chain_over_two_models_survives_a_restart_with_its_pictures(flags, checkpoint):
     flags += ["--model", f"other={checkpoint('sd')}", *FUSED, "--max-batch-size", 1, "--grace", 0]
     phase = {"model": "other", "mask_image": as_json(left_half()), "strength": 1}

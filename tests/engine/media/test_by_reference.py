@@ -72,6 +72,7 @@ def test_only_the_encoder_gets_a_sound_and_in_pieces_if_it_cannot_open_the_path(
     assert not [*(tmp_path / "state").glob("*/*.upload")]
 
 
+@pytest.mark.thorough
 def test_an_upload_and_a_large_output_go_through_a_broker_and_leave_nothing_there(
     checkpoint, rabbit, sound, expected, tmp_path
 ):

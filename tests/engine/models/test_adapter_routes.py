@@ -166,6 +166,7 @@ def test_a_picture_is_fitted_to_the_size_that_is_asked_for(client, steps):
     assert client.image(client.generate(**fields)["outputs"][0]).size == (50, 30)
 
 
+@pytest.mark.thorough
 def test_previews_show_the_picture_long_before_it_is_done_and_leave_it_as_it_is(client):
     request = {**REQUEST, "num_inference_steps": 200, "seed": 1}
 

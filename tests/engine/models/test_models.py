@@ -129,6 +129,7 @@ def test_a_lora_belongs_to_one_model_and_leaves_the_shared_encoder_as_it_was(
     assert_error(answer, 400, "invalid_request", "lora")
 
 
+@pytest.mark.thorough
 def test_a_replacement_in_a_shared_pool_serves_every_model_and_their_previews(client, folders):
     [decoder] = client.workers("decoder")
     psutil.Process(decoder["pid"]).kill()
@@ -143,6 +144,7 @@ def test_a_replacement_in_a_shared_pool_serves_every_model_and_their_previews(cl
     assert client.workers("decoder")[0]["weight_bytes"] == decoder["weight_bytes"]
 
 
+@pytest.mark.thorough
 def test_a_model_with_other_text_encoder_weights_gets_an_encoder_of_its_own(client, folders, wordy):
     client.put("/models/wordy", json=wordy).raise_for_status()  # The same again changes nothing.
 
@@ -196,7 +198,7 @@ def test_a_bad_addition_names_its_field_and_changes_nothing(client, name, body, 
     assert models(client) == before
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_removed_model_takes_no_new_job_and_goes_once_its_jobs_have_ended(client, wordy):
     job = client.submit(**{**REQUEST, "num_inference_steps": 900}, model="wordy")
     own = [psutil.Process(w["pid"]) for w in client.workers() if w["models"] == ["wordy"]]

@@ -76,7 +76,9 @@ def weights_gb(folder):
     ("denoisers", "room", "ray"),
     [
         pytest.param(2, 2.5, False, id="worker by worker"),
-        pytest.param(1, 1.3, False, id="room for one, with shared pools"),
+        pytest.param(
+            1, 1.3, False, id="room for one, with shared pools", marks=pytest.mark.thorough
+        ),
         pytest.param(1, 0.6, False, id="streamed", marks=pytest.mark.thorough),
         pytest.param(1, None, True, id="both fit, on Ray", marks=pytest.mark.thorough),
         pytest.param(2, 2.5, True, id="worker by worker, on Ray", marks=pytest.mark.thorough),
@@ -104,6 +106,7 @@ def test_no_request_of_sixteen_clients_fails(folders, maker, denoisers, room, ra
     assert ("gives way" in told, "new jobs wait" in told) == (bool(room), bool(room and room < 2))
 
 
+@pytest.mark.thorough
 def test_jobs_end_on_their_own_weights_and_the_change_outlasts_a_restart(folders, maker, tmp_path):
     flags = ["--state-dir", tmp_path / "state", "--max-batch-size", 1, "--max-steps", ENDLESS_STEPS]
     lora = write_lora(folders["old"], tmp_path / "ink.safetensors", ["unet"])

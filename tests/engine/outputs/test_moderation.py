@@ -155,6 +155,7 @@ def with_a_checker(base, folder):
     return folder
 
 
+@pytest.mark.thorough
 def test_a_video_a_failing_classifier_and_a_models_own_checker(checkpoint, tmp_path):
     tiny, overflowing = tiny_classifier(tmp_path / "a"), tiny_classifier(tmp_path / "b", 1e38)
     checked = with_a_checker(checkpoint("sd"), tmp_path / "checked")

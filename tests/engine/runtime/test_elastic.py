@@ -16,6 +16,7 @@ def stages_of(client):
     return {worker["stage"] for worker in client.workers()}
 
 
+@pytest.mark.thorough
 class TestEveryPoolElastic:
     @pytest.fixture(scope="class")
     @classmethod

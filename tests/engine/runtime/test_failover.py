@@ -113,6 +113,7 @@ def test_a_worker_that_answers_while_its_model_hangs_is_replaced(client, arm, as
     until(lambda: not psutil.pid_exists(before[failover["worker"]]))
 
 
+@pytest.mark.thorough
 def test_a_long_step_and_a_compilation_are_no_stalls(client, arm, assert_stock):
     before, jobs = pids(client), []
     for component, fault in [("unet", "crawl"), ("encoder", "compile")]:
@@ -126,6 +127,7 @@ def test_a_long_step_and_a_compilation_are_no_stalls(client, arm, assert_stock):
     assert pids(client) == before
 
 
+@pytest.mark.thorough
 def test_a_cursor_that_cannot_be_saved_costs_no_worker(client, arm, assert_stock, log):
     before = pids(client)
     arm("unet", "die", 10**6)  # which only slows it down
@@ -164,6 +166,7 @@ def test_an_image_too_large_for_the_vae_is_decoded_in_tiles(client, arm, assert_
         vae.disable_tiling()
 
 
+@pytest.mark.thorough
 def test_out_of_memory_splits_the_batch_and_fails_only_what_cannot_fit_alone(
     client, arm, assert_stock
 ):
@@ -223,6 +226,7 @@ def test_admin_routes_know_only_their_own_workers_and_model(client):
     assert_error(answer, 404, "model_not_found", "model")
 
 
+@pytest.mark.thorough
 def test_pools_grow_and_shrink_under_load_and_lose_nothing(client, assert_stock):
     request, jobs, over = {**REQUEST, "num_inference_steps": 60}, [], []
 

@@ -10,6 +10,8 @@ from tests.launch.commands import launch
 from tests.offloading import size_of
 from tests.serving import QUICK_PINGS, serving, until
 
+pytestmark = pytest.mark.thorough
+
 REQUEST = arguments("flux", num_inference_steps=4)
 LONG = arguments("flux", num_inference_steps=60)
 
@@ -71,7 +73,6 @@ def test_a_killed_worker_is_replaced_within_the_same_budget(client, folder, budg
     assert until(lambda: client.workers()[0]["resident_bytes"]) <= budget
 
 
-@pytest.mark.thorough
 def test_pools_that_were_asked_for_stay_and_share_the_budget(folder, budget):
     flags = ["--model", folder, "--encoders", 1, "--decoders", 1, "--memory-budget", budget / 1e9]
 

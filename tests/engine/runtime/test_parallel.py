@@ -75,11 +75,8 @@ def test_idle_decoders_share_a_tiled_decode(client, arm, assert_stock, checkpoin
         vae.disable_tiling()
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [signal.SIGSTOP, pytest.param(signal.SIGKILL, marks=pytest.mark.thorough)],
-    ids=lambda fault: fault.name,
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL], ids=lambda fault: fault.name)
 def test_a_peer_that_is_lost_costs_the_job_no_failover(client, assert_stock, log, fault):
     request, before = REQUEST | {"num_inference_steps": 100}, client.workers("denoiser")
     job, pids = client.submit(**request), {worker["id"]: worker["pid"] for worker in before}

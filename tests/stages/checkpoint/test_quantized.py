@@ -124,6 +124,7 @@ def test_an_fp8_file_with_every_component_keeps_each_in_eight_bits(tmp_path):
     assert weights["text_encoder"] < 1.3 * pipeline.text_encoder.num_parameters()
 
 
+@pytest.mark.thorough
 def test_a_unet_whose_convolutions_were_reshaped_for_gguf(checkpoint, tmp_path):
     base, file = checkpoint("sd"), tmp_path / "unet.gguf"
     module = diffusers.UNet2DConditionModel.from_pretrained(base / "unet")

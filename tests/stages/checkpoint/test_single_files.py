@@ -89,6 +89,7 @@ def test_a_lone_flux_transformer_is_completed_from_the_inferred_base(tmp_path, h
     assert_matches(through_stages(found.folder, request), stock(as_folder, request, 3))
 
 
+@pytest.mark.thorough
 def test_a_file_on_the_hub_is_converted_by_a_process_without_torch(tmp_path, hub, conversions):
     (tmp_path / "repo").mkdir()
     file, as_folder = write("sd", tmp_path)

@@ -51,6 +51,7 @@ def test_the_pieces_are_stocks_frames(checkpoint, family, frames, way):
     families.assert_matches(np.stack([*made]) / 255, families.stock(folder, request, 3)[0])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("family", ["wan_v2v", "ltx"])
 def test_ten_times_the_frames_take_less_than_half_as_much_again(checkpoint, family):
     folder, short = checkpoint(family), {"wan_v2v": 9, "ltx": 121}[family]

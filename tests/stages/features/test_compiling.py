@@ -159,7 +159,7 @@ def test_a_block_with_a_tensor_that_is_no_weight_is_not_compiled():
         Skeleton.of(block)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_server_shows_its_compiled_calls_and_logs_its_hand_outs(checkpoint, kernels, tmp_path):
     folder, timeline = checkpoint("pag"), tmp_path / "timeline.jsonl"
     flags = ["--compile", "--compile-dir", kernels, "--dispatch-policy", "least-work"]

@@ -58,6 +58,7 @@ def test_a_family_gives_stocks_pixels_resumed_and_batched(checkpoint, family):
         assert_matches(array, stock(folder, request, seed))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("stored", [torch.float32, torch.float16], ids=["as stored", "widened"])
 def test_the_mapped_pages_stay_within_the_limit_at_every_block(checkpoint, tmp_path, stored):
     folder, request = tmp_path / "model", arguments("flux", num_inference_steps=3)

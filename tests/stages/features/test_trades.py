@@ -90,6 +90,7 @@ def test_what_a_model_cannot_do_is_said_at_load(checkpoint, monkeypatch, family,
         Denoiser(checkpoint(family), **options)
 
 
+@pytest.mark.thorough
 def test_the_attention_backend_that_is_asked_for_runs(checkpoint):
     folder, request = checkpoint("flux"), arguments("flux")
     denoiser = Denoiser(folder, attention_backend="_native_math")

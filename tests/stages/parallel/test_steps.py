@@ -63,7 +63,9 @@ def five_heads(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("degree", [2, 3, 4])
+@pytest.mark.parametrize(
+    "degree", [3, *(pytest.param(n, marks=pytest.mark.thorough) for n in (2, 4))]
+)
 def test_tokens_and_heads_need_not_divide_and_padded_prompts_stay_masked(five_heads, degree):
     """The pictures have 35 tokens, and the prompts differ in length."""
     folder, prompts = five_heads, ["a cat", "a photo of a green square with a cat"]

@@ -7,6 +7,9 @@ from tests.architectures import ARCHITECTURES, table
 
 pytestmark = pytest.mark.usefixtures("quick_collections")
 
+QUICK = {"sd", "sdxl", "sd3", "flux", "flux2", "flux_kontext", "qwen_image", "z_image", "ddpm"}
+QUICK |= {"wan", "wan_i2v", "wan_vace", "ltx2_with_sound", "stable_audio_open", "ace"}
+
 
 @pytest.fixture
 def stock_calls(monkeypatch):
@@ -22,7 +25,7 @@ def stock_calls(monkeypatch):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=pytest.mark.thorough) if "layered" in n else n for n in ARCHITECTURES],
+    [n if n in QUICK else pytest.param(n, marks=pytest.mark.thorough) for n in ARCHITECTURES],
 )
 def test_an_architecture_matches_stock_and_is_served_as_documented(name, checkpoint, stock_calls):
     report = table.report_on(name, checkpoint(name))
