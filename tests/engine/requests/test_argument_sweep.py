@@ -40,10 +40,11 @@ VALUES = {
     r"timesteps": [900, 500, 100],
     r"\w*(original|target)_size": [256, 128],
     r"\w*crops_coords_top_left": [8, 16],
+    r"layers": 1,
     r"\w*layers|\w*out_layers": [1],
     r"denoising_(start|end)": 0.5,
     r"\w*kwargs": {"unheard_of": 1},
-    r"\w*prompt(_\d)?": "a green square",
+    r"(?!use_)\w*prompt(_\d)?": "a green square",
     r"clip_skip|padding_mask_crop": 1,
     r"max_sequence_length": 40,
     r"max_area": 48 * 48,
@@ -53,7 +54,7 @@ LIMITS = {
     "negative_prompt": [""],
     "num_inference_steps": [1],
     "guidance_scale": [0.0, 1.0, -100.0, 100.0],
-    "true_cfg_scale": [0, 100],
+    "true_cfg_scale": [0.0, 100.0],
     "max_sequence_length": [1, 4096],
     "strength": [0, 0.01, 1],
     "seed": [0, 2**63 - 1],
@@ -146,6 +147,7 @@ def stock_result(pipeline, keywords):
         array = Made.of(output).sound
     else:
         array = np.asarray(output.get("images") if modular else output[0])[0]
+        array = array[-1] if "layers" in keywords else array
         array = array / (255 if kind == "pil" else 1)
     return array if np.isfinite(array).all() else None, [record.getMessage() for record in said]
 
@@ -182,7 +184,8 @@ def fault_in(client, pipeline, keywords):
     if expected is None:
         return None if "clip_skip" in keywords else "a picture, where stock fails"
 
-    [output], told = answer.json()["outputs"], " ".join(answer.json()["warnings"])
+    (*others, output), told = answer.json()["outputs"], " ".join(answer.json()["warnings"])
+    assert len(others) + 1 == keywords.get("layers", 1)
     for text in (text for text in said if not OF_NO_REQUEST.search(text)):
         if " ".join(text.split())[:60] not in told and not ("truncated" in text and "cut" in told):
             return f"no warning of: {text}"
