@@ -51,6 +51,7 @@ def stock(folder, arguments, seed, dtype=torch.float32, device="cpu"):
 
 def assert_matches(array, expected):
     """Within 1 of 255, against a picture that has something in it."""
+    expected = np.asarray(expected)
     assert array.shape == expected.shape
     assert expected.std() > 0.01
     assert np.abs(array - expected).max() <= 1 / 255
