@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = ("dispatch", "engine", "launch", "stages")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_wheel_is_whole_and_serves_the_demo_and_the_console_from_an_empty_folder(tmp_path):
     source, home, empty = tmp_path / "source", tmp_path / "venv", tmp_path / "empty"
     leave = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "results")

@@ -71,7 +71,7 @@ def test_one_kernel_from_disk_serves_new_sizes_and_batches(checkpoint, kernels, 
     assert len(list(kernels.glob("*/*.pt2"))) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_block_whose_attention_the_pipeline_swapped_runs_as_it_is(checkpoint, kernels):
     folder, requests = checkpoint("pag"), [arguments("pag", pag_scale=5.0), PLAIN]
     denoiser, compiler = compiling(folder, kernels)
@@ -81,7 +81,7 @@ def test_a_block_whose_attention_the_pipeline_swapped_runs_as_it_is(checkpoint, 
     assert compiler.compiled_calls and compiler.error is None
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_block_is_used_while_another_worker_goes_on_compiling(checkpoint, kernels, tmp_path):
     folder = checkpoint("pag")
     denoiser, compiler = compiling(folder, tmp_path)
@@ -123,7 +123,7 @@ def test_one_compiled_block_serves_every_lora_and_mixes_them(
     assert compiler.compiled_calls > before + 30 and compiler.error is None
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_kernel_that_is_slightly_wrong_is_never_used(checkpoint, kernels, monkeypatch):
     load = Builder._load
 
