@@ -58,9 +58,8 @@ class PictureInput(Input):
             return self.file.tensor()
         if not self.file.data:
             size = self.size or (self.file.width, self.file.height)
-            return Image.new(
-                "L" if self.file.is_mask else "RGBA" if self.with_alpha else "RGB", size
-            )
+            colours = "RGBA" if self.with_alpha else "RGB"
+            return Image.new("L" if self.file.is_mask else colours, size)
         image = self.file.open(self.with_alpha)
         return image.resize(self.size, Image.Resampling.LANCZOS) if self.size else image
 

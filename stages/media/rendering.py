@@ -239,6 +239,6 @@ def _still(
     if xmp:
         chunks.add_itxt("XML:com.adobe.xmp", xmp.decode())
     if format == "jpeg":
-        image = on_white(image)
+        image = on_white(image).convert("RGB")
     image.save(file, format, pnginfo=chunks, xmp=xmp, **_SAVE_OPTIONS[format])
     return file.getvalue()

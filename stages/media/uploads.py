@@ -61,14 +61,14 @@ def measure(data: Content) -> int:
 def on_white(image: Image.Image) -> Image.Image:
     """What lies under transparent pixels is arbitrary, and may be what the user erased."""
     if image.mode != "RGBA":
-        return image.convert("RGB")
+        return image
     return Image.composite(image.convert("RGB"), Image.new("RGB", image.size, "white"), image)
 
 
 def _decode(data: Content, is_mask: bool, with_alpha: bool = False) -> Image.Image:
     with opened(data) as file:
         image = _upright(Image.open(file, formats=FORMATS), is_mask)
-    return image if is_mask else image.convert("RGBA") if with_alpha else on_white(image)
+    return image.convert("RGBA") if with_alpha else on_white(image)
 
 
 def _upright(image: Image.Image, is_mask: bool) -> Image.Image:
